@@ -29,3 +29,7 @@ await() {
         sleep 0.05
     done
 }
+
+target_directory() {
+    cargo metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/'
+}
