@@ -1,0 +1,105 @@
+//! The description of a queue pair that peers exchange.
+
+use super::path::Path;
+use crate::device::Gid;
+use crate::error::{Error, ErrorKind, Result};
+use crate::values::{Lid, Mtu, QueueKey, QueuePairNumber, SequenceNumber};
+
+const VERSION: u8 = 1;
+
+/// All that is needed to connect or send to a queue pair.
+///
+/// Get your own from [`QueuePair::endpoint`](crate::QueuePair::endpoint) and pass it to the peer
+/// by any means. For a peer with a handshake of its own, fill one in with [`new`](Self::new).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Endpoint {
+    /// The route to its port.
+    pub path: Path,
+    /// Its number.
+    pub queue_pair: QueuePairNumber,
+    /// The sequence number of the first packet that it will send.
+    pub sequence: SequenceNumber,
+    /// The key that its datagrams must carry (UD only).
+    pub queue_key: QueueKey,
+    /// Its port's MTU, if known. A connection uses the smaller of the two ends'.
+    pub mtu: Option<Mtu>,
+    /// How many READs and atomics it serves at once, if known.
+    pub responder_depth: Option<u8>,
+}
+
+impl Endpoint {
+    /// The length of the encoding.
+    pub const ENCODED_LEN: usize = 32;
+
+    /// Describes a queue pair, with sequence number and Q_Key 0.
+    pub fn new(path: Path, queue_pair: QueuePairNumber) -> Self {
+        Self {
+            path,
+            queue_pair,
+            sequence: SequenceNumber(0),
+            queue_key: QueueKey(0),
+            mtu: None,
+            responder_depth: None,
+        }
+    }
+
+    /// Describes a multicast group.
+    pub fn multicast(path: Path, queue_key: QueueKey) -> Self {
+        Self { queue_key, ..Self::new(path, QueuePairNumber(0xff_ffff)) }
+    }
+
+    /// Encodes it. Of the path, only the LID and GID are included; the rest is the sender's choice.
+    ///
+    /// | bytes | field, big-endian |
+    /// | --- | --- |
+    /// | 0 | version, 1 |
+    /// | 1–3 | queue-pair number |
+    /// | 4 | MTU: 1 to 5 for 256 to 4096, or 0 if unknown |
+    /// | 5–7 | sequence number |
+    /// | 8–11 | Q_Key |
+    /// | 12–13 | LID |
+    /// | 14 | 1 if the responder depth is known, else 0 |
+    /// | 15 | responder depth |
+    /// | 16–31 | GID |
+    pub fn to_bytes(&self) -> [u8; Self::ENCODED_LEN] {
+        let mtu = self.mtu.map_or(0, Mtu::code);
+        let mut bytes = [0; Self::ENCODED_LEN];
+        bytes[0..4].copy_from_slice(&(u32::from(VERSION) << 24 | self.queue_pair.0).to_be_bytes());
+        bytes[4..8].copy_from_slice(&(mtu << 24 | self.sequence.0).to_be_bytes());
+        bytes[8..12].copy_from_slice(&self.queue_key.0.to_be_bytes());
+        bytes[12..14].copy_from_slice(&self.path.lid.0.to_be_bytes());
+        bytes[14] = self.responder_depth.is_some().into();
+        bytes[15] = self.responder_depth.unwrap_or(0);
+        bytes[16..].copy_from_slice(&self.path.gid.0);
+        bytes
+    }
+
+    /// Decodes exactly what [`to_bytes`](Self::to_bytes) made.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let malformed = |cause: String| {
+            Error::new(ErrorKind::Protocol, format_args!("cannot decode an endpoint: {cause}"))
+        };
+        let Ok::<[u8; Self::ENCODED_LEN], _>(bytes) = bytes.try_into() else {
+            return Err(malformed(format!("it has {} bytes, not {}", bytes.len(), Self::ENCODED_LEN)));
+        };
+        if bytes[0] != VERSION {
+            return Err(malformed(format!("its version is {}, not {VERSION}", bytes[0])));
+        }
+        let word = |at: usize| u32::from_be_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]]);
+        let mtu = Mtu::from_code(bytes[4].into());
+        let responder_depth = (bytes[14] == 1).then_some(bytes[15]);
+        if (mtu.is_none() && bytes[4] != 0) || (responder_depth.is_none() && bytes[14..16] != [0, 0]) {
+            return Err(malformed("its MTU or responder depth is invalid".into()));
+        }
+        let gid = Gid(std::array::from_fn(|index| bytes[16 + index]));
+        Ok(Self {
+            path: Path::new(Lid(u16::from_be_bytes([bytes[12], bytes[13]])), gid),
+            queue_pair: QueuePairNumber(word(0) & 0xff_ffff),
+            sequence: SequenceNumber(word(4) & 0xff_ffff),
+            queue_key: QueueKey(word(8)),
+            mtu,
+            responder_depth,
+        })
+    }
+}

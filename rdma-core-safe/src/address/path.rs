@@ -1,0 +1,130 @@
+//! The route to a port, and its translation to an address vector.
+
+use crate::device::{Gid, GidEntry, LinkLayer, Port};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys;
+use crate::values::{FlowLabel, Lid, ServiceLevel};
+
+/// The route to a remote port.
+///
+/// Within an InfiniBand subnet the LID addresses the port. On RoCE, across subnets, and on ports
+/// that demand it, the GID does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "ibv_ah_attr")]
+#[non_exhaustive]
+pub struct Path {
+    /// The remote port's local identifier.
+    pub lid: Lid,
+    /// The remote port's global identifier; all zeros if there is none.
+    pub gid: Gid,
+    /// The service level. The default is 0.
+    pub service_level: ServiceLevel,
+    /// The traffic class, which is the DSCP and ECN byte on RoCE v2. The default is 0.
+    pub traffic_class: u8,
+    /// The most routers to cross. The default is 64.
+    pub hop_limit: u8,
+    /// The flow label. The default is 0.
+    pub flow_label: FlowLabel,
+}
+
+impl Path {
+    /// The default route to a port.
+    pub fn new(lid: Lid, gid: Gid) -> Self {
+        Self {
+            lid,
+            gid,
+            service_level: ServiceLevel(0),
+            traffic_class: 0,
+            hop_limit: 64,
+            flow_label: FlowLabel(0),
+        }
+    }
+
+    pub(crate) fn from_raw(raw: &sys::ibv_ah_attr) -> Self {
+        let mut path = Self::new(Lid(raw.dlid), Gid::default());
+        path.service_level = ServiceLevel(raw.sl & 15);
+        if raw.is_global != 0 {
+            path.gid = Gid::from_raw(raw.grh.dgid);
+            path.traffic_class = raw.grh.traffic_class;
+            path.hop_limit = raw.grh.hop_limit;
+            path.flow_label = FlowLabel(raw.grh.flow_label & 0xf_ffff);
+        }
+        path
+    }
+
+    /// The address vector for leaving `port` from `source`.
+    pub(crate) fn to_raw(self, port: &Port, source: Option<GidEntry>) -> Result<sys::ibv_ah_attr> {
+        let mut raw: sys::ibv_ah_attr = sys::zeroed();
+        raw.port_num = port.number();
+        raw.dlid = self.lid.0;
+        raw.sl = self.service_level.0;
+
+        // This covers multicast too, whose GIDs have a prefix of their own.
+        let elsewhere = source.is_some_and(|source| source.gid.0[..8] != self.gid.0[..8]);
+        if !port.requires_global_header() && (self.gid.is_unspecified() || !elsewhere) {
+            return match self.lid {
+                Lid(0) => {
+                    Err(unaddressable(port, "LID", "check that its port is active, and is InfiniBand too"))
+                }
+                _ => Ok(raw),
+            };
+        }
+        if self.gid.is_unspecified() {
+            return Err(unaddressable(port, "GID", "rdma-core's tools need `-g` to send one"));
+        }
+        let same_version = |source: &GidEntry| source.gid.to_ip().is_ipv4() == self.gid.to_ip().is_ipv4();
+        let source = source
+            .filter(|source| port.link_layer() != LinkLayer::Ethernet || same_version(source))
+            .ok_or_else(|| port.no_gid(format_args!("the selected GID cannot reach {}", self.gid.to_ip())))?;
+        raw.is_global = 1;
+        raw.grh.dgid = self.gid.to_raw();
+        raw.grh.sgid_index = source.index;
+        raw.grh.hop_limit = self.hop_limit;
+        raw.grh.traffic_class = self.traffic_class;
+        raw.grh.flow_label = self.flow_label.0;
+        Ok(raw)
+    }
+}
+
+fn unaddressable(port: &Port, missing: &str, remedy: &str) -> Error {
+    let message = format_args!("cannot address the peer from {port}: it has no {missing}; {remedy}");
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::GidKind;
+
+    fn vector(link_layer: u8, flags: u8, own: &str, lid: u16, peer: &str) -> Result<sys::ibv_ah_attr> {
+        let mut raw: sys::ibv_port_attr = sys::zeroed();
+        (raw.link_layer, raw.flags) = (link_layer, flags);
+        let entry = GidEntry { index: 3, gid: own.parse().unwrap(), kind: GidKind::InfiniBand };
+        let port = Port::from_raw("made-up".into(), 1, &raw, vec![entry]);
+        Path::new(Lid(lid), peer.parse().unwrap()).to_raw(&port, port.gid())
+    }
+
+    #[test]
+    fn infiniband_with_link_local_gids_is_addressed_by_lid() {
+        for peer in ["fe80::2", "::"] {
+            let raw = vector(1, 0, "fe80::1", 7, peer).unwrap();
+            assert_eq!((raw.is_global, raw.dlid), (0, 7));
+        }
+        assert!(vector(1, 0, "fe80::1", 0, "fe80::2").is_err());
+    }
+
+    #[test]
+    fn a_required_header_another_subnet_and_multicast_are_addressed_globally() {
+        for (flags, peer) in [(sys::PORT_GRH_REQUIRED, "fe80::2"), (0, "fec0::2"), (0, "ff12::1")] {
+            let raw = vector(1, flags, "fe80::1", 7, peer).unwrap();
+            assert_eq!((raw.is_global, raw.grh.sgid_index, raw.dlid), (1, 3, 7));
+        }
+    }
+
+    #[test]
+    fn roce_needs_a_gid_of_the_same_ip_version() {
+        let message = |peer| vector(2, 0, "192.0.2.1", 0, peer).err().unwrap().to_string();
+        assert!(message("::").contains("-g"));
+        assert!(message("fe80::2").contains("usable: 3 (192.0.2.1)"));
+    }
+}

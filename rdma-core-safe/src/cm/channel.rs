@@ -1,0 +1,98 @@
+//! Event channels.
+
+use std::ffi::c_void;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::{sys, wait};
+
+/// librdmacm lets a second thread past its one-time set-up while the first is still in it.
+static FIRST_USE: Mutex<()> = Mutex::new(());
+
+/// Where the events of some [`Id`](super::Id)s arrive. Clones share it.
+///
+/// Its [`AsFd`] descriptor is non-blocking, and readable while an event is pending.
+#[derive(Clone, Debug)]
+#[doc(alias = "rdma_event_channel")]
+pub struct EventChannel(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    raw: NonNull<sys::rdma_event_channel>,
+    /// Held for every use of the channel's ids, because reading an event writes to its id.
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct State {
+    pub(super) last_key: usize,
+    pub(super) device_removed: bool,
+}
+
+// SAFETY: `state`'s lock serialises every librdmacm call on the channel.
+unsafe impl Send for Inner {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Inner {}
+
+impl EventChannel {
+    /// Creates a channel, which takes one file descriptor.
+    #[doc(alias = "rdma_create_event_channel")]
+    pub fn new() -> Result<Self> {
+        let created = {
+            let _alone = FIRST_USE.lock();
+            // SAFETY: the call has no preconditions.
+            sys::pointer(|| unsafe { sys::rdma_create_event_channel() })
+        };
+        let raw = created.map_err(|errno| match errno {
+            Errno::ENODEV | Errno::ENOENT | Errno::EPERM => explain_absence(),
+            errno => Error::os("open the connection manager", errno),
+        })?;
+        let channel = Self(Arc::new(Inner { raw, state: Mutex::default() }));
+        wait::set_nonblocking(channel.as_fd())?;
+        Ok(channel)
+    }
+
+    /// The `rdma_event_channel` pointer, valid while this handle lives.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw().cast()
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::rdma_event_channel {
+        self.0.raw.as_ptr()
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock()
+    }
+}
+
+/// librdmacm reports every failure to find or open its device node alike, so look for the cause.
+fn explain_absence() -> Error {
+    let node = std::fs::File::options().read(true).write(true).open("/dev/infiniband/rdma_cm");
+    match node.err().and_then(|error| error.raw_os_error()).map(Errno::from_raw) {
+        Some(errno) if errno != Errno::ENOENT => Error::os("open the connection manager", errno),
+        _ => crate::device::Context::open().err().unwrap_or(Error::from_static(
+            ErrorKind::NoDevice,
+            "cannot open the connection manager: /dev/infiniband/rdma_cm is missing; load it with `modprobe rdma_ucm`",
+        )),
+    }
+}
+
+impl AsFd for EventChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor stays open as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.raw()).fd) }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // SAFETY: every id holds a handle, so none is left.
+        unsafe { sys::rdma_destroy_event_channel(self.raw.as_ptr()) }
+    }
+}

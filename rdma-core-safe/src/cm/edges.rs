@@ -1,0 +1,50 @@
+//! The transitions that the connection manager has negotiated.
+
+use super::id::Id;
+use crate::device::Context;
+use crate::error::Result;
+use crate::memory::Access;
+use crate::queue_pair::Transition;
+use crate::state::{Init, QueuePairState, Reset, Rtr, Rts};
+use crate::sys::{self, ibv_qp_attr_mask as Mask};
+use crate::transport::Rc;
+use crate::values::QueueKey;
+
+impl Id {
+    /// The key of every datagram service and group that the connection manager knows.
+    #[doc(alias = "RDMA_UDP_QKEY")]
+    pub const QUEUE_KEY: QueueKey = QueueKey(0x0123_4567);
+
+    /// The edge to INIT, on the port and partition of the id's address.
+    #[doc(alias = "rdma_init_qp_attr")]
+    pub fn reset_to_init(&self, context: &Context, access: Access) -> Result<Transition<Rc, Reset, Init>> {
+        let mut edge = Transition::<Rc, _, _>::reset_to_init(&self.port(context)?, access);
+        edge.0.raw.pkey_index = self.negotiated::<Reset, Init>(QueuePairState::Init)?.0.raw.pkey_index;
+        Ok(edge)
+    }
+
+    /// The edge to RTR, after the peer's request or response. Its RNR timer is this library's
+    /// default, not the connection manager's 655 ms.
+    pub fn init_to_rtr(&self) -> Result<Transition<Rc, Init, Rtr>> {
+        let mut edge = self.negotiated(QueuePairState::Rtr)?;
+        edge.0.mask.0 &= !Mask::IBV_QP_MIN_RNR_TIMER.0;
+        Ok(edge)
+    }
+
+    /// The edge to RTS, with the ack timeout and retry counts that were negotiated. A client chooses
+    /// those for its server, so a server may want to override them.
+    pub fn rtr_to_rts(&self) -> Result<Transition<Rc, Rtr, Rts>> {
+        self.negotiated(QueuePairState::Rts)
+    }
+
+    fn negotiated<From, To>(&self, state: QueuePairState) -> Result<Transition<Rc, From, To>> {
+        let (mut edge, mut mask) = (Transition::new(), 0);
+        edge.0.raw.qp_state = state as u32;
+        self.call_on_device(&format!("get the attributes for {state}"), |raw| {
+            // SAFETY: the id has a device, and both outputs are valid for the call.
+            unsafe { sys::rdma_init_qp_attr(raw, &mut edge.0.raw, &mut mask) }
+        })?;
+        edge.0.mask = Mask(mask as u32);
+        Ok(edge)
+    }
+}

@@ -1,0 +1,396 @@
+//! Connection-manager ids.
+
+use std::ffi::{c_int, c_void};
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::ptr::{self, NonNull};
+
+use nix::errno::Errno;
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+
+use super::channel::{EventChannel, State};
+use super::parameters::{Parameters, check_private_data};
+use crate::device::{Context, Gid, Port, device_names};
+use crate::error::{Error, ErrorKind, Result, destroyed};
+use crate::sys;
+use crate::values::AckTimeout;
+
+/// How long the kernel tries to resolve an address or a route, in milliseconds. Connecting has no
+/// such parameter and can take minutes to fail, so callers need a deadline of their own anyway.
+const RESOLVE_TIMEOUT: c_int = 10_000;
+
+/// What an [`Id`] is for. Each has port numbers of its own, apart from TCP's and UDP's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "rdma_port_space")]
+#[non_exhaustive]
+pub enum Service {
+    /// RC connections.
+    #[doc(alias = "RDMA_PS_TCP")]
+    Connection,
+    /// The lookup of UD queue pairs, and multicast.
+    #[doc(alias = "RDMA_PS_UDP")]
+    Datagram,
+}
+
+/// The name by which events refer to an [`Id`]. It is never reused on a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct IdKey(pub(super) usize);
+
+/// The connection manager's counterpart of a socket. See the [module](super) for the order of calls.
+///
+/// A call out of order gives an error. Dropping it disconnects, rejects or leaves, as applies.
+#[doc(alias = "rdma_cm_id")]
+pub struct Id {
+    raw: NonNull<sys::rdma_cm_id>,
+    key: IdKey,
+    service: Service,
+    channel: EventChannel,
+}
+
+// SAFETY: every use of the id holds its channel's lock.
+unsafe impl Send for Id {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Id {}
+
+impl Id {
+    /// Creates an id whose events arrive on `channel`.
+    #[doc(alias = "rdma_create_id")]
+    pub fn new(channel: &EventChannel, service: Service) -> Result<Self> {
+        let space = match service {
+            Service::Connection => sys::rdma_port_space::RDMA_PS_TCP,
+            Service::Datagram => sys::rdma_port_space::RDMA_PS_UDP,
+        };
+        let (mut state, mut raw) = (channel.lock(), ptr::null_mut());
+        // SAFETY: the channel is alive, and on success `raw` is a new id of it.
+        unsafe {
+            sys::minus_one(|| sys::rdma_create_id(channel.raw(), &mut raw, ptr::null_mut(), space))
+                .map_err(|errno| Error::os("create a connection-manager id", errno))?;
+            Ok(Self::adopt(raw, channel, &mut state))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `raw` is a live id of `channel` that nothing else owns.
+    pub(super) unsafe fn adopt(raw: *mut sys::rdma_cm_id, channel: &EventChannel, state: &mut State) -> Self {
+        state.last_key += 1;
+        // SAFETY: the caller's promise.
+        unsafe {
+            (*raw).context = ptr::without_provenance_mut(state.last_key);
+            let service = service_of(&*raw);
+            Self {
+                raw: NonNull::new_unchecked(raw),
+                key: IdKey(state.last_key),
+                service,
+                channel: channel.clone(),
+            }
+        }
+    }
+
+    /// The name by which events refer to it.
+    pub fn key(&self) -> IdKey {
+        self.key
+    }
+
+    /// Binds to a local address. A wildcard covers every device, and port 0 picks a free one.
+    #[doc(alias = "rdma_bind_addr")]
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        check_not_loopback(address.ip())?;
+        let storage = SockaddrStorage::from(address);
+        // SAFETY: the address is valid for the call.
+        self.call(|raw| unsafe { sys::rdma_bind_addr(raw, pointer(&storage)) })
+            .map_err(|errno| address_error(format_args!("bind to {address}"), errno))
+    }
+
+    /// Starts to deliver [`ConnectRequest`](super::EventKind::ConnectRequest)s. At most `backlog`
+    /// wait in the channel, and clients beyond those retry.
+    #[doc(alias = "rdma_listen")]
+    pub fn listen(&self, backlog: usize) -> Result<()> {
+        // SAFETY: the id is alive.
+        self.call(|raw| unsafe { sys::rdma_listen(raw, backlog.try_into().unwrap_or(c_int::MAX)) })
+            .map_err(|errno| self.step_error("listen", errno))
+    }
+
+    /// Starts to find the device that reaches `peer`, from `source` if given.
+    #[doc(alias = "rdma_resolve_addr")]
+    pub fn resolve_address(&self, source: Option<SocketAddr>, peer: SocketAddr) -> Result<()> {
+        source.iter().chain([&peer]).try_for_each(|address| check_not_loopback(address.ip()))?;
+        let (from, to) = (source.map(SockaddrStorage::from), SockaddrStorage::from(peer));
+        let from = from.as_ref().map_or(ptr::null_mut(), pointer);
+        let origin = source.map(|source| format!(" from {}", source.ip())).unwrap_or_default();
+        // SAFETY: the addresses are valid for the call.
+        self.call(|raw| unsafe { sys::rdma_resolve_addr(raw, from, pointer(&to), RESOLVE_TIMEOUT) })
+            .map_err(|errno| address_error(format_args!("resolve {peer}{origin}"), errno))
+    }
+
+    /// Starts to find the route, once the address is resolved.
+    #[doc(alias = "rdma_resolve_route")]
+    pub fn resolve_route(&self) -> Result<()> {
+        // SAFETY: the id has a device.
+        self.call_on_device("resolve a route", |raw| unsafe { sys::rdma_resolve_route(raw, RESOLVE_TIMEOUT) })
+    }
+
+    /// Sends the request to connect, or to look up a datagram service, once the route is resolved.
+    #[doc(alias = "rdma_connect")]
+    pub fn connect(&self, parameters: &Parameters<'_>) -> Result<()> {
+        let mut parameters = parameters.to_raw("connect", self.limit(56, 180))?;
+        // SAFETY: the id has a device, and the private data is within the library's buffer.
+        self.call_on_device("connect", |raw| unsafe { sys::rdma_connect(raw, &mut parameters) })
+    }
+
+    /// Completes a connection on the client, once its queue pair is in RTS.
+    #[doc(alias = "rdma_establish")]
+    pub fn establish(&self) -> Result<()> {
+        // SAFETY: the id has a device.
+        self.call_on_device("establish a connection", |raw| unsafe { sys::rdma_establish(raw) })
+    }
+
+    /// Accepts the request that brought this id.
+    #[doc(alias = "rdma_accept")]
+    pub fn accept(&self, parameters: &Parameters<'_>) -> Result<()> {
+        let mut parameters = parameters.to_raw("accept", self.limit(196, 136))?;
+        // SAFETY: the id has a device, and the private data is within the library's buffer.
+        self.call_on_device("accept", |raw| unsafe { sys::rdma_accept(raw, &mut parameters) })
+    }
+
+    /// Rejects the request that brought this id, with up to 148 bytes of reason (136 for datagrams).
+    #[doc(alias = "rdma_reject")]
+    pub fn reject(&self, reason: &[u8]) -> Result<()> {
+        let len = check_private_data("reject", reason, self.limit(148, 136))?;
+        // SAFETY: the id has a device, and the reason is within the library's buffer.
+        self.call_on_device("reject", |raw| unsafe { sys::rdma_reject(raw, reason.as_ptr().cast(), len) })
+    }
+
+    /// Ends the connection, or answers the peer's ending it. The queue pair is left as it is, so
+    /// move that to ERR too.
+    #[doc(alias = "rdma_disconnect")]
+    pub fn disconnect(&self) -> Result<()> {
+        // SAFETY: the id has a device.
+        self.call_on_device("disconnect", |raw| unsafe { sys::rdma_disconnect(raw) })
+    }
+
+    /// Starts to join a group, on a datagram id that is bound to a device's address or resolved.
+    #[doc(alias = "rdma_join_multicast")]
+    pub fn join_multicast(&self, group: IpAddr) -> Result<()> {
+        let address = SockaddrStorage::from(SocketAddr::new(group, 0));
+        // SAFETY: the id has a device, and the address is valid for the call.
+        self.call_on_device(&format!("join {group}"), |raw| unsafe {
+            sys::rdma_join_multicast(raw, pointer(&address), ptr::null_mut())
+        })
+    }
+
+    /// Leaves a group.
+    #[doc(alias = "rdma_leave_multicast")]
+    pub fn leave_multicast(&self, group: IpAddr) -> Result<()> {
+        let address = SockaddrStorage::from(SocketAddr::new(group, 0));
+        // SAFETY: the id has a device, and the address is valid for the call.
+        self.call_on_device(&format!("leave {group}"), |raw| unsafe {
+            sys::rdma_leave_multicast(raw, pointer(&address))
+        })
+    }
+
+    /// Sets the IP type of service, before resolving the route or listening.
+    #[doc(alias = "RDMA_OPTION_ID_TOS")]
+    pub fn set_type_of_service(&self, value: u8) -> Result<()> {
+        self.set_option("set the type of service", sys::OPTION_TYPE_OF_SERVICE, value)
+    }
+
+    /// Sets the ack timeout that the route proposes to the peer, before resolving it.
+    #[doc(alias = "RDMA_OPTION_ID_ACK_TIMEOUT")]
+    pub fn set_ack_timeout(&self, timeout: AckTimeout) -> Result<()> {
+        self.set_option("set the ack timeout", sys::OPTION_ACK_TIMEOUT, timeout.0)
+    }
+
+    /// Lets several ids bind one address, as `SO_REUSEADDR` does. Set it before binding.
+    #[doc(alias = "RDMA_OPTION_ID_REUSEADDR")]
+    pub fn set_reuse_address(&self, enabled: bool) -> Result<()> {
+        self.set_option("set address reuse", sys::OPTION_REUSE_ADDRESS, c_int::from(enabled))
+    }
+
+    /// Keeps an IPv6 wildcard from covering IPv4, as `IPV6_V6ONLY` does. Set it before binding.
+    #[doc(alias = "RDMA_OPTION_ID_AFONLY")]
+    pub fn set_only_v6(&self, enabled: bool) -> Result<()> {
+        self.set_option("restrict the address family", sys::OPTION_ONE_FAMILY, c_int::from(enabled))
+    }
+
+    /// The local address, once bound or resolved.
+    #[doc(alias = "rdma_get_local_addr")]
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.read(local_addr)
+    }
+
+    /// The peer's address, once resolved or requested.
+    #[doc(alias = "rdma_get_peer_addr")]
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.read(peer_addr)
+    }
+
+    /// The name of its device, once it has one. Make the queue pair on any [`Context`] of that name.
+    pub fn device_name(&self) -> Option<String> {
+        // SAFETY: the id keeps librdmacm's own context alive, and that its device.
+        self.read(|raw| unsafe { raw.verbs.as_ref().map(|verbs| sys::text(&(*verbs.device).name)) })
+    }
+
+    /// Its port on `context`, with the GID of its local address selected.
+    pub fn port(&self, context: &Context) -> Result<Port> {
+        let step = "use a connection-manager id";
+        let device = self.device_name().ok_or_else(|| no_device(step))?;
+        if device != context.name() {
+            let message =
+                format!("cannot {step} on {}: its address is on {device}; open that device", context.name());
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let port = context.port(self.read(|raw| raw.port_num))?;
+        let own = self.local_addr().and_then(|address| port.clone().with_gid(Gid::from(address.ip())).ok());
+        Ok(own.unwrap_or(port))
+    }
+
+    /// The `rdma_cm_id` pointer, valid while this handle lives. Its `context` field is in use.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw.as_ptr().cast()
+    }
+
+    fn limit(&self, connection: u8, datagram: u8) -> u8 {
+        if self.service == Service::Connection { connection } else { datagram }
+    }
+
+    fn read<R>(&self, read: impl FnOnce(&sys::rdma_cm_id) -> R) -> R {
+        let _lock = self.channel.lock();
+        // SAFETY: the id is alive, and the lock keeps writers out.
+        read(unsafe { self.raw.as_ref() })
+    }
+
+    fn call(&self, call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int) -> Result<(), Errno> {
+        let _lock = self.channel.lock();
+        sys::minus_one(|| call(self.raw.as_ptr()))
+    }
+
+    /// Makes a call that would crash librdmacm on an id with no device. An id never loses its device.
+    pub(super) fn call_on_device(
+        &self,
+        step: &str,
+        call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int,
+    ) -> Result<()> {
+        if self.read(|raw| raw.verbs.is_null()) {
+            return Err(no_device(step));
+        }
+        self.call(call).map_err(|errno| self.step_error(step, errno))
+    }
+
+    fn step_error(&self, step: &str, errno: Errno) -> Error {
+        let place = match (self.local_addr(), self.peer_addr()) {
+            (_, Some(peer)) => format!(" for {peer}"),
+            (Some(local), None) => format!(" on {local}"),
+            (None, None) => String::new(),
+        };
+        match errno {
+            Errno::EINVAL => Error::new(
+                ErrorKind::InvalidState,
+                format_args!(
+                    "cannot {step}{place}: the call is out of order, an argument is invalid, or the peer has gone"
+                ),
+            ),
+            errno => Error::os(format_args!("{step}{place}"), errno),
+        }
+    }
+
+    fn set_option<V>(&self, step: &str, name: c_int, mut value: V) -> Result<()> {
+        // SAFETY: the value is valid for the call, and as long as we say.
+        self.call(|raw| unsafe {
+            sys::rdma_set_option(raw, sys::OPTION_LEVEL_ID, name, (&raw mut value).cast(), size_of::<V>())
+        })
+        .map_err(|errno| self.step_error(step, errno))
+    }
+}
+
+pub(super) fn service_of(raw: &sys::rdma_cm_id) -> Service {
+    if raw.ps == sys::rdma_port_space::RDMA_PS_TCP { Service::Connection } else { Service::Datagram }
+}
+
+fn local_addr(raw: &sys::rdma_cm_id) -> Option<SocketAddr> {
+    // SAFETY: the union is a zero-initialised socket-address storage.
+    unsafe { socket_addr((&raw const raw.route.addr.src_addr_union).cast()) }
+}
+
+pub(super) fn peer_addr(raw: &sys::rdma_cm_id) -> Option<SocketAddr> {
+    // SAFETY: as in `local_addr`.
+    unsafe { socket_addr((&raw const raw.route.addr.dst_addr_union).cast()) }
+}
+
+/// # Safety
+///
+/// `storage` must point to an initialised `sockaddr_storage`.
+unsafe fn socket_addr(storage: *const nix::libc::sockaddr) -> Option<SocketAddr> {
+    // SAFETY: the caller's promise.
+    let storage = unsafe { SockaddrStorage::from_raw(storage, None) }?;
+    storage.as_sockaddr_in().map(|&v4| v4.into()).or_else(|| storage.as_sockaddr_in6().map(|&v6| v6.into()))
+}
+
+fn pointer(address: &SockaddrStorage) -> *mut nix::libc::sockaddr {
+    address.as_ptr().cast_mut()
+}
+
+fn no_device(step: &str) -> Error {
+    let message = format_args!(
+        "cannot {step}: the id has no device yet; bind it to a device's address, or resolve one"
+    );
+    Error::new(ErrorKind::InvalidState, message)
+}
+
+/// Names the local addresses that do have a device.
+pub(super) fn usable_addresses() -> String {
+    let contexts =
+        device_names().unwrap_or_default().into_iter().filter_map(|name| Context::open_named(&name).ok());
+    let gids = contexts
+        .filter_map(|context| context.default_port().ok()?.gid())
+        .filter(|entry| !entry.gid.is_link_local());
+    match gids.map(|entry| entry.gid.to_ip().to_string()).collect::<Vec<_>>().join(" or ") {
+        none if none.is_empty() => "give the RDMA interface an IP address, and use that".into(),
+        some => format!("this machine's RDMA address is {some}"),
+    }
+}
+
+fn check_not_loopback(address: IpAddr) -> Result<()> {
+    if !address.to_canonical().is_loopback() {
+        return Ok(());
+    }
+    let message =
+        format!("cannot use {address}: loopback addresses have no RDMA device; {}", usable_addresses());
+    Err(Error::new(ErrorKind::AddressNotAvailable, message))
+}
+
+fn address_error(step: fmt::Arguments<'_>, errno: Errno) -> Error {
+    match errno {
+        Errno::ENODEV | Errno::EADDRNOTAVAIL => Error::new(
+            ErrorKind::AddressNotAvailable,
+            format_args!("cannot {step}: no RDMA device has that local address; {}", usable_addresses()),
+        ),
+        errno => Error::os(step, errno),
+    }
+}
+
+impl fmt::Debug for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Id").field("local", &self.local_addr()).field("peer", &self.peer_addr()).finish()
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        let state = self.channel.lock();
+        // SAFETY: we own the id, and its events were acknowledged under this lock.
+        let result = sys::minus_one(|| unsafe { sys::rdma_destroy_id(self.raw.as_ptr()) });
+        if !destroyed("connection-manager id", result) {
+            std::mem::forget(self.channel.clone());
+        }
+        if state.device_removed {
+            // librdmacm keeps a removed device open, which blocks its removal, until it lists them.
+            // SAFETY: the list is freed once, and only if there is one.
+            unsafe {
+                if let Some(list) = NonNull::new(sys::rdma_get_devices(ptr::null_mut())) {
+                    sys::rdma_free_devices(list.as_ptr());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! What the two ends tell each other while they connect.
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::queue_pair::QueuePair;
+use crate::sys;
+use crate::transport::Transport;
+use crate::values::{QueuePairNumber, RetryCount};
+
+/// What to tell the peer in [`Id::connect`](super::Id::connect) or [`accept`](super::Id::accept).
+#[derive(Clone, Copy, Debug)]
+#[doc(alias = "rdma_conn_param")]
+#[must_use]
+pub struct Parameters<'a> {
+    private_data: &'a [u8],
+    queue_pair: QueuePairNumber,
+    shared_receive_queue: bool,
+    initiator_depth: u8,
+    responder_depth: u8,
+    retries: RetryCount,
+    rnr_retries: RetryCount,
+}
+
+impl<'a> Parameters<'a> {
+    /// Announces `queue_pair`. The READ depths are its own if it is in RTS, and otherwise the defaults.
+    pub fn new<T: Transport, S>(queue_pair: &QueuePair<T, S>) -> Self {
+        let (initiator_depth, responder_depth) = queue_pair.read_depths();
+        Self {
+            queue_pair: queue_pair.number(),
+            shared_receive_queue: queue_pair.uses_shared_receive_queue(),
+            initiator_depth,
+            responder_depth,
+            ..Self::lookup()
+        }
+    }
+
+    /// Announces no queue pair, for looking up a datagram service.
+    pub fn lookup() -> Self {
+        Self {
+            private_data: &[],
+            queue_pair: QueuePairNumber(0),
+            shared_receive_queue: false,
+            initiator_depth: 0,
+            responder_depth: 0,
+            retries: RetryCount(6),
+            rnr_retries: RetryCount(7),
+        }
+    }
+
+    /// Bytes for the peer: up to 56 to connect and 196 to accept, or 180 and 136 for datagrams.
+    pub fn private_data(mut self, bytes: &'a [u8]) -> Self {
+        self.private_data = bytes;
+        self
+    }
+
+    /// How many READs and atomics we want to have outstanding.
+    pub fn initiator_depth(mut self, depth: u8) -> Self {
+        self.initiator_depth = depth;
+        self
+    }
+
+    /// How many READs and atomics we serve at once.
+    #[doc(alias = "responder_resources")]
+    pub fn responder_depth(mut self, depth: u8) -> Self {
+        self.responder_depth = depth;
+        self
+    }
+
+    /// The retry count that a client proposes for both ends. The default is 6.
+    pub fn retries(mut self, count: RetryCount) -> Self {
+        self.retries = count;
+        self
+    }
+
+    /// How often the peer should retry when we have no receive posted. The default is 7, for ever.
+    pub fn rnr_retries(mut self, count: RetryCount) -> Self {
+        self.rnr_retries = count;
+        self
+    }
+
+    /// The C struct, which borrows the private data.
+    pub(super) fn to_raw(self, step: &str, limit: u8) -> Result<sys::rdma_conn_param> {
+        let mut raw: sys::rdma_conn_param = sys::zeroed();
+        raw.private_data_len = check_private_data(step, self.private_data, limit)?;
+        raw.private_data = self.private_data.as_ptr().cast();
+        (raw.qp_num, raw.srq, raw.flow_control) = (self.queue_pair.0, self.shared_receive_queue.into(), 1);
+        (raw.initiator_depth, raw.responder_resources) = (self.initiator_depth, self.responder_depth);
+        (raw.retry_count, raw.rnr_retry_count) = (self.retries.0, self.rnr_retries.0);
+        Ok(raw)
+    }
+}
+
+pub(super) fn check_private_data(step: &str, bytes: &[u8], limit: u8) -> Result<u8> {
+    u8::try_from(bytes.len()).ok().filter(|&len| len <= limit).ok_or_else(|| {
+        let message =
+            format!("cannot {step} with {} bytes of private data: the limit is {limit}", bytes.len());
+        Error::new(ErrorKind::LimitExceeded, message)
+    })
+}
+
+/// What the peer said in its request or response.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Offer {
+    /// Its private data. The wire has no length, so this is padded with zeros to the limit.
+    pub private_data: Vec<u8>,
+    /// The most READs and atomics that we may have outstanding.
+    pub initiator_depth: u8,
+    /// The most READs and atomics that it will have outstanding.
+    pub responder_depth: u8,
+}

@@ -1,0 +1,86 @@
+//! What a device says of itself.
+
+use crate::sys::{self, ibv_device_cap_flags as capability};
+
+/// A device's identity and limits.
+#[derive(Clone, Debug, Default)]
+#[doc(alias = "ibv_device_attr", alias = "ibv_query_device")]
+#[non_exhaustive]
+pub struct DeviceAttributes {
+    /// The node's globally unique identifier.
+    pub guid: u64,
+    /// The firmware version.
+    pub firmware: String,
+    /// The vendor's IEEE identifier.
+    pub vendor_id: u32,
+    /// The vendor's part number.
+    pub part_id: u32,
+    /// The number of ports, which count from 1.
+    pub ports: u8,
+    /// The number of interrupt vectors for completion events.
+    pub completion_vectors: usize,
+    /// Whether this is an iWARP device, on which this library makes no queue pairs.
+    pub iwarp: bool,
+    /// Whether the device has atomic operations.
+    pub atomics: bool,
+    /// Whether the device has memory windows of type 1.
+    pub type_1_windows: bool,
+    /// Whether the device has memory windows of type 2.
+    pub type_2_windows: bool,
+    /// The most queue pairs.
+    pub max_queue_pairs: usize,
+    /// The most requests in one send or receive queue.
+    pub max_queue_depth: usize,
+    /// The most segments in one request.
+    pub max_segments: usize,
+    /// The most segments in one READ.
+    pub max_read_segments: usize,
+    /// The most entries in one completion queue.
+    pub max_completions: usize,
+    /// The most memory regions.
+    pub max_regions: usize,
+    /// The largest memory region, in bytes.
+    pub max_region_len: u64,
+    /// The most READs and atomics that one queue pair may have outstanding.
+    pub max_initiator_depth: usize,
+    /// The most READs and atomics that one queue pair may serve at once.
+    pub max_responder_depth: usize,
+    /// The most requests in one shared receive queue; 0 if the device has none.
+    pub max_shared_receive_depth: usize,
+    /// The most segments in one request to a shared receive queue.
+    pub max_shared_receive_segments: usize,
+    /// The most multicast groups.
+    pub max_multicast_groups: usize,
+}
+
+impl DeviceAttributes {
+    pub(super) fn from_raw(raw: &sys::ibv_device_attr, vectors: i32, iwarp: bool) -> Self {
+        let count = |value: i32| usize::try_from(value).unwrap_or(0);
+        let has = |flags: capability| raw.device_cap_flags & flags.0 != 0;
+        Self {
+            guid: u64::from_be(raw.node_guid),
+            firmware: sys::text(&raw.fw_ver),
+            vendor_id: raw.vendor_id,
+            part_id: raw.vendor_part_id,
+            ports: raw.phys_port_cnt,
+            completion_vectors: count(vectors),
+            iwarp,
+            atomics: raw.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
+            type_1_windows: has(capability::IBV_DEVICE_MEM_WINDOW),
+            type_2_windows: has(capability::IBV_DEVICE_MEM_WINDOW_TYPE_2A)
+                || has(capability::IBV_DEVICE_MEM_WINDOW_TYPE_2B),
+            max_queue_pairs: count(raw.max_qp),
+            max_queue_depth: count(raw.max_qp_wr),
+            max_segments: count(raw.max_sge),
+            max_read_segments: count(raw.max_sge_rd),
+            max_completions: count(raw.max_cqe),
+            max_regions: count(raw.max_mr),
+            max_region_len: raw.max_mr_size,
+            max_initiator_depth: count(raw.max_qp_init_rd_atom),
+            max_responder_depth: count(raw.max_qp_rd_atom),
+            max_shared_receive_depth: count(raw.max_srq_wr),
+            max_shared_receive_segments: count(raw.max_srq_sge),
+            max_multicast_groups: count(raw.max_mcast_grp),
+        }
+    }
+}

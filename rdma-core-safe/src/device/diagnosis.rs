@@ -1,0 +1,86 @@
+//! Why a machine has no usable device.
+
+use std::fmt;
+use std::path::Path;
+
+use crate::error::{Error, ErrorKind};
+
+/// What stands between a program and a usable device. See [`diagnose`](crate::diagnose).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum SetupProblem {
+    /// The kernel has no user-space RDMA interface loaded.
+    NoKernelSupport,
+    /// The kernel has no RDMA device.
+    NoDevice,
+    /// The kernel has a device, but `/dev/infiniband` has no node for it, as in a container.
+    NoDeviceNodes,
+    /// The kernel has a device, but libibverbs has no provider library for it.
+    NoProvider,
+    /// The device nodes may not be opened.
+    NoPermission,
+    /// No port is active.
+    PortDown,
+}
+
+impl SetupProblem {
+    /// What to do about it, with the commands.
+    pub fn remedy(self) -> &'static str {
+        match self {
+            Self::NoKernelSupport => {
+                "load it with `modprobe ib_uverbs`; without RDMA hardware, add Soft-RoCE with \
+                 `modprobe rdma_rxe && rdma link add rxe0 type rxe netdev eth0` (cloud kernels may lack it)"
+            }
+            Self::NoDevice => {
+                "load the adapter's driver, such as `modprobe mlx5_ib`, or add Soft-RoCE with \
+                 `modprobe rdma_rxe && rdma link add rxe0 type rxe netdev eth0`"
+            }
+            Self::NoDeviceNodes => {
+                "mount /dev/infiniband; in a container, pass `--device /dev/infiniband --ulimit memlock=-1`"
+            }
+            Self::NoProvider => "install it with `apt install ibverbs-providers` or `dnf install libibverbs`",
+            Self::NoPermission => {
+                "install rdma-core's udev rules, or run `chmod a+rw /dev/infiniband/uverbs*`"
+            }
+            Self::PortDown => {
+                "see `rdma link`; bring the interface up with `ip link set eth0 up` and check the \
+                 cable, or on InfiniBand start a subnet manager with `opensm`"
+            }
+        }
+    }
+
+    /// Why libibverbs lists no device, going by the kernel's files under `root`.
+    pub(super) fn behind_empty_list(root: &Path) -> Self {
+        let holds = |folder: &str, prefix: &str| {
+            let mut entries = root.join(folder).read_dir().into_iter().flatten().flatten();
+            entries.any(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
+        };
+        if !root.join("sys/class/infiniband_verbs").exists() {
+            Self::NoKernelSupport
+        } else if !holds("sys/class/infiniband", "") {
+            Self::NoDevice
+        } else if !holds("dev/infiniband", "uverbs") {
+            Self::NoDeviceNodes
+        } else {
+            Self::NoProvider
+        }
+    }
+
+    pub(crate) fn to_error(self) -> Error {
+        let message = format_args!("cannot open an RDMA device: {self}; {}", self.remedy());
+        Error::new(ErrorKind::NoDevice, message)
+    }
+}
+
+impl fmt::Display for SetupProblem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NoKernelSupport => "the kernel has no RDMA support loaded",
+            Self::NoDevice => "the kernel has no RDMA device",
+            Self::NoDeviceNodes => "the kernel has a device, but its device nodes are missing",
+            Self::NoProvider => "the kernel has a device, but no provider library is installed for it",
+            Self::NoPermission => "this user may not open the device nodes",
+            Self::PortDown => "every port is down",
+        })
+    }
+}

@@ -1,0 +1,68 @@
+//! Protection domains.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::context::Context;
+use crate::error::{Error, Result, destroyed};
+use crate::sys;
+
+/// The scope of memory keys: a queue pair, and its peer, reach only memory of the same domain.
+///
+/// Clones share it.
+#[derive(Clone, Debug)]
+#[doc(alias = "ibv_pd", alias = "PD")]
+pub struct ProtectionDomain(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    raw: NonNull<sys::ibv_pd>,
+    context: Context,
+}
+
+// SAFETY: libibverbs calls are thread-safe.
+unsafe impl Send for Inner {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Inner {}
+
+impl ProtectionDomain {
+    /// Allocates a domain on the device.
+    #[doc(alias = "ibv_alloc_pd")]
+    pub fn new(context: &Context) -> Result<Self> {
+        // SAFETY: the context is open.
+        let raw = sys::pointer(|| unsafe { sys::ibv_alloc_pd(context.raw()) }).map_err(|errno| {
+            Error::os(format_args!("allocate a protection domain on {}", context.name()), errno)
+        })?;
+        Ok(Self(Arc::new(Inner { raw, context: context.clone() })))
+    }
+
+    /// The device.
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// The `ibv_pd` pointer, valid while this handle lives.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw().cast()
+    }
+
+    pub(crate) fn raw(&self) -> *mut sys::ibv_pd {
+        self.0.raw.as_ptr()
+    }
+
+    /// A number that tells live domains apart.
+    #[inline]
+    pub(crate) fn id(&self) -> usize {
+        self.0.raw.addr().get()
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // SAFETY: every child holds a handle, so none is left.
+        if !destroyed("protection domain", sys::returned(unsafe { sys::ibv_dealloc_pd(self.raw.as_ptr()) })) {
+            std::mem::forget(self.context.clone());
+        }
+    }
+}

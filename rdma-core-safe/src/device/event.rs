@@ -1,0 +1,167 @@
+//! Asynchronous device events.
+
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use nix::errno::Errno;
+
+use super::context::Context;
+use crate::error::{Error, Result};
+use crate::values::QueuePairNumber;
+use crate::{sys, wait};
+
+/// Tells the live completion queues and shared receive queues of one [`Context`] apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct QueueId(pub(crate) u32);
+
+/// The object that a [`DeviceEvent`] concerns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum EventSubject {
+    /// The whole device, or an object that this library does not know.
+    Device,
+    /// The port with this number.
+    Port(u8),
+    /// The queue pair with this number.
+    QueuePair(QueuePairNumber),
+    /// The completion queue with this [`id`](crate::CompletionQueue::id).
+    CompletionQueue(QueueId),
+    /// The shared receive queue with this [`id`](crate::SharedReceiveQueue::id).
+    SharedReceiveQueue(QueueId),
+}
+
+/// What a [`DeviceEvent`] reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "ibv_event_type")]
+#[non_exhaustive]
+pub enum DeviceEventKind {
+    /// A completion queue failed.
+    CompletionQueueError,
+    /// A queue pair failed, and is in ERR.
+    QueuePairFatal,
+    /// The peer sent an invalid request, and the queue pair is in ERR.
+    InvalidRequest,
+    /// The peer broke the access rules, and the queue pair is in ERR.
+    AccessViolation,
+    /// The first packet arrived on a queue pair in RTR.
+    CommunicationEstablished,
+    /// A queue pair in SQD has finished its outstanding sends.
+    SendQueueDrained,
+    /// A queue pair moved to its alternate path.
+    PathMigrated,
+    /// A queue pair could not move to its alternate path.
+    PathMigrationFailed,
+    /// The device failed or was removed.
+    DeviceFatal,
+    /// A port became active.
+    PortActive,
+    /// A port lost its link.
+    PortDown,
+    /// A port's LID changed.
+    LidChanged,
+    /// A port's partition table changed.
+    PartitionsChanged,
+    /// A port's subnet manager changed.
+    SubnetManagerChanged,
+    /// A shared receive queue failed.
+    SharedReceiveQueueError,
+    /// A shared receive queue fell below its [limit](crate::SharedReceiveQueue::arm_limit).
+    SharedReceiveLimitReached,
+    /// A queue pair in ERR will take nothing more from its shared receive queue.
+    LastReceiveReached,
+    /// The subnet manager asks clients to register again.
+    Reregister,
+    /// A port's GID table changed.
+    GidsChanged,
+    /// Any other code.
+    #[non_exhaustive]
+    Unknown(u32),
+}
+
+/// Something that happened outside any work request. It is already acknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "ibv_async_event")]
+#[non_exhaustive]
+pub struct DeviceEvent {
+    /// What happened.
+    pub kind: DeviceEventKind,
+    /// To which object.
+    pub subject: EventSubject,
+}
+
+impl DeviceEventKind {
+    fn from_raw(code: u32) -> Self {
+        use DeviceEventKind::*;
+        const BY_CODE: [DeviceEventKind; 19] = [
+            CompletionQueueError,
+            QueuePairFatal,
+            InvalidRequest,
+            AccessViolation,
+            CommunicationEstablished,
+            SendQueueDrained,
+            PathMigrated,
+            PathMigrationFailed,
+            DeviceFatal,
+            PortActive,
+            PortDown,
+            LidChanged,
+            PartitionsChanged,
+            SubnetManagerChanged,
+            SharedReceiveQueueError,
+            SharedReceiveLimitReached,
+            LastReceiveReached,
+            Reregister,
+            GidsChanged,
+        ];
+        BY_CODE.get(code as usize).copied().unwrap_or(Unknown(code))
+    }
+}
+
+impl Context {
+    /// Takes the next device event, waiting up to `timeout`, or for ever if that is `None`.
+    ///
+    /// Each event goes to one caller.
+    #[doc(alias = "ibv_get_async_event", alias = "ibv_ack_async_event")]
+    pub fn wait_event(&self, timeout: Option<Duration>) -> Result<Option<DeviceEvent>> {
+        wait::until_taken(self.as_fd(), timeout, || self.take_event())
+    }
+
+    fn take_event(&self) -> Result<Option<DeviceEvent>> {
+        // The binding's event type is a Rust enum, so the struct must never be read as a whole.
+        let mut event = MaybeUninit::<sys::ibv_async_event>::zeroed();
+        let event = event.as_mut_ptr();
+        // SAFETY: the context is open, and `event` is valid for the call.
+        match sys::minus_one(|| unsafe { sys::ibv_get_async_event(self.raw(), event) }) {
+            Ok(()) => {}
+            Err(Errno::EAGAIN | Errno::EINTR) => return Ok(None),
+            Err(errno) => return Err(Error::os(format_args!("read an event of {}", self.name()), errno)),
+        }
+        // SAFETY: the code tells which member of the union is set. That object is alive, because
+        // its destroy call blocks until the event is acknowledged, which we do last and once.
+        unsafe {
+            let code = (&raw const (*event).event_type).cast::<u32>().read();
+            let element = &(*event).element;
+            let subject = match code {
+                0 => EventSubject::CompletionQueue(QueueId((*element.cq).handle)),
+                1..=7 | 16 => EventSubject::QueuePair(QueuePairNumber((*element.qp).qp_num)),
+                9..=13 | 17 | 18 => EventSubject::Port(element.port_num as u8),
+                14 | 15 => EventSubject::SharedReceiveQueue(QueueId((*element.srq).handle)),
+                _ => EventSubject::Device,
+            };
+            sys::ibv_ack_async_event(event);
+            Ok(Some(DeviceEvent { kind: DeviceEventKind::from_raw(code), subject }))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn event_codes_from_newer_libraries_are_unknown() {
+        assert_eq!(DeviceEventKind::from_raw(18), DeviceEventKind::GidsChanged);
+        assert_eq!(DeviceEventKind::from_raw(20), DeviceEventKind::Unknown(20));
+    }
+}

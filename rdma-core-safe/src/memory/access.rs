@@ -1,0 +1,39 @@
+//! Access rights.
+
+bitflags::bitflags! {
+    /// What may be done to memory, or through a queue pair.
+    ///
+    /// A peer needs a right on both the queue pair and the memory.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    #[doc(alias = "ibv_access_flags")]
+    pub struct Access: u32 {
+        /// The local device may write. The safe calls add this wherever it is needed.
+        const LOCAL_WRITE = 1;
+        /// A peer may WRITE.
+        const REMOTE_WRITE = 1 << 1;
+        /// A peer may READ.
+        const REMOTE_READ = 1 << 2;
+        /// A peer may compare-and-swap and fetch-and-add.
+        const REMOTE_ATOMIC = 1 << 3;
+        /// Memory windows may be bound to it.
+        const BIND_WINDOW = 1 << 4;
+        /// Pages are faulted in on use instead of being pinned.
+        const ON_DEMAND = 1 << 6;
+        /// The device may reorder its writes. Ignored where it is not supported.
+        const RELAXED_ORDERING = 1 << 20;
+    }
+}
+
+impl Access {
+    /// All three remote rights.
+    pub const REMOTE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_READ).union(Self::REMOTE_ATOMIC);
+
+    /// The flags to register with: unknown bits removed, and local write added where verbs need it.
+    pub(crate) fn for_registration(self) -> Self {
+        let mut access = self & Self::all();
+        if access.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC | Self::BIND_WINDOW) {
+            access |= Self::LOCAL_WRITE;
+        }
+        access
+    }
+}

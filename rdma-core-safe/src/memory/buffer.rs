@@ -1,0 +1,347 @@
+//! Local registered buffers.
+
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::{Arc, Weak};
+use std::{fmt, io, slice};
+
+use parking_lot::Mutex;
+
+use super::region::LocalKey;
+use super::shelves::{Item, Shelves};
+use super::slab::{Chunk, Slab};
+use crate::device::ProtectionDomain;
+use crate::error::{Error, Failed, Result};
+use crate::sys;
+
+pub(super) type Home = Mutex<Shelves<Box<Header>>>;
+
+/// What a [`Buffer`] points to. It is made once for each chunk, so a buffer moves as one word.
+///
+/// Invariant: `data..data + len` lies in `base..base + capacity`, which lies in `chunk`.
+pub(super) struct Header {
+    data: *mut u8,
+    len: usize,
+    key: LocalKey,
+    domain: usize,
+    next: Option<Buffer>,
+    base: *mut u8,
+    capacity: usize,
+    chunk: Chunk,
+    /// Whether the chunk still holds the zeros that it was mapped with.
+    fresh: bool,
+    home: Weak<Home>,
+}
+
+// SAFETY: a header is the only owner of its chunk's bytes, as a `Box<[u8]>` is.
+unsafe impl Send for Header {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Header {}
+
+impl Header {
+    /// # Safety
+    ///
+    /// `chunk` must lie in its slab and overlap no other chunk.
+    pub(super) unsafe fn new(chunk: Chunk, home: Weak<Home>) -> Box<Self> {
+        let base = chunk.slab.start.as_ptr().wrapping_add(chunk.offset);
+        let (key, domain) = (chunk.slab.region.local_key(), chunk.slab.region.domain().id());
+        Box::new(Self {
+            data: base,
+            len: 0,
+            key,
+            domain,
+            next: None,
+            base,
+            capacity: chunk.len,
+            chunk,
+            fresh: true,
+            home,
+        })
+    }
+}
+
+impl Item for Box<Header> {
+    #[inline]
+    fn size(&self) -> usize {
+        self.chunk.len
+    }
+
+    fn slab(&self) -> (usize, usize, usize) {
+        let slab = &self.chunk.slab;
+        (Arc::as_ptr(slab).addr(), slab.len / self.chunk.len, slab.len)
+    }
+}
+
+/// Registered memory that you alone own, and that no peer can reach.
+///
+/// Posting takes it by value, and the completion or the error gives it back. Dropping it returns it
+/// to its [`BufferPool`](crate::BufferPool).
+///
+/// It has a fixed [`capacity`](Self::capacity), and derefs to the part of that which is selected.
+/// A SEND or WRITE transmits the selected bytes, and a READ overwrites them. A receive may use the
+/// whole capacity, and selects what arrived.
+///
+/// ```
+/// # use rdma_core_safe::*;
+/// use std::io::Write;
+///
+/// # let pool = BufferPool::new(&ProtectionDomain::new(&Context::open()?)?);
+/// let mut buffer = pool.with_capacity(64)?;
+/// write!(buffer, "hello, {}", "world")?;
+/// buffer.select(7..12);
+/// assert_eq!(&buffer[..], b"world");
+/// # Ok::<(), std::io::Error>(())
+/// ```
+pub struct Buffer(ManuallyDrop<Box<Header>>);
+
+impl Buffer {
+    /// Registers a caller's own allocation, without copying it. The capacity is its length.
+    pub fn from_vec(domain: &ProtectionDomain, bytes: Vec<u8>) -> Result<Self, Failed<Vec<u8>>> {
+        let slab = Slab::from_vec(domain, bytes)?;
+        let len = slab.len;
+        // SAFETY: this is the slab's only chunk, and is exactly as long.
+        let mut header = unsafe { Header::new(Chunk { slab: Arc::new(slab), offset: 0, len }, Weak::new()) };
+        header.len = len;
+        Ok(Self(ManuallyDrop::new(header)))
+    }
+
+    /// Deregisters a buffer made by [`from_vec`](Self::from_vec), and gives the whole vector back.
+    pub fn into_vec(mut self) -> Result<Vec<u8>, Failed<Self>> {
+        let taken = match Arc::get_mut(&mut self.0.chunk.slab) {
+            Some(slab) => slab.take_vec(),
+            None => Err(Error::invalid("the buffer is from a pool, not made from a vector")),
+        };
+        taken.map_err(|error| Failed::new(error, self))
+    }
+
+    /// Makes an empty buffer of `capacity` bytes, aligned to `align`, from a pool's chunk.
+    #[inline]
+    pub(super) fn from_header(mut header: Box<Header>, capacity: usize, align: usize, zeroed: bool) -> Self {
+        let start = header.chunk.slab.start.as_ptr().wrapping_add(header.chunk.offset);
+        let padding = start.addr().wrapping_neg() & (align - 1);
+        assert!(padding + capacity <= header.chunk.len);
+        header.base = start.wrapping_add(padding);
+        (header.data, header.len, header.capacity) = (header.base, 0, capacity);
+        if !std::mem::take(&mut header.fresh) && zeroed {
+            // SAFETY: the range is in the chunk, which the header alone owns.
+            unsafe { header.base.write_bytes(0, capacity) };
+        }
+        Self(ManuallyDrop::new(header))
+    }
+
+    /// The size of the whole allocation.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.0.capacity
+    }
+
+    /// The selected part of the capacity.
+    #[inline]
+    pub fn selection(&self) -> Range<usize> {
+        let start = self.0.data.addr() - self.0.base.addr();
+        start..start + self.0.len
+    }
+
+    /// Selects any part of the capacity. No byte changes, so this can reveal what the memory last held.
+    ///
+    /// # Panics
+    ///
+    /// If the range is not within the capacity.
+    #[inline]
+    #[track_caller]
+    pub fn select(&mut self, range: Range<usize>) {
+        let capacity = self.capacity();
+        assert!(
+            range.start <= range.end && range.end <= capacity,
+            "cannot select {range:?} of {capacity} bytes"
+        );
+        self.0.data = self.0.base.wrapping_add(range.start);
+        self.0.len = range.end - range.start;
+    }
+
+    /// Selects nothing, so that writing starts from the beginning again.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.select(0..0);
+    }
+
+    /// Appends `next` to this buffer's chain, for scatter/gather.
+    ///
+    /// A chain is posted, returned and dropped as one buffer. Every other method, and deref, sees
+    /// only its first segment.
+    pub fn chain(mut self, next: Self) -> Self {
+        let mut link = &mut self.0.next;
+        while let Some(segment) = link {
+            link = &mut segment.0.next;
+        }
+        *link = Some(next);
+        self
+    }
+
+    /// Splits off the rest of the chain.
+    pub fn unchain(&mut self) -> Option<Self> {
+        self.0.next.take()
+    }
+
+    /// The buffers of the chain, starting with this one.
+    #[inline]
+    pub fn segments(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |segment| segment.next())
+    }
+
+    /// Makes it read-only and shareable, so that it can be in many sends at once.
+    pub fn freeze(self) -> SharedBuffer {
+        SharedBuffer(Arc::new(self))
+    }
+
+    /// The key, for the [`raw`](crate::raw) path.
+    #[inline]
+    pub fn local_key(&self) -> LocalKey {
+        self.0.key
+    }
+
+    #[inline]
+    pub(crate) fn next(&self) -> Option<&Self> {
+        self.0.next.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn domain_id(&self) -> usize {
+        self.0.domain
+    }
+
+    /// The start of the selection. Unlike a pointer from deref, it may be written through.
+    #[inline]
+    pub(super) fn data(&self) -> *mut u8 {
+        self.0.data
+    }
+
+    /// The selected length, without making a reference to the bytes.
+    #[inline]
+    pub(crate) fn selected_len(&self) -> usize {
+        self.0.len
+    }
+
+    /// The selection or the whole capacity as a segment, with its true length.
+    #[inline(always)]
+    pub(crate) fn segment(&self, whole: bool) -> (sys::ibv_sge, usize) {
+        let (start, len) = if whole { (self.0.base, self.0.capacity) } else { (self.0.data, self.0.len) };
+        (sys::ibv_sge { addr: start.expose_provenance() as u64, length: len as u32, lkey: self.0.key.0 }, len)
+    }
+
+    /// Selects the `len` bytes that a receive scattered over the chain, less the first `skip`.
+    #[inline]
+    pub(crate) fn received(&mut self, mut skip: usize, mut len: usize) {
+        let mut segment = Some(self);
+        while let Some(Self(header)) = segment {
+            let end = len.min(header.capacity);
+            let start = skip.min(end);
+            (header.data, header.len) = (header.base.wrapping_add(start), end - start);
+            (skip, len) = (0, len - end);
+            segment = header.next.as_mut();
+        }
+    }
+
+    /// The first bytes of the capacity, whatever is selected.
+    pub(crate) fn prefix<const N: usize>(&self) -> Option<&[u8; N]> {
+        // SAFETY: the capacity is initialised, and the device has no claim on a buffer that we hold.
+        unsafe { slice::from_raw_parts(self.0.base, self.0.capacity) }.first_chunk()
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the selection is initialised and ours alone. While the device may write to it,
+        // the buffer is owned by a queue or an `Exposed`, neither of which derefs it.
+        unsafe { slice::from_raw_parts(self.0.data, self.0.len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`.
+        unsafe { slice::from_raw_parts_mut(self.0.data, self.0.len) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+/// Appends to the selection, up to the capacity.
+impl io::Write for Buffer {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let (old, count) = (self.len(), bytes.len().min(self.capacity() - self.selection().end));
+        self.0.len += count;
+        self[old..].copy_from_slice(&bytes[..count]);
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("selection", &self.selection())
+            .field("capacity", &self.capacity())
+            .finish()
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // A loop, because recursion would overflow the stack on a long chain.
+        let mut rest = self.unchain();
+        while let Some(mut segment) = rest {
+            rest = segment.unchain();
+        }
+        // SAFETY: this is the only place that takes it.
+        let header = unsafe { ManuallyDrop::take(&mut self.0) };
+        if let Some(home) = header.home.upgrade() {
+            let mut shelves = home.lock();
+            if shelves.put(header) {
+                let _idle = shelves.trim();
+                drop(shelves);
+            }
+        }
+    }
+}
+
+/// A read-only [`Buffer`] that many sends can use at once. Clones share it.
+#[derive(Clone, Debug)]
+pub struct SharedBuffer(Arc<Buffer>);
+
+impl SharedBuffer {
+    /// Gives the buffer back, unless a clone or a posted request still holds it.
+    pub fn thaw(self) -> Result<Buffer, Failed<Self>> {
+        Arc::try_unwrap(self.0).map_err(|shared| {
+            let message = "cannot thaw a buffer that is still shared";
+            Failed::new(Error::from_static(crate::error::ErrorKind::InvalidState, message), Self(shared))
+        })
+    }
+}
+
+impl Deref for SharedBuffer {
+    type Target = Buffer;
+
+    #[inline]
+    fn deref(&self) -> &Buffer {
+        &self.0
+    }
+}

@@ -1,0 +1,206 @@
+//! The allocator of registered buffers.
+
+use std::alloc::Layout;
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::access::Access;
+use super::buffer::{Buffer, Header, Home};
+use super::shelves::{ALIGNMENT, Shelves, class};
+use super::slab::{Chunk, Slab};
+use crate::device::ProtectionDomain;
+use crate::error::{Error, ErrorKind, Result, Size};
+
+const PAGE: usize = 4096;
+const HUGE_PAGE: usize = 2 << 20;
+const SMALLEST_SLAB: usize = 16 << 10;
+const LARGEST_SHARED_SLAB: usize = 2 << 20;
+const LARGEST_BUFFER: usize = isize::MAX as usize / 4;
+
+/// Cuts [`Buffer`]s from large registered slabs. Clones share it.
+///
+/// It starts empty and grows on demand. Once it has grown, taking and dropping a buffer neither
+/// allocates nor calls the kernel. Buffers are aligned to 64 bytes, and may outlive their pool.
+///
+/// ```
+/// # use rdma_core_safe::*;
+/// let domain = ProtectionDomain::new(&Context::open()?)?;
+/// let pool = BufferPool::builder(&domain).limit(1 << 20).build();
+/// assert_eq!(pool.zeroed(100)?[..], [0; 100]);
+/// assert!(pool.zeroed(2 << 20).is_err());
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct BufferPool {
+    shelves: Arc<Home>,
+    settings: BufferPoolBuilder,
+}
+
+/// The settings of a [`BufferPool`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct BufferPoolBuilder {
+    domain: ProtectionDomain,
+    limit: usize,
+    huge_pages: bool,
+    access: Access,
+}
+
+impl BufferPoolBuilder {
+    /// The most bytes to keep registered. By default only the system's limits apply.
+    pub fn limit(mut self, bytes: usize) -> Self {
+        self.limit = bytes;
+        self
+    }
+
+    /// Uses 2 MiB pages, which must be reserved with `vm.nr_hugepages`.
+    pub fn huge_pages(mut self, enabled: bool) -> Self {
+        self.huge_pages = enabled;
+        self
+    }
+
+    /// Registers with on-demand paging instead of pinning. Not every device can.
+    pub fn on_demand(mut self, enabled: bool) -> Self {
+        self.access.set(Access::ON_DEMAND, enabled);
+        self
+    }
+
+    /// Makes the pool.
+    pub fn build(self) -> BufferPool {
+        BufferPool { shelves: Arc::new(Mutex::new(Shelves::new())), settings: self }
+    }
+}
+
+impl BufferPool {
+    /// A pool with the default settings.
+    pub fn new(domain: &ProtectionDomain) -> Self {
+        Self::builder(domain).build()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder(domain: &ProtectionDomain) -> BufferPoolBuilder {
+        BufferPoolBuilder {
+            domain: domain.clone(),
+            limit: usize::MAX,
+            huge_pages: false,
+            access: Access::empty(),
+        }
+    }
+
+    /// A buffer with nothing selected, to write or receive into.
+    #[inline]
+    pub fn with_capacity(&self, capacity: usize) -> Result<Buffer> {
+        Ok(Buffer::from_header(self.take(capacity)?, capacity, 1, false))
+    }
+
+    /// A buffer of `len` zeros, all selected.
+    pub fn zeroed(&self, len: usize) -> Result<Buffer> {
+        self.zeroed_with(len, 1)
+    }
+
+    /// A buffer of zeros with this size and alignment, all selected.
+    pub fn zeroed_layout(&self, layout: Layout) -> Result<Buffer> {
+        self.zeroed_with(layout.size(), layout.align())
+    }
+
+    fn zeroed_with(&self, len: usize, align: usize) -> Result<Buffer> {
+        let header = self.take(len.saturating_add(align.saturating_sub(ALIGNMENT)))?;
+        let mut buffer = Buffer::from_header(header, len, align, true);
+        buffer.select(0..len);
+        Ok(buffer)
+    }
+
+    /// A buffer that holds a copy of `bytes`.
+    #[inline]
+    pub fn copy_from(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut buffer = self.with_capacity(bytes.len())?;
+        buffer.select(0..bytes.len());
+        buffer.copy_from_slice(bytes);
+        Ok(buffer)
+    }
+
+    /// Gives slabs with no buffer in use back to the system.
+    ///
+    /// The pool does this by itself when it cannot grow, and whenever 256 MiB more have become idle.
+    pub fn trim(&self) {
+        let idle = self.shelves.lock().trim();
+        drop(idle);
+    }
+
+    /// The bytes that the pool holds registered.
+    pub fn registered_bytes(&self) -> usize {
+        self.shelves.lock().registered
+    }
+
+    /// The bytes that are ready to be handed out.
+    pub fn idle_bytes(&self) -> usize {
+        self.shelves.lock().idle()
+    }
+
+    /// The domain that the buffers belong to.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.settings.domain
+    }
+
+    #[inline]
+    fn take(&self, len: usize) -> Result<Box<Header>> {
+        if len > LARGEST_BUFFER {
+            return Err(Error::limit(&"the buffer's size", len as u64, LARGEST_BUFFER as u64));
+        }
+        let (class, size) = class(len);
+        let header = self.shelves.lock().take(class);
+        header.map_or_else(|| self.grow(class, size), Ok)
+    }
+
+    /// Doubles a class, or failing that, makes room and adds the least that serves.
+    #[cold]
+    fn grow(&self, class: usize, size: usize) -> Result<Box<Header>> {
+        let doubled = (self.shelves.lock().total(class) * size).clamp(SMALLEST_SLAB, LARGEST_SHARED_SLAB);
+        self.add_slab(class, size, doubled.max(size)).or_else(|_| {
+            self.trim();
+            self.add_slab(class, size, size)
+        })
+    }
+
+    fn add_slab(&self, class: usize, size: usize, len: usize) -> Result<Box<Header>> {
+        let BufferPoolBuilder { domain, limit, huge_pages, access } = &self.settings;
+        let len = (len / size * size).next_multiple_of(if *huge_pages { HUGE_PAGE } else { PAGE });
+        {
+            let mut shelves = self.shelves.lock();
+            if len > limit.saturating_sub(shelves.registered) {
+                let (len, limit) = (Size(len as u64), Size(*limit as u64));
+                let message = format_args!(
+                    "cannot grow a buffer pool by {len}: its limit is {limit}; drop some buffers or raise it"
+                );
+                return Err(Error::new(ErrorKind::OutOfResources, message));
+            }
+            shelves.registered += len;
+        }
+        // Registering is slow, so the lock is not held.
+        let slab =
+            Slab::map(domain, NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN), *huge_pages, *access);
+        let mut shelves = self.shelves.lock();
+        let slab = Arc::new(slab.inspect_err(|_| shelves.registered -= len)?);
+        let header = |index: usize| {
+            let chunk = Chunk { slab: slab.clone(), offset: index * size, len: size };
+            // SAFETY: each index below `len / size` is used once.
+            unsafe { Header::new(chunk, Arc::downgrade(&self.shelves)) }
+        };
+        shelves.expect(class, len / size);
+        for index in (1..len / size).rev() {
+            shelves.put(header(index));
+        }
+        Ok(header(0))
+    }
+}
+
+impl fmt::Debug for BufferPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BufferPool")
+            .field("registered_bytes", &self.registered_bytes())
+            .finish_non_exhaustive()
+    }
+}

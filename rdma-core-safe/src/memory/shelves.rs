@@ -1,0 +1,124 @@
+//! A pool's free lists, one for each size class.
+
+use std::collections::HashMap;
+
+/// Every chunk is aligned to this, and is a multiple of it long.
+pub(super) const ALIGNMENT: usize = 64;
+
+/// Idle memory is given back to the system each time it has grown by this much.
+const TRIM_STEP: usize = 256 << 20;
+
+/// The index and size of the smallest class that holds `len` bytes, which must be below 2^62.
+///
+/// There are four classes to each doubling, so at most a fifth of a large chunk is wasted.
+#[inline]
+pub(super) fn class(len: usize) -> (usize, usize) {
+    let last = len.saturating_sub(1);
+    let shift = (last | 256).ilog2() as usize - 2;
+    let steps = last >> shift;
+    ((shift - 6) * 4 + steps, (steps + 1) << shift)
+}
+
+/// Something that stands on a shelf.
+pub(super) trait Item {
+    /// Its class's size.
+    fn size(&self) -> usize;
+    /// The identity of its slab, how many items that has, and its length.
+    fn slab(&self) -> (usize, usize, usize);
+}
+
+struct Shelf<T> {
+    free: Vec<T>,
+    /// How many items of this class exist, free or not.
+    total: usize,
+}
+
+pub(super) struct Shelves<T> {
+    shelves: Vec<Shelf<T>>,
+    /// The length of all slabs, and of those being made.
+    pub(super) registered: usize,
+    idle: usize,
+    /// The least that has been idle since the last trim.
+    low_water: usize,
+}
+
+impl<T: Item> Shelves<T> {
+    pub(super) fn new() -> Self {
+        Self { shelves: Vec::new(), registered: 0, idle: 0, low_water: 0 }
+    }
+
+    pub(super) fn idle(&self) -> usize {
+        self.idle
+    }
+
+    pub(super) fn total(&self, class: usize) -> usize {
+        self.shelves.get(class).map_or(0, |shelf| shelf.total)
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self, class: usize) -> Option<T> {
+        let item = self.shelves.get_mut(class)?.free.pop()?;
+        self.idle -= item.size();
+        self.low_water = self.low_water.min(self.idle);
+        Some(item)
+    }
+
+    /// Puts an item back without allocating, and tells whether it is time to [`trim`](Self::trim).
+    #[inline]
+    pub(super) fn put(&mut self, item: T) -> bool {
+        self.idle += item.size();
+        self.shelves[class(item.size()).0].free.push(item);
+        self.idle - self.low_water > TRIM_STEP
+    }
+
+    /// Counts `count` new items of a class, and makes room for all of them to be put.
+    pub(super) fn expect(&mut self, class: usize, count: usize) {
+        if self.shelves.len() <= class {
+            self.shelves.resize_with(class + 1, || Shelf { free: Vec::new(), total: 0 });
+        }
+        let shelf = &mut self.shelves[class];
+        shelf.total += count;
+        shelf.free.reserve(shelf.total - shelf.free.len());
+    }
+
+    /// Removes the items of every wholly idle slab, for the caller to drop outside its lock.
+    #[cold]
+    pub(super) fn trim(&mut self) -> Vec<T> {
+        let mut removed = Vec::new();
+        for shelf in &mut self.shelves {
+            let mut idle_items = HashMap::new();
+            for item in &shelf.free {
+                let (slab, items, len) = item.slab();
+                let idle = idle_items.entry(slab).or_insert(0);
+                *idle += 1;
+                if *idle == items {
+                    self.registered -= len;
+                }
+            }
+            for item in shelf.free.extract_if(.., |item| idle_items[&item.slab().0] == item.slab().1) {
+                self.idle -= item.size();
+                shelf.total -= 1;
+                removed.push(item);
+            }
+        }
+        self.low_water = self.idle;
+        removed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn classes_are_dense_aligned_and_tight() {
+        let mut previous = (0, 64);
+        for len in 0..100_000 {
+            let (index, size) = class(len);
+            assert!(size >= len && size % ALIGNMENT == 0 && size <= (len + 64).max(len * 5 / 4));
+            assert!((index, size) == previous || (index == previous.0 + 1 && len == previous.1 + 1));
+            assert_eq!(class(size), (index, size));
+            previous = (index, size);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Owned, registered memory, and the chunks that are cut from it.
+
+use std::mem::ManuallyDrop;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+use super::access::Access;
+use super::region::MemoryRegion;
+use crate::device::ProtectionDomain;
+use crate::error::{Error, ErrorKind, Failed, Result, Size, destroyed};
+
+/// Initialised memory, registered for local use only.
+pub(super) struct Slab {
+    pub(super) region: MemoryRegion,
+    pub(super) start: NonNull<u8>,
+    pub(super) len: usize,
+    /// Freed only once the region is gone.
+    storage: ManuallyDrop<Storage>,
+}
+
+enum Storage {
+    Mapped { _mapping: Mapping },
+    Vector(Vec<u8>),
+}
+
+// SAFETY: a slab only keeps its memory alive; each chunk's bytes belong to one `Buffer`.
+unsafe impl Send for Slab {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Slab {}
+
+impl Slab {
+    /// Maps and registers `len` zeroed bytes.
+    pub(super) fn map(
+        domain: &ProtectionDomain,
+        len: NonZeroUsize,
+        huge_pages: bool,
+        access: Access,
+    ) -> Result<Self> {
+        let mapping = Mapping::new(len, huge_pages)?;
+        let (start, len) = (mapping.start, mapping.len);
+        let access = access.difference(Access::REMOTE | Access::BIND_WINDOW) | Access::LOCAL_WRITE;
+        // SAFETY: the slab outlives its region, and neither a peer nor a window has any access.
+        let region = unsafe { MemoryRegion::register(domain, start.as_ptr(), len, access)? };
+        Ok(Self { region, start, len, storage: ManuallyDrop::new(Storage::Mapped { _mapping: mapping }) })
+    }
+
+    pub(super) fn from_vec(domain: &ProtectionDomain, mut bytes: Vec<u8>) -> Result<Self, Failed<Vec<u8>>> {
+        let len = bytes.len();
+        // SAFETY: a vector's pointer is never null.
+        let start = unsafe { NonNull::new_unchecked(bytes.as_mut_ptr()) };
+        // SAFETY: the slab keeps the vector untouched, and no peer has any access.
+        match unsafe { MemoryRegion::register(domain, start.as_ptr(), len, Access::LOCAL_WRITE) } {
+            Ok(region) => Ok(Self { region, start, len, storage: ManuallyDrop::new(Storage::Vector(bytes)) }),
+            Err(error) => Err(Failed::new(error, bytes)),
+        }
+    }
+
+    /// Deregisters a caller's vector and takes it out, after which the slab must only be dropped.
+    pub(super) fn take_vec(&mut self) -> Result<Vec<u8>> {
+        let Storage::Vector(bytes) = &mut *self.storage else {
+            return Err(Error::invalid("the buffer is from a pool, not made from a vector"));
+        };
+        self.region.release()?;
+        Ok(std::mem::take(bytes))
+    }
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        if self.region.release_or_leak() {
+            // SAFETY: this is the only place that drops it.
+            unsafe { ManuallyDrop::drop(&mut self.storage) }
+        }
+    }
+}
+
+/// A part of a slab that no other chunk overlaps.
+pub(super) struct Chunk {
+    pub(super) slab: Arc<Slab>,
+    pub(super) offset: usize,
+    pub(super) len: usize,
+}
+
+struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+impl Mapping {
+    fn new(len: NonZeroUsize, huge_pages: bool) -> Result<Self> {
+        let mut flags = MapFlags::MAP_PRIVATE;
+        flags.set(MapFlags::MAP_HUGETLB | MapFlags::MAP_HUGE_2MB, huge_pages);
+        let size = Size(len.get() as u64);
+        // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
+        match unsafe { mmap_anonymous(None, len, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, flags) } {
+            Ok(start) => Ok(Self { start: start.cast(), len: len.get() }),
+            Err(Errno::ENOMEM) if huge_pages => Err(Error::new(
+                ErrorKind::OutOfResources,
+                format_args!(
+                    "cannot map {size} of huge pages: too few are free; reserve more with `sysctl vm.nr_hugepages=N`"
+                ),
+            )),
+            Err(errno) => Err(Error::os(format_args!("map {size}"), errno)),
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: we own the mapping, and every chunk of it holds its slab, so none is left.
+        destroyed("memory mapping", unsafe { munmap(self.start.cast(), self.len) });
+    }
+}

@@ -1,0 +1,16 @@
+//! Completion queues, and the rings in which they keep posted memory.
+//!
+//! The one invariant: a ring owns a request's memory until a completion, a successful RESET or a
+//! successful destroy proves that the device has finished with it. `ring` holds every release.
+
+mod channel;
+mod completion_queue;
+pub(crate) mod posting;
+pub(crate) mod ring;
+mod shared_receive;
+mod table;
+
+pub use channel::CompletionChannel;
+pub(crate) use completion_queue::Attached;
+pub use completion_queue::{CompletionQueue, CompletionQueueBuilder};
+pub use shared_receive::SharedReceiveQueue;

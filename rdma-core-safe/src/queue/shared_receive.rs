@@ -1,0 +1,167 @@
+//! Shared receive queues.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::completion_queue::{Attached, CompletionQueue};
+use super::posting::{post_many, post_one};
+use super::ring::{Fault, Gate, Kind, Ring};
+use crate::device::{ProtectionDomain, QueueId};
+use crate::error::{Error, Failed, Result, destroyed};
+use crate::memory::Buffer;
+use crate::sys;
+use crate::transport::Transport;
+use crate::work::{Limits, MAX_SEGMENTS};
+
+/// Receives that many queue pairs of transport `T` draw on. Clones share it.
+///
+/// They all complete on one [`CompletionQueue`], in any order, and
+/// [`Completion::queue_pair`](crate::Completion::queue_pair) tells for whom.
+///
+/// A queue pair that is reset or dropped in the middle of a message may take that receive with it,
+/// unreported. Its buffer and its slot then stay taken until this queue is dropped.
+#[derive(Clone)]
+#[doc(alias = "ibv_srq", alias = "SRQ")]
+pub struct SharedReceiveQueue<T>(Arc<Inner>, PhantomData<T>);
+
+struct Inner {
+    raw: NonNull<sys::ibv_srq>,
+    ring: Attached,
+    domain: ProtectionDomain,
+}
+
+// SAFETY: libibverbs calls are thread-safe.
+unsafe impl Send for Inner {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Inner {}
+
+impl<T: Transport> SharedReceiveQueue<T> {
+    /// Creates a queue for `depth` receives of up to `segments` chained buffers each.
+    #[doc(alias = "ibv_create_srq")]
+    pub fn new(
+        domain: &ProtectionDomain,
+        completions: &CompletionQueue,
+        depth: usize,
+        segments: usize,
+    ) -> Result<Self> {
+        let (context, segments) = (domain.context(), segments.max(1));
+        let device = context.attributes();
+        let step = format_args!("create a shared receive queue on {}", context.name());
+        if device.max_shared_receive_depth == 0 {
+            return Err(Error::os(step, nix::errno::Errno::EOPNOTSUPP));
+        }
+        if depth == 0 || completions.context().raw() != context.raw() {
+            return Err(Error::invalid(
+                "a shared receive queue needs a depth, and a completion queue of its own context",
+            ));
+        }
+        context.check_limit("a shared receive depth", depth, device.max_shared_receive_depth)?;
+        context.check_limit(
+            "a segment count",
+            segments,
+            device.max_shared_receive_segments.min(MAX_SEGMENTS),
+        )?;
+
+        let mut ring = Ring::new(Kind::Shared, depth as u32, T::DATAGRAM, Fault::default());
+        ring.limits = Limits {
+            domain: domain.id(),
+            len: u32::MAX as usize,
+            segments: segments as u8,
+            ..Limits::default()
+        };
+        ring.set_gate(Gate::Open);
+        let mut ring = completions.attach(ring)?;
+        let mut attributes: sys::ibv_srq_init_attr = sys::zeroed();
+        (attributes.attr.max_wr, attributes.attr.max_sge) = (depth as u32, segments as u32);
+        // SAFETY: the domain is alive, and `attributes` is valid for the call.
+        let raw = sys::pointer(|| unsafe { sys::ibv_create_srq(domain.raw(), &mut attributes) })
+            .map_err(|errno| Error::os(step, errno))?;
+        ring.in_use = true;
+        Ok(Self(Arc::new(Inner { raw, ring, domain: domain.clone() }), PhantomData))
+    }
+
+    /// As [`QueuePair::post_receive`](crate::QueuePair::post_receive).
+    #[inline]
+    #[doc(alias = "ibv_post_srq_recv")]
+    pub fn post_receive(&self, buffer: Buffer, tag: u64) -> Result<(), Failed<Option<Buffer>>> {
+        let Attached { queue, index, .. } = &self.0.ring;
+        // SAFETY: the queue is alive, and this is its ring.
+        unsafe { post_one(self.raw(), queue.lock().ring(*index), buffer, tag) }
+    }
+
+    /// As [`QueuePair::post_receive_batch`](crate::QueuePair::post_receive_batch).
+    #[inline]
+    pub fn post_receive_batch(
+        &self,
+        buffers: impl IntoIterator<Item = (Buffer, u64)>,
+    ) -> Result<usize, Failed<Option<Buffer>>> {
+        let (Attached { queue, index, .. }, buffers) = (&self.0.ring, buffers.into_iter());
+        // SAFETY: the queue is alive, and this is its ring.
+        unsafe { post_many(self.raw(), &mut queue.lock(), *index, buffers) }
+    }
+
+    /// Asks for one [`SharedReceiveLimitReached`](crate::DeviceEventKind::SharedReceiveLimitReached)
+    /// event, when fewer than `limit` receives are left.
+    #[doc(alias = "ibv_modify_srq", alias = "srq_limit")]
+    pub fn arm_limit(&self, limit: usize) -> Result<()> {
+        let context = self.0.domain.context();
+        context.check_limit("a shared receive limit", limit, self.0.ring.with_ring(|ring| ring.depth()))?;
+        let mut attributes: sys::ibv_srq_attr = sys::zeroed();
+        attributes.srq_limit = limit as u32;
+        let mask = sys::ibv_srq_attr_mask::IBV_SRQ_LIMIT.0 as i32;
+        // SAFETY: the queue is alive, and `attributes` is valid for the call.
+        sys::returned(unsafe { sys::ibv_modify_srq(self.raw(), &mut attributes, mask) }).map_err(|errno| {
+            Error::os(format_args!("arm a shared receive queue on {}", context.name()), errno)
+        })
+    }
+}
+
+impl<T> SharedReceiveQueue<T> {
+    /// How many more receives it takes now.
+    pub fn receive_room(&self) -> usize {
+        self.0.ring.with_ring(|ring| ring.room() as usize)
+    }
+
+    /// Where its receives complete.
+    pub fn completion_queue(&self) -> &CompletionQueue {
+        &self.0.ring.queue
+    }
+
+    /// The name by which device events refer to it.
+    pub fn id(&self) -> QueueId {
+        // SAFETY: the queue is alive, and this field never changes.
+        QueueId(unsafe { (*self.raw()).handle })
+    }
+
+    /// The `ibv_srq` pointer, valid while this handle lives.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw().cast()
+    }
+
+    #[inline(always)]
+    pub(crate) fn raw(&self) -> *mut sys::ibv_srq {
+        self.0.raw.as_ptr()
+    }
+}
+
+impl<T> fmt::Debug for SharedReceiveQueue<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SharedReceiveQueue").field(&self.id().0).finish()
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // SAFETY: every queue pair holds a handle, so none is left.
+        self.ring.in_use = !destroyed(
+            "shared receive queue",
+            sys::returned(unsafe { sys::ibv_destroy_srq(self.raw.as_ptr()) }),
+        );
+        if self.ring.in_use {
+            std::mem::forget(self.domain.clone());
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! Queue pairs: their creation, their state machine and their data path.
+
+pub mod attribute;
+mod builder;
+mod handle;
+mod modify;
+mod multicast;
+mod post;
+mod query;
+mod transition;
+
+pub use builder::QueuePairBuilder;
+pub use handle::{Capacities, QueuePair};
+pub use query::QueuePairAttributes;
+pub use transition::{Migration, Transition};

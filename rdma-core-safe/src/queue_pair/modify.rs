@@ -1,0 +1,249 @@
+//! Taking an edge: defaults, checks, the verb, and its effect on the rings.
+
+use nix::errno::Errno;
+
+use super::handle::{Control, Inner, QueuePair};
+use super::transition::{Changes, Transition};
+use crate::device::Port;
+use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::queue::ring::Gate;
+use crate::state::{Any, Known, QueuePairState, Starts, State};
+use crate::sys::{self, ibv_qp_attr_mask as Mask};
+use crate::transport::Transport;
+use crate::values::{Mtu, QueueKey};
+
+use QueuePairState::{Init, Reset, Rtr, Rts, Sqd, Sqe};
+
+impl<T: Transport, S: Known> QueuePair<T, S> {
+    /// Takes an edge that starts in this state. A failure gives the queue pair back.
+    #[doc(alias = "ibv_modify_qp")]
+    pub fn modify<From: State, To: Known>(
+        self,
+        edge: Transition<T, From, To>,
+    ) -> Result<QueuePair<T, To>, Failed<Self>>
+    where
+        S: Starts<From, To>,
+    {
+        match self.0.modify(edge.0, From::VALUE, value::<To>()) {
+            Ok(()) => Ok(self.cast()),
+            Err(error) => Err(Failed::new(error, self)),
+        }
+    }
+}
+
+impl<T: Transport> QueuePair<T, Any> {
+    /// Takes an edge, which must start in the device's real state. If not, the error names both.
+    #[doc(alias = "ibv_modify_qp")]
+    pub fn modify<From: State, To: Known>(&self, edge: Transition<T, From, To>) -> Result<()> {
+        self.0.modify(edge.0, From::VALUE, value::<To>())
+    }
+
+    /// Puts the state back into the type, if the device is in it.
+    pub fn try_into_state<S: Known>(self) -> Result<QueuePair<T, S>, Failed<Self>> {
+        let error = match self.query() {
+            Ok(real) if real.state == value::<S>() => return Ok(self.cast()),
+            Ok(real) => Error::new(
+                ErrorKind::InvalidState,
+                format!("{} is in {}, not {}", self.0.name(), real.state, value::<S>()),
+            ),
+            Err(error) => error,
+        };
+        Err(Failed::new(error, self))
+    }
+}
+
+fn value<S: Known>() -> QueuePairState {
+    S::VALUE.unwrap_or(QueuePairState::Unknown)
+}
+
+impl<T: Transport> Inner<T> {
+    fn modify(&self, mut changes: Changes, from: Option<QueuePairState>, to: QueuePairState) -> Result<()> {
+        let mut control = self.control.lock();
+        if to == Reset {
+            return self.reset(&mut control);
+        }
+        let mut real = self.query()?;
+        if from == Some(Reset) && control.port.is_none() && real.state == QueuePairState::Error {
+            // On Soft-RoCE, an access error that raced our RESET can undo it.
+            self.reset(&mut control)?;
+            real = self.query()?;
+        }
+        let refuse = |kind, cause: &dyn std::fmt::Display| {
+            Error::new(kind, format_args!("cannot move {} from {} to {to}: {cause}", self.name(), real.state))
+        };
+        match from {
+            Some(from) if from != real.state => {
+                let cause = match *self.fault.lock() {
+                    Some(cause) => {
+                        format!("this edge starts in {from}, but {}", cause.to_error(self.number.0))
+                    }
+                    None => format!("this edge starts in {from}"),
+                };
+                return Err(refuse(ErrorKind::InvalidState, &cause));
+            }
+            None if real.state == Reset => {
+                return Err(refuse(ErrorKind::InvalidState, &"there is no such edge"));
+            }
+            Some(Sqd) if real.draining => {
+                return Err(refuse(
+                    ErrorKind::InvalidState,
+                    &"it is still draining; wait until `query` says otherwise",
+                ));
+            }
+            _ => {}
+        }
+
+        if let Some(port) = changes.port.clone().or_else(|| control.port.clone()) {
+            self.add_defaults(&mut changes, &control, &port, real.state, to);
+            self.encode(&mut changes, &port).map_err(|error| refuse(error.kind(), &error))?;
+        }
+        changes.raw.qp_state = to as u32;
+        self.verb(&mut changes.raw, changes.mask).map_err(|errno| {
+            Error::os(format_args!("move {} from {} to {to}", self.name(), real.state), errno)
+        })?;
+        self.record(changes, &mut control, real.state, to);
+        Ok(())
+    }
+
+    fn verb(&self, raw: &mut sys::ibv_qp_attr, mask: Mask) -> Result<(), Errno> {
+        // SAFETY: the queue pair is alive, and `raw` is valid for the call.
+        sys::returned(unsafe { sys::ibv_modify_qp(self.raw.as_ptr(), raw, mask.0 as i32) })
+    }
+
+    /// Fills in what the specification requires of an edge and the caller left out.
+    fn add_defaults(
+        &self,
+        changes: &mut Changes,
+        control: &Control,
+        port: &Port,
+        from: QueuePairState,
+        to: QueuePairState,
+    ) {
+        let mtu = changes.peer_mtu.map_or(port.mtu(), |peer| peer.min(port.mtu()));
+        let mut default = |bit: Mask, set: &dyn Fn(&mut sys::ibv_qp_attr)| {
+            if !changes.has(bit) {
+                changes.mask |= bit;
+                set(&mut changes.raw);
+            }
+        };
+        if to == Rtr && !T::DATAGRAM {
+            default(Mask::IBV_QP_PATH_MTU, &|raw| raw.path_mtu = mtu.code());
+        }
+        if to == Rtr && T::RELIABLE {
+            default(Mask::IBV_QP_MIN_RNR_TIMER, &|raw| raw.min_rnr_timer = 12);
+            default(Mask::IBV_QP_MAX_DEST_RD_ATOMIC, &|raw| {
+                raw.max_dest_rd_atomic = self.default_responder_depth()
+            });
+        }
+        if (from, to) == (Rtr, Rts) {
+            default(Mask::IBV_QP_SQ_PSN, &|raw| raw.sq_psn = control.sequence);
+        }
+        if (from, to) == (Rtr, Rts) && T::RELIABLE {
+            let depth = control.peer_responder_depth.unwrap_or(1).min(self.default_initiator_depth());
+            default(Mask::IBV_QP_MAX_QP_RD_ATOMIC, &|raw| raw.max_rd_atomic = depth);
+            default(Mask::IBV_QP_TIMEOUT, &|raw| raw.timeout = 14);
+            default(Mask::IBV_QP_RETRY_CNT, &|raw| raw.retry_cnt = 6);
+            default(Mask::IBV_QP_RNR_RETRY, &|raw| raw.rnr_retry = 7);
+        }
+    }
+
+    /// Checks the attributes against the device, and encodes those that depend on the port.
+    fn encode(&self, changes: &mut Changes, port: &Port) -> Result<()> {
+        let context = self.domain.context();
+        let (device, raw) = (context.attributes(), &mut changes.raw);
+        context.check_port(port)?;
+        context.check_limit("an initiator depth", raw.max_rd_atomic.into(), device.max_initiator_depth)?;
+        context.check_limit(
+            "a responder depth",
+            raw.max_dest_rd_atomic.into(),
+            device.max_responder_depth,
+        )?;
+        if let Some(mtu) = Mtu::from_code(raw.path_mtu) {
+            context.check_limit("an MTU", mtu.bytes(), port.mtu().bytes())?;
+        }
+        if let Some(key) = changes.partition_key {
+            // SAFETY: the context is open.
+            let index = unsafe { sys::ibv_get_pkey_index(context.raw(), port.number(), key.0.to_be()) };
+            raw.pkey_index = index.try_into().map_err(|_| {
+                Error::new(
+                    ErrorKind::InvalidInput,
+                    format_args!("P_Key {:#06x} is not in the table of {port}", key.0),
+                )
+            })?;
+            changes.mask |= Mask::IBV_QP_PKEY_INDEX;
+        }
+        if let Some(path) = changes.path {
+            raw.ah_attr = path.to_raw(port, port.gid())?;
+            changes.mask |= Mask::IBV_QP_AV;
+        }
+        if let Some((port, path)) = &changes.alternate {
+            context.check_port(port)?;
+            raw.alt_ah_attr = path.to_raw(port, port.gid())?;
+        }
+        Ok(())
+    }
+
+    /// Remembers what an edge chose, and lets the rings take what the new state allows.
+    fn record(&self, changes: Changes, control: &mut Control, from: QueuePairState, to: QueuePairState) {
+        if changes.has(Mask::IBV_QP_QKEY) {
+            control.queue_key = QueueKey(changes.raw.qkey);
+        }
+        if changes.has(Mask::IBV_QP_SQ_PSN) {
+            control.sequence = changes.raw.sq_psn;
+        }
+        if let Some(port) = changes.port {
+            let len = if T::DATAGRAM { port.mtu().bytes() } else { port.max_message_len() };
+            self.sends.with_ring(|ring| ring.limits.len = len);
+            control.port = Some(port);
+        }
+        match (from, to) {
+            (Reset, _) => {
+                // A new one for each connection, so that an old one's packets are not accepted.
+                control.sequence = fastrand::u32(..1 << 24);
+                self.receives.with_ring(|ring| ring.set_gate(Gate::Open));
+            }
+            (Init, Rtr) => control.peer_responder_depth = changes.peer_responder_depth,
+            (Rtr | Sqe, Rts) => {
+                *self.fault.lock() = None;
+                self.sends.with_ring(|ring| ring.set_gate(Gate::Open));
+            }
+            (_, QueuePairState::Error) => self.close_gates(Gate::Failed),
+            _ => {}
+        }
+    }
+
+    fn close_gates(&self, gate: Gate) {
+        self.sends.with_ring(|ring| ring.set_gate(gate));
+        self.receives.with_ring(|ring| ring.set_gate(gate));
+    }
+
+    fn reset(&self, control: &mut Control) -> Result<()> {
+        let move_to = |state: QueuePairState| {
+            let mut raw: sys::ibv_qp_attr = sys::zeroed();
+            raw.qp_state = state as u32;
+            self.verb(&mut raw, Mask::IBV_QP_STATE)
+        };
+        self.close_gates(Gate::NotReady);
+        if self.shared.is_some() {
+            // Stops it taking receives that the reset would strand. This fails in RESET, harmlessly.
+            let _ = move_to(QueuePairState::Error);
+        }
+        // Some providers purge the completions of a queue pair that is reset.
+        self.sends.queue.lock().drain();
+        self.receives.queue.lock().drain();
+        // While it drains, Soft-RoCE leaves SQD only for ERR.
+        let reset = move_to(Reset).or_else(|_| move_to(QueuePairState::Error).and_then(|()| move_to(Reset)));
+        if let Err(errno) = reset {
+            self.close_gates(Gate::Failed);
+            return Err(Error::os(format_args!("move {} to RESET", self.name()), errno));
+        }
+        for attached in [&self.sends, &self.receives] {
+            // SAFETY: the verb succeeded, and nothing was posted since: the gates were closed
+            // before it, and only a holder of `control` opens them.
+            unsafe { attached.queue.lock().reset(attached.index) };
+        }
+        *self.fault.lock() = None;
+        control.port = None;
+        Ok(())
+    }
+}

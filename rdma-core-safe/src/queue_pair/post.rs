@@ -1,0 +1,230 @@
+//! The data path of a queue pair.
+
+use std::ops::RangeBounds;
+use std::ptr;
+
+use super::handle::QueuePair;
+use crate::error::{Error, Failed, Result};
+use crate::memory::{Access, Buffer, MemoryWindow, RemoteKey, RemoteRegion, WindowKind};
+use crate::queue::Attached;
+use crate::queue::posting::{Link, SIGNALLED, post_error, post_many, post_one, refuse_one};
+use crate::queue::ring::Kept;
+use crate::state::{CanReceive, CanSend};
+use crate::status::Operation;
+use crate::transport::{Connected, Transport};
+use crate::work::{Notes, Request};
+use crate::{raw, sys};
+
+impl<T: Transport, S: CanSend> QueuePair<T, S> {
+    /// Posts a request. Its [`Completion`](crate::Completion) carries `tag` and gives its buffer back.
+    ///
+    /// # Errors
+    ///
+    /// [`QueueFull`](crate::ErrorKind::QueueFull), an invalid request, or the queue pair's earlier
+    /// failure. The buffer comes back with the error. The exception is a device that fails the post
+    /// and may yet run it: the buffer then comes back in a completion, at the latest after a RESET.
+    #[inline(always)]
+    #[doc(alias = "ibv_post_send")]
+    pub fn post_send(&self, request: Request<'_, T>, tag: u64) -> Result<(), Failed<Option<Buffer>>> {
+        let Attached { queue, index, .. } = &self.0.sends;
+        // SAFETY: the queue pair is alive, and this is its send ring.
+        unsafe { post_one(self.raw(), queue.lock().ring(*index), request, tag) }
+    }
+
+    /// Posts `(request, tag)` pairs with one doorbell for every 32, and returns how many it took.
+    ///
+    /// It stops taking them when the queue is full, so pass `&mut` an iterator to keep the rest. The
+    /// iterator runs under the completion queue's lock: it must not use that queue or its queue pairs.
+    ///
+    /// # Errors
+    ///
+    /// An invalid request's buffer comes back with the error, and those before it are posted.
+    /// Requests that the device refuses come back as [`Cancelled`](crate::Status::Cancelled) completions.
+    #[inline(always)]
+    pub fn post_send_batch<'a>(
+        &self,
+        requests: impl IntoIterator<Item = (Request<'a, T>, u64)>,
+    ) -> Result<usize, Failed<Option<Buffer>>> {
+        let (Attached { queue, index, .. }, requests) = (&self.0.sends, requests.into_iter());
+        // SAFETY: the queue pair is alive, and this is its send ring.
+        unsafe { post_many(self.raw(), &mut queue.lock(), *index, requests) }
+    }
+
+    /// How many more sends it takes now.
+    pub fn send_room(&self) -> usize {
+        self.0.sends.with_ring(|ring| ring.room() as usize)
+    }
+
+    /// Posts `requests` as one chain, unchecked. The error comes with how many were certainly
+    /// queued; if it comes with `None`, any of them may have been.
+    ///
+    /// # Safety
+    ///
+    /// - Until a request is known to have finished, by a completion, a RESET or the queue pair's
+    ///   drop, its memory and destination must stay alive. What the device reads must not be written
+    ///   meanwhile, and what it writes must not be used. Inline data need only be readable now.
+    /// - The verbs must suit the transport, and on UD each request must come from `send_to`.
+    /// - Raw and safe requests together must never exceed the send depth, which is all the room that
+    ///   the completion queue has reserved.
+    #[inline]
+    pub unsafe fn post_send_raw(
+        &self,
+        requests: &mut [raw::SendRequest<'_>],
+    ) -> Result<(), Failed<Option<usize>>> {
+        // SAFETY: the request type is transparent, the queue pair is alive, and the caller vouches.
+        unsafe {
+            self.post_raw(requests.as_mut_ptr().cast(), requests.len(), |first, bad| {
+                sys::operation!(self.raw(), post_send(first, bad))
+            })
+        }
+    }
+}
+
+impl<T: Transport, S: CanReceive> QueuePair<T, S> {
+    /// Posts the whole capacity of a buffer, or of a chain, for one incoming message.
+    ///
+    /// On UD the first [`HEADER_LEN`](crate::transport::Ud::HEADER_LEN) bytes take the routing
+    /// header, and the completion selects what follows. Errors are as for
+    /// [`post_send`](Self::post_send). With a shared receive queue, this posts to that.
+    #[inline]
+    #[doc(alias = "ibv_post_recv")]
+    pub fn post_receive(&self, buffer: Buffer, tag: u64) -> Result<(), Failed<Option<Buffer>>> {
+        if let Some(shared) = &self.0.shared {
+            return shared.post_receive(buffer, tag);
+        }
+        let Attached { queue, index, .. } = &self.0.receives;
+        // SAFETY: the queue pair is alive, and this is its receive ring.
+        unsafe { post_one(self.raw(), queue.lock().ring(*index), buffer, tag) }
+    }
+
+    /// Posts `(buffer, tag)` pairs, as [`post_send_batch`](Self::post_send_batch) does requests.
+    #[inline]
+    pub fn post_receive_batch(
+        &self,
+        buffers: impl IntoIterator<Item = (Buffer, u64)>,
+    ) -> Result<usize, Failed<Option<Buffer>>> {
+        if let Some(shared) = &self.0.shared {
+            return shared.post_receive_batch(buffers);
+        }
+        let (Attached { queue, index, .. }, buffers) = (&self.0.receives, buffers.into_iter());
+        // SAFETY: the queue pair is alive, and this is its receive ring.
+        unsafe { post_many(self.raw(), &mut queue.lock(), *index, buffers) }
+    }
+
+    /// How many more receives it takes now.
+    pub fn receive_room(&self) -> usize {
+        match &self.0.shared {
+            Some(shared) => shared.receive_room(),
+            None => self.0.receives.with_ring(|ring| ring.room() as usize),
+        }
+    }
+
+    /// Posts receives as one chain, unchecked.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_send_raw`](Self::post_send_raw), with the receive depth. The queue pair must
+    /// have no shared receive queue.
+    #[inline]
+    pub unsafe fn post_receive_raw(
+        &self,
+        requests: &mut [raw::ReceiveRequest<'_>],
+    ) -> Result<(), Failed<Option<usize>>> {
+        // SAFETY: the request type is transparent, the queue pair is alive, and the caller vouches.
+        unsafe {
+            self.post_raw(requests.as_mut_ptr().cast(), requests.len(), |first, bad| {
+                sys::operation!(self.raw(), post_recv(first, bad))
+            })
+        }
+    }
+}
+
+impl<T: Transport, S> QueuePair<T, S> {
+    /// # Safety
+    ///
+    /// `first` must point to `len` requests that nothing else uses.
+    #[inline(always)]
+    unsafe fn post_raw<Raw: Link>(
+        &self,
+        first: *mut Raw,
+        len: usize,
+        post: impl FnOnce(*mut Raw, &mut *mut Raw) -> i32,
+    ) -> Result<(), Failed<Option<usize>>> {
+        let Some(last) = len.checked_sub(1) else { return Ok(()) };
+        // SAFETY: the caller's promise.
+        unsafe {
+            (0..last).for_each(|index| (*first.add(index)).set_next(first.add(index + 1)));
+            (*first.add(last)).set_next(ptr::null_mut());
+        }
+        let mut bad = ptr::null_mut();
+        match post(first, &mut bad) {
+            0 => Ok(()),
+            code => {
+                let queued = (0..len).find(|&index| first.wrapping_add(index) == bad);
+                Err(Failed::new(post_error::<Raw>(self.0.number.0, code), queued))
+            }
+        }
+    }
+}
+
+impl<T: Connected, S: CanSend> QueuePair<T, S> {
+    /// Posts a request that binds `window` to a range of its memory, with the remote rights of `access`.
+    ///
+    /// Returns the description for the peer, which holds once the request has completed. A SEND
+    /// posted after this may carry it.
+    #[doc(alias = "ibv_bind_mw", alias = "IBV_WR_BIND_MW")]
+    pub fn bind_window(
+        &self,
+        window: &MemoryWindow,
+        range: impl RangeBounds<u64>,
+        access: Access,
+        tag: u64,
+    ) -> Result<RemoteRegion> {
+        if window.domain().id() != self.domain().id() {
+            return Err(Error::invalid(
+                "cannot bind a window of another protection domain than the queue pair's",
+            ));
+        }
+        let mut remote = window.memory().remote().slice(range)?;
+        let info = sys::ibv_mw_bind_info {
+            mr: window.memory().as_raw().cast(),
+            addr: remote.address,
+            length: remote.len,
+            mw_access_flags: (access & Access::REMOTE).bits(),
+        };
+        let raw_window = window.as_raw().cast::<sys::ibv_mw>();
+
+        let mut key = window.lock_key();
+        let mut table = self.0.sends.queue.lock();
+        let ring = table.ring(self.0.sends.index);
+        if ring.room() == 0 {
+            return Err(ring.refusal());
+        }
+        ring.signal(true);
+        let id = ring.push(false, tag, Notes::new(Operation::BindWindow), None);
+        ring.keep(id, Kept { _window: Some(window.clone()), ..Kept::default() });
+        // SAFETY: all three objects are alive and of one domain, the range is within the memory, and
+        // the window keeps that exposed. We hold the lock of its key.
+        let (code, named, new_key) = unsafe {
+            if window.kind() == WindowKind::Type1 {
+                let mut bind: sys::ibv_mw_bind = sys::zeroed();
+                (bind.wr_id, bind.send_flags, bind.bind_info) = (id, SIGNALLED, info);
+                (sys::operation!(self.raw(), bind_mw(raw_window, &mut bind)), false, (*raw_window).rkey)
+            } else {
+                // Only the low 8 bits of a key are ours to choose.
+                let rkey = key.0 & !0xff | key.0.wrapping_add(1) & 0xff;
+                let (mut request, mut bad): (sys::ibv_send_wr, _) = (sys::zeroed(), ptr::null_mut());
+                (request.wr_id, request.send_flags, request.opcode) =
+                    (id, SIGNALLED, sys::ibv_wr_opcode::IBV_WR_BIND_MW);
+                request.bind_mw_tso_union.bind_mw = sys::bind_mw_t { mw: raw_window, rkey, bind_info: info };
+                (sys::operation!(self.raw(), post_send(&mut request, &mut bad)), !bad.is_null(), rkey)
+            }
+        };
+        if code != 0 {
+            return Err(refuse_one::<sys::ibv_send_wr>(ring, id, named, code).into());
+        }
+        *key = RemoteKey(new_key);
+        remote.key = *key;
+        Ok(remote)
+    }
+}

@@ -1,0 +1,288 @@
+//! The unchecked data path: the same structs that C passes, with ids of the caller's choice.
+//!
+//! Post with [`QueuePair::post_send_raw`](crate::QueuePair::post_send_raw) and
+//! [`post_receive_raw`](crate::QueuePair::post_receive_raw). Poll with
+//! [`CompletionQueue::poll_raw`](crate::CompletionQueue::poll_raw), or with
+//! [`poll`](crate::CompletionQueue::poll) if the queue also serves the safe path.
+//!
+//! Ids have 63 bits. The top bit marks the safe path's requests, so no raw completion can release
+//! one of its buffers.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use crate::address::Destination;
+use crate::memory::{LocalKey, RemoteRegion};
+use crate::status::{Operation, Status};
+use crate::sys::{self, ibv_send_flags as flag, ibv_wc_flags, ibv_wc_opcode, ibv_wr_opcode as opcode};
+use crate::values::QueuePairNumber;
+
+/// The largest id.
+pub const MAX_ID: u64 = u64::MAX >> 1;
+
+#[inline]
+#[track_caller]
+fn checked(id: u64) -> u64 {
+    assert!(id <= MAX_ID, "a raw request's id must fit in 63 bits");
+    id
+}
+
+/// A range of registered local memory.
+#[derive(Clone, Copy)]
+#[doc(alias = "ibv_sge")]
+#[repr(transparent)]
+pub struct Segment(sys::ibv_sge);
+
+impl Segment {
+    /// Describes `len` bytes at `start`.
+    #[inline]
+    pub fn new(start: *const u8, len: u32, key: LocalKey) -> Self {
+        Self(sys::ibv_sge { addr: start.expose_provenance() as u64, length: len, lkey: key.0 })
+    }
+}
+
+/// A request for a send queue. It is signalled unless you say otherwise.
+///
+/// The constructors panic if `id` is above [`MAX_ID`].
+#[doc(alias = "ibv_send_wr")]
+#[repr(transparent)]
+pub struct SendRequest<'a>(pub(crate) sys::ibv_send_wr, PhantomData<&'a [Segment]>);
+
+impl<'a> SendRequest<'a> {
+    #[inline]
+    #[track_caller]
+    fn new(id: u64, opcode: u32, segments: &'a [Segment]) -> Self {
+        let mut raw: sys::ibv_send_wr = sys::zeroed();
+        (raw.wr_id, raw.opcode, raw.send_flags) = (checked(id), opcode, flag::IBV_SEND_SIGNALED.0);
+        (raw.sg_list, raw.num_sge) = (segments.as_ptr().cast_mut().cast(), segments.len() as i32);
+        Self(raw, PhantomData)
+    }
+
+    /// A SEND on a connection.
+    #[inline]
+    pub fn send(id: u64, segments: &'a [Segment]) -> Self {
+        Self::new(id, opcode::IBV_WR_SEND, segments)
+    }
+
+    /// A SEND of a datagram.
+    #[inline]
+    pub fn send_to(id: u64, segments: &'a [Segment], destination: &'a Destination) -> Self {
+        let mut request = Self::send(id, segments);
+        request.0.wr.ud = destination.to_raw();
+        request
+    }
+
+    /// A WRITE to the start of `remote`.
+    #[inline]
+    pub fn write(id: u64, segments: &'a [Segment], remote: RemoteRegion) -> Self {
+        let mut request = Self::new(id, opcode::IBV_WR_RDMA_WRITE, segments);
+        request.0.wr.rdma = sys::rdma_t { remote_addr: remote.address, rkey: remote.key.0 };
+        request
+    }
+
+    /// A READ from the start of `remote`.
+    #[inline]
+    pub fn read(id: u64, segments: &'a [Segment], remote: RemoteRegion) -> Self {
+        let mut request = Self::write(id, segments, remote);
+        request.0.opcode = opcode::IBV_WR_RDMA_READ;
+        request
+    }
+
+    /// A compare-and-swap on the first 8 bytes of `remote`.
+    #[inline]
+    pub fn compare_and_swap(
+        id: u64,
+        old: &'a Segment,
+        remote: RemoteRegion,
+        expected: u64,
+        new: u64,
+    ) -> Self {
+        let mut request = Self::new(id, opcode::IBV_WR_ATOMIC_CMP_AND_SWP, std::slice::from_ref(old));
+        request.0.wr.atomic = sys::atomic_t {
+            remote_addr: remote.address,
+            compare_add: expected,
+            swap: new,
+            rkey: remote.key.0,
+        };
+        request
+    }
+
+    /// A fetch-and-add on the first 8 bytes of `remote`.
+    #[inline]
+    pub fn fetch_and_add(id: u64, old: &'a Segment, remote: RemoteRegion, addend: u64) -> Self {
+        let mut request = Self::compare_and_swap(id, old, remote, addend, 0);
+        request.0.opcode = opcode::IBV_WR_ATOMIC_FETCH_AND_ADD;
+        request
+    }
+
+    /// Adds an immediate to a SEND or WRITE. It travels in network byte order.
+    #[inline]
+    pub fn immediate(mut self, value: u32) -> Self {
+        self.0.opcode = with_immediate(self.0.opcode).unwrap_or(self.0.opcode);
+        self.0.imm_data_invalidated_rkey_union.imm_data = value.to_be();
+        self
+    }
+
+    /// Copies the data during the post, so that it need not be registered.
+    #[inline]
+    pub fn inline(mut self) -> Self {
+        self.0.send_flags |= flag::IBV_SEND_INLINE.0;
+        self
+    }
+
+    /// Gives no completion unless it fails. Its slot stays taken until a later request completes.
+    #[inline]
+    pub fn unsignalled(mut self) -> Self {
+        self.0.send_flags &= !flag::IBV_SEND_SIGNALED.0;
+        self
+    }
+
+    /// Starts only after all earlier READs and atomics have finished.
+    #[inline]
+    pub fn fenced(mut self) -> Self {
+        self.0.send_flags |= flag::IBV_SEND_FENCE.0;
+        self
+    }
+
+    /// Wakes a receiver that armed for solicited completions only.
+    #[inline]
+    pub fn solicited(mut self) -> Self {
+        self.0.send_flags |= flag::IBV_SEND_SOLICITED.0;
+        self
+    }
+}
+
+#[inline(always)]
+pub(crate) fn with_immediate(code: u32) -> Option<u32> {
+    match code {
+        opcode::IBV_WR_SEND | opcode::IBV_WR_SEND_WITH_IMM => Some(opcode::IBV_WR_SEND_WITH_IMM),
+        opcode::IBV_WR_RDMA_WRITE | opcode::IBV_WR_RDMA_WRITE_WITH_IMM => {
+            Some(opcode::IBV_WR_RDMA_WRITE_WITH_IMM)
+        }
+        _ => None,
+    }
+}
+
+/// A request for a receive queue.
+#[doc(alias = "ibv_recv_wr")]
+#[repr(transparent)]
+pub struct ReceiveRequest<'a>(pub(crate) sys::ibv_recv_wr, PhantomData<&'a [Segment]>);
+
+impl<'a> ReceiveRequest<'a> {
+    /// A receive into `segments`. Panics if `id` is above [`MAX_ID`].
+    #[inline]
+    pub fn new(id: u64, segments: &'a [Segment]) -> Self {
+        let mut raw: sys::ibv_recv_wr = sys::zeroed();
+        raw.wr_id = checked(id);
+        (raw.sg_list, raw.num_sge) = (segments.as_ptr().cast_mut().cast(), segments.len() as i32);
+        Self(raw, PhantomData)
+    }
+}
+
+/// A completion as the device wrote it. If it failed, only its id, status and queue pair are valid.
+#[doc(alias = "ibv_wc")]
+#[repr(transparent)]
+pub struct Completion(pub(crate) sys::ibv_wc);
+
+impl Default for Completion {
+    #[inline]
+    fn default() -> Self {
+        Self(sys::zeroed())
+    }
+}
+
+impl Clone for Completion {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        // SAFETY: it is plain data; the binding merely lacks `Copy`.
+        unsafe { std::ptr::read(self) }
+    }
+}
+
+impl Completion {
+    /// The request's id.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.wr_id
+    }
+
+    /// How the request ended.
+    #[inline]
+    pub fn status(&self) -> Status {
+        Status::from_raw(self.0.status)
+    }
+
+    /// Whether the status is [`Status::Success`].
+    #[inline]
+    pub fn is_success(&self) -> bool {
+        self.0.status == 0
+    }
+
+    /// The kind of request; [`Operation::Unknown`] if it failed.
+    pub fn operation(&self) -> Operation {
+        match self.0.opcode {
+            _ if !self.is_success() => Operation::Unknown,
+            ibv_wc_opcode::IBV_WC_SEND => Operation::Send,
+            ibv_wc_opcode::IBV_WC_RDMA_WRITE => Operation::Write,
+            ibv_wc_opcode::IBV_WC_RDMA_READ => Operation::Read,
+            ibv_wc_opcode::IBV_WC_COMP_SWAP => Operation::CompareAndSwap,
+            ibv_wc_opcode::IBV_WC_FETCH_ADD => Operation::FetchAndAdd,
+            ibv_wc_opcode::IBV_WC_BIND_MW => Operation::BindWindow,
+            ibv_wc_opcode::IBV_WC_LOCAL_INV => Operation::Invalidate,
+            ibv_wc_opcode::IBV_WC_RECV => Operation::Receive,
+            ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM => Operation::ReceiveWrite,
+            _ => Operation::Unknown,
+        }
+    }
+
+    /// The bytes that a receive took, a datagram's header included.
+    #[inline]
+    pub fn byte_len(&self) -> u32 {
+        self.0.byte_len
+    }
+
+    /// The immediate that came with a receive.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        self.word_if(ibv_wc_flags::IBV_WC_WITH_IMM.0).map(u32::from_be)
+    }
+
+    /// The local queue pair.
+    #[inline]
+    pub fn queue_pair(&self) -> QueuePairNumber {
+        QueuePairNumber(self.0.qp_num)
+    }
+
+    /// The immediate or invalidated key of a successful receive, if any of `flags` is set.
+    #[inline]
+    pub(crate) fn word_if(&self, flags: u32) -> Option<u32> {
+        let received = self.is_success() && self.0.opcode & ibv_wc_opcode::IBV_WC_RECV != 0;
+        // SAFETY: both members of the union are a plain `u32`.
+        (received && self.0.wc_flags & flags != 0)
+            .then_some(unsafe { self.0.imm_data_invalidated_rkey_union.imm_data })
+    }
+}
+
+impl fmt::Debug for Segment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Segment({:#x}, {})", self.0.addr, self.0.length)
+    }
+}
+
+impl fmt::Debug for SendRequest<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SendRequest({})", self.0.wr_id)
+    }
+}
+
+impl fmt::Debug for ReceiveRequest<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ReceiveRequest({})", self.0.wr_id)
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Completion({}, {:?})", self.id(), self.status())
+    }
+}

@@ -1,0 +1,11 @@
+//! What goes into a queue, and what comes out.
+
+mod completion;
+mod request;
+mod segments;
+
+pub use completion::Completion;
+pub(crate) use completion::{Cause, Notes};
+pub(crate) use request::Data;
+pub use request::{Payload, Request};
+pub(crate) use segments::{Limits, MAX_SEGMENTS, Segments};
