@@ -87,6 +87,13 @@ impl<T: Connected> Transition<T, Init, Rtr> {
         (edge.0.peer_mtu, edge.0.peer_responder_depth) = (peer.mtu, peer.responder_depth);
         edge
     }
+
+    /// Changes the traffic class of the path that is already set, as the connection manager's is.
+    pub fn traffic_class(mut self, class: u8) -> Self {
+        self.0.raw.ah_attr.grh.traffic_class = class;
+        self.0.path.iter_mut().for_each(|path| path.traffic_class = class);
+        self
+    }
 }
 
 impl Transition<Ud, Init, Rtr> {

@@ -1,0 +1,18 @@
+//! The completion driver: many tasks and queue pairs on one completion queue, with no task or thread.
+//!
+//! The reactor holds one waker, which the driver owns. It drains the queue and wakes just the tasks
+//! whose work has finished. Futures drain too when they are polled. So no future has a duty that
+//! others depend on, and any of them may be dropped or forgotten.
+
+mod lane;
+mod lifecycle;
+mod receiving;
+mod routes;
+mod sending;
+mod state;
+mod waiting;
+
+pub(crate) use lane::{Flow, Lane, Receives, Supply};
+pub(crate) use sending::Sender;
+pub(crate) use state::{Outcome, State};
+pub(crate) use waiting::{Driver, Spin};

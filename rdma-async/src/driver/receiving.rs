@@ -1,0 +1,68 @@
+//! Taking received messages, and replacing their buffers.
+
+use std::task::Waker;
+
+use rdma_core_safe::{Completion, ErrorKind, Result};
+
+use super::lane::Receives;
+use super::state::{State, receive_tag};
+use crate::wake::Ticket;
+
+impl State {
+    /// Takes the next message, or the lane's failure once no message is left.
+    #[inline]
+    pub(crate) fn receive(&mut self, index: usize) -> Option<Result<Completion>> {
+        let lane = &mut self.lanes[index];
+        let message = lane.inbox.pop_front();
+        let taken = match lane.receives {
+            Receives::Own(_) => message.is_some(),
+            Receives::Shared { quota } => message.is_some() && lane.inbox.len() >= quota,
+        };
+        if message.is_none() && lane.ended {
+            return Some(Err(lane.refusal()));
+        }
+        match (self.refill(index, taken.into()), message) {
+            (_, Some(message)) => Some(Ok(message)),
+            (Err(error), None) if error.kind() == ErrorKind::OutOfResources && self.is_starved(index) => {
+                Some(Err(error))
+            }
+            _ => None,
+        }
+    }
+
+    /// Posts `more` receives for a lane, and any that are owed.
+    #[inline]
+    pub(super) fn refill(&mut self, index: usize, more: usize) -> Result<()> {
+        let lane = &mut self.lanes[index];
+        match (&mut lane.receives, &lane.outlet) {
+            (Receives::Own(supply), Some(outlet)) if !lane.ended => {
+                supply.owed += more;
+                supply.refill(|buffer| outlet.post_receive(buffer, receive_tag(index)))
+            }
+            (Receives::Own(_), _) => Ok(()),
+            (Receives::Shared { .. }, _) => self.refill_shared(more),
+        }
+    }
+
+    /// Whether no receive is posted, so that waiting would never end.
+    fn is_starved(&self, index: usize) -> bool {
+        match (&self.lanes[index].receives, &self.shared) {
+            (Receives::Own(supply), _) | (_, Some((_, supply))) => supply.owed >= supply.depth,
+            _ => false,
+        }
+    }
+
+    /// Counts the lane's reuses after a failure.
+    #[inline]
+    pub(crate) fn epoch(&self, index: usize) -> u32 {
+        self.lanes[index].epoch
+    }
+
+    pub(crate) fn watch_receives(&mut self, index: usize, ticket: &mut Ticket, waker: &Waker) {
+        self.sleepers += usize::from(self.lanes[index].receivers.register(ticket, waker));
+    }
+
+    pub(crate) fn unwatch_receives(&mut self, index: usize, ticket: &mut Ticket) -> Option<Waker> {
+        self.lanes[index].receivers.remove(ticket).inspect(|_| self.sleepers -= 1)
+    }
+}

@@ -1,0 +1,220 @@
+//! Submitting requests, with back-pressure, and collecting their outcomes.
+
+use std::task::Waker;
+
+use rdma_core_safe::state::Any;
+use rdma_core_safe::transport::Transport;
+use rdma_core_safe::{BufferPool, QueuePair, Request, Result};
+
+use super::lane::{Flow, Refused};
+use super::state::{DETACHED, Outcome, State, TRANSFER, Transfer, tag, transfer_of};
+use crate::wake::{Ticket, Wakeups};
+
+/// A lane, with what its owner needs in order to post.
+pub(crate) struct Sender<T> {
+    pub(crate) lane: usize,
+    pub(crate) queue_pair: QueuePair<T, Any>,
+    pub(crate) pool: BufferPool,
+}
+
+impl State {
+    /// Posts a request, or queues it behind those that wait for room. Returns its key.
+    #[inline(always)]
+    pub(crate) fn submit<T: Transport>(
+        &mut self,
+        sender: &Sender<T>,
+        request: Request<'_, T>,
+        wakeups: &mut Wakeups,
+    ) -> usize {
+        let lane = sender.lane;
+        let transfer =
+            Transfer { lane, parked: None, posted: true, abandoned: false, waker: None, outcome: None };
+        let key = self.transfers.insert(transfer);
+        self.lanes[lane].transfers += 1;
+        self.enqueue(sender, request, tag(TRANSFER, lane, key), wakeups);
+        key
+    }
+
+    /// As `submit`, for a request whose failure only shows as the lane's.
+    #[inline]
+    pub(crate) fn submit_detached<T: Transport>(
+        &mut self,
+        sender: &Sender<T>,
+        request: Request<'_, T>,
+        wakeups: &mut Wakeups,
+    ) {
+        self.enqueue(sender, request, tag(DETACHED, sender.lane, 0), wakeups);
+    }
+
+    #[inline(always)]
+    fn enqueue<T: Transport>(
+        &mut self,
+        sender: &Sender<T>,
+        request: Request<'_, T>,
+        tag: u64,
+        wakeups: &mut Wakeups,
+    ) {
+        let lane = &mut self.lanes[sender.lane];
+        if !lane.is_clear() || request.borrowed_len() > sender.queue_pair.capacities().inline_len {
+            return self.park(sender, request, tag, wakeups);
+        }
+        match sender.queue_pair.post_send(request, tag) {
+            Ok(()) => lane.posted += 1,
+            Err(refused) => self.post_failed(sender.lane, tag, refused, wakeups),
+        }
+    }
+
+    #[inline(never)]
+    fn park<T: Transport>(
+        &mut self,
+        sender: &Sender<T>,
+        request: Request<'_, T>,
+        tag: u64,
+        wakeups: &mut Wakeups,
+    ) {
+        let lane = &mut self.lanes[sender.lane];
+        if lane.flow == Flow::Stopped {
+            let refused = Refused::new(lane.refusal(), request.into_buffer());
+            return self.refuse(sender.lane, tag, refused, wakeups);
+        }
+        match request.into_owned(&sender.pool) {
+            Ok(request) => {
+                self.last_serial += 1;
+                self.sleepers += 1;
+                lane.park(self.last_serial, tag, request);
+                if let Some(key) = transfer_of(tag) {
+                    (self.transfers[key].parked, self.transfers[key].posted) =
+                        (Some(self.last_serial), false);
+                }
+                self.unpark(sender.lane, wakeups);
+            }
+            Err(error) => self.refuse(sender.lane, tag, Refused::new(error, None), wakeups),
+        }
+    }
+
+    /// Posts waiting requests, oldest first, while there is room.
+    #[inline(never)]
+    pub(super) fn unpark(&mut self, index: usize, wakeups: &mut Wakeups) {
+        loop {
+            let lane = &mut self.lanes[index];
+            let outlet = lane.outlet.as_mut().filter(|_| lane.flow == Flow::Open && lane.posted < lane.depth);
+            let Some((tag, result)) = outlet.and_then(|outlet| outlet.post_next()) else {
+                if lane.posted + lane.parked == 0 {
+                    self.sleepers -= lane.closers.wake(wakeups);
+                }
+                return;
+            };
+            lane.parked -= 1;
+            self.sleepers -= 1;
+            if let Some(key) = transfer_of(tag) {
+                (self.transfers[key].parked, self.transfers[key].posted) = (None, true);
+            }
+            match result {
+                Ok(()) => lane.posted += 1,
+                Err(refused) => self.post_failed(index, tag, refused, wakeups),
+            }
+        }
+    }
+
+    /// Lets a held lane's sends go.
+    pub(crate) fn release(&mut self, index: usize, wakeups: &mut Wakeups) {
+        if self.lanes[index].flow == Flow::Held {
+            self.lanes[index].flow = Flow::Open;
+            self.unpark(index, wakeups);
+        }
+    }
+
+    #[cold]
+    fn post_failed(&mut self, index: usize, tag: u64, refused: Refused, wakeups: &mut Wakeups) {
+        let lane = &mut self.lanes[index];
+        if lane.outlet.as_ref().is_some_and(|outlet| outlet.takes_sends()) {
+            return self.refuse(index, tag, refused, wakeups);
+        }
+        // The queue pair has failed, or the device may have kept the request despite refusing it.
+        // So its key stays taken.
+        let (error, buffer) = refused.into_parts();
+        let error = lane.explain(error);
+        lane.undelivered = true;
+        if let Some(key) = transfer_of(tag) {
+            self.resolve(key, Err(Refused::new(error, buffer)), wakeups);
+        }
+        self.end(index, wakeups);
+    }
+
+    /// Fails a request that never reached the device.
+    #[cold]
+    fn refuse(&mut self, index: usize, tag: u64, refused: Refused, wakeups: &mut Wakeups) {
+        match transfer_of(tag) {
+            Some(key) => self.finish(key, Err(refused), wakeups),
+            None => {
+                let lane = &mut self.lanes[index];
+                lane.undelivered = true;
+                // A lane that is already stopped ends once its last messages are in.
+                if lane.flow != Flow::Stopped {
+                    lane.explain(refused.into());
+                    self.end(index, wakeups);
+                }
+            }
+        }
+    }
+
+    /// Takes a transfer's outcome, after which its key is void.
+    #[inline(always)]
+    pub(crate) fn collect(&mut self, key: usize) -> Option<Outcome> {
+        let transfer = &mut self.transfers[key];
+        let outcome = transfer.outcome.take()?;
+        match transfer.posted {
+            true => transfer.abandoned = true,
+            false => self.remove_transfer(key),
+        }
+        Some(outcome)
+    }
+
+    /// Wakes `waker` when an unfinished transfer has its outcome.
+    pub(crate) fn watch_transfer(&mut self, key: usize, waker: &Waker) {
+        match &mut self.transfers[key].waker {
+            Some(old) => old.clone_from(waker),
+            none => {
+                *none = Some(waker.clone());
+                self.sleepers += 1;
+            }
+        }
+    }
+
+    /// Voids a transfer's key. If it still waits for room and `withdraw` is set, it is never posted.
+    ///
+    /// Returns its waker, to be dropped outside the lock.
+    pub(crate) fn abandon(&mut self, key: usize, withdraw: bool, wakeups: &mut Wakeups) -> Option<Waker> {
+        let transfer = &mut self.transfers[key];
+        let (index, waker) = (transfer.lane, transfer.waker.take());
+        self.sleepers -= usize::from(waker.is_some());
+        (transfer.abandoned, transfer.outcome) = (true, None);
+        match transfer.parked {
+            Some(serial) if withdraw => {
+                let lane = &mut self.lanes[index];
+                lane.outlet.iter_mut().for_each(|outlet| outlet.withdraw(serial));
+                lane.parked -= 1;
+                self.sleepers -= 1;
+                self.remove_transfer(key);
+                self.unpark(index, wakeups);
+            }
+            None if !transfer.posted => self.remove_transfer(key),
+            _ => {}
+        }
+        waker
+    }
+
+    /// Once nothing is left to send: whether all of it was delivered.
+    pub(crate) fn delivered(&self, index: usize) -> Option<Result<()>> {
+        let lane = &self.lanes[index];
+        (lane.posted + lane.parked == 0).then(|| if lane.undelivered { Err(lane.refusal()) } else { Ok(()) })
+    }
+
+    pub(crate) fn watch_delivery(&mut self, index: usize, ticket: &mut Ticket, waker: &Waker) {
+        self.sleepers += usize::from(self.lanes[index].closers.register(ticket, waker));
+    }
+
+    pub(crate) fn unwatch_delivery(&mut self, index: usize, ticket: &mut Ticket) -> Option<Waker> {
+        self.lanes[index].closers.remove(ticket).inspect(|_| self.sleepers -= 1)
+    }
+}

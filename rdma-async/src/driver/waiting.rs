@@ -1,0 +1,258 @@
+//! Polling, spinning and sleeping on the completion queue.
+
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+use rdma_core_safe::transport::Rc;
+use rdma_core_safe::{CompletionChannel, CompletionQueue, Error, Result, SharedReceiveQueue};
+
+use super::lane::{Lane, Supply};
+use super::state::State;
+use crate::reactor::{Reactor, Source};
+use crate::wake::{Wakeups, callback};
+
+/// How often a spinning future polls the queue before it yields to its executor.
+const BURST: usize = 64;
+
+type Guard<'a> = MutexGuard<'a, State>;
+
+pub(crate) struct Driver {
+    state: Mutex<State>,
+    completions: CompletionQueue,
+    channel: CompletionChannel,
+    source: Source<CompletionChannel>,
+    waker: Waker,
+    spin: Duration,
+}
+
+/// When one future began to spin.
+#[derive(Debug, Default)]
+pub(crate) struct Spin(Option<Instant>);
+
+impl Driver {
+    pub(crate) fn new(
+        completions: CompletionQueue,
+        channel: CompletionChannel,
+        reactor: Reactor,
+        spin: Duration,
+    ) -> Result<Arc<Self>> {
+        let source = Source::new(channel.clone(), reactor)?;
+        let state =
+            Mutex::new(State { batch: Vec::with_capacity(2 * CompletionQueue::BATCH), ..State::default() });
+        Ok(Arc::new_cyclic(|this| Self {
+            state,
+            completions,
+            channel,
+            source,
+            waker: callback(this.clone(), Self::on_ready),
+            spin,
+        }))
+    }
+
+    pub(crate) fn completions(&self) -> &CompletionQueue {
+        &self.completions
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> Guard<'_> {
+        self.state.lock()
+    }
+
+    pub(crate) fn share_receives(&self, queue: SharedReceiveQueue<Rc>, supply: Supply) -> Result<()> {
+        let mut state = self.lock();
+        state.shared = Some((queue, supply));
+        state.refill_shared(0)
+    }
+
+    /// The body of a future's `poll`: returns what `check` finds, or calls `register` and sleeps.
+    #[inline(always)]
+    pub(crate) fn poll<Owner, R>(
+        &self,
+        waker: &Waker,
+        spin: &mut Spin,
+        owner: &mut Owner,
+        begin: impl FnOnce(&mut Owner, &mut State, &mut Wakeups) -> Option<R>,
+        check: impl Fn(&mut Owner, &mut State) -> Option<R>,
+        register: impl FnOnce(&mut Owner, &mut State),
+    ) -> Poll<R> {
+        let mut wakeups = Wakeups::default();
+        let mut state = self.lock();
+        if let Some(ready) = begin(owner, &mut state, &mut wakeups) {
+            return Poll::Ready(ready);
+        }
+        self.drain_batch(&mut state, &mut wakeups);
+        loop {
+            if let Some(ready) = check(owner, &mut state) {
+                return Poll::Ready(ready);
+            }
+            if self.is_spinning(spin) {
+                self.burst(&mut state, &mut wakeups);
+                return check(owner, &mut state).map_or_else(|| yield_now(waker, &mut wakeups), Poll::Ready);
+            }
+            if state.is_listening() {
+                register(owner, &mut state);
+                return Poll::Pending;
+            }
+            self.listen(&mut state, &mut wakeups);
+        }
+    }
+
+    /// Whether a future should still spin.
+    #[inline]
+    pub(crate) fn is_spinning(&self, spin: &mut Spin) -> bool {
+        !self.spin.is_zero() && spin.0.get_or_insert_with(Instant::now).elapsed() < self.spin
+    }
+
+    /// Polls until something completes, for a short while.
+    #[inline(never)]
+    pub(crate) fn burst(&self, state: &mut State, wakeups: &mut Wakeups) {
+        (0..BURST).find(|_| self.drain_batch(state, wakeups) != 0);
+    }
+
+    /// Makes sure that wakers which were registered without `poll` will be woken.
+    pub(crate) fn keep_listening(&self) {
+        let mut wakeups = Wakeups::default();
+        let mut state = self.lock();
+        while state.sleepers != 0 && !state.is_listening() {
+            self.listen(&mut state, &mut wakeups);
+        }
+    }
+
+    /// Arms, registers, and then polls again: a completion from before the arming raises no event.
+    ///
+    /// The lock is released meanwhile, so the caller must check again that the driver is listening.
+    #[inline(never)]
+    fn listen(&self, state: &mut Guard<'_>, wakeups: &mut Wakeups) {
+        let mut arm_and_watch = || {
+            if !state.armed {
+                self.completions.arm()?;
+                state.armed = true;
+            }
+            if !state.watching {
+                state.watching = self.source.watch(&self.waker)?;
+            }
+            if !state.watching {
+                self.take_event(state)?;
+            }
+            Ok(())
+        };
+        match arm_and_watch() {
+            Ok(()) => self.drain(state, wakeups),
+            Err(error) => self.fail_locked(state, &error, wakeups),
+        }
+    }
+
+    /// Reads the one event that can be pending, as the queue is armed again only after that.
+    fn take_event(&self, state: &mut State) -> Result<()> {
+        self.source.clear();
+        state.armed &= self.channel.wait(Some(Duration::ZERO))?.is_none();
+        Ok(())
+    }
+
+    /// Runs on the reactor's thread.
+    fn on_ready(self: &Arc<Self>) {
+        let mut wakeups = Wakeups::default();
+        let mut state = self.lock();
+        state.watching = false;
+        match self.take_event(&mut state) {
+            Ok(()) => _ = self.drain_batch(&mut state, &mut wakeups),
+            Err(error) => self.fail_locked(&mut state, &error, &mut wakeups),
+        }
+        // With nobody left asleep, the next to sleep arms it. That may spare a system call.
+        while state.sleepers != 0 && !state.is_listening() {
+            self.listen(&mut state, &mut wakeups);
+        }
+    }
+
+    /// Routes one batch, and returns its size.
+    #[inline(always)]
+    fn drain_batch(&self, state: &mut State, wakeups: &mut Wakeups) -> usize {
+        let count = match self.completions.poll(&mut state.batch) {
+            Ok(count) => count,
+            Err(error) => return self.poll_failed(state, &error, wakeups),
+        };
+        if count > 1 {
+            state.batch.reverse();
+        }
+        while let Some(completion) = state.batch.pop() {
+            state.dispatch(completion, wakeups);
+        }
+        count
+    }
+
+    #[cold]
+    fn poll_failed(&self, state: &mut State, error: &Error, wakeups: &mut Wakeups) -> usize {
+        self.fail_locked(state, error, wakeups);
+        0
+    }
+
+    /// Routes all that is in the queue now, releasing the lock between batches to wake tasks.
+    ///
+    /// It stops after a queue's worth, so a flood cannot hold the caller.
+    pub(crate) fn drain(&self, state: &mut Guard<'_>, wakeups: &mut Wakeups) {
+        let mut batches = 0;
+        while self.drain_batch(state, wakeups) >= CompletionQueue::BATCH {
+            batches += 1;
+            if batches > self.completions.capacity() / CompletionQueue::BATCH {
+                break;
+            }
+            MutexGuard::unlocked(state, || wakeups.flush());
+        }
+    }
+
+    pub(crate) fn add_lane(&self, lane: Lane) -> Result<usize> {
+        let mut wakeups = Wakeups::default();
+        let mut state = self.lock();
+        self.drain(&mut state, &mut wakeups);
+        state.add_lane(lane)
+    }
+
+    /// Removes a lane, once its owner has dropped every other handle of the queue pair.
+    pub(crate) fn remove_lane(&self, index: usize) {
+        let mut wakeups = Wakeups::default();
+        let mut state = self.lock();
+        state.end(index, &mut wakeups);
+        let outlet = state.lanes[index].outlet.take();
+        MutexGuard::unlocked(&mut state, || drop(outlet));
+        self.drain(&mut state, &mut wakeups);
+        let lane = state.remove_lane(index, &mut wakeups);
+        drop(state);
+        drop(lane);
+    }
+
+    /// Fails every lane, for good.
+    pub(crate) fn fail(&self, error: &Error) {
+        let mut wakeups = Wakeups::default();
+        self.fail_locked(&mut self.lock(), error, &mut wakeups);
+    }
+
+    #[cold]
+    fn fail_locked(&self, state: &mut State, error: &Error, wakeups: &mut Wakeups) {
+        if state.failure.is_none() {
+            state.failure = Some(error.clone());
+            for index in state.lanes.iter().map(|(index, _)| index).collect::<Vec<_>>() {
+                self.abort(state, index, error, wakeups);
+            }
+        }
+    }
+
+    /// Fails a lane on a device that may never flush it. A reset gets the buffers back if anything can.
+    #[cold]
+    pub(crate) fn abort(&self, state: &mut State, index: usize, error: &Error, wakeups: &mut Wakeups) {
+        state.stop(index, error.clone());
+        if let Some(Err(error)) = state.lanes[index].outlet.as_ref().map(|outlet| outlet.reset()) {
+            tracing::warn!("{error}; its buffers stay posted until it is dropped");
+        }
+        // The reset moved all of this lane's completions to where one poll finds them.
+        self.drain_batch(state, wakeups);
+        state.end(index, wakeups);
+        state.give_up(index, wakeups);
+    }
+}
+
+fn yield_now<R>(waker: &Waker, wakeups: &mut Wakeups) -> Poll<R> {
+    wakeups.push(waker.clone());
+    Poll::Pending
+}

@@ -1,0 +1,174 @@
+//! Device events: their effect on connections, and a stream of them.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{self, Poll, Waker};
+use std::time::Duration;
+
+use futures::Stream;
+use parking_lot::Mutex;
+use rdma_core_safe::{Context, DeviceEvent, DeviceEventKind, Error, ErrorKind, EventSubject, Result};
+use slab::Slab;
+
+use crate::driver::Driver;
+use crate::reactor::{Reactor, Source};
+use crate::wake::{Wakeups, callback};
+
+/// The most events that a stream keeps unread, and that one wake-up handles.
+const BACKLOG: usize = 1024;
+
+/// Reads a context's events, whether or not anybody waits for them.
+pub(crate) struct Watcher {
+    context: Context,
+    source: Source<Context>,
+    waker: Waker,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    drivers: Vec<Weak<Driver>>,
+    streams: Slab<(VecDeque<DeviceEvent>, Option<Waker>)>,
+    failed: bool,
+}
+
+impl Watcher {
+    pub(crate) fn new(context: &Context) -> Result<Arc<Self>> {
+        let (context, source) = (context.clone(), Source::new(context.clone(), Reactor::AsyncIo)?);
+        let watcher = Arc::new_cyclic(|this| Self {
+            context,
+            source,
+            waker: callback(this.clone(), Self::on_ready),
+            state: Mutex::default(),
+        });
+        watcher.source.watch(&watcher.waker)?;
+        Ok(watcher)
+    }
+
+    pub(crate) fn add(&self, driver: &Arc<Driver>) {
+        let drivers = &mut self.state.lock().drivers;
+        drivers.retain(|driver| driver.strong_count() != 0);
+        drivers.push(Arc::downgrade(driver));
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.state.lock().failed
+    }
+
+    pub(crate) fn subscribe(self: &Arc<Self>) -> DeviceEvents {
+        DeviceEvents { key: self.state.lock().streams.insert(Default::default()), watcher: self.clone() }
+    }
+
+    fn on_ready(self: &Arc<Self>) {
+        let read = || {
+            for _ in 0..BACKLOG {
+                let Some(event) = self.context.wait_event(Some(Duration::ZERO))? else { break };
+                self.apply(event)?;
+            }
+            self.source.watch(&self.waker)
+        };
+        if let Err(error) = read() {
+            self.update_streams(|state| state.failed = true);
+            self.drivers().iter().for_each(|driver| driver.fail(&error));
+        }
+    }
+
+    /// Passes an event on. An error means that the whole device has failed.
+    fn apply(&self, event: DeviceEvent) -> Result<()> {
+        self.update_streams(|state| {
+            for (_, (events, _)) in &mut state.streams {
+                if events.len() == BACKLOG {
+                    events.pop_front();
+                }
+                events.push_back(event);
+            }
+        });
+        let name = self.context.name();
+        let (kind, cause) = match event.kind {
+            DeviceEventKind::DeviceFatal => return Err(removed(name)),
+            DeviceEventKind::CompletionQueueError => (ErrorKind::Other, "its completion queue failed"),
+            DeviceEventKind::QueuePairFatal => (ErrorKind::Other, "the device failed its queue pair"),
+            DeviceEventKind::InvalidRequest => (ErrorKind::Protocol, "the peer sent an invalid request"),
+            DeviceEventKind::AccessViolation => {
+                (ErrorKind::PermissionDenied, "the peer broke the access rules")
+            }
+            _ => return Ok(()),
+        };
+        let error = Error::new(kind, format_args!("a connection on {name} failed: {cause}"));
+        for driver in self.drivers() {
+            match event.subject {
+                EventSubject::CompletionQueue(id) if id == driver.completions().id() => driver.fail(&error),
+                EventSubject::QueuePair(number) => {
+                    let mut wakeups = Wakeups::default();
+                    let mut state = driver.lock();
+                    driver.drain(&mut state, &mut wakeups);
+                    if let Some(lane) = state.lane_of(number) {
+                        state.stop(lane, error.clone());
+                        state.end(lane, &mut wakeups);
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn drivers(&self) -> Vec<Arc<Driver>> {
+        self.state.lock().drivers.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    fn update_streams(&self, update: impl FnOnce(&mut State)) {
+        let mut wakeups = Wakeups::default();
+        let mut state = self.state.lock();
+        update(&mut state);
+        state
+            .streams
+            .iter_mut()
+            .filter_map(|(_, (_, waker))| waker.take())
+            .for_each(|waker| wakeups.push(waker));
+    }
+}
+
+pub(crate) fn removed(device: &str) -> Error {
+    let message =
+        format_args!("{device} was removed or has failed; drop all that uses it, and connect again");
+    Error::new(ErrorKind::DeviceRemoved, message)
+}
+
+/// The events of a device, from [`Resources::events`](crate::Resources::events).
+///
+/// Each stream sees every event after its creation, but keeps only the latest 1,024 unread ones. It
+/// ends when the device fails. Cancelling `next` loses no event.
+pub struct DeviceEvents {
+    watcher: Arc<Watcher>,
+    key: usize,
+}
+
+impl Stream for DeviceEvents {
+    type Item = DeviceEvent;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Option<DeviceEvent>> {
+        let state = &mut *self.watcher.state.lock();
+        let (events, waker) = &mut state.streams[self.key];
+        if events.is_empty() && !state.failed {
+            *waker = Some(context.waker().clone());
+            return Poll::Pending;
+        }
+        Poll::Ready(events.pop_front())
+    }
+}
+
+impl fmt::Debug for DeviceEvents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DeviceEvents").field(&self.watcher.context.name()).finish()
+    }
+}
+
+impl Drop for DeviceEvents {
+    fn drop(&mut self) {
+        let stream = self.watcher.state.lock().streams.remove(self.key);
+        drop(stream);
+    }
+}

@@ -1,0 +1,212 @@
+//! Listening for connections.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures::stream::{self, BoxStream, Stream, StreamExt};
+use rdma_core_safe::cm::{Offer, Service};
+use rdma_core_safe::{Error, ErrorKind, Result};
+
+use super::connect::Choose;
+use super::connection::Connection;
+use super::options::Options;
+use crate::cm::{Link, Notice, ToSocketAddrs, try_each};
+use crate::time::Deadline;
+
+/// Accepts RC connections through the connection manager.
+///
+/// Accepting never waits for the client, so a slow or vanished one holds up nobody. Up to 1,024
+/// requests wait to be accepted, and more are rejected. Connections outlive their listener.
+///
+/// ```
+/// use rdma_async::{Connection, Listener};
+///
+/// # async_io::block_on(async {
+/// # let host = rdma_async::Resources::open()?.port().gid().unwrap().gid.to_ip();
+/// let listener = Listener::bind((host, 0)).await?;
+/// let (client, (server, from)) =
+///     futures::try_join!(Connection::connect(listener.local_addr()), listener.accept())?;
+/// assert_eq!(Some(from), client.local_addr());
+///
+/// client.send(b"ping").await?;
+/// assert_eq!(&server.recv().await?[..], b"ping");
+/// # Ok::<(), rdma_async::Error>(()) }).unwrap();
+/// ```
+pub struct Listener {
+    link: Arc<Link>,
+    address: SocketAddr,
+    options: Options,
+}
+
+impl Listener {
+    /// Listens with the default [`Options`]. A wildcard address covers every device, and port 0 picks
+    /// a free one. RDMA's ports are apart from TCP's.
+    pub async fn bind(address: impl ToSocketAddrs) -> Result<Self> {
+        Self::bind_with(address, &Options::new()).await
+    }
+
+    /// As [`bind`](Self::bind). [`accept`](Self::accept) gives each connection these options.
+    pub async fn bind_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
+        let (link, address) = listen(address, Service::Connection, options).await?;
+        Ok(Self { link, address, options: options.clone() })
+    }
+
+    /// The address that it is bound to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Accepts the next client that is still there, and returns it with its address.
+    ///
+    /// An error, such as running out of locked memory, rejects that client and leaves the listener usable.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it loses no request.
+    pub async fn accept(&self) -> Result<(Connection, SocketAddr)> {
+        loop {
+            let request = self.next_request().await?;
+            let peer = request.peer_addr();
+            match request.accept(&self.options) {
+                Err(error) if error.kind() == ErrorKind::Disconnected => {}
+                accepted => return accepted.map(|connection| (connection, peer)),
+            }
+        }
+    }
+
+    /// The connections that [`accept`](Self::accept) would return, without end.
+    pub fn incoming(&self) -> Incoming<'_, Connection> {
+        Incoming::new(self, |listener| async { Ok(listener.accept().await?.0) })
+    }
+
+    /// The next request, to look at before accepting or rejecting it.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it loses no request.
+    pub async fn next_request(&self) -> Result<ConnectRequest> {
+        loop {
+            match self.link.next().await {
+                Notice::Request(link, offer) => {
+                    if let (Some(local), Some(peer), None) =
+                        (link.id.local_addr(), link.id.peer_addr(), link.failure())
+                    {
+                        return Ok(ConnectRequest { link, offer, local, peer });
+                    }
+                }
+                Notice::Failed(error) => return Err(error),
+                Notice::Progress(_) => {}
+            }
+        }
+    }
+}
+
+pub(super) async fn listen(
+    address: impl ToSocketAddrs,
+    service: Service,
+    options: &Options,
+) -> Result<(Arc<Link>, SocketAddr)> {
+    try_each(address, Deadline::after(options.timeout), |address| async move {
+        let link = options.hub.link(service)?;
+        // As std::net does, so that a server can restart while its old connections linger.
+        link.id.set_reuse_address(true)?;
+        link.id.bind(address)?;
+        link.listen()?;
+        let address = link.id.local_addr().unwrap_or(address);
+        Ok((link, address))
+    })
+    .await
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.address).finish()
+    }
+}
+
+/// An endless stream of accepted connections. Cancelling `next` loses none.
+#[must_use = "streams do nothing unless polled"]
+pub struct Incoming<'a, C>(BoxStream<'a, Result<C>>);
+
+impl<'a, C> Incoming<'a, C> {
+    pub(crate) fn new<L: Sync, F: Future<Output = Result<C>> + Send + 'a>(
+        listener: &'a L,
+        accept: fn(&'a L) -> F,
+    ) -> Self {
+        Self(stream::repeat(listener).then(accept).boxed())
+    }
+}
+
+impl<C> Stream for Incoming<'_, C> {
+    type Item = Result<C>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_next_unpin(context)
+    }
+}
+
+impl<C> fmt::Debug for Incoming<'_, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Incoming").finish_non_exhaustive()
+    }
+}
+
+/// A client that waits for an answer. Dropping it rejects the client, with no reason.
+pub struct ConnectRequest {
+    link: Arc<Link>,
+    offer: Offer,
+    local: SocketAddr,
+    peer: SocketAddr,
+}
+
+impl ConnectRequest {
+    /// The client's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// The address that the client connects to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local
+    }
+
+    /// The client's private data, padded with zeros to 56 bytes.
+    pub fn private_data(&self) -> &[u8] {
+        &self.offer.private_data
+    }
+
+    /// Accepts, without waiting. Sends wait for the client's confirmation, and the connection fails
+    /// if that takes longer than [`Options::timeout`].
+    ///
+    /// If the client has already left, the error is [`Disconnected`](ErrorKind::Disconnected).
+    pub fn accept(self, options: &Options) -> Result<Connection> {
+        self.accept_choosing(options, Ok)
+    }
+
+    pub(crate) fn accept_choosing(self, options: &Options, choose: Choose) -> Result<Connection> {
+        Connection::accept(self.link.clone(), self.offer, options, choose).map_err(|error| {
+            // The kernel forgets a request as soon as its client gives up, before it tells us.
+            match error.kind() == ErrorKind::InvalidState && self.link.id.init_to_rtr().is_err() {
+                true => Error::new(
+                    ErrorKind::Disconnected,
+                    format_args!("cannot accept {}: it has left", self.peer),
+                ),
+                false => error,
+            }
+        })
+    }
+
+    /// Rejects with up to 148 bytes of reason, which the client finds in [`Error::rejection`].
+    pub fn reject(self, reason: &[u8]) -> Result<()> {
+        self.link.id.reject(reason)
+    }
+}
+
+impl fmt::Debug for ConnectRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConnectRequest").field("peer", &self.peer).finish_non_exhaustive()
+    }
+}

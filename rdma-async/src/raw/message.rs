@@ -1,0 +1,69 @@
+//! Received messages.
+
+use std::ops::{Deref, DerefMut};
+
+use rdma_core_safe::{Buffer, Completion, Error, ErrorKind, Operation, Result};
+
+/// A received message, in the registered buffer that it arrived in. It derefs to its bytes.
+///
+/// Dropping it returns the buffer to the pool. Keeping it holds up nothing.
+#[derive(Debug)]
+pub struct Message {
+    pub(crate) buffer: Buffer,
+    pub(crate) immediate: Option<u32>,
+    pub(crate) written_len: Option<u32>,
+}
+
+impl Message {
+    #[inline]
+    pub(crate) fn new(completion: Completion) -> Result<Self> {
+        completion.result()?;
+        let written_len =
+            completion.received_len().filter(|_| completion.operation() == Operation::ReceiveWrite);
+        let (immediate, written_len) = (completion.immediate(), written_len.map(|len| len as u32));
+        let buffer = completion
+            .into_buffer()
+            .ok_or(Error::from_static(ErrorKind::Other, "a receive came back with no buffer"))?;
+        Ok(Self { buffer, immediate, written_len })
+    }
+
+    /// The immediate, if it came with one.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        self.immediate
+    }
+
+    /// If this announces a WRITE with an immediate, how many bytes that wrote. It is then empty itself.
+    #[inline]
+    pub fn written_len(&self) -> Option<usize> {
+        self.written_len.map(|len| len as usize)
+    }
+
+    /// The buffer, with the message selected, ready to be sent on.
+    #[inline]
+    pub fn into_buffer(self) -> Buffer {
+        self.buffer
+    }
+}
+
+impl Deref for Message {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.buffer
+    }
+}
+
+impl DerefMut for Message {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.buffer
+    }
+}
+
+impl AsRef<[u8]> for Message {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}

@@ -1,0 +1,259 @@
+//! The settings of raw connections, listeners and datagram sockets.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use rdma_core_safe::cm::{Id, Parameters};
+use rdma_core_safe::state::{Init, Rtr, Rts};
+use rdma_core_safe::transport::Rc;
+use rdma_core_safe::{Access, AckTimeout, Mtu, QueueKey, Result, RetryCount, RnrTimer, Transition};
+
+use crate::cm::SharedHub;
+use crate::resources::{Provider, Resources, ResourcesBuilder};
+
+/// The settings of a [`Connection`](crate::Connection), [`Listener`](crate::Listener) or
+/// [`DatagramSocket`](crate::DatagramSocket).
+///
+/// All that is made from one value, or its clones, shares one set of [`Resources`] on each device,
+/// and one connection-manager descriptor. For a connection with its own, start from a new value.
+///
+/// ```
+/// use rdma_async::{AckTimeout, Options, RetryCount};
+/// use std::time::Duration;
+///
+/// let options = Options::new()
+///     .receive_len(1 << 20)
+///     .receive_depth(4)
+///     .ack_timeout(AckTimeout::new(Duration::from_millis(10))?)
+///     .retries(RetryCount::new(3)?);
+/// # Ok::<(), rdma_async::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) provider: Provider,
+    pub(super) hub: SharedHub,
+    pub(crate) timeout: Duration,
+    pub(super) source: Option<IpAddr>,
+    pub(super) private_data: Vec<u8>,
+    pub(super) send_depth: usize,
+    pub(super) send_segments: usize,
+    pub(super) receive_depth: usize,
+    pub(super) receive_len: usize,
+    pub(super) inline_len: Option<usize>,
+    pub(crate) access: Access,
+    pub(super) queue_key: QueueKey,
+    pub(super) type_of_service: Option<u8>,
+    pub(super) tuning: Tuning,
+    /// Whether to use the resources' shared receive queue.
+    pub(crate) may_share_receives: bool,
+}
+
+/// The attributes of a connection's edges to RTR and RTS.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Tuning {
+    pub(super) mtu: Option<Mtu>,
+    pub(super) ack_timeout: Option<AckTimeout>,
+    retries: Option<RetryCount>,
+    rnr_retries: Option<RetryCount>,
+    rnr_timer: Option<RnrTimer>,
+    pub(super) initiator_depth: Option<u8>,
+    pub(super) responder_depth: Option<u8>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Options {
+    /// The default settings.
+    pub fn new() -> Self {
+        Self {
+            provider: Provider::on_demand(Resources::builder()),
+            hub: SharedHub::default(),
+            timeout: Duration::from_secs(10),
+            source: None,
+            private_data: Vec::new(),
+            send_depth: 64,
+            send_segments: 1,
+            receive_depth: 32,
+            receive_len: 4096,
+            inline_len: None,
+            access: Access::REMOTE,
+            queue_key: Id::QUEUE_KEY,
+            type_of_service: None,
+            tuning: Tuning::default(),
+            may_share_receives: true,
+        }
+    }
+
+    /// Uses these resources. An IP address must then be on their device.
+    pub fn resources(mut self, resources: &Resources) -> Self {
+        self.provider = Provider::Given(resources.clone());
+        self
+    }
+
+    /// Opens resources with these settings, on whichever device an address turns out to need.
+    pub fn resources_from(mut self, settings: ResourcesBuilder) -> Self {
+        self.provider = Provider::on_demand(settings);
+        self
+    }
+
+    /// The limit on connecting, on an accepted client's confirmation, on a lookup or a join, and on
+    /// closing. The default is 10 seconds.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// The local address to connect from, which also chooses the device.
+    pub fn source(mut self, address: IpAddr) -> Self {
+        self.source = Some(address);
+        self
+    }
+
+    /// Bytes for the peer: up to 56 when connecting and 196 when accepting, or for datagram sockets,
+    /// 136.
+    pub fn private_data(mut self, bytes: &[u8]) -> Self {
+        self.private_data = bytes.into();
+        self
+    }
+
+    /// How many sends the device holds at once; more wait their turn. The default is 64.
+    pub fn send_depth(mut self, depth: usize) -> Self {
+        self.send_depth = depth;
+        self
+    }
+
+    /// The longest [chain](crate::Buffer::chain) of buffers in one request. The default is 1.
+    pub fn send_segments(mut self, count: usize) -> Self {
+        self.send_segments = count;
+        self
+    }
+
+    /// How many messages can have arrived unread. Beyond that an RC sender waits, and other
+    /// transports lose messages. The default is 32.
+    pub fn receive_depth(mut self, depth: usize) -> Self {
+        self.receive_depth = depth;
+        self
+    }
+
+    /// The longest message that a connection can receive; a longer one fails it. The default is 4 KiB.
+    /// Datagram sockets always take a whole MTU.
+    pub fn receive_len(mut self, bytes: usize) -> Self {
+        self.receive_len = bytes;
+        self
+    }
+
+    /// The longest payload to copy during the post. The default is 128 bytes, where the device can.
+    pub fn inline_len(mut self, bytes: usize) -> Self {
+        self.inline_len = Some(bytes);
+        self
+    }
+
+    /// What the peer may do to [exposed](Resources::expose) memory through this connection. The
+    /// default is whatever that memory allows.
+    pub fn access(mut self, access: Access) -> Self {
+        self.access = access;
+        self
+    }
+
+    /// The key that incoming datagrams must carry. The default is the connection manager's, which
+    /// a socket must keep in order to be bound or to join a group.
+    pub fn queue_key(mut self, key: QueueKey) -> Self {
+        self.queue_key = key;
+        self
+    }
+
+    /// The IP type of service, or traffic class.
+    pub fn type_of_service(mut self, value: u8) -> Self {
+        self.type_of_service = Some(value);
+        self
+    }
+
+    /// A smaller MTU than the path's. The connection manager cannot announce it, so both ends must set it.
+    pub fn mtu(mut self, mtu: Mtu) -> Self {
+        self.tuning.mtu = Some(mtu);
+        self
+    }
+
+    /// How long to wait for an acknowledgement. The default is 67 ms.
+    pub fn ack_timeout(mut self, timeout: AckTimeout) -> Self {
+        self.tuning.ack_timeout = Some(timeout);
+        self
+    }
+
+    /// How often to retry after the ack timeout. The default is 6, whatever the peer proposes.
+    pub fn retries(mut self, count: RetryCount) -> Self {
+        self.tuning.retries = Some(count);
+        self
+    }
+
+    /// How often to retry when the peer has no receive posted. The default is 7, for ever.
+    pub fn rnr_retries(mut self, count: RetryCount) -> Self {
+        self.tuning.rnr_retries = Some(count);
+        self
+    }
+
+    /// How long the peer waits when we have no receive posted. The default is 0.64 ms.
+    pub fn rnr_timer(mut self, timer: RnrTimer) -> Self {
+        self.tuning.rnr_timer = Some(timer);
+        self
+    }
+
+    /// The most READs and atomics to have outstanding. The default is 16, or what the peer allows.
+    pub fn initiator_depth(mut self, depth: u8) -> Self {
+        self.tuning.initiator_depth = Some(depth);
+        self
+    }
+
+    /// The most of the peer's READs and atomics to serve at once. The default is 16.
+    pub fn responder_depth(mut self, depth: u8) -> Self {
+        self.tuning.responder_depth = Some(depth);
+        self
+    }
+}
+
+/// Applies a builder method if its value is set.
+pub(super) fn maybe<B, V>(builder: B, value: Option<V>, set: impl FnOnce(B, V) -> B) -> B {
+    match value {
+        Some(value) => set(builder, value),
+        None => builder,
+    }
+}
+
+impl Tuning {
+    /// Sets all that a connection manager's peer could otherwise choose for us.
+    pub(super) fn with_defaults(mut self, resources: &Resources) -> Result<Self> {
+        let device = resources.context().attributes();
+        self.initiator_depth.get_or_insert(device.max_initiator_depth.min(16) as u8);
+        self.responder_depth.get_or_insert(device.max_responder_depth.min(16) as u8);
+        self.ack_timeout.get_or_insert(AckTimeout::new(Duration::from_millis(67))?);
+        self.retries.get_or_insert(RetryCount::new(6)?);
+        self.rnr_retries.get_or_insert(RetryCount::new(7)?);
+        Ok(self)
+    }
+
+    pub(super) fn to_rtr(self, edge: Transition<Rc, Init, Rtr>) -> Transition<Rc, Init, Rtr> {
+        let edge = maybe(edge, self.mtu, Transition::mtu);
+        let edge = maybe(edge, self.rnr_timer, Transition::rnr_timer);
+        maybe(edge, self.responder_depth, Transition::responder_depth)
+    }
+
+    pub(super) fn to_rts(self, edge: Transition<Rc, Rtr, Rts>) -> Transition<Rc, Rtr, Rts> {
+        let edge = maybe(edge, self.ack_timeout, Transition::ack_timeout);
+        let edge = maybe(edge, self.retries, Transition::retries);
+        let edge = maybe(edge, self.rnr_retries, Transition::rnr_retries);
+        // With a depth of 0 a READ would wait for ever. With 1, the peer refuses it.
+        maybe(edge, self.initiator_depth.map(|depth| depth.max(1)), Transition::initiator_depth)
+    }
+
+    pub(super) fn announce(self, parameters: Parameters<'_>) -> Parameters<'_> {
+        let parameters = maybe(parameters, self.retries, Parameters::retries);
+        let parameters = maybe(parameters, self.rnr_retries, Parameters::rnr_retries);
+        let parameters = maybe(parameters, self.initiator_depth, Parameters::initiator_depth);
+        maybe(parameters, self.responder_depth, Parameters::responder_depth)
+    }
+}

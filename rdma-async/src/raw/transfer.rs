@@ -1,0 +1,257 @@
+//! The future of every verb on a send queue.
+
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::{fmt, mem};
+
+use rdma_core_safe::transport::{Rc, Transport};
+use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, Payload, RemoteKey, Request, Result, SharedBuffer};
+
+use super::queue::Queue;
+use crate::driver::{Outcome, Spin, State};
+use crate::wake::Wakeups;
+
+/// Bytes to send or write: a [`Buffer`], which the future gives back, or a borrowed [`SharedBuffer`]
+/// or `[u8]`.
+///
+/// A slice travels inline if it fits, and is otherwise copied to a buffer from the pool.
+pub trait Data<'a>: sealed::Data<'a> {
+    /// `Buffer` for a buffer, and `()` for what is borrowed.
+    type Returned: Returned;
+}
+
+/// What a [`Transfer`] yields on success: a [`Buffer`], `()`, or an atomic's `u64`.
+pub trait Returned: sealed::Returned {
+    /// [`Failed`] with the buffer for a `Buffer`, and otherwise [`Error`].
+    ///
+    /// The buffer is missing only if the device has failed so badly that it will not let go of it.
+    type Error: Into<Error> + std::error::Error + Send + 'static;
+
+    #[doc(hidden)]
+    fn from_outcome(outcome: Result<Option<Buffer>, Failed<Option<Buffer>>>) -> Result<Self, Self::Error>;
+}
+
+pub(crate) mod sealed {
+    use super::*;
+
+    pub trait Data<'a>: Sized {
+        fn into_payload(self) -> Payload<'a>;
+        /// The buffer, or else the borrowed bytes.
+        fn into_parts(self) -> Result<Buffer, Borrowed<'a>>;
+    }
+
+    #[derive(Clone, Copy, Debug)]
+    pub enum Borrowed<'a> {
+        Bytes(&'a [u8]),
+        Chain(&'a Buffer),
+    }
+
+    pub trait Returned: Sized {}
+}
+
+impl<'a> sealed::Data<'a> for Buffer {
+    #[inline]
+    fn into_payload(self) -> Payload<'a> {
+        self.into()
+    }
+
+    #[inline]
+    fn into_parts(self) -> Result<Buffer, sealed::Borrowed<'a>> {
+        Ok(self)
+    }
+}
+
+impl Data<'_> for Buffer {
+    type Returned = Buffer;
+}
+
+macro_rules! borrowed {
+    ($([$($generics:tt)*] $source:ty, $variant:ident, |$this:ident| $payload:expr;)*) => {$(
+        impl<'a, $($generics)*> sealed::Data<'a> for &'a $source {
+            #[inline]
+            fn into_payload(self) -> Payload<'a> {
+                let $this = self;
+                $payload.into()
+            }
+
+            #[inline]
+            fn into_parts(self) -> Result<Buffer, sealed::Borrowed<'a>> {
+                Err(sealed::Borrowed::$variant(self))
+            }
+        }
+
+        impl<'a, $($generics)*> Data<'a> for &'a $source {
+            type Returned = ();
+        }
+    )*};
+}
+
+borrowed! {
+    [] SharedBuffer, Chain, |shared| shared;
+    [] [u8], Bytes, |bytes| bytes;
+    [const N: usize] [u8; N], Bytes, |bytes| bytes;
+    [] Vec<u8>, Bytes, |bytes| bytes.as_slice();
+}
+
+const NO_BUFFER: Error = Error::from_static(ErrorKind::Other, "a request came back without its buffer");
+
+impl sealed::Returned for Buffer {}
+impl Returned for Buffer {
+    type Error = Failed<Option<Buffer>>;
+
+    #[inline]
+    fn from_outcome(outcome: Outcome) -> Result<Self, Self::Error> {
+        outcome?.ok_or_else(|| Failed::new(NO_BUFFER, None))
+    }
+}
+
+impl sealed::Returned for () {}
+impl Returned for () {
+    type Error = Error;
+
+    #[inline]
+    fn from_outcome(outcome: Outcome) -> Result<()> {
+        outcome.map(drop).map_err(Error::from)
+    }
+}
+
+impl sealed::Returned for u64 {}
+impl Returned for u64 {
+    type Error = Error;
+
+    #[inline]
+    fn from_outcome(outcome: Outcome) -> Result<u64> {
+        outcome?.and_then(|buffer| buffer.first_chunk().copied()).map(u64::from_ne_bytes).ok_or(NO_BUFFER)
+    }
+}
+
+/// A SEND, WRITE, READ or atomic, which yields `R` when the device has completed it.
+///
+/// It is posted when first polled, or when the send queue has room, first come first served. On RC,
+/// success means that the peer's device has acknowledged it; otherwise only that it has left.
+///
+/// # Cancel safety
+///
+/// Dropping or forgetting it is always safe, and holds up nobody. If it was still waiting for room,
+/// dropping it withdraws it. If it was already posted, **it may still take effect**, and its buffer
+/// goes back to the pool once the device has finished.
+#[must_use = "futures do nothing unless you `.await` or poll them"]
+pub struct Transfer<'a, T: Transport, R> {
+    queue: &'a Queue<T>,
+    stage: Stage<'a, T>,
+    spin: Spin,
+    returned: PhantomData<fn() -> R>,
+}
+
+enum Stage<'a, T> {
+    New(Request<'a, T>),
+    Refused(Failed<Option<Buffer>>),
+    Submitted(usize),
+    Finished,
+}
+
+impl<'a, T: Transport, R> Transfer<'a, T, R> {
+    #[inline]
+    pub(crate) fn new(queue: &'a Queue<T>, request: Result<Request<'a, T>, Failed<Option<Buffer>>>) -> Self {
+        let stage = request.map_or_else(Stage::Refused, Stage::New);
+        Self { queue, stage, spin: Spin::default(), returned: PhantomData }
+    }
+
+    /// Adds an immediate to a SEND or WRITE. It makes a WRITE arrive as an empty
+    /// [`Message`](crate::Message), once the data is in place.
+    #[inline]
+    pub fn immediate(self, value: u32) -> Self {
+        self.adjust(|request| request.immediate(value))
+    }
+
+    /// Wakes a receiver that sleeps for solicited messages only.
+    #[inline]
+    pub fn solicited(self) -> Self {
+        self.adjust(Request::solicited)
+    }
+
+    /// Options have no effect once it has been polled.
+    #[inline]
+    fn adjust(mut self, change: impl FnOnce(Request<'a, T>) -> Request<'a, T>) -> Self {
+        self.stage = match mem::replace(&mut self.stage, Stage::Finished) {
+            Stage::New(request) => Stage::New(change(request)),
+            other => other,
+        };
+        self
+    }
+}
+
+impl<R> Transfer<'_, Rc, R> {
+    /// Starts only after all earlier READs and atomics have finished.
+    #[inline]
+    pub fn fenced(self) -> Self {
+        self.adjust(Request::fenced)
+    }
+
+    /// Makes a plain SEND invalidate the key of one of the peer's type 2 memory windows.
+    pub fn invalidating(self, key: RemoteKey) -> Self {
+        self.adjust(|request| request.invalidating(key))
+    }
+}
+
+impl<T: Transport, R: Returned> Future for Transfer<'_, T, R> {
+    type Output = Result<R, R::Error>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { queue, stage, spin, .. } = self.get_mut();
+        let (waker, mut key) = (context.waker(), 0);
+        let taken = mem::replace(stage, Stage::Finished);
+        let begin = |key: &mut usize, state: &mut State, wakeups: &mut Wakeups| match taken {
+            Stage::New(request) => {
+                *key = state.submit(&queue.sender, request, wakeups);
+                None
+            }
+            Stage::Submitted(submitted) => {
+                *key = submitted;
+                state.collect(submitted)
+            }
+            Stage::Refused(refused) => Some(Err(refused)),
+            Stage::Finished => panic!("a transfer was polled after it had finished"),
+        };
+        let outcome = queue.driver().poll(
+            waker,
+            spin,
+            &mut key,
+            begin,
+            |key, state| state.collect(*key),
+            |key, state| {
+                state.watch_transfer(*key, waker);
+            },
+        );
+        if outcome.is_pending() {
+            *stage = Stage::Submitted(key);
+        }
+        outcome.map(R::from_outcome)
+    }
+}
+
+impl<T: Transport, R> Drop for Transfer<'_, T, R> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Stage::Submitted(key) = self.stage {
+            self.queue.abandon(key, true);
+        }
+    }
+}
+
+impl<T: Transport> Queue<T> {
+    #[inline(never)]
+    pub(crate) fn abandon(&self, key: usize, withdraw: bool) {
+        let mut wakeups = Wakeups::default();
+        let waker = self.driver().lock().abandon(key, withdraw, &mut wakeups);
+        drop(waker);
+    }
+}
+
+impl<T: Transport, R> fmt::Debug for Transfer<'_, T, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,117 @@
+//! The seam to whatever watches file descriptors.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::task::{Context, Poll, Waker};
+
+use async_io::Async;
+use rdma_core_safe::{Error, ErrorKind, Result};
+
+/// What watches the completion channel. Futures run on any executor with either.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reactor {
+    /// async-io's, which runs inside its `block_on` and smol, and otherwise on a thread of its own.
+    #[default]
+    AsyncIo,
+    /// That of the tokio runtime in which the [`Resources`](crate::Resources) are opened, which
+    /// must have I/O enabled. It spares tokio programs a hop through a second thread for each
+    /// wake-up. When that runtime shuts down, the connections fail.
+    #[cfg(feature = "tokio")]
+    Tokio,
+}
+
+/// A non-blocking descriptor, registered with a reactor.
+pub(crate) enum Source<T: AsFd> {
+    AsyncIo(Async<T>),
+    #[cfg(feature = "tokio")]
+    Tokio(with_tokio::Source<T>),
+}
+
+impl<T: AsFd> Source<T> {
+    pub(crate) fn new(descriptor: T, reactor: Reactor) -> Result<Self> {
+        match reactor {
+            Reactor::AsyncIo => Async::new_nonblocking(descriptor).map(Self::AsyncIo),
+            #[cfg(feature = "tokio")]
+            Reactor::Tokio => with_tokio::Source::new(descriptor).map(Self::Tokio),
+        }
+        .map_err(reactor_error)
+    }
+
+    /// Wakes `waker` once, when the descriptor is readable, and never during this call.
+    ///
+    /// Call it only when the previous call's waker has fired: async-io would wake that one under its
+    /// own lock. Returns `false` if it did not register, because the descriptor may be readable now.
+    pub(crate) fn watch(&self, waker: &Waker) -> Result<bool> {
+        let mut context = Context::from_waker(waker);
+        match self {
+            // Its registration is level-triggered, so the readiness of the last round can be ignored.
+            Self::AsyncIo(source) => loop {
+                match source.poll_readable(&mut context) {
+                    Poll::Pending => return Ok(true),
+                    Poll::Ready(result) => result.map_err(reactor_error)?,
+                }
+            },
+            #[cfg(feature = "tokio")]
+            Self::Tokio(source) => source.watch(&mut context).map_err(reactor_error),
+        }
+    }
+
+    /// Forgets the readiness seen so far. Call it before reading.
+    pub(crate) fn clear(&self) {
+        #[cfg(feature = "tokio")]
+        if let Self::Tokio(source) = self {
+            source.clear();
+        }
+    }
+}
+
+fn reactor_error(error: io::Error) -> Error {
+    let kind =
+        if error.raw_os_error().is_some() { ErrorKind::OutOfResources } else { ErrorKind::InvalidState };
+    Error::new(kind, format_args!("cannot watch for RDMA events: {error}"))
+}
+
+#[cfg(feature = "tokio")]
+mod with_tokio {
+    use std::future::poll_fn;
+    use std::io;
+    use std::os::fd::{AsFd, AsRawFd, RawFd};
+    use std::pin::pin;
+    use std::task::{Context, Poll};
+
+    use tokio::io::Interest;
+    use tokio::io::unix::AsyncFd;
+
+    pub(crate) struct Source<T: AsFd>(AsyncFd<Descriptor<T>>);
+
+    struct Descriptor<T>(T);
+
+    impl<T: AsFd> AsRawFd for Descriptor<T> {
+        fn as_raw_fd(&self) -> RawFd {
+            self.0.as_fd().as_raw_fd()
+        }
+    }
+
+    impl<T: AsFd> Source<T> {
+        pub(super) fn new(descriptor: T) -> io::Result<Self> {
+            tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
+            // The replacement is `unsafe`. Its contract holds: `Descriptor` owns one fixed descriptor.
+            #[allow(deprecated)]
+            AsyncFd::with_interest(Descriptor(descriptor), Interest::READABLE).map(Self)
+        }
+
+        pub(super) fn watch(&self, context: &mut Context<'_>) -> io::Result<bool> {
+            // With the calling task's budget spent, tokio would wake our waker at once.
+            let ready = tokio::task::coop::unconstrained(poll_fn(|context| self.0.poll_read_ready(context)));
+            match pin!(ready).poll(context) {
+                Poll::Pending => Ok(true),
+                Poll::Ready(guard) => guard.map(|_| false),
+            }
+        }
+
+        pub(super) fn clear(&self) {
+            let _ = self.0.try_io(Interest::READABLE, |_| Err::<(), _>(io::ErrorKind::WouldBlock.into()));
+        }
+    }
+}
