@@ -21,7 +21,7 @@ pub struct Path {
     pub service_level: ServiceLevel,
     /// The traffic class, which is the DSCP and ECN byte on RoCE v2. The default is 0.
     pub traffic_class: u8,
-    /// The most routers to cross. The default is 64.
+    /// The most routers to cross. The default is 64. On RoCE, Linux uses its route's instead.
     pub hop_limit: u8,
     /// The flow label. The default is 0.
     pub flow_label: FlowLabel,

@@ -1,5 +1,6 @@
 //! Event channels.
 
+use std::collections::HashMap;
 use std::ffi::c_void;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
@@ -32,6 +33,14 @@ struct Inner {
 pub(super) struct State {
     pub(super) last_key: usize,
     pub(super) device_removed: bool,
+    /// The ids, by key, whose peer waits for an answer.
+    pub(super) unanswered: HashMap<usize, Message>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Message {
+    Request,
+    Response,
 }
 
 // SAFETY: `state`'s lock serialises every librdmacm call on the channel.

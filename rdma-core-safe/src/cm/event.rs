@@ -7,7 +7,7 @@ use std::{ptr, slice};
 
 use nix::errno::Errno;
 
-use super::channel::{EventChannel, State};
+use super::channel::{EventChannel, Message, State};
 use super::id::{Id, IdKey, Service, peer_addr, service_of, usable_addresses};
 use super::parameters::Offer;
 use crate::address::{Endpoint, Path};
@@ -137,9 +137,14 @@ impl EventChannel {
             code::RDMA_CM_EVENT_ROUTE_RESOLVED => EventKind::RouteResolved,
             code::RDMA_CM_EVENT_CONNECT_REQUEST => {
                 // SAFETY: a request hands us a new id of this channel.
-                EventKind::ConnectRequest { id: unsafe { Id::adopt(raw.id, self, state) }, offer }
+                let id = unsafe { Id::adopt(raw.id, self, state) };
+                state.unanswered.insert(id.key().0, Message::Request);
+                EventKind::ConnectRequest { id, offer }
             }
-            code::RDMA_CM_EVENT_CONNECT_RESPONSE => EventKind::ConnectResponse(offer),
+            code::RDMA_CM_EVENT_CONNECT_RESPONSE => {
+                state.unanswered.insert(key.0, Message::Response);
+                EventKind::ConnectResponse(offer)
+            }
             code::RDMA_CM_EVENT_ESTABLISHED if service == Service::Datagram => {
                 EventKind::ServiceFound { endpoint: endpoint(), offer }
             }

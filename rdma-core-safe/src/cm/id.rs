@@ -8,7 +8,7 @@ use std::ptr::{self, NonNull};
 use nix::errno::Errno;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
-use super::channel::{EventChannel, State};
+use super::channel::{EventChannel, Message, State};
 use super::parameters::{Parameters, check_private_data};
 use crate::device::{Context, Gid, Port, device_names};
 use crate::error::{Error, ErrorKind, Result, destroyed};
@@ -142,7 +142,7 @@ impl Id {
     #[doc(alias = "rdma_establish")]
     pub fn establish(&self) -> Result<()> {
         // SAFETY: the id has a device.
-        self.call_on_device("establish a connection", |raw| unsafe { sys::rdma_establish(raw) })
+        self.answer("establish a connection", &[Message::Response], |raw| unsafe { sys::rdma_establish(raw) })
     }
 
     /// Accepts the request that brought this id.
@@ -150,7 +150,7 @@ impl Id {
     pub fn accept(&self, parameters: &Parameters<'_>) -> Result<()> {
         let mut parameters = parameters.to_raw("accept", self.limit(196, 136))?;
         // SAFETY: the id has a device, and the private data is within the library's buffer.
-        self.call_on_device("accept", |raw| unsafe { sys::rdma_accept(raw, &mut parameters) })
+        self.answer("accept", &[Message::Request], |raw| unsafe { sys::rdma_accept(raw, &mut parameters) })
     }
 
     /// Rejects the request that brought this id, with up to 148 bytes of reason (136 for datagrams).
@@ -158,7 +158,9 @@ impl Id {
     pub fn reject(&self, reason: &[u8]) -> Result<()> {
         let len = check_private_data("reject", reason, self.limit(148, 136))?;
         // SAFETY: the id has a device, and the reason is within the library's buffer.
-        self.call_on_device("reject", |raw| unsafe { sys::rdma_reject(raw, reason.as_ptr().cast(), len) })
+        self.answer("reject", &[Message::Request, Message::Response], |raw| unsafe {
+            sys::rdma_reject(raw, reason.as_ptr().cast(), len)
+        })
     }
 
     /// Ends the connection, or answers the peer's ending it. The queue pair is left as it is, so
@@ -277,6 +279,28 @@ impl Id {
         self.call(call).map_err(|errno| self.step_error(step, errno))
     }
 
+    /// Answers the peer's message, once. Such an id has a device.
+    ///
+    /// The kernel takes an answer out of turn for a rejection, but goes on resending the id's own
+    /// last message, and destroying the id then blocks for over a minute.
+    fn answer(
+        &self,
+        step: &str,
+        to: &[Message],
+        call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int,
+    ) -> Result<()> {
+        let mut state = self.channel.lock();
+        let result = match state.unanswered.get(&self.key.0) {
+            Some(message) if to.contains(message) => sys::minus_one(|| call(self.raw.as_ptr())),
+            _ => Err(Errno::EINVAL),
+        };
+        if result.is_ok() {
+            state.unanswered.remove(&self.key.0);
+        }
+        drop(state);
+        result.map_err(|errno| self.step_error(step, errno))
+    }
+
     fn step_error(&self, step: &str, errno: Errno) -> Error {
         let place = match (self.local_addr(), self.peer_addr()) {
             (_, Some(peer)) => format!(" for {peer}"),
@@ -377,7 +401,8 @@ impl fmt::Debug for Id {
 
 impl Drop for Id {
     fn drop(&mut self) {
-        let state = self.channel.lock();
+        let mut state = self.channel.lock();
+        state.unanswered.remove(&self.key.0);
         // SAFETY: we own the id, and its events were acknowledged under this lock.
         let result = sys::minus_one(|| unsafe { sys::rdma_destroy_id(self.raw.as_ptr()) });
         if !destroyed("connection-manager id", result) {

@@ -8,6 +8,8 @@ use std::sync::Arc;
 use std::{fmt, slice};
 
 use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
 
 use super::attributes::DeviceAttributes;
 use super::diagnosis::SetupProblem;
@@ -23,6 +25,10 @@ struct DeviceList {
 
 impl DeviceList {
     fn new() -> Result<Self> {
+        // Without a free descriptor, libibverbs reports that the kernel has no RDMA, or no device.
+        if let Err(errno @ (Errno::EMFILE | Errno::ENFILE)) = open("/", OFlag::O_CLOEXEC, Mode::empty()) {
+            return Err(Error::os("list the RDMA devices", errno));
+        }
         let mut len = 0;
         // SAFETY: `len` is valid for the call.
         match sys::pointer(|| unsafe { sys::ibv_get_device_list(&mut len) }) {

@@ -90,7 +90,8 @@ impl MemoryRegion {
         access: Access,
     ) -> Result<Self> {
         let address = start.expose_provenance() as u64;
-        Self::create(domain, address, len, access, |flags| {
+        let manner = if access.contains(Access::ON_DEMAND) { " with on-demand paging" } else { "" };
+        Self::create(domain, address, len, access, manner, |flags| {
             // SAFETY: the caller vouches for the memory.
             unsafe { sys::ibv_reg_mr_iova2(domain.raw(), start.cast(), len, address, flags) }
         })
@@ -111,7 +112,7 @@ impl MemoryRegion {
         address: u64,
         access: Access,
     ) -> Result<Self> {
-        Self::create(domain, address, len, access, |flags| {
+        Self::create(domain, address, len, access, " of a dma-buf", |flags| {
             // SAFETY: the caller vouches for the memory, and the kernel takes its own reference.
             unsafe {
                 sys::ibv_reg_dmabuf_mr(domain.raw(), offset, len, address, dma_buf.as_raw_fd(), flags as i32)
@@ -124,6 +125,7 @@ impl MemoryRegion {
         address: u64,
         len: usize,
         access: Access,
+        manner: &str,
         register: impl FnOnce(u32) -> *mut sys::ibv_mr,
     ) -> Result<Self> {
         if len == 0 {
@@ -134,7 +136,7 @@ impl MemoryRegion {
             let _shared = FORK_STATE.read();
             sys::pointer(|| register(access.for_registration().bits()))
         };
-        let raw = raw.map_err(|errno| refusal(domain, len, access, errno))?;
+        let raw = raw.map_err(|errno| refusal(domain, len, manner, errno))?;
         // SAFETY: the region was just created, and nobody else has it.
         let created = unsafe { raw.as_ref() };
         remote.key = RemoteKey(created.rkey);
@@ -199,8 +201,7 @@ impl Drop for MemoryRegion {
 }
 
 #[cold]
-fn refusal(domain: &ProtectionDomain, len: usize, access: Access, errno: Errno) -> Error {
-    let manner = if access.contains(Access::ON_DEMAND) { " with on-demand paging" } else { "" };
+fn refusal(domain: &ProtectionDomain, len: usize, manner: &str, errno: Errno) -> Error {
     let step = format!("register {}{manner} on {}", Size(len as u64), domain.context().name());
     match (errno, getrlimit(Resource::RLIMIT_MEMLOCK)) {
         // The kernel says EPERM when the limit is 0.

@@ -2,14 +2,13 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::ptr::NonNull;
-use std::sync::Arc;
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::access::Access;
 use super::exposed::{Exposed, Exposure};
-use super::remote::RemoteKey;
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Result, destroyed};
 use crate::sys;
@@ -22,8 +21,8 @@ pub enum WindowKind {
     /// Usable through any queue pair of the domain. Binding it again, or to an empty range, ends
     /// the earlier key.
     Type1,
-    /// Usable only through the queue pair that bound it. Either end must invalidate its key before
-    /// it is bound again.
+    /// Belongs to the queue pair that first binds it, is usable only through that, and ends with it.
+    /// Either end must invalidate its key before it is bound again.
     Type2,
 }
 
@@ -36,14 +35,36 @@ pub enum WindowKind {
 pub struct MemoryWindow(Arc<Inner>);
 
 struct Inner {
-    raw: NonNull<sys::ibv_mw>,
     kind: WindowKind,
-    /// The latest key. Its lock also covers the `rkey` field, which a type 1 bind writes.
-    key: Mutex<RemoteKey>,
+    binding: Mutex<Binding>,
     memory: Arc<Exposure>,
 }
 
-// SAFETY: libibverbs calls are thread-safe, and `key` guards the one field that changes.
+/// What binds change.
+pub(crate) struct Binding {
+    /// Its `rkey` field is the latest key. `None` once the window has ended.
+    pub(crate) raw: Option<NonNull<sys::ibv_mw>>,
+    /// The queue pair that a type 2 window belongs to.
+    pub(crate) owner: Option<NonNull<sys::ibv_qp>>,
+}
+
+/// A queue pair's hold on one of its type 2 windows.
+pub(crate) struct OwnedWindow(Weak<Inner>);
+
+impl OwnedWindow {
+    pub(crate) fn is_alive(&self) -> bool {
+        self.0.strong_count() != 0
+    }
+
+    /// Ends the window. Devices refuse to destroy a queue pair that has one bound, or block on it.
+    pub(crate) fn end(self) {
+        if let Some(window) = self.0.upgrade() {
+            window.end();
+        }
+    }
+}
+
+// SAFETY: libibverbs calls are thread-safe, and `binding` guards the one field that changes.
 unsafe impl Send for Inner {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Inner {}
@@ -68,9 +89,8 @@ impl MemoryWindow {
         // SAFETY: the domain is alive.
         let raw = sys::pointer(|| unsafe { sys::operation!(domain.raw(), alloc_mw(code)) })
             .map_err(|errno| Error::os(format_args!("allocate a type {code} window on {name}"), errno))?;
-        // SAFETY: the window was just created, and nobody else has it.
-        let key = Mutex::new(RemoteKey(unsafe { raw.as_ref() }.rkey));
-        Ok(Self(Arc::new(Inner { raw, kind, key, memory: memory.0.clone() })))
+        let binding = Mutex::new(Binding { raw: Some(raw), owner: None });
+        Ok(Self(Arc::new(Inner { kind, binding, memory: memory.0.clone() })))
     }
 
     /// The window's kind.
@@ -78,9 +98,10 @@ impl MemoryWindow {
         self.0.kind
     }
 
-    /// The `ibv_mw` pointer, valid while this handle lives.
+    /// The `ibv_mw` pointer, valid while this handle lives. A type 2 window's ends with its queue
+    /// pair, and is null from then on.
     pub fn as_raw(&self) -> *mut c_void {
-        self.0.raw.as_ptr().cast()
+        self.lock().raw.map_or(ptr::null_mut(), |raw| raw.as_ptr().cast())
     }
 
     pub(crate) fn domain(&self) -> &ProtectionDomain {
@@ -91,8 +112,12 @@ impl MemoryWindow {
         &self.0.memory.region
     }
 
-    pub(crate) fn lock_key(&self) -> MutexGuard<'_, RemoteKey> {
-        self.0.key.lock()
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Binding> {
+        self.0.binding.lock()
+    }
+
+    pub(crate) fn owned(&self) -> OwnedWindow {
+        OwnedWindow(Arc::downgrade(&self.0))
     }
 }
 
@@ -104,8 +129,16 @@ impl fmt::Debug for MemoryWindow {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        // SAFETY: every posted bind holds a handle, so none is left.
-        let result = sys::returned(unsafe { sys::operation!(self.raw.as_ptr(), dealloc_mw()) });
+        self.end();
+    }
+}
+
+impl Inner {
+    fn end(&self) {
+        let Some(raw) = self.binding.lock().raw.take() else { return };
+        // SAFETY: no bind is outstanding. Each holds a handle, and the only queue pair that can
+        // have posted one for a type 2 window is reset before it ends that.
+        let result = sys::returned(unsafe { sys::operation!(raw.as_ptr(), dealloc_mw()) });
         if !destroyed("memory window", result) {
             std::mem::forget(self.memory.clone());
         }

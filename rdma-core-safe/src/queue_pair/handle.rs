@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use crate::address::{Endpoint, Path};
 use crate::device::{Gid, Port, ProtectionDomain};
 use crate::error::{Error, ErrorKind, Result, destroyed};
+use crate::memory::OwnedWindow;
 use crate::queue::ring::Fault;
 use crate::queue::{Attached, CompletionQueue, SharedReceiveQueue};
 use crate::state::Any;
@@ -101,6 +102,7 @@ pub(super) struct Control {
     pub(super) queue_key: QueueKey,
     pub(super) peer_responder_depth: Option<u8>,
     pub(super) groups: Vec<(Gid, Lid)>,
+    pub(super) windows: Vec<OwnedWindow>,
 }
 
 /// The default for both READ depths, where the device allows it.
@@ -212,14 +214,11 @@ impl<T> Drop for Inner<T> {
                 sys::returned(unsafe { sys::ibv_detach_mcast(raw, &gid.to_raw(), lid.0) }),
             );
         }
-        if self.shared.is_some() {
-            // Some providers purge a destroyed queue pair's completions, which would strand the
-            // shared queue's buffers. So stop it taking more, and collect those that it took.
-            let mut attributes: sys::ibv_qp_attr = sys::zeroed();
-            attributes.qp_state = sys::ibv_qp_state::IBV_QPS_ERR;
-            // SAFETY: the queue pair is alive. This fails in RESET, where it has taken nothing.
-            unsafe { sys::ibv_modify_qp(raw, &mut attributes, sys::ibv_qp_attr_mask::IBV_QP_STATE.0 as i32) };
-            self.receives.queue.lock().drain();
+        // With a shared receive queue, the reset collects the receives that it took, which some
+        // providers would purge. With windows, it ends the outstanding binds.
+        let windows = std::mem::take(&mut self.control.get_mut().windows);
+        if (self.shared.is_some() || !windows.is_empty()) && self.stop().is_ok() {
+            windows.into_iter().for_each(OwnedWindow::end);
         }
         // SAFETY: this is the last handle, and we acknowledge each event at once.
         if destroyed("queue pair", sys::returned(unsafe { sys::ibv_destroy_qp(raw) })) {

@@ -4,13 +4,14 @@ use nix::errno::Errno;
 
 use super::handle::{Control, Inner, QueuePair};
 use super::transition::{Changes, Transition};
-use crate::device::Port;
+use crate::device::{LinkLayer, Port};
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::queue::ring::Gate;
 use crate::state::{Any, Known, QueuePairState, Starts, State};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
 use crate::transport::Transport;
 use crate::values::{Mtu, QueueKey};
+use crate::work::MAX_SEGMENTS;
 
 use QueuePairState::{Init, Reset, Rtr, Rts, Sqd, Sqe};
 
@@ -56,6 +57,15 @@ fn value<S: Known>() -> QueuePairState {
     S::VALUE.unwrap_or(QueuePairState::Unknown)
 }
 
+/// What the specification allows on an edge, and Linux refuses with no more than EINVAL.
+fn refused_by_linux<T: Transport>(changes: &Changes, from: QueuePairState) -> Option<&'static str> {
+    if changes.alternate.as_ref().is_some_and(|(port, _)| port.link_layer() == LinkLayer::Ethernet) {
+        return Some("alternate paths are unsupported on RoCE");
+    }
+    (from == Sqd && !T::RELIABLE && changes.path.is_some())
+        .then_some("changing the path of a UC queue pair is unsupported; reset and reconnect it")
+}
+
 impl<T: Transport> Inner<T> {
     fn modify(&self, mut changes: Changes, from: Option<QueuePairState>, to: QueuePairState) -> Result<()> {
         let mut control = self.control.lock();
@@ -98,16 +108,31 @@ impl<T: Transport> Inner<T> {
             self.encode(&mut changes, &port).map_err(|error| refuse(error.kind(), &error))?;
         }
         changes.raw.qp_state = to as u32;
+        if to == QueuePairState::Error {
+            // First, because Soft-RoCE never flushes a receive that is posted after the verb.
+            self.close_gates(Gate::Failed);
+        }
         self.verb(&mut changes.raw, changes.mask).map_err(|errno| {
-            Error::os(format_args!("move {} from {} to {to}", self.name(), real.state), errno)
+            match refused_by_linux::<T>(&changes, real.state).filter(|_| errno == Errno::EINVAL) {
+                Some(cause) => refuse(ErrorKind::Unsupported, &cause),
+                None => Error::os(format_args!("move {} from {} to {to}", self.name(), real.state), errno),
+            }
         })?;
         self.record(changes, &mut control, real.state, to);
         Ok(())
     }
 
-    fn verb(&self, raw: &mut sys::ibv_qp_attr, mask: Mask) -> Result<(), Errno> {
-        // SAFETY: the queue pair is alive, and `raw` is valid for the call.
-        sys::returned(unsafe { sys::ibv_modify_qp(self.raw.as_ptr(), raw, mask.0 as i32) })
+    /// Soft-RoCE starts the sends that SQD held only at the next post. It counts a refused one too.
+    fn resume_soft_roce(&self) {
+        const VENDOR: u32 = 0xff_ffff;
+        if self.domain.context().attributes().vendor_id != VENDOR {
+            return;
+        }
+        let mut too_many = [sys::ibv_sge { addr: 0, length: 0, lkey: 0 }; 2 * MAX_SEGMENTS];
+        let (mut request, mut bad): (sys::ibv_send_wr, _) = (sys::zeroed(), std::ptr::null_mut());
+        (request.sg_list, request.num_sge) = (too_many.as_mut_ptr(), too_many.len() as i32);
+        // SAFETY: the queue pair is alive. The request names no memory, and is never queued.
+        unsafe { sys::operation!(self.raw.as_ptr(), post_send(&mut request, &mut bad)) };
     }
 
     /// Fills in what the specification requires of an edge and the caller left out.
@@ -204,10 +229,12 @@ impl<T: Transport> Inner<T> {
             }
             (Init, Rtr) => control.peer_responder_depth = changes.peer_responder_depth,
             (Rtr | Sqe, Rts) => {
+                // The flushes of SQE would close the gate again if they were seen later.
+                self.sends.queue.lock().drain();
                 *self.fault.lock() = None;
                 self.sends.with_ring(|ring| ring.set_gate(Gate::Open));
             }
-            (_, QueuePairState::Error) => self.close_gates(Gate::Failed),
+            (Sqd, Rts) => self.resume_soft_roce(),
             _ => {}
         }
     }
@@ -218,22 +245,8 @@ impl<T: Transport> Inner<T> {
     }
 
     fn reset(&self, control: &mut Control) -> Result<()> {
-        let move_to = |state: QueuePairState| {
-            let mut raw: sys::ibv_qp_attr = sys::zeroed();
-            raw.qp_state = state as u32;
-            self.verb(&mut raw, Mask::IBV_QP_STATE)
-        };
         self.close_gates(Gate::NotReady);
-        if self.shared.is_some() {
-            // Stops it taking receives that the reset would strand. This fails in RESET, harmlessly.
-            let _ = move_to(QueuePairState::Error);
-        }
-        // Some providers purge the completions of a queue pair that is reset.
-        self.sends.queue.lock().drain();
-        self.receives.queue.lock().drain();
-        // While it drains, Soft-RoCE leaves SQD only for ERR.
-        let reset = move_to(Reset).or_else(|_| move_to(QueuePairState::Error).and_then(|()| move_to(Reset)));
-        if let Err(errno) = reset {
+        if let Err(errno) = self.stop() {
             self.close_gates(Gate::Failed);
             return Err(Error::os(format_args!("move {} to RESET", self.name()), errno));
         }
@@ -245,5 +258,30 @@ impl<T: Transport> Inner<T> {
         *self.fault.lock() = None;
         control.port = None;
         Ok(())
+    }
+}
+
+impl<T> Inner<T> {
+    /// Moves the device's queue pair to RESET, without losing a completion. The rings are left as they are.
+    pub(super) fn stop(&self) -> Result<(), Errno> {
+        let move_to = |state: QueuePairState| {
+            let mut raw: sys::ibv_qp_attr = sys::zeroed();
+            raw.qp_state = state as u32;
+            self.verb(&mut raw, Mask::IBV_QP_STATE)
+        };
+        if self.shared.is_some() {
+            // Stops it taking receives that the reset would strand. This fails in RESET, harmlessly.
+            let _ = move_to(QueuePairState::Error);
+        }
+        // Some providers purge the completions of a queue pair that is reset.
+        self.sends.queue.lock().drain();
+        self.receives.queue.lock().drain();
+        // While it drains, Soft-RoCE leaves SQD only for ERR.
+        move_to(Reset).or_else(|_| move_to(QueuePairState::Error).and_then(|()| move_to(Reset)))
+    }
+
+    fn verb(&self, raw: &mut sys::ibv_qp_attr, mask: Mask) -> Result<(), Errno> {
+        // SAFETY: the queue pair is alive, and `raw` is valid for the call.
+        sys::returned(unsafe { sys::ibv_modify_qp(self.raw.as_ptr(), raw, mask.0 as i32) })
     }
 }

@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::handle::QueuePair;
 use crate::error::{Error, Failed, Result};
-use crate::memory::{Access, Buffer, MemoryWindow, RemoteKey, RemoteRegion, WindowKind};
+use crate::memory::{Access, Buffer, MemoryWindow, OwnedWindow, RemoteKey, RemoteRegion, WindowKind};
 use crate::queue::Attached;
 use crate::queue::posting::{Link, SIGNALLED, post_error, post_many, post_one, refuse_one};
 use crate::queue::ring::Kept;
@@ -39,7 +39,8 @@ impl<T: Transport, S: CanSend> QueuePair<T, S> {
     /// # Errors
     ///
     /// An invalid request's buffer comes back with the error, and those before it are posted.
-    /// Requests that the device refuses come back as [`Cancelled`](crate::Status::Cancelled) completions.
+    /// Requests that the device refuses come back at the next poll, ahead of any still outstanding, as
+    /// [`Cancelled`](crate::Status::Cancelled) completions.
     #[inline(always)]
     pub fn post_send_batch<'a>(
         &self,
@@ -192,9 +193,18 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
             length: remote.len,
             mw_access_flags: (access & Access::REMOTE).bits(),
         };
-        let raw_window = window.as_raw().cast::<sys::ibv_mw>();
 
-        let mut key = window.lock_key();
+        let mut binding = window.lock();
+        let Some(raw_window) = binding.raw.filter(|_| binding.owner.is_none_or(|owner| owner == self.0.raw))
+        else {
+            return Err(Error::invalid("cannot bind a type 2 window of another queue pair; make a new one"));
+        };
+        let raw_window = raw_window.as_ptr();
+        if window.kind() == WindowKind::Type2 && binding.owner.replace(self.0.raw).is_none() {
+            let windows = &mut self.0.control.lock().windows;
+            windows.retain(OwnedWindow::is_alive);
+            windows.push(window.owned());
+        }
         let mut table = self.0.sends.queue.lock();
         let ring = table.ring(self.0.sends.index);
         if ring.room() == 0 {
@@ -212,7 +222,8 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
                 (sys::operation!(self.raw(), bind_mw(raw_window, &mut bind)), false, (*raw_window).rkey)
             } else {
                 // Only the low 8 bits of a key are ours to choose.
-                let rkey = key.0 & !0xff | key.0.wrapping_add(1) & 0xff;
+                let key = (*raw_window).rkey;
+                let rkey = key & !0xff | key.wrapping_add(1) & 0xff;
                 let (mut request, mut bad): (sys::ibv_send_wr, _) = (sys::zeroed(), ptr::null_mut());
                 (request.wr_id, request.send_flags, request.opcode) =
                     (id, SIGNALLED, sys::ibv_wr_opcode::IBV_WR_BIND_MW);
@@ -223,8 +234,9 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
         if code != 0 {
             return Err(refuse_one::<sys::ibv_send_wr>(ring, id, named, code).into());
         }
-        *key = RemoteKey(new_key);
-        remote.key = *key;
+        // SAFETY: we hold the lock of its key. Providers name the window by it in the next bind.
+        unsafe { (*raw_window).rkey = new_key };
+        remote.key = RemoteKey(new_key);
         Ok(remote)
     }
 }

@@ -209,7 +209,7 @@ impl<T: Transport, From, To> Transition<T, From, To> {
         self.with(Mask::IBV_QP_PATH_MTU, |raw| raw.path_mtu = mtu.code())
     }
 
-    /// The route to fail over to, in the partition at index 0 of `port`.
+    /// The route to fail over to, in the partition at index 0 of `port`. RoCE has none.
     #[doc(alias = "alt_ah_attr")]
     pub fn alternate_path(mut self, port: &Port, path: Path, timeout: AckTimeout) -> Self
     where
