@@ -2,6 +2,7 @@
 
 #![allow(dead_code)]
 
+pub mod cm;
 pub mod stub;
 
 use std::fmt::Debug;
@@ -126,7 +127,7 @@ pub fn end<T: Transport>(builder: QueuePairBuilder<T>) -> End<T> {
 pub fn take(queue: &CompletionQueue, count: usize) -> Vec<Completion> {
     let mut done = Vec::new();
     while done.len() < count {
-        assert_ne!(queue.wait(&mut done, Some(PATIENCE)).unwrap(), 0, "only {done:?} of {count} came");
+        assert_ne!(queue.wait(&mut done, Some(PATIENCE)).unwrap(), 0, "only {} of {count} came", done.len());
     }
     assert_eq!(done.len(), count, "{done:?}");
     done
@@ -219,4 +220,17 @@ pub fn seeded(cases: u64, mut case: impl FnMut(&mut fastrand::Rng)) {
         let seed = Report(first.wrapping_add(index));
         case(&mut fastrand::Rng::with_seed(seed.0));
     }
+}
+
+/// Whether this is the second run of the current test. If not, runs it again behind the shell words
+/// that `prefix` makes, and checks that it passes.
+pub fn rerun_behind(prefix: impl FnOnce() -> String) -> bool {
+    if std::env::var_os("RDMA_TEST_RERUN").is_some() {
+        return true;
+    }
+    let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
+    let (program, test) = (program.display(), thread.name().unwrap());
+    let output = shell(&format!("{} env RDMA_TEST_RERUN=1 '{program}' --exact {test} --nocapture", prefix()));
+    assert!(output.contains(" 1 passed"), "{output}");
+    false
 }
