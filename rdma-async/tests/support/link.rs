@@ -1,0 +1,61 @@
+//! Two devices in the guest, joined by a link that tests can damage.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::MutexGuard;
+
+use rdma_async::{Connection, Options};
+
+use super::{Program, alone, shell};
+
+/// The sole use of `rxea` and `rxeb`, in good order.
+pub struct TwoDevices {
+    _alone: MutexGuard<'static, ()>,
+}
+
+impl TwoDevices {
+    /// The address of `rxea`, which clients use.
+    pub const A: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1));
+    /// The address of `rxeb`, which servers use.
+    pub const B: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 51, 100, 2));
+    /// An address on their link that nobody has.
+    pub const UNUSED: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 51, 100, 77));
+
+    /// Takes [`alone`]'s lock. It fails outside the guest.
+    pub fn take() -> Self {
+        let devices = Self { _alone: alone() };
+        devices.repair();
+        devices
+    }
+
+    /// Undoes all damage.
+    pub fn repair(&self) {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/two-devices");
+        Program::start(&[script]).succeeds();
+        self.netem("");
+    }
+
+    /// Applies settings such as "loss 5%" to both directions, instead of the earlier ones.
+    pub fn netem(&self, settings: &str) {
+        // Replacing a qdisc in place would keep some of its old settings.
+        for end in ["va", "vb"] {
+            shell(&format!(
+                "tc qdisc del dev {end} root 2>/dev/null; tc qdisc add dev {end} root netem {settings}"
+            ));
+        }
+    }
+
+    /// Takes the link down.
+    pub fn cut(&self) {
+        shell("ip link set vb down");
+    }
+
+    /// Starts to remove a device. That finishes once everything on it has been dropped.
+    pub fn remove(&self, device: &str) -> Program {
+        Program::start(&["rdma", "link", "delete", device])
+    }
+
+    /// A client on `rxea` and a server on `rxeb`.
+    pub async fn pair(&self, options: &Options) -> (Connection, Connection) {
+        super::pair_at(Self::B, &options.clone().source(Self::A), options).await
+    }
+}

@@ -1,0 +1,184 @@
+//! What the tests share: addresses, bounded waits, seeds and connected pairs.
+
+#![allow(dead_code, unused_macros, unused_imports)]
+
+mod executors;
+mod link;
+mod system;
+
+use std::io::Write;
+use std::net::IpAddr;
+use std::pin::{Pin, pin};
+use std::sync::{LazyLock, mpsc};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+use std::{env, io, process, thread};
+
+use async_io::Timer;
+use futures::future::{Either, select};
+use rdma_async::transport::Uc;
+use rdma_async::{AckTimeout, Connection, DatagramSocket, Destination, Listener, Options, Resources, verbs};
+
+pub use executors::Executor;
+pub(crate) use executors::on_every_executor;
+pub use link::TwoDevices;
+pub use system::{Program, Usage, alone, shell};
+
+/// How long one step may take, on a busy host, before it counts as a hang.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+fn address(fits: fn(&IpAddr) -> bool) -> IpAddr {
+    let port = verbs::Context::open().unwrap().default_port().unwrap();
+    port.gids().iter().map(|entry| entry.gid.to_ip()).find(fits).expect("the device has such an address")
+}
+
+/// The default device's IPv4 address.
+pub fn host() -> IpAddr {
+    static HOST: LazyLock<IpAddr> = LazyLock::new(|| address(IpAddr::is_ipv4));
+    *HOST
+}
+
+/// The default device's IPv6 address.
+pub fn host_v6() -> IpAddr {
+    address(|ip| matches!(ip, IpAddr::V6(ip) if !ip.is_unicast_link_local()))
+}
+
+fn variable(name: &str, default: u64) -> u64 {
+    env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
+}
+
+/// `RDMA_TEST_SEED`, or a fixed one.
+pub fn seed() -> u64 {
+    variable("RDMA_TEST_SEED", 1)
+}
+
+/// A generator from the seed, which a failing test prints.
+pub fn rng() -> fastrand::Rng {
+    println!("RDMA_TEST_SEED={}", seed());
+    fastrand::Rng::with_seed(seed())
+}
+
+/// `cases` times `RDMA_TEST_SCALE`.
+pub fn scaled(cases: usize) -> usize {
+    cases * variable("RDMA_TEST_SCALE", 1) as usize
+}
+
+/// The limit on a whole test.
+fn limit() -> Duration {
+    PATIENCE * scaled(3).min(30) as u32
+}
+
+/// Runs a test's future under async-io, and fails if it hangs.
+pub fn run<T>(test: impl Future<Output = T>) -> T {
+    bounded(|| async_io::block_on(within(limit(), test)))
+}
+
+/// Ends the process if `work` blocks for good, which no timer of its own could report.
+pub fn bounded<T>(work: impl FnOnce() -> T) -> T {
+    let (_running, finished) = mpsc::channel::<()>();
+    let test = thread::current();
+    thread::spawn(move || {
+        if finished.recv_timeout(limit() + PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+            // `eprintln` would be captured, and lost.
+            let _ = writeln!(io::stderr(), "{:?} is stuck, with RDMA_TEST_SEED={}", test.name(), seed());
+            process::exit(1);
+        }
+    });
+    work()
+}
+
+/// Fails unless `step` finishes in time.
+pub async fn soon<T>(step: impl Future<Output = T>) -> T {
+    within(PATIENCE, step).await
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> T {
+    timeout(limit, work).await.unwrap_or_else(|| panic!("still pending after {limit:?}"))
+}
+
+/// Drops `work` if time runs out. The timer is polled first, so it cannot stand in for a lost wake-up.
+pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+    match select(Timer::after(limit), pin!(work)).await {
+        Either::Left(_) => None,
+        Either::Right((output, _)) => Some(output),
+    }
+}
+
+/// Waits for something that raises no event.
+pub async fn until(mut condition: impl FnMut() -> bool) {
+    soon(async {
+        while !condition() {
+            Timer::after(Duration::from_millis(5)).await;
+        }
+    })
+    .await
+}
+
+/// Polls a future once, with a waker that does nothing.
+pub fn poll_once<F: Future + Unpin>(future: &mut F) -> Poll<F::Output> {
+    Pin::new(future).poll(&mut Context::from_waker(Waker::noop()))
+}
+
+/// Starts a future that cannot finish yet.
+#[track_caller]
+pub fn pending<F: Future>(future: F) -> Pin<Box<F>> {
+    let mut future = Box::pin(future);
+    assert!(poll_once(&mut future).is_pending(), "it should have had to wait");
+    future
+}
+
+/// Bytes that differ with their place and with `salt`.
+pub fn pattern(len: usize, salt: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(salt).fill(&mut bytes);
+    bytes
+}
+
+/// The default options, but with time limits that a stalled guest does not exceed.
+pub fn options() -> Options {
+    Options::new().timeout(PATIENCE).ack_timeout(AckTimeout::new(Duration::from_secs(1)).unwrap())
+}
+
+/// As [`options`], on these resources.
+pub fn options_on(resources: &Resources) -> Options {
+    options().resources(resources)
+}
+
+/// A client and a server that the connection manager joined.
+pub async fn pair(options: &Options) -> (Connection, Connection) {
+    pair_at(host(), options, options).await
+}
+
+/// As [`pair`], with the server at `address` and each end's own options.
+pub async fn pair_at(address: IpAddr, client: &Options, server: &Options) -> (Connection, Connection) {
+    let listener = Listener::bind_with((address, 0), server).await.unwrap();
+    let connecting = Connection::connect_with(listener.local_addr(), client);
+    let (client, (server, _)) = futures::try_join!(connecting, listener.accept()).unwrap();
+    (client, server)
+}
+
+macro_rules! by_hand {
+    ($($(#[$doc:meta])* $name:ident: $connection:ty;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(a: &Options, b: &Options) -> ($connection, $connection) {
+            let (a, b) = (<$connection>::unconnected(a).unwrap(), <$connection>::unconnected(b).unwrap());
+            a.connect_to(&b.endpoint().unwrap()).unwrap();
+            b.connect_to(&a.endpoint().unwrap()).unwrap();
+            (a, b)
+        }
+    )*};
+}
+
+by_hand! {
+    /// An RC pair, joined without the connection manager.
+    rc_pair: Connection;
+    /// A UC pair.
+    uc_pair: Connection<Uc>;
+}
+
+/// Two sockets, and the way from the first to the second.
+pub fn ud_pair(options: &Options) -> (DatagramSocket, DatagramSocket, Destination) {
+    let (a, b) = (DatagramSocket::unbound(options).unwrap(), DatagramSocket::unbound(options).unwrap());
+    let to_b = a.destination(&b.endpoint().unwrap()).unwrap();
+    (a, b, to_b)
+}
