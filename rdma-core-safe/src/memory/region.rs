@@ -136,7 +136,13 @@ impl MemoryRegion {
             let _shared = FORK_STATE.read();
             sys::pointer(|| register(access.for_registration().bits()))
         };
-        let raw = raw.map_err(|errno| refusal(domain, len, manner, errno))?;
+        let raw = raw.map_err(|errno| match errno {
+            // Older kernels refuse on-demand paging so.
+            Errno::EINVAL if access.contains(Access::ON_DEMAND) => {
+                refusal(domain, len, manner, Errno::EOPNOTSUPP)
+            }
+            errno => refusal(domain, len, manner, errno),
+        })?;
         // SAFETY: the region was just created, and nobody else has it.
         let created = unsafe { raw.as_ref() };
         remote.key = RemoteKey(created.rkey);
