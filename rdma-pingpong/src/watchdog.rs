@@ -1,0 +1,82 @@
+//! A thread that times out a stalled run and draws its progress, so that the run need do neither.
+
+use std::fmt::{self, Display};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use futures::future::{AbortHandle, Abortable};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::arguments::Common;
+use crate::failure::{During, Failure, Result};
+
+const TICK: Duration = Duration::from_millis(100);
+
+/// How far a run has come. As text, it names the round trip that is under way.
+pub(crate) struct Progress {
+    finished: AtomicU32,
+    total: u32,
+    abort: AbortHandle,
+}
+
+impl Progress {
+    #[inline]
+    pub(crate) fn set_finished(&self, count: u32) {
+        self.finished.store(count, Relaxed);
+    }
+
+    /// Whether time is up. A run that spins must then return `Pending`.
+    #[inline]
+    pub(crate) fn has_stalled(&self) -> bool {
+        self.abort.is_aborted()
+    }
+
+    /// It counts ticks instead of reading the clock, so time spent suspended is not held against the peer.
+    fn watch(&self, timeout: Duration, ended: Receiver<()>) {
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} round trips, {eta} left");
+        let bar = ProgressBar::new(self.total.into());
+        bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        let (tick, mut seen, mut idle) = (TICK.min(timeout), 0, Duration::ZERO);
+        while ended.recv_timeout(tick) == Err(RecvTimeoutError::Timeout) {
+            let finished = self.finished.load(Relaxed);
+            idle = if finished == seen { idle + tick } else { Duration::ZERO };
+            seen = finished;
+            bar.set_position(finished.into());
+            if idle >= timeout {
+                self.abort.abort();
+            }
+        }
+        bar.finish_and_clear();
+    }
+}
+
+impl Display for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let current = self.finished.load(Relaxed).saturating_add(1).min(self.total);
+        write!(f, "round trip {current} of {}", self.total)
+    }
+}
+
+/// Runs `work` until it ends or one round trip exceeds the timeout, for which `suspects` are likely causes.
+pub(crate) fn supervise<T>(
+    common: &Common,
+    suspects: &str,
+    work: impl AsyncFnOnce(&Progress) -> Result<T, String>,
+) -> Result<T> {
+    let (abort, registration) = AbortHandle::new_pair();
+    let progress = &Progress { finished: AtomicU32::new(0), total: common.iters, abort };
+    thread::scope(|scope| {
+        let (_running, ended) = mpsc::channel();
+        thread::Builder::new()
+            .spawn_scoped(scope, move || progress.watch(common.timeout, ended))
+            .during("starting the watchdog")?;
+        match async_io::block_on(Abortable::new(work(progress), registration)) {
+            Ok(outcome) => outcome.during(progress),
+            Err(_) => {
+                Err(Failure::new(progress, format!("timed out after {:?}; {suspects}", common.timeout)))
+            }
+        }
+    })
+}
