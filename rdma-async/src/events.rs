@@ -94,6 +94,8 @@ impl Watcher {
             DeviceEventKind::AccessViolation => {
                 (ErrorKind::PermissionDenied, "the peer broke the access rules")
             }
+            // With a shared receive queue there are no flushes to tell of it.
+            DeviceEventKind::LastReceiveReached => (ErrorKind::Cancelled, "its queue pair went to ERR"),
             _ => return Ok(()),
         };
         let error = Error::new(kind, format_args!("a connection on {name} failed: {cause}"));
@@ -104,7 +106,8 @@ impl Watcher {
                     let mut wakeups = Wakeups::default();
                     let mut state = driver.lock();
                     driver.drain(&mut state, &mut wakeups);
-                    if let Some(lane) = state.lane_of(number) {
+                    // It may have been reset and reused since the event.
+                    if let Some(lane) = state.lane_of(number).filter(|&lane| state.has_failed(lane)) {
                         state.stop(lane, error.clone());
                         state.end(lane, &mut wakeups);
                     }

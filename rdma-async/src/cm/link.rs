@@ -85,10 +85,7 @@ impl Hub {
             EventKind::ConnectRequest { id, offer, .. } => Notice::Request(self.adopt(id), offer),
             EventKind::DeviceRemoved => Notice::Failed(removed(&link.id.device_name().unwrap_or_default())),
             EventKind::Failed(error) => Notice::Failed(error),
-            EventKind::Disconnected => {
-                let peer = link.id.peer_addr().map_or("the peer".into(), |peer| peer.to_string());
-                Notice::Failed(Error::new(ErrorKind::Disconnected, format_args!("{peer} has disconnected")))
-            }
+            EventKind::Disconnected => Notice::Failed(link.disconnected()),
             EventKind::TimeWaitEnded | EventKind::AddressChanged | EventKind::Unknown => return,
             kind => Notice::Progress(kind),
         });
@@ -162,6 +159,12 @@ impl Link {
 
     pub(crate) fn listen(&self) -> Result<()> {
         self.id.listen(BACKLOG)
+    }
+
+    /// The error for a peer that has left.
+    pub(crate) fn disconnected(&self) -> Error {
+        let peer = self.id.peer_addr().map_or("the peer".into(), |peer| peer.to_string());
+        Error::new(ErrorKind::Disconnected, format_args!("{peer} has disconnected"))
     }
 
     pub(crate) fn failure(&self) -> Option<Error> {

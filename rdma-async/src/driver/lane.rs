@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use rdma_core_safe::state::Any as AnyState;
 use rdma_core_safe::transport::Transport;
 use rdma_core_safe::{
-    Buffer, BufferPool, Completion, Error, ErrorKind, Failed, QueuePair, QueuePairNumber, Request, Result,
-    Transition,
+    Buffer, BufferPool, Completion, Error, ErrorKind, Failed, QueuePair, QueuePairNumber, QueuePairState,
+    Request, Result, Transition,
 };
 
 use crate::wake::Waiters;
@@ -39,16 +39,15 @@ impl Supply {
         Self { pool, len, depth, owed: depth }
     }
 
-    /// Posts what is owed. A failure to allocate leaves the rest owed; a queue that refuses them has
-    /// failed or is full, and is filled anew when it is reused.
+    /// Posts what is owed. A failure leaves the rest owed, unless the queue is full: messages from
+    /// before a reset were replaced when it was reused.
     #[inline]
     pub(super) fn refill(&mut self, mut post: impl FnMut(Buffer) -> Result<(), Refused>) -> Result<()> {
         while self.owed != 0 {
-            let buffer = self.pool.with_capacity(self.len)?;
-            self.owed -= 1;
-            if let Err(refused) = post(buffer) {
-                self.owed = 0;
-                return Err(refused.into());
+            match post(self.pool.with_capacity(self.len)?) {
+                Ok(()) => self.owed -= 1,
+                Err(refused) if refused.error().kind() == ErrorKind::QueueFull => self.owed = 0,
+                Err(refused) => return Err(refused.into()),
             }
         }
         Ok(())
@@ -78,6 +77,8 @@ pub(crate) struct Lane {
     pub(super) receives: Receives,
     pub(super) datagram: bool,
     pub(super) inbox: VecDeque<Completion>,
+    /// The messages taken since a receiver last slept.
+    pub(super) streak: usize,
     pub(super) receivers: Waiters,
     /// Those who wait for the last send to finish.
     pub(super) closers: Waiters,
@@ -109,6 +110,7 @@ impl Lane {
             receives,
             datagram,
             inbox: VecDeque::with_capacity(capacities.receive_depth),
+            streak: 0,
             receivers: Waiters::default(),
             closers: Waiters::default(),
             cause: None,
@@ -162,6 +164,9 @@ pub(super) trait Outlet: Any + Send {
     fn withdraw(&mut self, serial: u64);
     fn post_receive(&self, buffer: Buffer, tag: u64) -> Result<(), Refused>;
     fn takes_sends(&self) -> bool;
+    /// Asks the device whether the queue pair is in ERR.
+    fn has_failed(&self) -> bool;
+    fn flush(&self) -> Result<()>;
     fn reset(&self) -> Result<()>;
 }
 
@@ -193,6 +198,14 @@ impl<T: Transport> Outlet for Parked<T> {
 
     fn takes_sends(&self) -> bool {
         self.queue_pair.send_room() != 0
+    }
+
+    fn has_failed(&self) -> bool {
+        self.queue_pair.query().map_or(true, |real| real.state == QueuePairState::Error)
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.queue_pair.modify(Transition::to_error())
     }
 
     fn reset(&self) -> Result<()> {

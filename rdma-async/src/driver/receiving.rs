@@ -2,7 +2,7 @@
 
 use std::task::Waker;
 
-use rdma_core_safe::{Completion, ErrorKind, Result};
+use rdma_core_safe::{Completion, Result};
 
 use super::lane::Receives;
 use super::state::{State, receive_tag};
@@ -21,10 +21,11 @@ impl State {
         if message.is_none() && lane.ended {
             return Some(Err(lane.refusal()));
         }
+        lane.streak += usize::from(taken);
         match (self.refill(index, taken.into()), message) {
             (_, Some(message)) => Some(Ok(message)),
-            (Err(error), None) if error.kind() == ErrorKind::OutOfResources && self.is_starved(index) => {
-                Some(Err(error))
+            (Err(error), None) if self.is_starved(index) => {
+                Some(Err(self.cause(index).cloned().unwrap_or(error)))
             }
             _ => None,
         }
@@ -39,7 +40,10 @@ impl State {
                 supply.owed += more;
                 supply.refill(|buffer| outlet.post_receive(buffer, receive_tag(index)))
             }
-            (Receives::Own(_), _) => Ok(()),
+            (Receives::Own(supply), _) => {
+                supply.owed += more;
+                Ok(())
+            }
             (Receives::Shared { .. }, _) => self.refill_shared(more),
         }
     }
@@ -59,7 +63,17 @@ impl State {
     }
 
     pub(crate) fn watch_receives(&mut self, index: usize, ticket: &mut Ticket, waker: &Waker) {
-        self.sleepers += usize::from(self.lanes[index].receivers.register(ticket, waker));
+        let lane = &mut self.lanes[index];
+        self.sleepers += usize::from(lane.receivers.register(ticket, waker));
+        // After a queue's worth of messages, it may have failed with no receive to flush. Soft-RoCE
+        // raises no event for that, and flushes later receives only on another move to ERR.
+        if let (Receives::Own(supply), Some(outlet)) = (&lane.receives, &lane.outlet)
+            && std::mem::take(&mut lane.streak) >= supply.depth
+            && outlet.has_failed()
+            && let Err(error) = outlet.flush()
+        {
+            tracing::debug!("{error}");
+        }
     }
 
     pub(crate) fn unwatch_receives(&mut self, index: usize, ticket: &mut Ticket) -> Option<Waker> {

@@ -72,6 +72,16 @@ impl State {
         (self.armed && self.watching) || self.failure.is_some()
     }
 
+    /// Why a lane has failed, if it has.
+    pub(crate) fn cause(&self, index: usize) -> Option<&Error> {
+        self.lanes[index].cause.as_ref()
+    }
+
+    /// Asks the device whether a lane's queue pair is in ERR.
+    pub(crate) fn has_failed(&self, index: usize) -> bool {
+        self.lanes[index].outlet.as_ref().is_some_and(|outlet| outlet.has_failed())
+    }
+
     pub(crate) fn lane_of(&self, number: QueuePairNumber) -> Option<usize> {
         self.routes.get(number)
     }

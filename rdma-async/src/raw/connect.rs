@@ -106,8 +106,22 @@ impl Connection<Rc> {
             let mut wakeups = Wakeups::default();
             let mut state = queue.driver().lock();
             match notice {
-                Notice::Progress(EventKind::Established) => state.release(queue.lane(), &mut wakeups),
+                Notice::Progress(EventKind::Established) => {
+                    state.release(queue.lane(), &mut wakeups);
+                    // A disconnect from before the confirmation was never sent.
+                    let ended =
+                        |cause: &Error| matches!(cause.kind(), ErrorKind::Closed | ErrorKind::TimedOut);
+                    if state.cause(queue.lane()).is_some_and(ended) {
+                        drop(state);
+                        let _ = link.id.disconnect();
+                    }
+                }
                 Notice::Failed(error) => {
+                    // A peer that leaves before the confirmation does so by a rejection.
+                    if error.kind() == ErrorKind::Rejected {
+                        drop(state);
+                        return queue.shut_down(link.disconnected());
+                    }
                     queue.driver().drain(&mut state, &mut wakeups);
                     // A message is as good as the confirmation.
                     if error.kind() != ErrorKind::TimedOut || state.flow(queue.lane()) == Flow::Held {
