@@ -1,6 +1,14 @@
 //! Raw connections and datagram sockets on one device.
 
+#[path = "../../../rdma-core-safe/tests/support/stub.rs"]
+mod stub;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod cancellation;
+mod closing;
+mod connecting;
+mod edges;
+mod queues;
 mod verbs;
+mod wakeups;
