@@ -1,5 +1,8 @@
 //! Raw connections and datagram sockets on one device.
 
+#[allow(dead_code)]
+#[path = "../../examples/rping.rs"]
+mod rping;
 #[path = "../../../rdma-core-safe/tests/support/stub.rs"]
 mod stub;
 #[path = "../support/mod.rs"]
@@ -9,6 +12,7 @@ mod cancellation;
 mod closing;
 mod connecting;
 mod edges;
+mod interop;
 mod queues;
 mod verbs;
 mod wakeups;

@@ -45,6 +45,17 @@ impl Program {
         self
     }
 
+    /// Starts a command whose words are separated by spaces.
+    pub fn line(command: &str) -> Self {
+        Self::start(&Vec::from_iter(command.split(' ')))
+    }
+
+    /// As [`succeeds`](Self::succeeds), without blocking.
+    pub async fn finishes(mut self) -> String {
+        super::until(|| self.child.try_wait().unwrap().is_some()).await;
+        self.succeeds()
+    }
+
     /// Blocks until it has exited with success, and returns both its outputs.
     #[track_caller]
     pub fn succeeds(mut self) -> String {
