@@ -14,12 +14,16 @@ use crate::support::*;
 trait Walk: Transport {
     fn init(end: &End<Self>, rig: &Rig) -> Result<()>;
     fn rtr(end: &End<Self>, peer: &Endpoint) -> Result<()>;
+    fn rts() -> Transition<Self, state::Rtr, state::Rts>;
     fn request(buffer: Buffer, remote: RemoteRegion, to: &Destination, choice: u8) -> Request<'static, Self>;
 }
 
 macro_rules! walk {
-    ($transport:ty, $admission:expr, $rtr:expr, $request:expr) => {
+    ($transport:ty, $admission:expr, $rtr:expr, $request:expr $(, $timeout:expr)?) => {
         impl Walk for $transport {
+            fn rts() -> Transition<Self, state::Rtr, state::Rts> {
+                Transition::rtr_to_rts()$(.ack_timeout($timeout))?
+            }
             fn init(end: &End<Self>, rig: &Rig) -> Result<()> {
                 end.modify(Transition::reset_to_init(&rig.port, $admission))
             }
@@ -37,12 +41,19 @@ macro_rules! walk {
         }
     };
 }
-walk!(Rc, Access::REMOTE, Transition::init_to_rtr, |buffer, remote, _, choice| match choice % 4 {
-    0 => Request::send(buffer),
-    1 => Request::read(buffer, remote),
-    2 => Request::write(buffer, remote).unsignalled(),
-    _ => Request::write(buffer, remote).immediate(1),
-});
+// With a timeout, a slow machine could move the queue pair to ERR behind the model's back.
+walk!(
+    Rc,
+    Access::REMOTE,
+    Transition::init_to_rtr,
+    |buffer, remote, _, choice| match choice % 4 {
+        0 => Request::send(buffer),
+        1 => Request::read(buffer, remote),
+        2 => Request::write(buffer, remote).unsignalled(),
+        _ => Request::write(buffer, remote).immediate(1),
+    },
+    AckTimeout::NEVER
+);
 walk!(Uc, Access::REMOTE, Transition::init_to_rtr, |buffer, remote, _, choice| match choice % 2 {
     0 => Request::send(buffer),
     _ => Request::write(buffer, remote),
@@ -99,7 +110,7 @@ fn walk<T: Walk>(rig: &Rig, random: &mut Rng) {
         let (legal, next, result) = match if random.bool() { onward } else { random.usize(..10) } {
             0 => (state == Reset, Init, T::init(&end, rig)),
             1 => (state == Init, Rtr, T::rtr(&end, &peer)),
-            2 => (state == Rtr, Rts, end.modify(Transition::rtr_to_rts())),
+            2 => (state == Rtr, Rts, end.modify(T::rts())),
             3 => (state == Rts, Rts, end.modify(Transition::rts_to_rts())),
             4 => (state == Sqd, Rts, end.modify(Transition::sqd_to_rts())),
             5 => (true, Reset, end.modify(Transition::to_reset())),
