@@ -17,7 +17,10 @@ use crate::values::AckTimeout;
 
 /// How long the kernel tries to resolve an address or a route, in milliseconds. Connecting has no
 /// such parameter and can take minutes to fail, so callers need a deadline of their own anyway.
-const RESOLVE_TIMEOUT: c_int = 10_000;
+///
+/// If a neighbour answers before the kernel has begun to wait, that is noticed only when this time
+/// is up. So it is as short as rdma-core's own tools have it.
+const RESOLVE_TIMEOUT: c_int = 2_000;
 
 /// What an [`Id`] is for. Each has port numbers of its own, apart from TCP's and UDP's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
