@@ -3,6 +3,8 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+pub mod cm;
+pub mod doctor;
 mod failure;
 mod pattern;
 mod report;

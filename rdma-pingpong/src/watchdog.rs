@@ -1,13 +1,16 @@
 //! A thread that times out a stalled run and draws its progress, so that the run need do neither.
 
 use std::fmt::{self, Display};
+use std::pin::pin;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use futures::future::{AbortHandle, Abortable};
+use async_io::Timer;
+use futures::future::{self, AbortHandle, Abortable, Either};
 use indicatif::{ProgressBar, ProgressStyle};
+use rdma_core_safe::{Error, ErrorKind};
 
 use crate::arguments::Common;
 use crate::failure::{During, Failure, Result};
@@ -79,4 +82,19 @@ pub(crate) fn supervise<T>(
             }
         }
     })
+}
+
+/// Bounds one step that is off the hot path.
+pub(crate) async fn within<T>(
+    timeout: Duration,
+    awaited: &str,
+    step: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    match future::select(pin!(step), Timer::after(timeout)).await {
+        Either::Left((outcome, _)) => outcome,
+        Either::Right(_) => Err(Error::new(
+            ErrorKind::TimedOut,
+            format_args!("timed out after {timeout:?} waiting for {awaited}"),
+        )),
+    }
 }

@@ -1,0 +1,23 @@
+//! `cm-pingpong`.
+
+mod arguments;
+mod client;
+mod server;
+mod wire;
+
+use std::process::ExitCode;
+
+use self::arguments::Arguments;
+use crate::failure::exit_status;
+
+const PROGRAM: &str = "cm-pingpong";
+
+/// Runs `cm-pingpong`.
+pub fn main() -> ExitCode {
+    let (arguments, plan) = Arguments::read();
+    let outcome = match (&arguments.listen, &arguments.server) {
+        (Some(address), _) => async_io::block_on(server::run(address, &arguments)),
+        (None, server) => client::run(server.as_deref().unwrap_or_default(), plan, &arguments),
+    };
+    exit_status(PROGRAM, outcome)
+}
