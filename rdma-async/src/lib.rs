@@ -3,6 +3,7 @@
 //! | you want | use |
 //! | --- | --- |
 //! | to talk to any RDMA program, by RC or UC | [`Connection`] and [`Listener`] |
+//! | messages of any size, lent memory and byte streams, with this library at both ends | [`managed`] |
 //! | datagrams and multicast | [`DatagramSocket`] |
 //! | many connections on one device, queue and pool | [`Resources`] |
 //! | to post and poll by hand | [`verbs`], which is `rdma-core-safe` |
@@ -17,6 +18,7 @@
 mod cm;
 mod driver;
 mod events;
+pub mod managed;
 mod raw;
 mod reactor;
 mod resources;

@@ -41,6 +41,8 @@ pub(crate) struct Inner {
     /// The completion queue for new queue pairs. It is replaced when the device's limit is reached.
     driver: Arc<Mutex<Arc<Driver>>>,
     shared: Option<SharedReceiveQueue<Rc>>,
+    /// What these were derived from. It stays open so that further ones share its completion queue.
+    _origin: Option<Resources>,
 }
 
 /// The settings of [`Resources`].
@@ -166,6 +168,7 @@ impl ResourcesBuilder {
             watcher,
             driver: Arc::new(Mutex::new(driver)),
             shared,
+            _origin: None,
         })))
     }
 }
@@ -193,6 +196,7 @@ impl Resources {
             watcher: watcher.clone(),
             driver: driver.clone(),
             shared: None,
+            _origin: Some(self.0._origin.as_ref().unwrap_or(self).clone()),
         })))
     }
 

@@ -48,8 +48,9 @@ impl State {
         self.shared.is_some()
     }
 
-    pub(crate) fn parked(&self, index: usize) -> usize {
-        self.lanes[index].parked
+    /// At least this many sends that nobody awaits are waiting for room.
+    pub(crate) fn parked_detached(&self, index: usize) -> usize {
+        self.lanes[index].parked.saturating_sub(self.lanes[index].transfers)
     }
 
     /// Starts a lane's sends, or holds them, unless it has failed.

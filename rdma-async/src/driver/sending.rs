@@ -181,6 +181,14 @@ impl State {
         }
     }
 
+    /// As `watch_transfer`, for one that may have been refused at once.
+    pub(crate) fn watch_or_wake(&mut self, key: usize, waker: &Waker, wakeups: &mut Wakeups) {
+        match self.transfers[key].outcome {
+            Some(_) => wakeups.push(waker.clone()),
+            None => self.watch_transfer(key, waker),
+        }
+    }
+
     /// Voids a transfer's key. If it still waits for room and `withdraw` is set, it is never posted.
     ///
     /// Returns its waker, to be dropped outside the lock.

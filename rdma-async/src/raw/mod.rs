@@ -15,5 +15,7 @@ pub use datagram::{DatagramSocket, Membership};
 pub use listener::{ConnectRequest, Incoming, Listener};
 pub use message::Message;
 pub use options::Options;
+pub(crate) use options::maybe;
 pub(crate) use queue::Queue;
+pub(crate) use transfer::sealed::Borrowed;
 pub use transfer::{Data, Returned, Transfer};

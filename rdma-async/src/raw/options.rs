@@ -217,7 +217,7 @@ impl Options {
 }
 
 /// Applies a builder method if its value is set.
-pub(super) fn maybe<B, V>(builder: B, value: Option<V>, set: impl FnOnce(B, V) -> B) -> B {
+pub(crate) fn maybe<B, V>(builder: B, value: Option<V>, set: impl FnOnce(B, V) -> B) -> B {
     match value {
         Some(value) => set(builder, value),
         None => builder,

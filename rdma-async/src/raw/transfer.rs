@@ -141,6 +141,7 @@ pub struct Transfer<'a, T: Transport, R> {
     queue: &'a Queue<T>,
     stage: Stage<'a, T>,
     spin: Spin,
+    committed: bool,
     returned: PhantomData<fn() -> R>,
 }
 
@@ -155,7 +156,13 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
     #[inline]
     pub(crate) fn new(queue: &'a Queue<T>, request: Result<Request<'a, T>, Failed<Option<Buffer>>>) -> Self {
         let stage = request.map_or_else(Stage::Refused, Stage::New);
-        Self { queue, stage, spin: Spin::default(), returned: PhantomData }
+        Self { queue, stage, spin: Spin::default(), committed: false, returned: PhantomData }
+    }
+
+    /// Whether it is posted even if it is dropped while it waits for room.
+    pub(crate) fn committed(mut self, committed: bool) -> Self {
+        self.committed = committed;
+        self
     }
 
     /// Adds an immediate to a SEND or WRITE. It makes a WRITE arrive as an empty
@@ -236,7 +243,7 @@ impl<T: Transport, R> Drop for Transfer<'_, T, R> {
     #[inline]
     fn drop(&mut self) {
         if let Stage::Submitted(key) = self.stage {
-            self.queue.abandon(key, true);
+            self.queue.abandon(key, !self.committed);
         }
     }
 }

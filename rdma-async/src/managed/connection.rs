@@ -1,0 +1,222 @@
+//! Managed connections.
+
+use std::alloc::Layout;
+use std::fmt;
+use std::net::SocketAddr;
+
+use rdma_core_safe::{Access, Buffer, BufferPool, Error, ErrorKind, Failed, Result};
+
+use super::engine::{Session, Topic, Wait};
+use super::handle::Handle;
+use super::loan::Loan;
+use super::options::Options;
+use super::protocol::{Frame, Hello};
+use super::remote::{RemoteMemory, ask};
+use super::sending::Sending;
+use crate::{Data, Message, Resources, ToSocketAddrs};
+
+/// A connection to another user of this library: messages of any size, and memory lent both ways.
+///
+/// Clones share it, and any number of tasks may use it at once. It serves the peer's requests by
+/// itself, even while nobody polls it. When the last clone, [`Loan`] and [`RemoteMemory`] are dropped,
+/// it closes in the background; call [`close`](Self::close) before the process exits.
+///
+/// See the [module](super) for an example.
+#[derive(Clone)]
+pub struct Connection {
+    pub(super) session: Handle,
+}
+
+impl Connection {
+    /// Connects to a managed [`Listener`](super::Listener), with the default [`Options`].
+    ///
+    /// Errors and cancel safety are as for [raw connections](crate::Connection::connect). A server that
+    /// speaks something else gives [`Protocol`](ErrorKind::Protocol), and one of another version rejects.
+    pub async fn connect(address: impl ToSocketAddrs) -> Result<Self> {
+        Self::connect_with(address, &Options::new()).await
+    }
+
+    /// As [`connect`](Self::connect), with these options.
+    pub async fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
+        let own = options.hello()?;
+        let raw =
+            crate::Connection::connect_choosing(address, &options.for_raw(&own), options.choose_resources())
+                .await?;
+        let peer = Hello::decode(raw.peer_private_data()).map_err(|error| {
+            let peer = raw.peer_addr().map_or("the server".into(), |peer| peer.to_string());
+            Error::new(error.kind(), format_args!("cannot connect to {peer}: {error}"))
+        })?;
+        Ok(Self::start(raw, options, own, peer))
+    }
+
+    pub(super) fn start(raw: crate::Connection, options: &Options, own: Hello, peer: Hello) -> Self {
+        Self { session: Handle::new(Session::start(raw, options, own, peer)) }
+    }
+
+    /// Options for further connections that share this one's device, completion queue, domain and pool.
+    ///
+    /// Pass them to [`connect_with`](Self::connect_with) or [`ConnectRequest::accept`](super::ConnectRequest::accept).
+    pub fn options(&self) -> Options {
+        self.session.options.clone().raw(|raw| raw.resources(self.resources())).own_domain(false)
+    }
+
+    /// Sends a message, from 0 bytes to [`max_message_len`](Self::max_message_len). It waits while the
+    /// peer has a window of them unread. See [`Sending`] for the immediate and for cancel safety.
+    #[inline]
+    pub fn send<'a, D: Data<'a>>(&'a self, data: D) -> Sending<'a, D::Returned> {
+        Sending::new(&self.session, data.into_parts())
+    }
+
+    /// Receives the next message. After the peer's last one the error is [`Closed`](ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it loses no message.
+    #[inline]
+    pub async fn recv(&self) -> Result<Message> {
+        Wait::new(&self.session, Topic::Receive).until(|machine, wakeups| machine.take_message(wakeups)).await
+    }
+
+    /// Receives the immediate of the peer's next WRITE that has one. Its data is then in place.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it loses no immediate.
+    pub async fn recv_immediate(&self) -> Result<u32> {
+        self.wait_for(|machine| machine.take_notice()).await
+    }
+
+    /// Lends the selected bytes of `buffer` to the peer, for the [lease term](Options::lease_term).
+    /// It waits while the peer holds its most leases.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it lends nothing, and drops the buffer.
+    pub async fn lend(&self, buffer: Buffer, access: Access) -> Result<Loan, Failed<Option<Buffer>>> {
+        let access = access & Access::REMOTE;
+        let refusal = if !self.session.options.raw.access.contains(access) {
+            Some((ErrorKind::PermissionDenied, "cannot lend with rights that the connection's access lacks"))
+        } else {
+            (self.session.peer.max_leases == 0)
+                .then_some((ErrorKind::LimitExceeded, "cannot lend: the peer holds no leases"))
+        };
+        if let Some((kind, message)) = refusal {
+            return Err(Failed::new(Error::from_static(kind, message), Some(buffer)));
+        }
+        let mut exposed = Some(self.resources().expose(buffer, access).map_err(|failed| {
+            let (error, buffer) = failed.into_parts();
+            Failed::new(error, Some(buffer))
+        })?);
+        let lent = self.wait_for(|machine| {
+            let exposed = exposed.take_if(|_| machine.is_alive() && machine.lender.has_room())?;
+            let (grant, memory) = machine.lender.lend(exposed, access, None);
+            machine.outbox.push_back(Frame::Lend { request: 0, grant });
+            Some(Loan::new(self.session.clone(), grant.lease, memory))
+        });
+        lent.await.map_err(|error| Failed::new(error, exposed.and_then(|exposed| exposed.revoke().ok())))
+    }
+
+    /// Receives the next memory that the peer [lends](Self::lend).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it loses no lease.
+    pub async fn recv_lent(&self) -> Result<RemoteMemory> {
+        let lease = self.wait_for(|machine| machine.borrower.offered.pop_front()).await?;
+        Ok(RemoteMemory::new(self.session.clone(), lease))
+    }
+
+    /// Asks the peer to allocate `len` zeroed bytes, aligned to 64, and to lend them with these rights.
+    ///
+    /// The peer's library answers by itself, within its caps. The wait is limited by the
+    /// [timeout](crate::Options::timeout).
+    ///
+    /// # Cancel safety
+    ///
+    /// Memory that is granted after it was dropped is released.
+    pub async fn request_memory(&self, len: usize, access: Access) -> Result<RemoteMemory> {
+        self.request(len, 1, access).await
+    }
+
+    /// As [`request_memory`](Self::request_memory), with this size and alignment.
+    pub async fn request_layout(&self, layout: Layout, access: Access) -> Result<RemoteMemory> {
+        self.request(layout.size(), layout.align(), access).await
+    }
+
+    async fn request(&self, len: usize, align: usize, access: Access) -> Result<RemoteMemory> {
+        if len == 0 {
+            return Err(Error::from_static(ErrorKind::InvalidInput, "cannot ask for 0 bytes of memory"));
+        }
+        let (access, align_log2, len) = (access & Access::REMOTE, align.ilog2() as u8, len as u64);
+        let lease = ask(&self.session, "get memory from the peer", |request| Frame::Request {
+            request,
+            access,
+            align_log2,
+            len,
+        });
+        Ok(RemoteMemory::new(self.session.clone(), lease.await?))
+    }
+
+    /// Receives the next memory of ours that the peer [hands back](RemoteMemory::hand_back), unless
+    /// a [`Loan`] takes it. What the peer had asked for counts against its cap until it is received.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it loses no buffer.
+    pub async fn recv_returned(&self) -> Result<Buffer> {
+        self.wait_for(|machine| machine.lender.take_returned()).await
+    }
+
+    fn wait_for<R>(
+        &self,
+        mut take: impl FnMut(&mut super::engine::Machine) -> Option<R>,
+    ) -> impl Future<Output = Result<R>> {
+        Wait::new(&self.session, Topic::Other).until(move |machine, _| {
+            let found = take(machine);
+            machine.or_failure(found)
+        })
+    }
+
+    /// Delivers all that was sent, ends all leases, and disconnects.
+    ///
+    /// It gives up after the [timeout](crate::Options::timeout), and succeeds if the peer closed first.
+    /// If it is cancelled, closing goes on in the background.
+    pub async fn close(&self) -> Result<()> {
+        self.session.update(|machine, wakeups| machine.close(self.session.deadline(), wakeups));
+        Wait::new(&self.session, Topic::Send)
+            .until(|machine, _| machine.finished().filter(|_| !machine.is_alive()))
+            .await
+    }
+
+    /// The longest message that the peer takes.
+    pub fn max_message_len(&self) -> usize {
+        self.session.peer.max_message_len as usize
+    }
+
+    /// The local address.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.session.raw.local_addr()
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.session.raw.peer_addr()
+    }
+
+    /// Its device, domain, completion queue and pool.
+    pub fn resources(&self) -> &Resources {
+        self.session.raw.resources()
+    }
+
+    /// Where to allocate local registered memory.
+    #[inline]
+    pub fn pool(&self) -> &BufferPool {
+        self.session.raw.pool()
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Managed").field(&self.session.raw).finish()
+    }
+}

@@ -1,0 +1,167 @@
+//! The leases that we hold on the peer's memory, and our requests for them.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rdma_core_safe::{Error, ErrorKind, Result};
+use slab::Slab;
+
+use crate::managed::protocol::{Frame, Grant, MAX_REQUESTS, Refusal, violation};
+
+#[derive(Debug)]
+pub(crate) struct Lease {
+    pub(crate) grant: Grant,
+    start: Instant,
+    /// Microseconds after `start` at which we stop using it; 0 once revoked.
+    ends: AtomicU64,
+}
+
+impl Lease {
+    /// How much longer we may use it.
+    pub(crate) fn remaining(&self) -> Duration {
+        Duration::from_micros(self.ends.load(Relaxed)).saturating_sub(self.start.elapsed())
+    }
+
+    /// Starts the term. We stop a little before the owner does, since an access that arrives late
+    /// fails the whole connection.
+    fn run_from(&self, from: Instant) {
+        let term = Duration::from_millis(self.grant.term_millis);
+        let ends = (from - self.start).saturating_add(term - (term / 8).min(Duration::from_secs(1)));
+        self.ends.store(ends.as_micros().try_into().unwrap_or(u64::MAX), Relaxed);
+    }
+}
+
+/// The lease that was granted or renewed.
+pub(crate) type Answer = Result<Arc<Lease>>;
+
+struct Question {
+    frame: Frame,
+    asked: Instant,
+    abandoned: bool,
+    answer: Option<Answer>,
+}
+
+pub(crate) struct Borrower {
+    held: HashMap<u32, Arc<Lease>>,
+    most: usize,
+    /// Lent unasked, and not yet taken by the program.
+    pub(crate) offered: VecDeque<Arc<Lease>>,
+    /// A request's number is its key plus 1.
+    questions: Slab<Question>,
+}
+
+impl Borrower {
+    pub(super) fn new(most: usize) -> Self {
+        Self { held: HashMap::new(), most, offered: VecDeque::new(), questions: Slab::new() }
+    }
+
+    /// Queues a request, unless too many are unanswered, and returns its key.
+    pub(crate) fn ask(
+        &mut self,
+        frame: impl FnOnce(u16) -> Frame,
+        outbox: &mut VecDeque<Frame>,
+    ) -> Option<usize> {
+        (self.questions.len() < MAX_REQUESTS).then(|| {
+            let frame = frame(self.questions.vacant_key() as u16 + 1);
+            outbox.push_back(frame);
+            self.questions.insert(Question { frame, asked: Instant::now(), abandoned: false, answer: None })
+        })
+    }
+
+    /// Takes a request's answer, after which its key is void.
+    pub(crate) fn collect(&mut self, key: usize) -> Option<Answer> {
+        self.questions[key].answer.take().inspect(|_| _ = self.questions.remove(key))
+    }
+
+    /// Voids a request's key. Memory that is granted for it is released.
+    pub(crate) fn abandon(&mut self, key: usize, outbox: &mut VecDeque<Frame>) {
+        let question = &mut self.questions[key];
+        question.abandoned = true;
+        if let (Frame::Request { .. }, Some(Ok(lease))) = (question.frame, self.collect(key)) {
+            self.release(&lease, false, outbox);
+        }
+    }
+
+    pub(crate) fn release(&mut self, lease: &Lease, handed_back: bool, outbox: &mut VecDeque<Frame>) {
+        self.held.remove(&lease.grant.lease);
+        outbox.push_back(Frame::Release { lease: lease.grant.lease, handed_back });
+    }
+
+    pub(super) fn on_lend(&mut self, request: u16, grant: Grant, outbox: &mut VecDeque<Frame>) -> Result<()> {
+        if self.held.len() == self.most || self.held.contains_key(&grant.lease) {
+            return Err(violation("it lent more than we hold, or one lease twice"));
+        }
+        let lease = Arc::new(Lease { grant, start: Instant::now(), ends: AtomicU64::new(0) });
+        lease.run_from(lease.start);
+        self.held.insert(grant.lease, lease.clone());
+        if request == 0 {
+            self.offered.push_back(lease);
+            return Ok(());
+        }
+        self.answer(request, outbox, |_, question| match question.frame {
+            Frame::Request { len, access, .. } if (len, access) == (grant.region.len(), grant.access) => {
+                Some(Ok(lease))
+            }
+            _ => None,
+        })
+    }
+
+    pub(super) fn on_renewed(&mut self, request: u16, outbox: &mut VecDeque<Frame>) -> Result<()> {
+        self.answer(request, outbox, |held, question| match question.frame {
+            // If the lease is gone, the request was abandoned and nobody sees this.
+            Frame::Renew { lease, .. } => {
+                Some(held.get(&lease).cloned().ok_or(refusal(Refusal::Expired)).inspect(|lease| {
+                    lease.run_from(question.asked);
+                }))
+            }
+            _ => None,
+        })
+    }
+
+    pub(super) fn on_refuse(
+        &mut self,
+        request: u16,
+        reason: Refusal,
+        outbox: &mut VecDeque<Frame>,
+    ) -> Result<()> {
+        self.answer(request, outbox, |_, _| Some(Err(refusal(reason))))
+    }
+
+    /// It may cross our release, so an unknown lease is no fault.
+    pub(super) fn on_revoked(&mut self, lease: u32) {
+        self.held.get(&lease).inspect(|lease| lease.ends.store(0, Relaxed));
+    }
+
+    fn answer(
+        &mut self,
+        request: u16,
+        outbox: &mut VecDeque<Frame>,
+        answer: impl FnOnce(&HashMap<u32, Arc<Lease>>, &Question) -> Option<Answer>,
+    ) -> Result<()> {
+        let (key, unasked) =
+            (usize::from(request).wrapping_sub(1), || violation("its answer fits no request of ours"));
+        let question =
+            self.questions.get_mut(key).filter(|question| question.answer.is_none()).ok_or_else(unasked)?;
+        question.answer = Some(answer(&self.held, question).ok_or_else(unasked)?);
+        if question.abandoned {
+            self.abandon(key, outbox);
+        }
+        Ok(())
+    }
+}
+
+fn refusal(reason: Refusal) -> Error {
+    let (kind, message) = match reason {
+        Refusal::Rights => (ErrorKind::PermissionDenied, "the peer does not lend memory with those rights"),
+        Refusal::Bytes => (
+            ErrorKind::LimitExceeded,
+            "the peer will not lend that many bytes; ask for fewer, or release some",
+        ),
+        Refusal::Leases => (ErrorKind::LimitExceeded, "the peer will not grant more leases; release some"),
+        Refusal::Memory => (ErrorKind::OutOfResources, "the peer cannot allocate or register that memory"),
+        Refusal::Expired => (ErrorKind::Expired, "the lease has expired or was revoked"),
+    };
+    Error::from_static(kind, message)
+}

@@ -1,0 +1,101 @@
+//! Listening for managed connections.
+
+use std::net::SocketAddr;
+
+use rdma_core_safe::{ErrorKind, Result};
+
+use super::connection::Connection;
+use super::options::Options;
+use super::protocol::Hello;
+use crate::{Incoming, ToSocketAddrs};
+
+/// Accepts managed connections, as the [raw listener](crate::Listener) does raw ones.
+///
+/// A client that speaks another protocol or version is rejected with the reason, which is also
+/// logged, and is never seen by the program.
+#[derive(Debug)]
+pub struct Listener {
+    raw: crate::Listener,
+    options: Options,
+}
+
+impl Listener {
+    /// Listens with the default [`Options`], which give each client a protection domain of its own.
+    pub async fn bind(address: impl ToSocketAddrs) -> Result<Self> {
+        Self::bind_with(address, &Options::new()).await
+    }
+
+    /// As [`bind`](Self::bind). [`accept`](Self::accept) gives each connection these options.
+    pub async fn bind_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
+        options.hello()?;
+        Ok(Self { raw: crate::Listener::bind_with(address, &options.raw).await?, options: options.clone() })
+    }
+
+    /// The address that it is bound to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.raw.local_addr()
+    }
+
+    /// Accepts the next client, and returns it with its address. Dropping the future loses none.
+    pub async fn accept(&self) -> Result<(Connection, SocketAddr)> {
+        loop {
+            let request = self.next_request().await?;
+            let peer = request.peer_addr();
+            match request.accept(&self.options) {
+                Err(error) if error.kind() == ErrorKind::Disconnected => {}
+                accepted => return accepted.map(|connection| (connection, peer)),
+            }
+        }
+    }
+
+    /// The connections that [`accept`](Self::accept) would return, without end.
+    pub fn incoming(&self) -> Incoming<'_, Connection> {
+        Incoming::new(self, |listener| async { Ok(listener.accept().await?.0) })
+    }
+
+    /// The next request, to accept with options of its own or to reject. Dropping the future loses none.
+    pub async fn next_request(&self) -> Result<ConnectRequest> {
+        loop {
+            let raw = self.raw.next_request().await?;
+            match Hello::decode(raw.private_data()) {
+                Ok(peer) => return Ok(ConnectRequest { raw, peer }),
+                Err(error) => {
+                    tracing::warn!("rejecting {}: {error}", raw.peer_addr());
+                    // This fails only if the client has left.
+                    let _ = raw.reject(error.to_string().as_bytes());
+                }
+            }
+        }
+    }
+}
+
+/// A managed client that waits for an answer. Dropping it rejects the client, with no reason.
+#[derive(Debug)]
+pub struct ConnectRequest {
+    raw: crate::ConnectRequest,
+    peer: Hello,
+}
+
+impl ConnectRequest {
+    /// The client's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.raw.peer_addr()
+    }
+
+    /// The address that the client connects to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.raw.local_addr()
+    }
+
+    /// Accepts, as [`crate::ConnectRequest::accept`] does.
+    pub fn accept(self, options: &Options) -> Result<Connection> {
+        let own = options.hello()?;
+        let raw = self.raw.accept_choosing(&options.for_raw(&own), options.choose_resources())?;
+        Ok(Connection::start(raw, options, own, self.peer))
+    }
+
+    /// Rejects with up to 148 bytes of reason.
+    pub fn reject(self, reason: &[u8]) -> Result<()> {
+        self.raw.reject(reason)
+    }
+}

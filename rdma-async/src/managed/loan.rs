@@ -1,0 +1,86 @@
+//! Our memory, on lease to the peer.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rdma_core_safe::{Buffer, Error, ErrorKind, Exposed, Result};
+
+use super::engine::{Lent, LoanEnd, Topic, Wait};
+use super::handle::Handle;
+
+const GONE: Error = Error::from_static(ErrorKind::InvalidState, "the loan's buffer has already been taken");
+
+/// The owner's view of memory that it has [lent](super::Connection::lend).
+///
+/// While you hold this, the buffer comes back through it, however the lease ends. Dropping it leaves
+/// the lease running: the buffer then goes to [`recv_returned`](super::Connection::recv_returned) if
+/// the peer hands it back, and otherwise to the pool.
+pub struct Loan {
+    session: Handle,
+    lease: u32,
+    memory: Arc<Lent>,
+}
+
+impl Loan {
+    pub(super) fn new(session: Handle, lease: u32, memory: Arc<Lent>) -> Self {
+        Self { session, lease, memory }
+    }
+
+    /// Copies bytes out, as [`Exposed::read_at`] does. It also works after the lease has ended.
+    pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let memory = self.memory.0.read();
+        match (&memory.exposed, &memory.ended) {
+            (Some(exposed), _) => exposed.read_at(offset, out),
+            (_, Some((Ok(buffer), _))) => {
+                let bytes = buffer.get(offset..).and_then(|rest| rest.get(..out.len()));
+                out.copy_from_slice(bytes.ok_or(Error::from_static(
+                    ErrorKind::LimitExceeded,
+                    "the range is outside the lent memory",
+                ))?);
+                Ok(())
+            }
+            _ => Err(GONE),
+        }
+    }
+
+    /// Copies bytes in, as [`Exposed::write_at`] does. It fails with [`Expired`](ErrorKind::Expired)
+    /// once the lease has ended.
+    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let ended = Error::from_static(ErrorKind::Expired, "the lease has ended");
+        self.memory
+            .0
+            .read()
+            .exposed
+            .as_ref()
+            .map_or(Err(ended), |exposed: &Exposed| exposed.write_at(offset, bytes))
+    }
+
+    /// Waits for the lease to end, and returns the buffer, with its key revoked, and why it ended.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses nothing.
+    pub async fn ended(&mut self) -> Result<(Buffer, LoanEnd)> {
+        let (buffer, end) = Wait::new(&self.session, Topic::Other)
+            .until(|_, _| {
+                let mut memory = self.memory.0.write();
+                memory.exposed.is_none().then(|| memory.ended.take())
+            })
+            .await
+            .ok_or(GONE)?;
+        Ok((buffer?, end))
+    }
+
+    /// Ends the lease now. An access that the peer has under way then fails the connection.
+    pub fn revoke(self) -> Result<Buffer> {
+        self.session
+            .update(|machine, _| machine.lender.revoke(self.lease, &self.memory, &mut machine.outbox));
+        self.memory.0.write().ended.take().ok_or(GONE)?.0
+    }
+}
+
+impl fmt::Debug for Loan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Loan").field(&self.memory.0.read().exposed).finish()
+    }
+}

@@ -1,0 +1,48 @@
+//! Messages of any size, lent memory and byte streams, for programs with this library at both ends.
+//!
+//! This adds a small versioned protocol to a [raw connection](crate::Connection). A slow reader slows
+//! its sender, memory stays bounded, and the peer is not trusted: it reaches only what is lent to it,
+//! for as long as its lease runs, and a peer that breaks the protocol ends its own connection alone.
+//!
+//! ```
+//! use rdma_async::Access;
+//! use rdma_async::managed::{Connection, Listener};
+//!
+//! # async_io::block_on(async {
+//! # let host = rdma_async::Resources::open()?.port().gid().unwrap().gid.to_ip();
+//! let listener = Listener::bind((host, 0)).await?;
+//! let (client, (server, _)) = futures::try_join!(Connection::connect(listener.local_addr()), listener.accept())?;
+//!
+//! client.send(b"hello").await?;
+//! assert_eq!(&server.recv().await?[..], b"hello");
+//!
+//! // Borrow some of the server's memory, fill it, and hand it back.
+//! let remote = client.request_memory(4096, Access::REMOTE_WRITE).await?;
+//! remote.write(100, b"written").await?;
+//! remote.hand_back();
+//! assert_eq!(&server.recv_returned().await?[100..107], b"written");
+//! client.close().await
+//! # }).unwrap();
+//! ```
+
+mod connection;
+mod engine;
+mod handle;
+mod listener;
+mod loan;
+mod options;
+mod protocol;
+mod remote;
+mod sending;
+mod stream;
+mod writing;
+
+pub use connection::Connection;
+pub use engine::LoanEnd;
+pub use listener::{ConnectRequest, Listener};
+pub use loan::Loan;
+pub use options::Options;
+pub use remote::RemoteMemory;
+pub use sending::Sending;
+pub use stream::ByteStream;
+pub use writing::Writing;

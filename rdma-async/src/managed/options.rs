@@ -1,0 +1,163 @@
+//! The settings of managed connections.
+
+use std::time::Duration;
+
+use rdma_core_safe::{Access, Error, ErrorKind, Result};
+
+use super::protocol::{Credits, HEADER_LEN, Hello};
+use crate::resources::{Provider, Resources};
+
+/// The credits for WRITEs with an immediate, and for control frames.
+const OTHER_WINDOWS: u16 = 8;
+
+/// The settings of a managed [`Connection`](super::Connection) or [`Listener`](super::Listener).
+///
+/// ```
+/// use rdma_async::{Access, managed::Options};
+///
+/// // The peer may only read, and may not ask for memory at all.
+/// let options = Options::new().raw(|raw| raw.access(Access::REMOTE_READ)).max_requested_bytes(0);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(super) raw: crate::Options,
+    own_domain: Option<bool>,
+    max_message_len: usize,
+    small_message_len: usize,
+    window: usize,
+    pub(super) prefetch: usize,
+    pub(super) lease_term: Duration,
+    max_leases: usize,
+    pub(super) max_requested_bytes: usize,
+    pub(super) max_requested_access: Access,
+    pub(super) keep_alive: Option<Duration>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Options {
+    /// The default settings.
+    pub fn new() -> Self {
+        Self {
+            raw: crate::Options::new(),
+            own_domain: None,
+            max_message_len: 64 << 20,
+            small_message_len: 4096,
+            window: 16,
+            prefetch: 4 << 20,
+            lease_term: Duration::from_secs(60),
+            max_leases: 256,
+            max_requested_bytes: 64 << 20,
+            max_requested_access: Access::REMOTE,
+            keep_alive: Some(Duration::from_secs(10)),
+        }
+    }
+
+    /// Changes the settings of the raw connection beneath: its resources, access, timeout, retries
+    /// and so on. The managed layer chooses the private data and the receives, and uses no shared
+    /// receive queue.
+    ///
+    /// Sending large messages needs [`Access::REMOTE_READ`], because the peer fetches them.
+    pub fn raw(mut self, change: impl FnOnce(crate::Options) -> crate::Options) -> Self {
+        self.raw = change(self.raw);
+        self
+    }
+
+    /// Whether each connection gets a protection domain and pool of its own, so that its peer cannot
+    /// reach what was lent to another. The default is yes, unless it is given
+    /// [`resources`](crate::Options::resources).
+    pub fn own_domain(mut self, own: bool) -> Self {
+        self.own_domain = Some(own);
+        self
+    }
+
+    /// The longest message to receive, up to 1 GiB. The default is 64 MiB.
+    pub fn max_message_len(mut self, bytes: usize) -> Self {
+        self.max_message_len = bytes;
+        self
+    }
+
+    /// The longest message to receive in one SEND, from 64 bytes to 1 MiB. The default is 4 KiB.
+    /// The connection keeps [`window`](Self::window) + 22 buffers of this size posted.
+    pub fn small_message_len(mut self, bytes: usize) -> Self {
+        self.small_message_len = bytes;
+        self
+    }
+
+    /// How many messages the peer may send before we read any, from 1 to 4,096. The default is 16.
+    pub fn window(mut self, messages: usize) -> Self {
+        self.window = messages;
+        self
+    }
+
+    /// How many bytes of unread large messages to fetch ahead. One is fetched whatever its size. The
+    /// default is 4 MiB.
+    pub fn prefetch(mut self, bytes: usize) -> Self {
+        self.prefetch = bytes;
+        self
+    }
+
+    /// How long the peer may use memory of ours before it must renew. The default is a minute.
+    pub fn lease_term(mut self, term: Duration) -> Self {
+        self.lease_term = term;
+        self
+    }
+
+    /// The most leases to hold, and the most to grant on request, up to 4,096. The default is 256.
+    pub fn max_leases(mut self, count: usize) -> Self {
+        self.max_leases = count;
+        self
+    }
+
+    /// The most memory that the peer may have from us on request at once. The default is 64 MiB.
+    pub fn max_requested_bytes(mut self, bytes: usize) -> Self {
+        self.max_requested_bytes = bytes;
+        self
+    }
+
+    /// The rights that the peer may ask for. The default is all that the connection allows.
+    pub fn max_requested_access(mut self, access: Access) -> Self {
+        self.max_requested_access = access;
+        self
+    }
+
+    /// How often to check on the peer. After a whole period of silence it is pinged, and after two
+    /// more the connection fails. The default is 10 seconds; `None` never checks.
+    pub fn keep_alive(mut self, period: Option<Duration>) -> Self {
+        self.keep_alive = period;
+        self
+    }
+
+    pub(super) fn hello(&self) -> Result<Hello> {
+        let hello = Hello {
+            small_len: self.small_message_len.try_into().unwrap_or(u32::MAX),
+            max_message_len: self.max_message_len.try_into().unwrap_or(u32::MAX),
+            windows: [self.window.try_into().unwrap_or(u16::MAX), OTHER_WINDOWS, OTHER_WINDOWS],
+            max_leases: self.max_leases.try_into().unwrap_or(u16::MAX),
+        };
+        let invalid = |cause| Error::from_static(ErrorKind::InvalidInput, cause);
+        if self.keep_alive.unwrap_or(Duration::MAX).min(self.lease_term) < Duration::from_millis(1) {
+            return Err(invalid("the lease term and the keep-alive period must be at least 1 ms"));
+        }
+        hello.check().map(|()| hello).map_err(invalid)
+    }
+
+    /// The raw connection's options, for an end that announces `hello`.
+    pub(super) fn for_raw(&self, hello: &Hello) -> crate::Options {
+        let mut raw = self.raw.clone().private_data(&hello.encode());
+        raw.may_share_receives = false;
+        raw.receive_depth(Credits::receives(hello.windows)).receive_len(HEADER_LEN + self.small_message_len)
+    }
+
+    pub(super) fn choose_resources(&self) -> fn(Resources) -> Result<Resources> {
+        match self.own_domain.unwrap_or(matches!(self.raw.provider, Provider::OnDemand(..))) {
+            true => |shared| shared.with_own_domain(),
+            false => Ok,
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The peer's memory, on lease to us.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdma_core_safe::{Access, Buffer, Error, ErrorKind, Failed, RemoteRegion, Request, Result};
+
+use super::engine::{Answer, Lease, Session, Topic, Wait};
+use super::handle::Handle;
+use super::protocol::Frame;
+use super::writing::Writing;
+use crate::Data;
+
+/// Memory that the peer has lent to us, for a term. Dropping it releases it.
+///
+/// Each operation works on the bytes from `offset`. One that is out of bounds, lacks its right or
+/// comes after the term fails here, and the connection lives on. One that reaches the peer after it
+/// has revoked the key fails the whole connection, so [`renew`](Self::renew) in good time.
+///
+/// Cancelling an operation is as for [`Transfer`](crate::Transfer).
+pub struct RemoteMemory {
+    session: Handle,
+    lease: Arc<Lease>,
+    handed_back: bool,
+}
+
+impl RemoteMemory {
+    pub(super) fn new(session: Handle, lease: Arc<Lease>) -> Self {
+        Self { session, lease, handed_back: false }
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> u64 {
+        self.lease.grant.region.len()
+    }
+
+    /// Whether the length is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Our rights.
+    pub fn access(&self) -> Access {
+        self.lease.grant.access
+    }
+
+    /// How much longer we may use it. That ends an eighth of the term early, or a second if less, to
+    /// leave time for operations under way.
+    pub fn remaining(&self) -> Duration {
+        self.lease.remaining()
+    }
+
+    /// Fills the selected bytes of `buffer`.
+    pub async fn read(&self, offset: u64, buffer: Buffer) -> Result<Buffer, Failed<Option<Buffer>>> {
+        match self.region(offset, Access::REMOTE_READ) {
+            Ok(region) => self.session.raw.read(buffer, region).await,
+            Err(error) => Err(Failed::new(error, Some(buffer))),
+        }
+    }
+
+    /// Writes `data`. See [`Writing::immediate`] for telling the peer.
+    pub fn write<'a, D: Data<'a>>(&'a self, offset: u64, data: D) -> Writing<'a, D::Returned> {
+        let request = match self.region(offset, Access::REMOTE_WRITE) {
+            Ok(region) => Ok(Request::write(data.into_payload(), region)),
+            Err(error) => Err(Failed::new(error, data.into_parts().ok())),
+        };
+        Writing::new(&self.session, request)
+    }
+
+    /// Replaces the `u64` at `offset`, which must be aligned to 8, with `new` if it equals `expected`.
+    /// Returns the earlier value either way.
+    pub async fn compare_and_swap(&self, offset: u64, expected: u64, new: u64) -> Result<u64> {
+        self.session.raw.compare_and_swap(self.region(offset, Access::REMOTE_ATOMIC)?, expected, new).await
+    }
+
+    /// Adds to the `u64` at `offset`, which must be aligned to 8, and returns the earlier value.
+    pub async fn fetch_and_add(&self, offset: u64, addend: u64) -> Result<u64> {
+        self.session.raw.fetch_and_add(self.region(offset, Access::REMOTE_ATOMIC)?, addend).await
+    }
+
+    /// Starts the term again. Fails with [`Expired`](ErrorKind::Expired) if the owner has ended it.
+    ///
+    /// If this is cancelled, the term may or may not be renewed.
+    pub async fn renew(&self) -> Result<()> {
+        let lease = self.lease.grant.lease;
+        ask(&self.session, "renew a lease", |request| Frame::Renew { request, lease }).await.map(drop)
+    }
+
+    /// Gives it back, so that its owner receives it as local memory, after all our earlier operations.
+    pub fn hand_back(mut self) {
+        self.handed_back = true;
+    }
+
+    #[inline]
+    fn region(&self, offset: u64, right: Access) -> Result<RemoteRegion> {
+        if !self.access().contains(right) {
+            return Err(Error::from_static(
+                ErrorKind::PermissionDenied,
+                "the memory was not lent with the right to do that",
+            ));
+        }
+        if self.remaining().is_zero() {
+            return Err(Error::from_static(
+                ErrorKind::Expired,
+                "the lease has expired or was revoked; renew it sooner",
+            ));
+        }
+        self.lease.grant.region.slice(offset..)
+    }
+}
+
+/// Puts a request to the peer, and waits for its answer up to the connection's timeout.
+pub(super) async fn ask(session: &Session, step: &'static str, frame: impl Fn(u16) -> Frame) -> Answer {
+    struct Asked<'a>(&'a Session, Option<usize>);
+
+    impl Drop for Asked<'_> {
+        fn drop(&mut self) {
+            if let Some(key) = self.1 {
+                self.0.update(|machine, wakeups| {
+                    machine.borrower.abandon(key, &mut machine.outbox);
+                    machine.wake(Topic::Other, wakeups);
+                });
+            }
+        }
+    }
+
+    let mut asked = Asked(session, None);
+    let answer = Wait::new(session, Topic::Other).until(|machine, wakeups| {
+        asked.1 = asked.1.or_else(|| machine.borrower.ask(&frame, &mut machine.outbox));
+        let answer = asked.1.and_then(|key| machine.borrower.collect(key));
+        if answer.is_some() {
+            // That made room for another request.
+            asked.1 = None;
+            machine.wake(Topic::Other, wakeups);
+        }
+        machine.or_failure(answer).map(Result::flatten)
+    });
+    session.deadline().limit(step, answer).await
+}
+
+impl fmt::Debug for RemoteMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteMemory").field("len", &self.len()).field("access", &self.access()).finish()
+    }
+}
+
+impl Drop for RemoteMemory {
+    fn drop(&mut self) {
+        self.session.update(|machine, _| {
+            machine.borrower.release(&self.lease, self.handed_back, &mut machine.outbox)
+        });
+    }
+}
