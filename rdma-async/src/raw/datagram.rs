@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use rdma_core_safe::cm::{EventKind, Id, Parameters, Service};
 use rdma_core_safe::state::{Known, State};
 use rdma_core_safe::transport::Ud;
@@ -54,6 +55,7 @@ struct Details {
     /// The key that we expect, and that senders are taken to expect too.
     queue_key: AtomicU32,
     bound: Option<(Arc<Link>, SocketAddr)>,
+    groups: Mutex<Vec<IpAddr>>,
     options: Options,
 }
 
@@ -113,8 +115,13 @@ impl DatagramSocket {
         queue.modify(Transition::reset_to_init(&port, options.queue_key))?;
         queue.modify(Transition::init_to_rtr_unconnected())?;
         queue.modify(Transition::rtr_to_rts())?;
-        let details =
-            Details { port, queue_key: options.queue_key.0.into(), bound, options: options.clone() };
+        let details = Details {
+            port,
+            queue_key: options.queue_key.0.into(),
+            bound,
+            groups: Mutex::default(),
+            options: options.clone(),
+        };
         Ok(Self { queue, details: Arc::new(details) })
     }
 
@@ -175,6 +182,8 @@ impl DatagramSocket {
     }
 
     /// Joins a multicast group, until the result is dropped. Dropping the future leaves it too.
+    ///
+    /// Joining a group twice is [`AddressInUse`](ErrorKind::AddressInUse).
     pub async fn join_multicast(&self, group: IpAddr) -> Result<Membership> {
         check_key(QueueKey(self.details.queue_key.load(Relaxed)))?;
         if !group.is_multicast() {
@@ -200,8 +209,24 @@ impl DatagramSocket {
             ));
         };
         let destination = self.destination(&endpoint)?;
+        let mut groups = self.details.groups.lock();
+        if groups.contains(&group) {
+            return Err(Error::new(
+                ErrorKind::AddressInUse,
+                format_args!("cannot join {group}: this socket already has"),
+            ));
+        }
         self.queue.queue_pair().attach_multicast(&endpoint)?;
-        Ok(Membership { socket: self.clone(), destination, _link: link })
+        groups.push(group);
+        drop(groups);
+        let queue = Arc::downgrade(&self.queue);
+        link.observe(move |_, notice| match (queue.upgrade(), notice) {
+            (Some(queue), Notice::Failed(error)) if error.kind() == ErrorKind::DeviceRemoved => {
+                queue.shut_down(error)
+            }
+            _ => {}
+        });
+        Ok(Membership { socket: self.clone(), group, destination, _link: link })
     }
 
     /// The local address that keeps the connection manager on this socket's device.
@@ -287,6 +312,7 @@ impl fmt::Debug for DatagramSocket {
 #[must_use = "dropping it leaves the group"]
 pub struct Membership {
     socket: DatagramSocket,
+    group: IpAddr,
     destination: Destination,
     _link: Arc<Link>,
 }
@@ -306,6 +332,8 @@ impl fmt::Debug for Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
+        let mut groups = self.socket.details.groups.lock();
+        groups.retain(|&group| group != self.group);
         if let Err(error) = self.socket.queue.queue_pair().detach_multicast(self.destination.endpoint()) {
             tracing::debug!("{error}");
         }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::MutexGuard;
 
-use rdma_async::{Connection, Options};
+use rdma_async::{Connection, Listener, Options};
 
 use super::{Program, alone, shell};
 
@@ -27,10 +27,20 @@ impl TwoDevices {
         devices
     }
 
-    /// Undoes all damage.
+    /// Undoes all damage. After a [`cut`](Self::cut), first drop all that is on `rxeb`.
     pub fn repair(&self) {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/two-devices");
         Program::start(&[script]).succeeds();
+        // When an interface goes down, Linux 6.12 fails its connection manager's queue pair for good.
+        if shell("rdma resource show qp link rxeb/1").contains("GSI state ERR") {
+            // librdmacm lets go of a device only if one of its ids hears of the removal.
+            let listener = super::run(Listener::bind((Self::B, 0))).unwrap();
+            let removal = self.remove("rxeb");
+            super::run(listener.accept()).unwrap_err();
+            drop(listener);
+            removal.succeeds();
+            Program::start(&[script]).succeeds();
+        }
         self.netem("");
     }
 

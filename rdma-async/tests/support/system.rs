@@ -3,7 +3,7 @@
 use std::io::{self, PipeReader, Read};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{env, fs, process};
+use std::{env, fs};
 
 /// Keeps out the other tests that call this.
 pub fn alone() -> MutexGuard<'static, ()> {
@@ -78,7 +78,7 @@ impl Drop for Program {
 /// What this process holds, to compare before and after. No other test may run meanwhile.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Usage {
-    /// Domains, completion queues, queue pairs, regions, shared receive queues and ids.
+    /// Domains, completion queues, queue pairs, regions, shared receive queues and ids, of all processes.
     pub objects: [usize; 6],
     pub descriptors: usize,
     pub locked_kib: usize,
@@ -89,8 +89,7 @@ impl Usage {
         // The reactor's descriptors are opened once, and stay.
         async_io::block_on(async_io::Timer::after(std::time::Duration::from_millis(1)));
         let listing = shell("for kind in pd cq qp mr srq cm_id; do rdma resource show $kind; echo ==; done");
-        let ours = format!(" pid {} ", process::id());
-        let mut counts = listing.split("==").map(|objects| objects.matches(&ours).count());
+        let mut counts = listing.split("==").map(|objects| objects.trim().lines().count());
         let status = fs::read_to_string("/proc/self/status").unwrap();
         let pinned = status.split_whitespace().skip_while(|&word| word != "VmPin:").nth(1);
         Self {

@@ -1,0 +1,186 @@
+//! A bad link, a dead link and a removed device.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use futures::future::{join_all, try_join_all};
+use futures::{StreamExt, join};
+use rdma_async::{
+    Access, AckTimeout, Connection, DatagramSocket, DeviceEventKind, ErrorKind, EventSubject, Listener,
+    Options, Resources, RetryCount,
+};
+
+use crate::support::*;
+
+fn ack_timeout(milliseconds: u64) -> AckTimeout {
+    AckTimeout::new(Duration::from_millis(milliseconds)).unwrap()
+}
+
+async fn works(devices: &TwoDevices, options: &Options) {
+    let (a, b) = devices.pair(options).await;
+    assert_eq!(&futures::try_join!(b.recv(), a.send(b"works")).unwrap().0[..], b"works");
+}
+
+#[test]
+fn the_source_address_chooses_the_device() {
+    let devices = TwoDevices::take();
+    run(async {
+        let (a, b) = devices.pair(&options()).await;
+        assert_eq!([&a, &b].map(|end| end.resources().context().name()), ["rxea", "rxeb"]);
+        let addresses = [a.local_addr(), a.peer_addr(), b.local_addr(), b.peer_addr()];
+        let expected = [TwoDevices::A, TwoDevices::B, TwoDevices::B, TwoDevices::A];
+        assert_eq!(addresses.map(|address| address.unwrap().ip()), expected);
+
+        let elsewhere = options_on(b.resources()).source(TwoDevices::A);
+        let error = Connection::connect_with((TwoDevices::B, 1), &elsewhere).await.unwrap_err();
+        assert!(error.to_string().contains("resources on rxeb: the address is on rxea"), "{error}");
+    });
+}
+
+#[test]
+fn a_closed_port_an_unused_address_and_a_silent_peer_are_different_errors() {
+    let devices = TwoDevices::take();
+    run(async {
+        let options = options().source(TwoDevices::A);
+        let failure =
+            async |ip, options| Connection::connect_with((ip, 1), options).await.unwrap_err().kind();
+        assert_eq!(failure(TwoDevices::B, &options).await, ErrorKind::Refused);
+        assert_eq!(failure(TwoDevices::UNUSED, &options).await, ErrorKind::Unreachable);
+        devices.netem("loss 100%");
+        let hasty = options.clone().timeout(Duration::from_millis(300));
+        assert_eq!(failure(TwoDevices::B, &hasty).await, ErrorKind::TimedOut);
+    });
+}
+
+#[test]
+fn data_survives_loss_duplication_and_reordering() {
+    let (devices, mut rng) = (TwoDevices::take(), rng());
+    run(async {
+        // Seven retries are endless here, so bad luck cannot fail the connection.
+        let options = options().ack_timeout(ack_timeout(16)).retries(RetryCount::new(7).unwrap());
+        let (a, b) = devices.pair(&options.send_depth(8).receive_depth(8)).await;
+        b.send(b"confirmed").await.unwrap();
+        let memory = b.resources().expose(b.pool().zeroed(8 + 8192).unwrap(), Access::REMOTE).unwrap();
+        let (counter, area) = (memory.remote(), memory.remote().slice(8..).unwrap());
+        devices.netem("delay 1ms loss 5% duplicate 5% reorder 5%");
+        for round in 0..scaled(10) as u64 {
+            let messages = [(); 8].map(|()| pattern(rng.usize(..=4096), rng.u64(..)));
+            let read = async {
+                for message in &messages {
+                    assert!(b.recv().await.unwrap()[..] == message[..]);
+                }
+            };
+            join!(try_join_all(messages.iter().map(|message| a.send(message))), read).0.unwrap();
+            let bytes = pattern(8192, round);
+            a.write(&bytes, area).await.unwrap();
+            assert!(a.read(a.pool().zeroed(8192).unwrap(), area).await.unwrap()[..] == bytes);
+            assert_eq!(a.fetch_and_add(counter, 1).await.unwrap(), round);
+        }
+        assert!(!shell("tc -s qdisc show dev va").contains("dropped 0,"));
+    });
+}
+
+#[test]
+fn a_dead_link_fails_every_future_and_a_new_connection_works_afterwards() {
+    let devices = TwoDevices::take();
+    for silently in [true, false] {
+        run(async {
+            let hasty = options().ack_timeout(ack_timeout(50)).send_depth(2).source(TwoDevices::A);
+            let (a, b) = pair_at(TwoDevices::B, &hasty, &options()).await;
+            b.send(b"earlier").await.unwrap();
+            let mut events = b.resources().events();
+            if silently {
+                devices.netem("loss 100%");
+            } else {
+                devices.cut();
+                let event = loop {
+                    match events.next().await.unwrap() {
+                        event if event.kind == DeviceEventKind::PortDown => break event,
+                        _ => {}
+                    }
+                };
+                assert_eq!(event.subject, EventSubject::Port(1));
+            }
+            assert_eq!(&a.recv().await.unwrap()[..], b"earlier");
+            let sends = join_all((0..4).map(|_| a.send(a.pool().zeroed(1000).unwrap())));
+            let (receive, sends, closed) = join!(a.recv(), sends, a.close());
+            assert_eq!(
+                [receive.unwrap_err().kind(), closed.unwrap_err().kind()],
+                [ErrorKind::Unreachable; 2]
+            );
+            for (error, buffer) in sends.into_iter().map(|send| send.unwrap_err().into_parts()) {
+                assert_eq!((error.kind(), buffer.is_some()), (ErrorKind::Unreachable, true));
+            }
+            drop((b, events));
+            devices.repair();
+            works(&devices, &options()).await;
+        });
+    }
+}
+
+#[test]
+fn a_removed_device_fails_all_that_uses_it_and_works_when_it_is_back() {
+    let devices = TwoDevices::take();
+    let options = options().ack_timeout(AckTimeout::NEVER).send_depth(1).receive_depth(1);
+    run(async {
+        let wildcard = Listener::bind_with((Ipv4Addr::UNSPECIFIED, 0), &options).await.unwrap();
+        let (a, b) = devices.pair(&options).await;
+        let listener = Listener::bind_with((TwoDevices::B, 0), &options).await.unwrap();
+        let socket = DatagramSocket::bind_with((TwoDevices::B, 0), &options).await.unwrap();
+        let member = DatagramSocket::unbound(&options_on(b.resources())).unwrap();
+        let membership = member.join_multicast([239, 1, 2, 4].into()).await.unwrap();
+        b.send(b"fills it").await.unwrap();
+        let sends = [(); 2].map(|()| pending(b.send(b.pool().zeroed(1000).unwrap())));
+
+        let removal = devices.remove("rxeb");
+        let (receive, accept, datagram, multicast) =
+            soon(async { join!(b.recv(), listener.accept(), socket.recv_from(), member.recv_from()) }).await;
+        for error in
+            [receive.unwrap_err(), accept.unwrap_err(), datagram.unwrap_err(), multicast.unwrap_err()]
+        {
+            assert_eq!(error.kind(), ErrorKind::DeviceRemoved, "{error}");
+        }
+        for (error, buffer) in join_all(sends).await.into_iter().map(|send| send.unwrap_err().into_parts()) {
+            assert_eq!((error.kind(), buffer.is_some()), (ErrorKind::DeviceRemoved, true));
+        }
+        drop((a, b, listener, socket, member, membership));
+        removal.finishes().await;
+
+        devices.repair();
+        works(&devices, &options).await;
+        let (address, client) =
+            ((TwoDevices::B, wildcard.local_addr().port()), options.source(TwoDevices::A));
+        futures::try_join!(Connection::connect_with(address, &client), wildcard.accept()).unwrap();
+    });
+}
+
+#[test]
+fn one_listener_holds_a_thousand_connections_with_traffic_on_all() {
+    let _alone = alone();
+    run(async {
+        let small = || options().send_depth(2).receive_depth(2).receive_len(64);
+        let shared = small().resources_from(Resources::builder().shared_receive_queue(256, 64));
+        let (listener, options) = (Listener::bind_with((host(), 0), &shared).await.unwrap(), small());
+        let connect = |_| Connection::connect_with(listener.local_addr(), &options);
+        let clients = futures::stream::iter(0..1000).map(connect).buffer_unordered(50).map(Result::unwrap);
+        let servers = listener.incoming().take(1000).map(Result::unwrap);
+        let (clients, servers): (Vec<_>, Vec<_>) = join!(clients.collect(), servers.collect());
+        let echo = servers.iter().map(async |server| {
+            for _ in 0..3 {
+                server.send(server.recv().await.unwrap().into_buffer()).await.unwrap();
+            }
+        });
+        let ask = clients.iter().zip(0u32..).map(async |(client, number)| {
+            for round in 0..3 {
+                let question = (number * 3 + round).to_be_bytes();
+                client.send(&question).await.unwrap();
+                assert_eq!(client.recv().await.unwrap()[..], question);
+            }
+        });
+        join!(join_all(echo), join_all(ask));
+        drop(clients);
+        for error in join_all(servers.iter().map(Connection::recv)).await {
+            assert_eq!(error.unwrap_err().kind(), ErrorKind::Disconnected);
+        }
+    });
+}
