@@ -77,7 +77,7 @@ pub(crate) struct Lane {
     pub(super) receives: Receives,
     pub(super) datagram: bool,
     pub(super) inbox: VecDeque<Completion>,
-    /// The messages taken since a receiver last slept.
+    /// The messages taken since the device was last known to hold all its receives.
     pub(super) streak: usize,
     pub(super) receivers: Waiters,
     /// Those who wait for the last send to finish.

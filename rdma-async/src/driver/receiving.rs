@@ -67,12 +67,15 @@ impl State {
         self.sleepers += usize::from(lane.receivers.register(ticket, waker));
         // After a queue's worth of messages, it may have failed with no receive to flush. Soft-RoCE
         // raises no event for that, and flushes later receives only on another move to ERR.
-        if let (Receives::Own(supply), Some(outlet)) = (&lane.receives, &lane.outlet)
-            && std::mem::take(&mut lane.streak) >= supply.depth
+        let (Receives::Own(supply), Some(outlet)) = (&lane.receives, &lane.outlet) else { return };
+        if lane.streak >= supply.depth
             && outlet.has_failed()
             && let Err(error) = outlet.flush()
         {
             tracing::debug!("{error}");
+        }
+        if self.emptied && supply.owed == 0 {
+            lane.streak = 0;
         }
     }
 

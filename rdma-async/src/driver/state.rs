@@ -57,6 +57,8 @@ pub(crate) struct State {
     pub(super) last_serial: u64,
     /// Registered wakers and parked requests: all that needs the next completion to be noticed.
     pub(super) sleepers: usize,
+    /// Whether the last poll emptied the completion queue.
+    pub(super) emptied: bool,
     /// Whether the queue was armed and that event has not been read.
     pub(super) armed: bool,
     /// Whether the reactor holds the driver's waker.

@@ -173,6 +173,7 @@ impl Driver {
             Ok(count) => count,
             Err(error) => return self.poll_failed(state, &error, wakeups),
         };
+        state.emptied = count < CompletionQueue::BATCH;
         if count > 1 {
             state.batch.reverse();
         }

@@ -1,12 +1,13 @@
 //! Queue pairs that are steered by hand while futures are pending.
 
-use futures::StreamExt;
 use futures::future::join_all;
+use futures::{FutureExt, StreamExt};
 use rdma_async::{
     Access, Connection, DeviceEventKind, ErrorKind, EventSubject, Options, QueueKey, QueuePairState,
     Resources, Transition,
 };
 
+use crate::stub::Stub;
 use crate::support::*;
 
 on_every_executor!(err_and_reset_resolve_all_and_the_queue_pair_is_reusable);
@@ -114,6 +115,46 @@ fn a_queue_pair_that_fails_with_no_receive_posted_still_ends_its_receives() {
         futures::try_join!(a.send(b"1"), a.send(b"2")).unwrap();
         trespass(&a, &b).await;
         assert_eq!([b.recv().await.unwrap()[0], b.recv().await.unwrap()[0]], *b"12");
+        soon(b.recv()).await.unwrap_err();
+    });
+}
+
+#[test]
+fn a_silent_failure_is_found_by_a_receiver_that_slept_between_the_last_messages() {
+    run(async {
+        let resources = Resources::open().unwrap();
+        let stub = Stub::new(resources.context());
+        // With no events, only the futures take completions, a batch at a time.
+        stub.on_arm(|_| 0);
+        let (a, b) = rc_pair(&options(), &options_on(&resources).receive_depth(2));
+        let (flood, _unread) = rc_pair(&options(), &options_on(&resources).receive_depth(100));
+        drop(pending(b.recv()));
+        a.send(b"1").await.unwrap();
+        for _ in 0..100 {
+            flood.send(b"").await.unwrap();
+        }
+        a.send(b"2").await.unwrap();
+        trespass(&a, &b).await;
+        for expected in [Some(b'1'), Some(b'2'), None] {
+            let mut receive = Box::pin(b.recv().map(|message| message.ok().map(|message| message[0])));
+            until(|| poll_once(&mut receive).map(|byte| assert_eq!(byte, expected)).is_ready()).await;
+        }
+    });
+}
+
+#[test]
+fn a_silent_failure_is_found_after_receives_could_not_be_replaced() {
+    run(async {
+        let resources = Resources::open().unwrap();
+        let stub = Stub::new(resources.context());
+        let (a, b) = rc_pair(&options(), &options_on(&resources).receive_depth(2));
+        stub.on_post_receive(|post| post.refuse_from(0, nix::libc::ENOMEM));
+        futures::try_join!(a.send(b"1"), b.recv()).unwrap();
+        drop(pending(b.recv()));
+        a.send(b"2").await.unwrap();
+        trespass(&a, &b).await;
+        stub.clear();
+        assert_eq!(b.recv().await.unwrap()[0], b'2');
         soon(b.recv()).await.unwrap_err();
     });
 }
