@@ -91,7 +91,7 @@ fn multicast_reaches_attached_queue_pairs_only() {
     succeed(&sender, Request::send_to(b"one", &to));
     assert_eq!(payload(received(&second)), b"one");
     assert!(ready(first.receive_completions()).is_empty());
-    member.id.leave_multicast(address).unwrap();
+    drop(member);
     // A queue pair that could not be destroyed while attached would keep this buffer.
     second.post_receive(rigs[1].zeros(64), 0).unwrap();
     drop((first, second));
@@ -124,9 +124,15 @@ fn a_removed_device_is_reported_and_let_go() {
     let _turn = turn();
     two_rigs();
     let side = Side::listening(Service::Connection, "198.51.100.2".parse().unwrap());
+    let member = Side::bound(Service::Datagram, side.address().ip());
+    member.id.join_multicast("239.1.2.3".parse().unwrap()).unwrap();
     let removal = std::thread::spawn(|| shell("rdma link delete rxeb"));
     assert!(matches!(side.next(), EventKind::DeviceRemoved));
     drop(side);
+    // Once the kernel has closed the id, leaving fails, with the event of the join still unread.
+    until(|| member.id.set_type_of_service(0).is_err_and(|error| error.kind() == NoDevice));
+    drop(member.id);
+    assert!(member.channel.wait(Some(std::time::Duration::ZERO)).unwrap().is_none());
     until(|| removal.is_finished());
     fails(Context::open_named("rxeb"), NoDevice, "no such RDMA device");
 }

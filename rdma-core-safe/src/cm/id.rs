@@ -7,6 +7,7 @@ use std::ptr::{self, NonNull};
 
 use nix::errno::Errno;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use parking_lot::Mutex;
 
 use super::channel::{EventChannel, Message, State};
 use super::parameters::{Parameters, check_private_data};
@@ -47,6 +48,7 @@ pub struct Id {
     raw: NonNull<sys::rdma_cm_id>,
     key: IdKey,
     service: Service,
+    groups: Mutex<Vec<SockaddrStorage>>,
     channel: EventChannel,
 }
 
@@ -85,6 +87,7 @@ impl Id {
                 raw: NonNull::new_unchecked(raw),
                 key: IdKey(state.last_key),
                 service,
+                groups: Mutex::default(),
                 channel: channel.clone(),
             }
         }
@@ -175,23 +178,17 @@ impl Id {
     }
 
     /// Starts to join a group, on a datagram id that is bound to a device's address or resolved.
-    #[doc(alias = "rdma_join_multicast")]
+    ///
+    /// Dropping the id leaves its groups, so use an id for each group that you may leave by itself.
+    #[doc(alias = "rdma_join_multicast", alias = "rdma_leave_multicast")]
     pub fn join_multicast(&self, group: IpAddr) -> Result<()> {
         let address = SockaddrStorage::from(SocketAddr::new(group, 0));
         // SAFETY: the id has a device, and the address is valid for the call.
         self.call_on_device(&format!("join {group}"), |raw| unsafe {
             sys::rdma_join_multicast(raw, pointer(&address), ptr::null_mut())
-        })
-    }
-
-    /// Leaves a group.
-    #[doc(alias = "rdma_leave_multicast")]
-    pub fn leave_multicast(&self, group: IpAddr) -> Result<()> {
-        let address = SockaddrStorage::from(SocketAddr::new(group, 0));
-        // SAFETY: the id has a device, and the address is valid for the call.
-        self.call_on_device(&format!("leave {group}"), |raw| unsafe {
-            sys::rdma_leave_multicast(raw, pointer(&address))
-        })
+        })?;
+        self.groups.lock().push(address);
+        Ok(())
     }
 
     /// Sets the IP type of service, before resolving the route or listening.
@@ -406,6 +403,11 @@ impl Drop for Id {
     fn drop(&mut self) {
         let mut state = self.channel.lock();
         state.unanswered.remove(&self.key.0);
+        for group in self.groups.get_mut() {
+            // SAFETY: the id has joined it. Even a failed call frees what the group's unread events point
+            // to, so this is done only here, where destroying the id discards them under the same lock.
+            unsafe { sys::rdma_leave_multicast(self.raw.as_ptr(), pointer(group)) };
+        }
         // SAFETY: we own the id, and its events were acknowledged under this lock.
         let result = sys::minus_one(|| unsafe { sys::rdma_destroy_id(self.raw.as_ptr()) });
         if !destroyed("connection-manager id", result) {
