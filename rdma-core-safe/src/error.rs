@@ -173,6 +173,7 @@ fn explain(errno: Errno) -> (ErrorKind, &'static str) {
             (OutOfResources, "too many open files; raise the limit with `ulimit -n` or LimitNOFILE=")
         }
         Errno::ENOMEM | Errno::ENOSPC => (OutOfResources, "the device or the kernel is out of memory"),
+        Errno::EAGAIN => (OutOfResources, "a limit on RDMA objects was reached; see the cgroup's `rdma.max`"),
         Errno::EOPNOTSUPP | Errno::ENOSYS | Errno::EPROTONOSUPPORT | Errno::EAFNOSUPPORT => {
             (Unsupported, "unsupported by this device or kernel")
         }
@@ -277,9 +278,16 @@ impl<T> From<Failed<T>> for io::Error {
 /// Logs a failed destroy call, and tells whether the object is gone.
 pub(crate) fn destroyed(object: &str, result: Result<(), Errno>) -> bool {
     if let Err(errno) = result {
-        tracing::error!("cannot destroy a {object}, so it is leaked: {errno}");
+        log_leak(format_args!("cannot destroy a {object}: {errno}"));
     }
     result.is_ok()
+}
+
+/// Never unwinds: a subscriber's panic would drop the very memory that the caller is about to leak.
+#[cold]
+pub(crate) fn log_leak(cause: fmt::Arguments<'_>) {
+    let log = std::panic::AssertUnwindSafe(|| tracing::error!("{cause}; it is leaked"));
+    std::mem::forget(std::panic::catch_unwind(log));
 }
 
 /// A byte count as people write it, when it is a whole number of units.

@@ -1,10 +1,10 @@
 //! Running out of descriptors or locked memory.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::{env, iter};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use rdma_async::{Connection, Error, ErrorKind, Listener};
+use rdma_async::{Connection, Error, ErrorKind, Listener, Resources};
 
 use crate::support::*;
 
@@ -87,5 +87,36 @@ fn running_out_of_locked_memory_is_explained_and_spares_the_rest() {
         assert_names(&a.send(&vec![0; 16 << 20]).await.unwrap_err(), "ulimit -l");
         futures::try_join!(a.send(b""), b.recv()).unwrap();
         futures::try_join!(Connection::connect(address), listener.accept()).unwrap();
+    });
+}
+
+#[test]
+fn a_kernel_that_refuses_any_one_object_is_explained_and_nothing_leaks() {
+    if !is_confined() {
+        return;
+    }
+    assert!(env::var_os("WITH_RDMA_IN_GUEST").is_some(), "run this through `ci/with-rdma --guest`");
+    let group = "/sys/fs/cgroup/limited";
+    shell(&format!("echo +rdma >/sys/fs/cgroup/cgroup.subtree_control && mkdir {group}"));
+    fs::write(format!("{group}/cgroup.procs"), "0").unwrap();
+    let allow = |objects: &str| fs::write(format!("{group}/rdma.max"), format!("rxe0 hca_object={objects}"));
+    run(async {
+        // librdmacm keeps a domain of its own while any id lives.
+        let listener = Listener::bind((host(), 0)).await.unwrap();
+        let before = Usage::now();
+        // Each round lets the two ends make one more domain, queue, queue pair or region.
+        for objects in 1.. {
+            allow(&objects.to_string()).unwrap();
+            let small = || options().receive_depth(1);
+            let shared = small().resources_from(Resources::builder().shared_receive_queue(1, 64));
+            let serve = async { listener.next_request().await?.accept(&shared) };
+            let connect = async { Connection::connect_with(listener.local_addr(), &small()).await };
+            match futures::try_join!(serve, connect) {
+                Ok(_) if objects > 8 => break,
+                Ok(_) => panic!("the limit had no effect"),
+                Err(error) => assert_names(&error, "rdma.max"),
+            }
+        }
+        before.is_restored().await;
     });
 }

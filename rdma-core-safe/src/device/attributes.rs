@@ -19,8 +19,8 @@ pub struct DeviceAttributes {
     pub ports: u8,
     /// The number of interrupt vectors for completion events.
     pub completion_vectors: usize,
-    /// Whether this is an iWARP device, on which this library makes no queue pairs.
-    pub iwarp: bool,
+    /// Whether it is an InfiniBand or RoCE device. This library makes no queue pairs on others.
+    pub infiniband_transport: bool,
     /// Whether the device has atomic operations.
     pub atomics: bool,
     /// Whether the device has memory windows of type 1.
@@ -54,7 +54,7 @@ pub struct DeviceAttributes {
 }
 
 impl DeviceAttributes {
-    pub(super) fn from_raw(raw: &sys::ibv_device_attr, vectors: i32, iwarp: bool) -> Self {
+    pub(super) fn from_raw(raw: &sys::ibv_device_attr, vectors: i32, infiniband_transport: bool) -> Self {
         let count = |value: i32| usize::try_from(value).unwrap_or(0);
         let has = |flags: capability| raw.device_cap_flags & flags.0 != 0;
         Self {
@@ -64,7 +64,7 @@ impl DeviceAttributes {
             part_id: raw.vendor_part_id,
             ports: raw.phys_port_cnt,
             completion_vectors: count(vectors),
-            iwarp,
+            infiniband_transport,
             atomics: raw.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
             type_1_windows: has(capability::IBV_DEVICE_MEM_WINDOW),
             type_2_windows: has(capability::IBV_DEVICE_MEM_WINDOW_TYPE_2A)

@@ -145,8 +145,8 @@ impl Context {
             .map_err(|errno| Error::os(format_args!("query {}", inner.name), errno))?;
         // SAFETY: both objects are alive, and these fields never change.
         let (vectors, transport) = unsafe { ((*raw.as_ptr()).num_comp_vectors, (*device).transport_type) };
-        let iwarp = transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP;
-        inner.attributes = DeviceAttributes::from_raw(&attributes, vectors, iwarp);
+        let infiniband = transport == sys::ibv_transport_type::IBV_TRANSPORT_IB;
+        inner.attributes = DeviceAttributes::from_raw(&attributes, vectors, infiniband);
         let context = Self(Arc::new(inner));
         wait::set_nonblocking(context.as_fd())?;
         Ok(context)

@@ -11,7 +11,7 @@ use parking_lot::RwLock;
 use super::access::Access;
 use super::remote::{RemoteKey, RemoteRegion};
 use crate::device::ProtectionDomain;
-use crate::error::{Error, ErrorKind, Failed, Result, Size};
+use crate::error::{Error, ErrorKind, Failed, Result, Size, log_leak};
 use crate::sys;
 
 /// `ibv_fork_init` sets up, without a lock, state that every registration reads.
@@ -193,7 +193,7 @@ impl MemoryRegion {
     /// Releases the region for good, and tells whether its memory may be freed.
     pub(super) fn release_or_leak(&mut self) -> bool {
         let Err(error) = self.release() else { return true };
-        tracing::error!("{error}; it is leaked");
+        log_leak(format_args!("{error}"));
         self.raw = None;
         std::mem::forget(self.domain.clone());
         false

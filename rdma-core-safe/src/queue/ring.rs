@@ -150,6 +150,9 @@ impl Ring {
             (Gate::Open, _) => (QueueFull, "the receive queue is full; poll for completions first"),
             (Gate::NotReady, Kind::Send) => (InvalidState, "cannot send before the queue pair is in RTS"),
             (Gate::NotReady, _) => (InvalidState, "cannot post a receive before the queue pair is in INIT"),
+            (Gate::Broken, Kind::Shared) => {
+                (InvalidState, "the device refused an earlier post; make a new shared receive queue")
+            }
             (Gate::Broken, _) => (InvalidState, "the device refused an earlier post; reset the queue pair"),
             (Gate::Failed, _) => match *self.fault.lock() {
                 Some(cause) => return cause.to_error(self.number),

@@ -14,7 +14,7 @@ use crate::error::{Error, Failed, Result, destroyed};
 use crate::memory::Buffer;
 use crate::sys;
 use crate::transport::Transport;
-use crate::work::{Limits, MAX_SEGMENTS};
+use crate::work::{Limits, MAX_LEN, MAX_SEGMENTS};
 
 /// Receives that many queue pairs of transport `T` draw on. Clones share it.
 ///
@@ -66,12 +66,8 @@ impl<T: Transport> SharedReceiveQueue<T> {
         )?;
 
         let mut ring = Ring::new(Kind::Shared, depth as u32, T::DATAGRAM, Fault::default());
-        ring.limits = Limits {
-            domain: domain.id(),
-            len: u32::MAX as usize,
-            segments: segments as u8,
-            ..Limits::default()
-        };
+        ring.limits =
+            Limits { domain: domain.id(), len: MAX_LEN, segments: segments as u8, ..Limits::default() };
         ring.set_gate(Gate::Open);
         let mut ring = completions.attach(ring)?;
         let mut attributes: sys::ibv_srq_init_attr = sys::zeroed();

@@ -14,7 +14,7 @@ use crate::queue::{CompletionQueue, SharedReceiveQueue};
 use crate::sys;
 use crate::transport::Transport;
 use crate::values::QueuePairNumber;
-use crate::work::{Limits, MAX_SEGMENTS};
+use crate::work::{Limits, MAX_LEN, MAX_SEGMENTS};
 
 /// The inline lengths to try when none is asked for. Devices do not say which they support.
 const INLINE_LENS: [usize; 3] = [128, 32, 0];
@@ -132,7 +132,7 @@ impl<T: Transport> QueuePairBuilder<T> {
                 ring.number = number;
                 ring.limits = Limits {
                     domain: self.domain.id(),
-                    len: u32::MAX as usize,
+                    len: MAX_LEN,
                     inline: capacities.inline_len,
                     segments: segments as u8,
                     read_segments: segments.min(device.max_read_segments) as u8,
@@ -149,7 +149,7 @@ impl<T: Transport> QueuePairBuilder<T> {
     fn check(&self) -> Result<()> {
         let context = self.domain.context();
         let (device, capacities) = (context.attributes(), &self.capacities);
-        check_family(context.name(), device)?;
+        check_family(T::NAME, context.name(), device)?;
         if [&self.send_completions, &self.receive_completions]
             .iter()
             .any(|queue| queue.context().raw() != context.raw())
@@ -183,15 +183,17 @@ impl<T: Transport> QueuePairBuilder<T> {
     }
 }
 
-/// On iWARP, READ needs its destination to be remotely writable, which a `Buffer` must never be.
-fn check_family(name: &str, device: &DeviceAttributes) -> Result<()> {
-    if device.iwarp {
-        let message = format_args!(
-            "cannot create a queue pair on {name}: iWARP is unsupported; use RoCE or InfiniBand"
-        );
-        return Err(Error::new(ErrorKind::Unsupported, message));
+/// The rings rest on InfiniBand's rules. On iWARP, READ needs its destination to be remotely writable,
+/// which a `Buffer` must never be. EFA's provider lets requests complete in any order.
+fn check_family(transport: &str, name: &str, device: &DeviceAttributes) -> Result<()> {
+    if device.infiniband_transport {
+        return Ok(());
     }
-    Ok(())
+    let message = format_args!(
+        "cannot create a queue pair with transport {transport} on {name}: iWARP and EFA are unsupported; \
+         use RoCE or InfiniBand"
+    );
+    Err(Error::new(ErrorKind::Unsupported, message))
 }
 
 fn refusal(transport: &str, device: &str, capacities: &Capacities, errno: Errno) -> Error {
@@ -214,11 +216,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn iwarp_is_refused_by_name() {
-        let error =
-            check_family("siw0", &DeviceAttributes { iwarp: true, ..Default::default() }).unwrap_err();
+    fn iwarp_and_efa_are_refused_by_name() {
+        let error = check_family("RC", "efa_0", &DeviceAttributes::default()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unsupported);
-        assert!(error.to_string().contains("siw0: iWARP"));
+        assert!(error.to_string().contains("transport RC on efa_0: iWARP and EFA"));
     }
 
     #[test]
@@ -231,7 +232,7 @@ mod tests {
             inline_len: 0,
         };
         for errno in [Errno::EOPNOTSUPP, Errno::EINVAL] {
-            assert!(refusal("RC", "efa_0", &capacities, errno).to_string().contains("transport RC on efa_0"));
+            assert!(refusal("UC", "hns_0", &capacities, errno).to_string().contains("transport UC on hns_0"));
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::state::{Any, Known, QueuePairState, Starts, State};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
 use crate::transport::Transport;
 use crate::values::{Mtu, QueueKey};
-use crate::work::MAX_SEGMENTS;
+use crate::work::{MAX_LEN, MAX_SEGMENTS};
 
 use QueuePairState::{Init, Reset, Rtr, Rts, Sqd, Sqe};
 
@@ -218,7 +218,7 @@ impl<T: Transport> Inner<T> {
         }
         if let Some(port) = changes.port {
             let len = if T::DATAGRAM { port.mtu().bytes() } else { port.max_message_len() };
-            self.sends.with_ring(|ring| ring.limits.len = len);
+            self.sends.with_ring(|ring| ring.limits.len = len.min(MAX_LEN));
             control.port = Some(port);
         }
         match (from, to) {

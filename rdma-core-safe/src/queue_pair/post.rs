@@ -61,9 +61,11 @@ impl<T: Transport, S: CanSend> QueuePair<T, S> {
     ///
     /// # Safety
     ///
-    /// - Until a request is known to have finished, by a completion, a RESET or the queue pair's
-    ///   drop, its memory and destination must stay alive. What the device reads must not be written
-    ///   meanwhile, and what it writes must not be used. Inline data need only be readable now.
+    /// - Until a request is known to have finished, by a completion or a successful RESET, its memory
+    ///   and destination must stay alive. What the device reads must not be written meanwhile, and
+    ///   what it writes must not be used. Inline data need only be readable now. Dropping the queue
+    ///   pair proves nothing, since that cannot report a failure.
+    /// - No RESET of the queue pair may run during the call: providers rewind its queues unlocked.
     /// - The verbs must suit the transport, and on UD each request must come from `send_to`.
     /// - Raw and safe requests together must never exceed the send depth, which is all the room that
     ///   the completion queue has reserved.

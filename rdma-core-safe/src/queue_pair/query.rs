@@ -77,17 +77,7 @@ impl<T: Transport> Inner<T> {
     /// The caller holds `control`, because libibverbs stores the state that it reads.
     pub(super) fn query(&self) -> Result<QueuePairAttributes> {
         let (mut raw, mut creation): (sys::ibv_qp_attr, _) = (sys::zeroed(), sys::zeroed());
-        // The mask is a hint, but EFA refuses attributes that its transports lack.
-        let mask = match T::DATAGRAM {
-            true => {
-                Mask::IBV_QP_STATE
-                    | Mask::IBV_QP_PKEY_INDEX
-                    | Mask::IBV_QP_PORT
-                    | Mask::IBV_QP_QKEY
-                    | Mask::IBV_QP_SQ_PSN
-            }
-            false => Mask((Mask::IBV_QP_DEST_QPN.0 << 1) - 1),
-        };
+        let mask = Mask((Mask::IBV_QP_DEST_QPN.0 << 1) - 1);
         // SAFETY: the queue pair is alive, and both outputs are valid for the call.
         sys::returned(unsafe {
             sys::ibv_query_qp(self.raw.as_ptr(), &mut raw, mask.0 as i32, &mut creation)

@@ -8,4 +8,4 @@ pub use completion::Completion;
 pub(crate) use completion::{Cause, Notes};
 pub(crate) use request::Data;
 pub use request::{Payload, Request};
-pub(crate) use segments::{Limits, MAX_SEGMENTS, Segments};
+pub(crate) use segments::{Limits, MAX_LEN, MAX_SEGMENTS, Segments};

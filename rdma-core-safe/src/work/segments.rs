@@ -9,13 +9,16 @@ use crate::sys;
 /// The most segments in one request.
 pub(crate) const MAX_SEGMENTS: usize = 32;
 
+/// The longest request. mlx5 reads the top bit of a segment's length as a flag.
+pub(crate) const MAX_LEN: usize = i32::MAX as usize;
+
 pub(crate) type Segments = [MaybeUninit<sys::ibv_sge>; MAX_SEGMENTS];
 
 /// What one queue accepts.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Limits {
     pub(crate) domain: usize,
-    /// At most `u32::MAX`.
+    /// At most [`MAX_LEN`].
     pub(crate) len: usize,
     pub(crate) inline: usize,
     /// From 1 to [`MAX_SEGMENTS`].

@@ -208,3 +208,15 @@ fn a_reset_delivers_what_had_already_arrived() {
     b.modify(Transition::to_reset()).unwrap();
     assert_eq!(sorted(b.receive_completions(), 2), [Status::Success, Status::Cancelled]);
 }
+
+#[test]
+fn a_shared_receive_queue_that_refuses_without_naming_asks_to_be_replaced() {
+    let (rig, stub, _a, _b) = stubbed();
+    let shared = SharedReceiveQueue::<Rc>::new(&rig.domain, &rig.queue(), 2, 1).unwrap();
+    stub.on_post_shared_receive(|_| EINVAL);
+    assert!(shared.post_receive(rig.zeros(64), 0).unwrap_err().into_parts().1.is_none());
+    fails(shared.post_receive(rig.zeros(64), 1), InvalidState, "make a new shared receive queue");
+    assert_eq!(rig.lent(), 64);
+    drop(shared);
+    assert_eq!(rig.lent(), 0);
+}

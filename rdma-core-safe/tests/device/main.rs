@@ -11,4 +11,5 @@ mod queues;
 mod random;
 mod setup;
 mod states;
+mod teardown;
 mod verbs;

@@ -179,3 +179,30 @@ fn a_shared_receive_queue_outlives_its_queue_pairs_failures() {
     drop((done, shared, c, d));
     assert_eq!(rig.lent(), 0);
 }
+
+#[test]
+fn a_shared_receive_that_is_cut_off_in_mid_message_is_flushed_or_kept() {
+    let rig = Rig::new();
+    let shared = SharedReceiveQueue::<Rc>::new(&rig.domain, &rig.queue(), 2, 1).unwrap();
+    let (a, b) = (end(rig.builder().send_segments(2)), end(rig.builder().shared_receive_queue(&shared)));
+    rig.connect(&a, &b);
+    shared.post_receive_batch((0..2).map(|tag| (rig.zeros(16384), tag))).unwrap();
+    shared.arm_limit(2).unwrap();
+    // The second segment is not registered, so the sender fails after its first packets.
+    let first = rig.zeros(8192);
+    let segments =
+        [first.as_ptr(), std::ptr::dangling()].map(|at| raw::Segment::new(at, 8192, first.local_key()));
+    // SAFETY: `first` outlives the completion, and the device refuses the other segment.
+    unsafe { a.post_send_raw(&mut [raw::SendRequest::send(0, &segments)]) }.unwrap();
+    assert!(!take(a.send_completions(), 1)[0].is_success());
+    rig.event(DeviceEventKind::SharedReceiveLimitReached);
+    drop(first);
+
+    rig.connect(&a, &b);
+    let flushed = ready(shared.completion_queue()).len();
+    assert_eq!((shared.receive_room(), rig.lent()), (flushed, (2 - flushed) * 16384));
+    succeed(&a, Request::send(b"next"));
+    assert_eq!(payload(received(&b)), b"next");
+    drop((a, b, shared));
+    assert_eq!(rig.lent(), 0);
+}
