@@ -61,7 +61,7 @@ impl Connection {
     }
 
     /// Sends a message, from 0 bytes to [`max_message_len`](Self::max_message_len). It waits while the
-    /// peer has a window of them unread. See [`Sending`] for the immediate and for cancel safety.
+    /// peer's [window](Options::window) is full. See [`Sending`] for the immediate and for cancel safety.
     #[inline]
     pub fn send<'a, D: Data<'a>>(&'a self, data: D) -> Sending<'a, D::Returned> {
         Sending::new(&self.session, data.into_parts())
@@ -179,8 +179,9 @@ impl Connection {
 
     /// Delivers all that was sent, ends all leases, and disconnects.
     ///
-    /// It gives up after the [timeout](crate::Options::timeout), and succeeds if the peer closed first.
-    /// If it is cancelled, closing goes on in the background.
+    /// It gives up after the [timeout](crate::Options::timeout). If the peer closed first, it fails
+    /// only if messages were still waiting for room or to be fetched. If it is cancelled, closing goes
+    /// on in the background.
     pub async fn close(&self) -> Result<()> {
         self.session.update(|machine, wakeups| machine.close(self.session.deadline(), wakeups));
         Wait::new(&self.session, Topic::Send)

@@ -19,7 +19,7 @@
 //! // Borrow some of the server's memory, fill it, and hand it back.
 //! let remote = client.request_memory(4096, Access::REMOTE_WRITE).await?;
 //! remote.write(100, b"written").await?;
-//! remote.hand_back();
+//! remote.hand_back()?;
 //! assert_eq!(&server.recv_returned().await?[100..107], b"written");
 //! client.close().await
 //! # }).unwrap();

@@ -82,14 +82,17 @@ impl Options {
         self
     }
 
-    /// The longest message to receive in one SEND, from 64 bytes to 1 MiB. The default is 4 KiB.
-    /// The connection keeps [`window`](Self::window) + 22 buffers of this size posted.
+    /// The longest message to travel in one SEND, from 64 bytes to 1 MiB. The default is 4 KiB,
+    /// and the smaller of the two ends' values applies. The connection keeps
+    /// [`window`](Self::window) + 22 buffers of this size posted.
     pub fn small_message_len(mut self, bytes: usize) -> Self {
         self.small_message_len = bytes;
         self
     }
 
-    /// How many messages the peer may send before we read any, from 1 to 4,096. The default is 16.
+    /// How many messages the peer may send before we read any, from 1 to 4,096. The default is 16,
+    /// and the smaller of the two ends' values applies. Room is given back half a window at a time, or
+    /// with any other frame, so a sender may wait once more than half a window is unread.
     pub fn window(mut self, messages: usize) -> Self {
         self.window = messages;
         self
@@ -128,6 +131,8 @@ impl Options {
 
     /// How often to check on the peer. After a whole period of silence it is pinged, and after two
     /// more the connection fails. The default is 10 seconds; `None` never checks.
+    ///
+    /// A ping queues behind transfers, so two periods must be longer than the longest of those takes.
     pub fn keep_alive(mut self, period: Option<Duration>) -> Self {
         self.keep_alive = period;
         self

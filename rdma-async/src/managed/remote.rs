@@ -20,7 +20,7 @@ use crate::Data;
 ///
 /// Cancelling an operation is as for [`Transfer`](crate::Transfer).
 pub struct RemoteMemory {
-    session: Handle,
+    pub(super) session: Handle,
     lease: Arc<Lease>,
     handed_back: bool,
 }
@@ -61,11 +61,11 @@ impl RemoteMemory {
 
     /// Writes `data`. See [`Writing::immediate`] for telling the peer.
     pub fn write<'a, D: Data<'a>>(&'a self, offset: u64, data: D) -> Writing<'a, D::Returned> {
-        let request = match self.region(offset, Access::REMOTE_WRITE) {
+        let request = match self.lease.grant.region.slice(offset..) {
             Ok(region) => Ok(Request::write(data.into_payload(), region)),
             Err(error) => Err(Failed::new(error, data.into_parts().ok())),
         };
-        Writing::new(&self.session, request)
+        Writing::new(self, request)
     }
 
     /// Replaces the `u64` at `offset`, which must be aligned to 8, with `new` if it equals `expected`.
@@ -88,12 +88,25 @@ impl RemoteMemory {
     }
 
     /// Gives it back, so that its owner receives it as local memory, after all our earlier operations.
-    pub fn hand_back(mut self) {
+    ///
+    /// If the term or the connection has ended, this fails and only releases it. It does not wait for
+    /// the owner; [`close`](super::Connection::close) does.
+    pub fn hand_back(mut self) -> Result<()> {
+        self.session.update(|machine, _| machine.or_failure(None)).unwrap_or(Ok(()))?;
+        self.check(Access::empty())?;
         self.handed_back = true;
+        Ok(())
     }
 
     #[inline]
     fn region(&self, offset: u64, right: Access) -> Result<RemoteRegion> {
+        self.check(right)?;
+        self.lease.grant.region.slice(offset..)
+    }
+
+    /// Fails if the owner would refuse an access now, which would cost the connection.
+    #[inline]
+    pub(super) fn check(&self, right: Access) -> Result<()> {
         if !self.access().contains(right) {
             return Err(Error::from_static(
                 ErrorKind::PermissionDenied,
@@ -106,7 +119,7 @@ impl RemoteMemory {
                 "the lease has expired or was revoked; renew it sooner",
             ));
         }
-        self.lease.grant.region.slice(offset..)
+        Ok(())
     }
 }
 
@@ -117,23 +130,15 @@ pub(super) async fn ask(session: &Session, step: &'static str, frame: impl Fn(u1
     impl Drop for Asked<'_> {
         fn drop(&mut self) {
             if let Some(key) = self.1 {
-                self.0.update(|machine, wakeups| {
-                    machine.borrower.abandon(key, &mut machine.outbox);
-                    machine.wake(Topic::Other, wakeups);
-                });
+                self.0.update(|machine, _| machine.borrower.abandon(key, &mut machine.outbox));
             }
         }
     }
 
     let mut asked = Asked(session, None);
-    let answer = Wait::new(session, Topic::Other).until(|machine, wakeups| {
+    let answer = Wait::new(session, Topic::Other).until(|machine, _| {
         asked.1 = asked.1.or_else(|| machine.borrower.ask(&frame, &mut machine.outbox));
-        let answer = asked.1.and_then(|key| machine.borrower.collect(key));
-        if answer.is_some() {
-            // That made room for another request.
-            asked.1 = None;
-            machine.wake(Topic::Other, wakeups);
-        }
+        let answer = asked.1.and_then(|key| machine.borrower.collect(key)).inspect(|_| asked.1 = None);
         machine.or_failure(answer).map(Result::flatten)
     });
     session.deadline().limit(step, answer).await

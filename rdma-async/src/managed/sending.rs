@@ -7,23 +7,26 @@ use std::{fmt, mem};
 
 use rdma_core_safe::{Access, Buffer, Error, ErrorKind, Exposed, Failed, Result};
 
-use super::engine::{Session, Topic, Wait};
+use super::engine::Session;
 use crate::Returned;
-use crate::driver::Outcome;
+use crate::driver::{Outcome, Spin};
 use crate::raw::Borrowed;
 
 /// A message on its way, from [`Connection::send`](super::Connection::send). It yields `R`.
 ///
-/// A small message is copied, and this finishes as soon as the peer has room for it. A large one
-/// stays in its buffer, and this finishes once the peer has fetched it.
+/// Messages arrive in the order in which these were first polled. A small one is copied, and this
+/// finishes as soon as the peer has room for it. A large one finishes once the peer has fetched it:
+/// straight from a [`Buffer`], or from a copy of anything borrowed or chained.
 ///
 /// # Cancel safety
 ///
-/// The message arrives whole or not at all. If this was waiting for room, dropping it sends nothing.
-/// A large message that was already announced **still arrives**, and its buffer then goes to the pool.
+/// The message arrives whole or not at all. If it was still waiting for room, dropping this withdraws
+/// it. Otherwise **it still arrives**, and its buffer then goes to the pool. Forgetting this holds up
+/// nobody.
 #[must_use = "futures do nothing unless you `.await` or poll them"]
 pub struct Sending<'a, R> {
-    wait: Wait<'a>,
+    session: &'a Session,
+    spin: Spin,
     /// The caller's buffer while it is not exposed, or the bytes that it lent us.
     data: Result<Buffer, Borrowed<'a>>,
     stage: Stage,
@@ -33,8 +36,8 @@ pub struct Sending<'a, R> {
 
 enum Stage {
     New,
-    Exposed(Exposed),
-    Announced(usize),
+    /// Its key among the outbound messages.
+    Queued(usize),
     Finished,
 }
 
@@ -44,7 +47,8 @@ impl<'a, R> Sending<'a, R> {
     #[inline]
     pub(super) fn new(session: &'a Session, data: Result<Buffer, Borrowed<'a>>) -> Self {
         Self {
-            wait: Wait::new(session, Topic::Send),
+            session,
+            spin: Spin::default(),
             data,
             stage: Stage::New,
             immediate: None,
@@ -77,45 +81,34 @@ impl<'a, R> Sending<'a, R> {
 
     #[inline]
     fn poll_outcome(&mut self, context: &mut Context<'_>) -> Poll<Outcome> {
-        let (len, peer) = (self.bytes().len(), &self.wait.session.peer);
-        if !matches!(self.stage, Stage::New) || len > peer.small_len.min(peer.max_message_len) as usize {
-            return self.poll_large(context);
+        if let Stage::New = self.stage {
+            let (bytes, immediate) = (self.bytes(), self.immediate);
+            let started = match bytes.len() {
+                len if len <= self.session.small_len => self.session.update(|machine, wakeups| {
+                    machine.send_small(len, |out| bytes.copy_to(out), immediate, wakeups)
+                }),
+                _ => self.start_large().map(Some),
+            };
+            match started {
+                Ok(Some(key)) => self.stage = Stage::Queued(key),
+                finished => return self.finish(finished.map(drop), None),
+            }
         }
-        let (bytes, immediate) =
-            (self.data.as_ref().map_or_else(|&borrowed| borrowed, Borrowed::Chain), self.immediate);
-        let result = ready!(self.wait.poll(context, |machine, wakeups| {
-            Some(
-                machine
-                    .may_send()?
-                    .and_then(|()| machine.send_small(len, |out| bytes.copy_to(out), immediate, wakeups)),
-            )
-        }));
-        self.finish(result, None)
+        self.poll_queued(context)
     }
 
     #[inline(never)]
-    fn poll_large(&mut self, context: &mut Context<'_>) -> Poll<Outcome> {
-        if let Stage::New = self.stage {
-            match self.expose() {
-                Ok(exposed) => self.stage = Stage::Exposed(exposed),
-                Err(error) => return self.finish(Err(error), None),
-            }
-        }
-        let (stage, immediate) = (&mut self.stage, self.immediate);
-        let outcome = ready!(self.wait.poll(context, |machine, wakeups| {
-            *stage = match (mem::replace(stage, Stage::Finished), machine.may_send()) {
-                (Stage::Exposed(exposed), Some(Ok(()))) => {
-                    Stage::Announced(machine.send_large(exposed, immediate, wakeups))
-                }
-                (Stage::Exposed(exposed), Some(Err(error))) => {
-                    return Some(Err(Failed::new(error, exposed.revoke().ok())));
-                }
-                (Stage::Finished, _) => panic!("a send was polled after it had finished"),
-                (waiting, _) => waiting,
-            };
-            let Stage::Announced(key) = *stage else { return None };
-            machine.outbound.collect(key)
-        }));
+    fn start_large(&mut self) -> Result<usize> {
+        let exposed = self.expose()?;
+        Ok(self.session.update(|machine, _| machine.send_large(exposed, self.immediate)))
+    }
+
+    #[inline(never)]
+    fn poll_queued(&mut self, context: &mut Context<'_>) -> Poll<Outcome> {
+        let Stage::Queued(key) = self.stage else { panic!("a send was polled after it had finished") };
+        let outcome = ready!(
+            self.session.poll(&mut self.spin, context, |machine, _, waker| machine.outbound.poll(key, waker))
+        );
         match outcome.map_err(Failed::into_parts) {
             Ok(buffer) => self.finish(Ok(()), buffer),
             Err((error, buffer)) => self.finish(Err(error), buffer),
@@ -124,7 +117,7 @@ impl<'a, R> Sending<'a, R> {
 
     /// Exposes the caller's buffer, or a copy of what is borrowed or chained.
     fn expose(&mut self) -> Result<Exposed> {
-        let session = self.wait.session;
+        let session = self.session;
         check_large(session, self.bytes().len())?;
         match mem::replace(&mut self.data, NOTHING) {
             Ok(buffer) if buffer.segments().count() == 1 => {
@@ -199,8 +192,8 @@ impl<R: Returned> Future for Sending<'_, R> {
 impl<R> Drop for Sending<'_, R> {
     #[inline]
     fn drop(&mut self) {
-        if let Stage::Announced(key) = self.stage {
-            self.wait.session.update(|machine, _| machine.outbound.abandon(key));
+        if let Stage::Queued(key) = self.stage {
+            let _dropped_unlocked = self.session.update(|machine, _| machine.outbound.withdraw(key));
         }
     }
 }

@@ -111,8 +111,7 @@ impl AsyncWrite for ByteStream {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let Self { connection, writing, .. } = self.get_mut();
         let session = &*connection.session;
-        let (small_len, len) =
-            (session.peer.small_len as usize, bytes.len().min(connection.max_message_len()));
+        let (small_len, len) = (session.small_len, bytes.len().min(connection.max_message_len()));
         if len == 0 {
             return Poll::Ready(Ok(0));
         }
@@ -128,15 +127,13 @@ impl AsyncWrite for ByteStream {
         // Copying and registering are slow, so they happen outside the lock, once there is room.
         let bytes = &bytes[..len.min(CHUNK)];
         ready!(writing.poll(session, context, |machine, _| {
-            machine.may_send().filter(|may| may.is_err() || machine.outbound.len() < CHUNKS)
+            machine.may_send().filter(|may| may.is_err() || machine.outbound.unfetched() < CHUNKS)
         }))?;
         let exposed = expose_copy(session, Borrowed::Bytes(bytes))?;
-        ready!(writing.poll(session, context, |machine, wakeups| {
-            Some(machine.may_send()?.map(|()| {
-                let key = machine.send_large(exposed, None, wakeups);
-                machine.outbound.abandon(key);
-            }))
-        }))?;
+        session.update(|machine, _| {
+            let key = machine.send_large(exposed, None);
+            machine.outbound.detach(key)
+        })?;
         Poll::Ready(Ok(bytes.len()))
     }
 

@@ -4,6 +4,7 @@
 
 mod executors;
 mod link;
+pub mod managed;
 mod system;
 
 use std::io::Write;

@@ -48,13 +48,21 @@ pub(crate) struct Borrower {
     most: usize,
     /// Lent unasked, and not yet taken by the program.
     pub(crate) offered: VecDeque<Arc<Lease>>,
-    /// A request's number is its key plus 1.
     questions: Slab<Question>,
+    /// The keys of the unanswered questions. A request's number is its place here plus 1, and is free
+    /// again with its answer, so that a forgotten future holds none.
+    numbers: Slab<usize>,
 }
 
 impl Borrower {
     pub(super) fn new(most: usize) -> Self {
-        Self { held: HashMap::new(), most, offered: VecDeque::new(), questions: Slab::new() }
+        Self {
+            held: HashMap::new(),
+            most,
+            offered: VecDeque::new(),
+            questions: Slab::new(),
+            numbers: Slab::new(),
+        }
     }
 
     /// Queues a request, unless too many are unanswered, and returns its key.
@@ -63,8 +71,8 @@ impl Borrower {
         frame: impl FnOnce(u16) -> Frame,
         outbox: &mut VecDeque<Frame>,
     ) -> Option<usize> {
-        (self.questions.len() < MAX_REQUESTS).then(|| {
-            let frame = frame(self.questions.vacant_key() as u16 + 1);
+        (self.numbers.len() < MAX_REQUESTS).then(|| {
+            let frame = frame(self.numbers.insert(self.questions.vacant_key()) as u16 + 1);
             outbox.push_back(frame);
             self.questions.insert(Question { frame, asked: Instant::now(), abandoned: false, answer: None })
         })
@@ -140,10 +148,9 @@ impl Borrower {
         outbox: &mut VecDeque<Frame>,
         answer: impl FnOnce(&HashMap<u32, Arc<Lease>>, &Question) -> Option<Answer>,
     ) -> Result<()> {
-        let (key, unasked) =
-            (usize::from(request).wrapping_sub(1), || violation("its answer fits no request of ours"));
-        let question =
-            self.questions.get_mut(key).filter(|question| question.answer.is_none()).ok_or_else(unasked)?;
+        let unasked = || violation("its answer fits no request of ours");
+        let key = self.numbers.try_remove(usize::from(request).wrapping_sub(1)).ok_or_else(unasked)?;
+        let question = &mut self.questions[key];
         question.answer = Some(answer(&self.held, question).ok_or_else(unasked)?);
         if question.abandoned {
             self.abandon(key, outbox);

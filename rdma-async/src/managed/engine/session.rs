@@ -19,6 +19,8 @@ pub(crate) struct Session {
     pub(crate) raw: Connection,
     pub(crate) options: Options,
     pub(crate) peer: Hello,
+    /// The longest message to send in a frame.
+    pub(crate) small_len: usize,
     on_timer: Waker,
 }
 
@@ -40,6 +42,7 @@ impl Session {
                 raw,
                 options: options.clone(),
                 peer,
+                small_len: own.small_len.min(peer.small_len).min(peer.max_message_len) as usize,
                 on_timer: callback(this.clone(), Self::on_timer),
             }
         });
@@ -71,6 +74,29 @@ impl Session {
             Some(_) => {}
         }
         result
+    }
+
+    /// The body of a future's `poll`. If `check` finds nothing, it keeps the waker that it is given.
+    /// It is given none while the future spins.
+    #[inline]
+    pub(crate) fn poll<R>(
+        &self,
+        spin: &mut Spin,
+        context: &mut Context<'_>,
+        check: impl FnOnce(&mut Machine, &mut Wakeups, Option<&Waker>) -> Option<R>,
+    ) -> Poll<R> {
+        let driver = self.raw.queue.driver();
+        let waker = (!driver.is_spinning(spin)).then_some(context.waker());
+        if let Some(found) = self.update(|machine, wakeups| check(machine, wakeups, waker)) {
+            *spin = Spin::default();
+            return Poll::Ready(found);
+        }
+        if waker.is_none() {
+            let mut wakeups = Wakeups::default();
+            driver.burst(&mut driver.lock(), &mut wakeups);
+            wakeups.push(context.waker().clone());
+        }
+        Poll::Pending
     }
 
     /// Runs on whichever thread drained the completion queue.
@@ -124,28 +150,21 @@ impl Waiting {
         context: &mut Context<'_>,
         check: impl FnOnce(&mut Machine, &mut Wakeups) -> Option<R>,
     ) -> Poll<R> {
-        let driver = session.raw.queue.driver();
-        let spinning = driver.is_spinning(&mut self.spin);
-        if spinning {
-            let mut wakeups = Wakeups::default();
-            driver.burst(&mut driver.lock(), &mut wakeups);
-        }
-        session.update(|machine, wakeups| {
+        session.poll(&mut self.spin, context, |machine, wakeups, waker| {
             let found = check(machine, wakeups);
             let waiters = &mut machine.waiters[self.topic as usize];
-            match found {
-                Some(_) => (_, self.spin) = (waiters.remove(&mut self.ticket), Spin::default()),
-                None if spinning => wakeups.push(context.waker().clone()),
-                None => _ = waiters.register(&mut self.ticket, context.waker()),
+            match (&found, waker) {
+                (None, Some(waker)) => _ = waiters.register(&mut self.ticket, waker),
+                _ => _ = waiters.remove(&mut self.ticket),
             }
-            found.map_or(Poll::Pending, Poll::Ready)
+            found
         })
     }
 }
 
 /// A `Waiting` that gives up its place when it is dropped.
 pub(crate) struct Wait<'a> {
-    pub(crate) session: &'a Session,
+    session: &'a Session,
     waiting: Waiting,
 }
 

@@ -15,8 +15,8 @@ pub(crate) enum Class {
 
 #[derive(Debug)]
 pub(crate) struct Credits {
-    own_windows: [u16; 3],
-    peer_windows: [u16; 3],
+    /// The same in both directions.
+    windows: [u16; 3],
     /// What we may spend.
     available: [u16; 3],
     /// What the peer may spend.
@@ -30,8 +30,8 @@ impl Credits {
     /// window, which cannot be spent again before that frame is read: so two for each class.
     const SPARE: usize = 6;
 
-    pub(crate) fn new(own_windows: [u16; 3], peer_windows: [u16; 3]) -> Self {
-        Self { own_windows, peer_windows, available: peer_windows, granted: own_windows, freed: [0; 3] }
+    pub(crate) fn new(windows: [u16; 3]) -> Self {
+        Self { windows, available: windows, granted: windows, freed: [0; 3] }
     }
 
     /// The receives that an end with these windows keeps posted.
@@ -54,14 +54,13 @@ impl Credits {
     /// Takes back a credit that was spent on something that never left.
     pub(crate) fn refund(&mut self, class: Class) {
         let index = class as usize;
-        self.available[index] = (self.available[index] + 1).min(self.peer_windows[index]);
+        self.available[index] = (self.available[index] + 1).min(self.windows[index]);
     }
 
     /// Adds what the peer returned.
     #[inline]
     pub(crate) fn earn(&mut self, returned: [u16; 3]) -> Result<()> {
-        for ((available, window), returned) in self.available.iter_mut().zip(self.peer_windows).zip(returned)
-        {
+        for ((available, window), returned) in self.available.iter_mut().zip(self.windows).zip(returned) {
             if returned > window - *available {
                 return Err(violation("it returned more credits than we had spent"));
             }
@@ -87,7 +86,7 @@ impl Credits {
     /// Whether enough is freed to be worth a frame of its own.
     #[inline]
     pub(crate) fn is_due(&self) -> bool {
-        self.freed.iter().zip(self.own_windows).any(|(&freed, window)| 2 * freed >= window)
+        self.freed.iter().zip(self.windows).any(|(&freed, window)| 2 * freed >= window)
     }
 
     /// What the next frame returns.

@@ -71,6 +71,8 @@ pub(crate) enum Frame {
     Revoked {
         lease: u32,
     },
+    /// As `Finish`; and its sender wants nothing more, and will disconnect.
+    Close,
 }
 
 impl Frame {
@@ -121,6 +123,7 @@ impl Frame {
             Self::Refuse { request, reason } => put(12, &[&request.to_be_bytes(), &[reason as u8]]),
             Self::Release { lease, handed_back } => put(13, &[&lease.to_be_bytes(), &[handed_back.into()]]),
             Self::Revoked { lease } => put(14, &[&lease.to_be_bytes()]),
+            Self::Close => 15,
         };
         let [messages, notices, controls] = credits.map(u64::from);
         let header = u64::from(kind) << 56 | messages << 32 | notices << 16 | controls;
@@ -181,6 +184,7 @@ impl Frame {
                 _ => return Err(violation("a release has an unknown flag")),
             },
             [14, 0] => Self::Revoked { lease: reader.u32()? },
+            [15, 0] => Self::Close,
             _ => return Err(violation(format_args!("a frame starts with the unknown kind {kind:#06x}"))),
         };
         if reader.0.is_empty() { Ok(frame) } else { Err(violation("a frame is too long")) }

@@ -32,7 +32,7 @@ impl Hello {
         bytes
     }
 
-    /// Ignores what follows, since the connection manager pads it.
+    /// Ignores what follows, which is the connection manager's padding, or a later extension.
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
         let foreign = |cause: &dyn std::fmt::Display| Error::new(ErrorKind::Protocol, cause);
         let mut reader = Reader(bytes);
@@ -52,6 +52,11 @@ impl Hello {
             max_leases: reader.u16()?,
         };
         hello.check().map(|()| hello).map_err(|cause| foreign(&cause))
+    }
+
+    /// The windows that apply: the smaller of each pair, so that no peer decides how much we queue for it.
+    pub(crate) fn windows_with(&self, peer: &Self) -> [u16; 3] {
+        std::array::from_fn(|class| self.windows[class].min(peer.windows[class]))
     }
 
     pub(crate) fn check(&self) -> Result<(), &'static str> {

@@ -52,6 +52,7 @@ fn version_1() -> Vec<(Frame, &'static str, &'static str)> {
         (Frame::Refuse { request: 5, reason: Refusal::Bytes }, "0c", "0005 02"),
         (Frame::Release { lease: 7, handed_back: true }, "0d", "00000007 01"),
         (Frame::Revoked { lease: 7 }, "0e", "00000007"),
+        (Frame::Close, "0f", ""),
     ]
 }
 
@@ -76,7 +77,7 @@ proptest! {
 
     #[test]
     fn a_damaged_frame_is_refused_or_means_exactly_its_bytes(
-        which in 0..14usize,
+        which in 0..version_1().len(),
         damage in vec((0..48usize, any::<u8>()), 0..4),
         len in proptest::option::of(0..60usize),
     ) {
@@ -105,11 +106,11 @@ proptest! {
     /// Two ends send, read frames and consume messages in any order.
     #[test]
     fn frames_in_flight_never_outnumber_the_receives_and_every_credit_returns(
-        windows in [[1..6u16, 1..6, 1..6], [1..6u16, 1..6, 1..6]],
+        windows in [1..6u16, 1..6, 1..6],
         moves in vec((0..2usize, 0..3usize, 0..3usize), 0..300),
     ) {
         const CLASSES: [Class; 3] = [Class::Message, Class::Notice, Class::Control];
-        let mut ends = [Credits::new(windows[0], windows[1]), Credits::new(windows[1], windows[0])];
+        let mut ends = [Credits::new(windows), Credits::new(windows)];
         let mut arriving: [VecDeque<(Option<Class>, [u16; 3])>; 2] = Default::default();
         let mut unread = [[0; 3]; 2];
         let settle = (0..100).flat_map(|turn| (0..3).flat_map(move |class| [(turn % 2, 1, 0), (turn % 2, 2, class)]));
@@ -128,7 +129,7 @@ proptest! {
             if credits.is_due() {
                 arriving[1 - end].push_back((None, credits.take_freed()));
             }
-            prop_assert!(arriving[1 - end].len() <= Credits::receives(windows[1 - end]));
+            prop_assert!(arriving[1 - end].len() <= Credits::receives(windows));
         }
         prop_assert!(ends.iter().all(|credits| CLASSES.iter().all(|&class| credits.can_spend(class))));
     }

@@ -1,0 +1,97 @@
+//! Closing, and dropping.
+
+use std::time::Duration;
+
+use futures::{join, try_join};
+use rdma_async::{Access, ErrorKind};
+
+use crate::support::managed::{options, options_from, pair, pair_at, works};
+use crate::support::*;
+
+on_every_executor!(dropping_delivers_what_was_sent);
+
+async fn dropping_delivers_what_was_sent(executor: Executor) {
+    let (a, b) = pair(&options_from(executor.options()).prefetch(0)).await;
+    let large = pattern(50_000, 1);
+    // The server's sends may still wait for the client's confirmation.
+    b.send(b"first").await.unwrap();
+    for _ in 0..3 {
+        drop(pending(b.send(&large)));
+    }
+    b.send(b"last").await.unwrap();
+    drop(b);
+    for expected in [&b"first"[..], &large, &large, &large, b"last"] {
+        assert!(a.recv().await.unwrap()[..] == *expected);
+    }
+    assert_eq!(a.recv().await.unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(a.recv_lent().await.unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(a.send(b"late").await.unwrap_err().kind(), ErrorKind::Closed);
+    a.close().await.unwrap();
+}
+
+#[test]
+fn closing_waits_for_messages_that_wait_for_room() {
+    run(async {
+        let (a, b) = pair(&options().window(1)).await;
+        a.send(&[0]).await.unwrap();
+        let (waiting, closing) = (pending(a.send(&[1])), pending(a.close()));
+        assert_eq!(a.send(&[2]).await.unwrap_err().kind(), ErrorKind::Closed);
+        assert_eq!([b.recv().await.unwrap()[0], b.recv().await.unwrap()[0]], [0, 1]);
+        try_join!(waiting, closing).unwrap();
+        assert_eq!(b.recv().await.unwrap_err().kind(), ErrorKind::Closed);
+    });
+}
+
+#[test]
+fn both_ends_can_close_at_once() {
+    run(async {
+        for _ in 0..scaled(5) {
+            let (a, b) = pair(&options()).await;
+            works(&a, &b).await;
+            try_join!(a.close(), b.close()).unwrap();
+            assert_eq!(
+                [a.recv().await, b.recv().await].map(|end| end.unwrap_err().kind()),
+                [ErrorKind::Closed; 2]
+            );
+        }
+    });
+}
+
+#[test]
+fn a_lease_keeps_its_connection_open() {
+    run(async {
+        let (a, b) = pair(&options()).await;
+        let remote = a.request_memory(4, Access::REMOTE).await.unwrap();
+        drop(a);
+        remote.write(0, b"kept").await.unwrap();
+        remote.hand_back().unwrap();
+        assert_eq!(&b.recv_returned().await.unwrap()[..], b"kept");
+        assert_eq!(b.recv().await.unwrap_err().kind(), ErrorKind::Closed);
+    });
+}
+
+#[test]
+fn messages_that_the_peer_never_takes_fail_the_close() {
+    run(async {
+        for peer_closes in [true, false] {
+            let limit = if peer_closes { PATIENCE } else { Duration::from_secs(2) };
+            let (b, a) =
+                pair_at(host(), &options().prefetch(0), &options().raw(|raw| raw.timeout(limit))).await;
+            a.send(&[0; 5000]).await.unwrap();
+            let unfetched = pending(a.send(a.pool().zeroed(5000).unwrap()));
+            if peer_closes {
+                b.close().await.unwrap();
+            }
+            let (sent, closed) = join!(unfetched, a.close());
+            let kind = if peer_closes { ErrorKind::Disconnected } else { ErrorKind::TimedOut };
+            assert!(sent.unwrap_err().into_parts().1.is_some());
+            assert_eq!(closed.unwrap_err().kind(), kind);
+            if !peer_closes {
+                // A lost message does not pass for a clean end.
+                b.recv_lent().await.unwrap_err();
+                assert_eq!(b.recv().await.unwrap().len(), 5000);
+                assert_eq!(b.recv().await.unwrap_err().kind(), ErrorKind::Disconnected);
+            }
+        }
+    });
+}
