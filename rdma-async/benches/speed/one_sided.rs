@@ -1,0 +1,111 @@
+//! WRITEs and READs on the device, sleeping on events.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use futures::channel::oneshot;
+use rdma_async::{Options, Reactor, Resources};
+use smol::LocalExecutor;
+use tokio::runtime::{self, Runtime};
+
+use crate::c::Baseline;
+use crate::ends::{End, LARGE, SMALL, connection};
+use crate::harness::Harness;
+
+pub fn run(harness: &mut Harness) {
+    let c = |name, len, depth| move || Baseline::new(End::to_memory(len), len, depth).workload(name);
+    for (verb, function) in [("write", "await_writes"), ("read", "await_reads")] {
+        harness.c(&format!("{verb}/c"), 1, c(function, SMALL, 1));
+        for (name, executor) in EXECUTORS {
+            harness.rust(&format!("{verb}/{name}"), 1, || singly(executor(), verb == "read"));
+        }
+    }
+    harness.c("in_flight/c", 1, c("await_writes", SMALL, 64));
+    for (name, executor) in EXECUTORS {
+        harness.rust(&format!("in_flight/{name}"), 1, || from_tasks(executor(), 64, 64));
+    }
+    for count in [10, 10_000] {
+        harness.rust(&format!("senders/{count}"), 1, || from_tasks(Executor::AsyncIo, count, 4));
+    }
+    harness.c("large/c", 1, c("await_writes", LARGE, 4));
+}
+
+type NewExecutor = fn() -> Executor;
+
+const EXECUTORS: [(&str, NewExecutor); 3] = [
+    ("async_io", || Executor::AsyncIo),
+    ("tokio", || Executor::tokio(Reactor::Tokio)),
+    ("tokio_without_feature", || Executor::tokio(Reactor::AsyncIo)),
+];
+
+enum Executor {
+    AsyncIo,
+    Tokio(Runtime, Reactor),
+}
+
+impl Executor {
+    fn tokio(reactor: Reactor) -> Self {
+        Self::Tokio(runtime::Builder::new_current_thread().enable_io().build().unwrap(), reactor)
+    }
+
+    fn block_on<T>(&self, work: impl Future<Output = T>) -> T {
+        match self {
+            Self::AsyncIo => async_io::block_on(work),
+            Self::Tokio(runtime, _) => runtime.block_on(work),
+        }
+    }
+
+    fn options(&self) -> Options {
+        let reactor = if let Self::Tokio(_, reactor) = self { *reactor } else { Reactor::AsyncIo };
+        let resources = self.block_on(async { Resources::builder().reactor(reactor).open() });
+        Options::new().resources(&resources.unwrap())
+    }
+}
+
+fn singly(executor: Executor, read: bool) -> impl FnMut(u64) {
+    let (connection, target) = connection(&executor.options());
+    move |count| {
+        let (mut buffer, remote) = (connection.pool().zeroed(SMALL).unwrap(), target.memory.remote());
+        let _whole = &target;
+        executor.block_on(async {
+            for _ in 0..count {
+                let transfer =
+                    if read { connection.read(buffer, remote) } else { connection.write(buffer, remote) };
+                buffer = transfer.await.unwrap();
+            }
+        });
+    }
+}
+
+/// Tasks that write for ever through one send queue. A run lasts until `count` more have finished.
+fn from_tasks(executor: Executor, tasks: usize, depth: usize) -> impl FnMut(u64) {
+    let (connection, target) = connection(&executor.options().send_depth(depth));
+    let (local, remote) = (LocalExecutor::new(), target.memory.remote());
+    let run = Rc::new((Cell::new(0_i64), Cell::new(None::<oneshot::Sender<()>>)));
+    for _ in 0..tasks {
+        let (connection, run) = (connection.clone(), run.clone());
+        let task = local.spawn(async move {
+            let (left, finished) = &*run;
+            let mut buffer = connection.pool().zeroed(SMALL).unwrap();
+            loop {
+                buffer = connection.write(buffer, remote).await.unwrap();
+                if left.replace(left.get() - 1) == 1 {
+                    finished.take().unwrap().send(()).unwrap();
+                }
+            }
+        });
+        task.detach();
+    }
+    let workload = move |count| {
+        let ((left, finished), _whole) = (&*run, &target);
+        // The last run's surplus counts, so that the total is exact.
+        left.set(left.get() + count as i64);
+        if left.get() > 0 {
+            let (sender, receiver) = oneshot::channel();
+            finished.set(Some(sender));
+            executor.block_on(local.run(receiver)).unwrap();
+        }
+    };
+    workload(2 * tasks as u64);
+    workload
+}
