@@ -244,7 +244,9 @@ impl Completion {
     /// The immediate that came with a receive.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.word_if(ibv_wc_flags::IBV_WC_WITH_IMM.0).map(u32::from_be)
+        let received = self.is_success() && self.0.opcode & ibv_wc_opcode::IBV_WC_RECV != 0;
+        (received && self.0.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0)
+            .then(|| u32::from_be(self.word()))
     }
 
     /// The local queue pair.
@@ -253,13 +255,11 @@ impl Completion {
         QueuePairNumber(self.0.qp_num)
     }
 
-    /// The immediate or invalidated key of a successful receive, if any of `flags` is set.
+    /// The immediate or the invalidated key, as the flags say.
     #[inline]
-    pub(crate) fn word_if(&self, flags: u32) -> Option<u32> {
-        let received = self.is_success() && self.0.opcode & ibv_wc_opcode::IBV_WC_RECV != 0;
+    pub(crate) fn word(&self) -> u32 {
         // SAFETY: both members of the union are a plain `u32`.
-        (received && self.0.wc_flags & flags != 0)
-            .then_some(unsafe { self.0.imm_data_invalidated_rkey_union.imm_data })
+        unsafe { self.0.imm_data_invalidated_rkey_union.imm_data }
     }
 }
 

@@ -41,7 +41,7 @@ macro_rules! plain {
 }
 plain!(ibv_ah_attr, ibv_device_attr, ibv_gid_entry, ibv_mw_bind, ibv_port_attr, ibv_qp_attr);
 plain!(ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_srq_attr, ibv_srq_init_attr, ibv_wc);
-plain!(rdma_conn_param);
+plain!(ibv_sge, rdma_conn_param);
 
 /// Structs grow between rdma-core versions, so each starts from zeros and never from a literal.
 #[inline(always)]

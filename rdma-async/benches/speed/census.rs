@@ -5,7 +5,7 @@
 pub struct Census {
     /// Read-modify-writes, those of locks included.
     pub atomics: u64,
-    /// Of parking_lot's kind, which are all of ours: two byte-wide compare-and-swaps each.
+    /// Of parking_lot's kind, which are all of ours: each takes a byte-wide compare-and-swap.
     pub locks: u64,
 }
 
@@ -40,7 +40,7 @@ mod x86_64 {
             work();
             asm!("pushfq", "and qword ptr [rsp], ~0x100", "popfq");
         }
-        Some(Census { atomics: ATOMICS.swap(0, Relaxed), locks: BYTE_SWAPS.swap(0, Relaxed) / 2 })
+        Some(Census { atomics: ATOMICS.swap(0, Relaxed), locks: BYTE_SWAPS.swap(0, Relaxed) })
     }
 
     extern "C" fn on_step(_: c_int, _: *mut siginfo_t, context: *mut c_void) {

@@ -64,18 +64,18 @@ impl Harness {
         let mut figure = Figure { cost: each(total.as_nanos() as f64, turns), ..Figure::default() };
 
         // The difference between two runs leaves out what starting and ending one costs.
-        let more = |short: u64, long: u64| Some(each(long.saturating_sub(short) as f64, 4 * few));
+        let more = |short: u64, long: u64, turns| Some(each(long.saturating_sub(short) as f64, turns));
         let [short, long] = [few, 5 * few].map(|count| {
             let before = counting::process_allocations();
             workload(count);
             (counting::process_allocations() - before) as u64
         });
-        figure.allocations = more(short, long);
+        figure.allocations = more(short, long, 4 * few);
         if name.starts_with("stubbed/")
-            && let [Some(short), Some(long)] = [few, 5 * few].map(|count| census::take(|| workload(count)))
+            && let [Some(one), Some(two)] = [1, 2].map(|count| census::take(|| workload(count)))
         {
             (figure.locks, figure.atomics) =
-                (more(short.locks, long.locks), more(short.atomics, long.atomics));
+                (more(one.locks, two.locks, 1), more(one.atomics, two.atomics, 1));
         }
         self.figures.insert(name.into(), figure);
     }

@@ -5,8 +5,8 @@ use std::task::{Context, Waker};
 
 use futures::FutureExt;
 use futures::executor::block_on;
-use rdma_async::verbs::Request;
 use rdma_async::verbs::raw::{self, Segment, SendRequest};
+use rdma_async::verbs::{Completion, Request};
 use rdma_async::{Connection, Options, RemoteKey, RemoteRegion};
 
 use crate::c::Baseline;
@@ -63,33 +63,34 @@ fn raw<const N: usize>() -> impl FnMut(u64) {
 fn safe_singly() -> impl FnMut(u64) {
     let (end, mut done) = (end(), Vec::new());
     move |count| {
-        let (queue_pair, completions) = (&end.queue_pair, end.queue_pair.send_completions());
+        let (queue_pair, completions, remote) =
+            (&end.queue_pair, end.queue_pair.send_completions(), end.remote);
         let mut buffer = end.pool.zeroed(SMALL).unwrap();
         for tag in 0..count {
-            queue_pair.post_send(Request::write(buffer, end.remote), tag).unwrap();
+            queue_pair.post_send(Request::write(buffer, remote), tag).unwrap();
             while completions.poll(&mut done).unwrap() == 0 {}
-            let completion = done.pop().unwrap();
-            assert!(completion.is_success());
-            buffer = completion.into_buffer().unwrap();
+            buffer = done.pop().unwrap().into_result().unwrap().unwrap();
         }
     }
 }
 
+/// Each batch goes out in the buffers that the one before gives back.
 fn safe_in_batches() -> impl FnMut(u64) {
     let (end, mut done) = (end(), Vec::new());
-    let mut buffers: Vec<_> = (0..BATCH).map(|_| end.pool.zeroed(SMALL).unwrap()).collect();
+    for _ in 0..BATCH {
+        end.queue_pair.post_send(Request::write(end.pool.zeroed(SMALL).unwrap(), end.remote), 0).unwrap();
+        end.queue_pair.send_completions().poll(&mut done).unwrap();
+    }
     move |count| {
-        let (queue_pair, completions) = (&end.queue_pair, end.queue_pair.send_completions());
+        let (queue_pair, completions, remote) =
+            (&end.queue_pair, end.queue_pair.send_completions(), end.remote);
         for tag in 0..count {
-            let requests = buffers.drain(..).map(|buffer| (Request::write(buffer, end.remote), tag));
-            assert_eq!(queue_pair.post_send_batch(requests).unwrap(), BATCH);
+            let request =
+                move |done: Completion| (Request::write(done.into_result().unwrap().unwrap(), remote), tag);
+            assert!(queue_pair.post_send_batch(done.drain(..).map(request)).unwrap() == BATCH);
             while done.len() < BATCH {
                 completions.poll(&mut done).unwrap();
             }
-            buffers.extend(done.drain(..).map(|completion| {
-                assert!(completion.is_success());
-                completion.into_buffer().unwrap()
-            }));
         }
     }
 }

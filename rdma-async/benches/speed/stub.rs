@@ -1,21 +1,20 @@
 //! A device that completes every send at once, in memory, for one thread.
 
 use std::ffi::c_int;
-use std::mem;
 
 use rdma_async::verbs::Context;
+use rdma_sys::ibv_wc_opcode::IBV_WC_RDMA_WRITE;
+use rdma_sys::ibv_wc_status::IBV_WC_SUCCESS;
 use rdma_sys::{ibv_context, ibv_cq, ibv_qp, ibv_send_flags, ibv_send_wr, ibv_wc};
 
-const DEPTH: usize = 256;
-
 struct Queue {
-    head: usize,
-    tail: usize,
-    /// Each completion's id, length and queue pair.
-    entries: [(u64, u32, u32); DEPTH],
+    head: u8,
+    tail: u8,
+    /// Each completion's id and queue pair.
+    entries: [(u64, u32); 256],
 }
 
-static mut QUEUE: Queue = Queue { head: 0, tail: 0, entries: [(0, 0, 0); DEPTH] };
+static mut QUEUE: Queue = Queue { head: 0, tail: 0, entries: [(0, 0); 256] };
 
 /// Replaces the context's `post_send`, `poll_cq` and `req_notify_cq`.
 ///
@@ -31,35 +30,34 @@ pub unsafe fn install(context: &Context) {
 }
 
 unsafe extern "C" fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, _: *mut *mut ibv_send_wr) -> c_int {
-    let queue = &raw mut QUEUE;
-    // SAFETY: one thread uses the queue, and passes a valid chain with one segment in each request.
+    let (queue, mut next) = (&raw mut QUEUE, first);
+    // SAFETY: one thread uses the queue, and passes a valid chain.
     unsafe {
-        let mut next = first;
+        let (mut head, number) = ((*queue).head, (*qp).qp_num);
         while let Some(request) = next.as_ref() {
             if request.send_flags & ibv_send_flags::IBV_SEND_SIGNALED.0 != 0 {
-                (*queue).entries[(*queue).head % DEPTH] =
-                    (request.wr_id, (*request.sg_list).length, (*qp).qp_num);
-                (*queue).head += 1;
+                (*queue).entries[usize::from(head)] = (request.wr_id, number);
+                head = head.wrapping_add(1);
             }
             next = request.next;
         }
+        (*queue).head = head;
     }
     0
 }
 
 unsafe extern "C" fn poll(_: *mut ibv_cq, room: c_int, out: *mut ibv_wc) -> c_int {
     let queue = &raw mut QUEUE;
-    // SAFETY: one thread uses the queue, `out` has that much room, and a completion is only integers.
+    // SAFETY: one thread uses the queue, and `out` has that much room.
     unsafe {
-        let mut count = 0;
-        while count < room && (*queue).tail != (*queue).head {
-            let mut completion: ibv_wc = mem::zeroed();
-            (completion.wr_id, completion.byte_len, completion.qp_num) =
-                (*queue).entries[(*queue).tail % DEPTH];
-            out.add(count as usize).write(completion);
-            (*queue).tail += 1;
-            count += 1;
+        let (mut tail, head, mut count) = ((*queue).tail, (*queue).head, 0);
+        while count < room && tail != head {
+            let out = out.add(count as usize);
+            ((*out).wr_id, (*out).qp_num) = (*queue).entries[usize::from(tail)];
+            ((*out).status, (*out).opcode) = (IBV_WC_SUCCESS, IBV_WC_RDMA_WRITE);
+            (tail, count) = (tail.wrapping_add(1), count + 1);
         }
+        (*queue).tail = tail;
         count
     }
 }

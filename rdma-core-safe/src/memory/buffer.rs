@@ -19,7 +19,10 @@ pub(super) type Home = Mutex<Shelves<Box<Header>>>;
 /// What a [`Buffer`] points to. It is made once for each chunk, so a buffer moves as one word.
 ///
 /// Invariant: `data..data + len` lies in `base..base + capacity`, which lies in `chunk`.
-pub(super) struct Header {
+#[repr(C)]
+pub(crate) struct Header {
+    /// The selection, ready for the device. Its length is 0 if it is too long or starts a chain.
+    ready: sys::ibv_sge,
     data: *mut u8,
     len: usize,
     key: LocalKey,
@@ -46,6 +49,7 @@ impl Header {
         let base = chunk.slab.start.as_ptr().wrapping_add(chunk.offset);
         let (key, domain) = (chunk.slab.region.local_key(), chunk.slab.region.domain().id());
         Box::new(Self {
+            ready: sys::ibv_sge { addr: 0, length: 0, lkey: key.0 },
             data: base,
             len: 0,
             key,
@@ -57,6 +61,42 @@ impl Header {
             fresh: true,
             home,
         })
+    }
+
+    /// Every change of a live buffer's `data`, `len` or `next` ends here.
+    #[inline(always)]
+    fn select(&mut self, data: *mut u8, len: usize) {
+        (self.data, self.len) = (data, len);
+        self.ready.addr = data.expose_provenance() as u64;
+        self.ready.length = u32::try_from(len).ok().filter(|_| self.next.is_none()).unwrap_or(0);
+    }
+
+    fn replace_next(&mut self, next: Option<Buffer>) -> Option<Buffer> {
+        let old = std::mem::replace(&mut self.next, next);
+        self.select(self.data, self.len);
+        old
+    }
+
+    #[inline(always)]
+    pub(crate) fn ready(&self) -> &sys::ibv_sge {
+        &self.ready
+    }
+
+    #[inline(always)]
+    pub(crate) fn next(&self) -> Option<&Self> {
+        self.next.as_ref().map(Buffer::header)
+    }
+
+    #[inline(always)]
+    pub(crate) fn domain_id(&self) -> usize {
+        self.domain
+    }
+
+    /// The selection or the whole capacity as a segment, with its true length.
+    #[inline(always)]
+    pub(crate) fn segment(&self, whole: bool) -> (sys::ibv_sge, usize) {
+        let (start, len) = if whole { (self.base, self.capacity) } else { (self.data, self.len) };
+        (sys::ibv_sge { addr: start.expose_provenance() as u64, length: len as u32, lkey: self.key.0 }, len)
     }
 }
 
@@ -101,7 +141,7 @@ impl Buffer {
         let len = slab.len;
         // SAFETY: this is the slab's only chunk, and is exactly as long.
         let mut header = unsafe { Header::new(Chunk { slab: Arc::new(slab), offset: 0, len }, Weak::new()) };
-        header.len = len;
+        header.select(header.base, len);
         Ok(Self(ManuallyDrop::new(header)))
     }
 
@@ -121,7 +161,8 @@ impl Buffer {
         let padding = start.addr().wrapping_neg() & (align - 1);
         assert!(padding + capacity <= header.chunk.len);
         header.base = start.wrapping_add(padding);
-        (header.data, header.len, header.capacity) = (header.base, 0, capacity);
+        header.capacity = capacity;
+        header.select(header.base, 0);
         if !std::mem::take(&mut header.fresh) && zeroed {
             // SAFETY: the range is in the chunk, which the header alone owns.
             unsafe { header.base.write_bytes(0, capacity) };
@@ -155,8 +196,8 @@ impl Buffer {
             range.start <= range.end && range.end <= capacity,
             "cannot select {range:?} of {capacity} bytes"
         );
-        self.0.data = self.0.base.wrapping_add(range.start);
-        self.0.len = range.end - range.start;
+        let data = self.0.base.wrapping_add(range.start);
+        self.0.select(data, range.end - range.start);
     }
 
     /// Selects nothing, so that writing starts from the beginning again.
@@ -170,23 +211,23 @@ impl Buffer {
     /// A chain is posted, returned and dropped as one buffer. Every other method, and deref, sees
     /// only its first segment.
     pub fn chain(mut self, next: Self) -> Self {
-        let mut link = &mut self.0.next;
-        while let Some(segment) = link {
-            link = &mut segment.0.next;
+        let mut last = &mut self;
+        while last.0.next.is_some() {
+            last = last.0.next.as_mut().expect("it was just seen");
         }
-        *link = Some(next);
+        last.0.replace_next(Some(next));
         self
     }
 
     /// Splits off the rest of the chain.
     pub fn unchain(&mut self) -> Option<Self> {
-        self.0.next.take()
+        self.0.replace_next(None)
     }
 
     /// The buffers of the chain, starting with this one.
     #[inline]
     pub fn segments(&self) -> impl Iterator<Item = &Self> {
-        std::iter::successors(Some(self), |segment| segment.next())
+        std::iter::successors(Some(self), |segment| segment.0.next.as_ref())
     }
 
     /// Makes it read-only and shareable, so that it can be in many sends at once.
@@ -200,14 +241,9 @@ impl Buffer {
         self.0.key
     }
 
-    #[inline]
-    pub(crate) fn next(&self) -> Option<&Self> {
-        self.0.next.as_ref()
-    }
-
-    #[inline]
-    pub(crate) fn domain_id(&self) -> usize {
-        self.0.domain
+    #[inline(always)]
+    pub(crate) fn header(&self) -> &Header {
+        &self.0
     }
 
     /// The start of the selection. Unlike a pointer from deref, it may be written through.
@@ -222,13 +258,6 @@ impl Buffer {
         self.0.len
     }
 
-    /// The selection or the whole capacity as a segment, with its true length.
-    #[inline(always)]
-    pub(crate) fn segment(&self, whole: bool) -> (sys::ibv_sge, usize) {
-        let (start, len) = if whole { (self.0.base, self.0.capacity) } else { (self.0.data, self.0.len) };
-        (sys::ibv_sge { addr: start.expose_provenance() as u64, length: len as u32, lkey: self.0.key.0 }, len)
-    }
-
     /// Selects the `len` bytes that a receive scattered over the chain, less the first `skip`.
     #[inline]
     pub(crate) fn received(&mut self, mut skip: usize, mut len: usize) {
@@ -236,7 +265,8 @@ impl Buffer {
         while let Some(Self(header)) = segment {
             let end = len.min(header.capacity);
             let start = skip.min(end);
-            (header.data, header.len) = (header.base.wrapping_add(start), end - start);
+            let data = header.base.wrapping_add(start);
+            header.select(data, end - start);
             (skip, len) = (0, len - end);
             segment = header.next.as_mut();
         }
@@ -285,7 +315,8 @@ impl io::Write for Buffer {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let (old, count) = (self.len(), bytes.len().min(self.capacity() - self.selection().end));
-        self.0.len += count;
+        let data = self.0.data;
+        self.0.select(data, old + count);
         self[old..].copy_from_slice(&bytes[..count]);
         Ok(count)
     }
@@ -307,9 +338,9 @@ impl fmt::Debug for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // A loop, because recursion would overflow the stack on a long chain.
-        let mut rest = self.unchain();
+        let mut rest = self.0.next.take();
         while let Some(mut segment) = rest {
-            rest = segment.unchain();
+            rest = segment.0.next.take();
         }
         // SAFETY: this is the only place that takes it.
         let header = unsafe { ManuallyDrop::take(&mut self.0) };

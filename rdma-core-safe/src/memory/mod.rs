@@ -11,6 +11,7 @@ mod slab;
 mod window;
 
 pub use access::Access;
+pub(crate) use buffer::Header;
 pub use buffer::{Buffer, SharedBuffer};
 pub use exposed::Exposed;
 pub use pool::{BufferPool, BufferPoolBuilder};

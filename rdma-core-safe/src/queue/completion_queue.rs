@@ -10,7 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::channel::CompletionChannel;
 use super::ring::Ring;
-use super::table::{BATCH, Table, poll_error};
+use super::table::{BATCH, POLL_FAILED, Table};
 use crate::device::{Context, QueueId};
 use crate::error::{Error, ErrorKind, Result, destroyed};
 use crate::work::Completion;
@@ -114,21 +114,13 @@ impl CompletionQueue {
     /// Appends a batch of completions to `out` without waiting, and returns how many.
     ///
     /// It allocates only if `out` must grow, so keep one vector and drain it.
-    #[inline]
+    #[inline(always)]
     #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&self, out: &mut Vec<Completion>) -> Result<usize> {
-        let before = out.len();
-        let mut table = self.lock();
-        if !table.backlog.is_empty() {
-            take_backlog(&mut table, out);
-        }
-        loop {
-            // Completions of an earlier epoch are dropped, so a full batch may yield fewer.
-            match table.take_batch(out) {
-                Ok(BATCH) if out.len() - before < BATCH => {}
-                Err(error) if out.len() == before => return Err(error),
-                _ => return Ok(out.len() - before),
-            }
+        let count = self.lock().poll(out);
+        match count {
+            Some(count) => Ok(count),
+            None => Err(POLL_FAILED),
         }
     }
 
@@ -166,7 +158,7 @@ impl CompletionQueue {
         let most = out.len().min(i32::MAX as usize) as i32;
         // SAFETY: the queue is alive, and `out` has room for `most` completions.
         let count = unsafe { sys::operation!(self.raw(), poll_cq(most, out.as_mut_ptr().cast())) };
-        usize::try_from(count).map_err(|_| poll_error())
+        usize::try_from(count).map_err(|_| POLL_FAILED)
     }
 
     /// Asks for one event on the channel, at the next completion. Those already queued raise none.
@@ -272,11 +264,6 @@ impl CompletionQueue {
         }
         Ok(Attached { index: table.insert(ring)?, queue: self.clone(), in_use: false })
     }
-}
-
-#[cold]
-fn take_backlog(table: &mut Table, out: &mut Vec<Completion>) {
-    out.extend(std::mem::take(&mut table.backlog));
 }
 
 #[cold]

@@ -1,19 +1,23 @@
 //! Handing requests to the device, singly and in chains.
+//!
+//! A request is held in `ManuallyDrop` until its memory is in the ring. Otherwise the code that
+//! would drop it after a panic takes its address, which keeps it out of registers.
 
-use std::mem::MaybeUninit;
-use std::ptr;
+use std::marker::PhantomData;
+use std::mem::{self, ManuallyDrop};
+use std::{array, ptr};
 
 use nix::errno::Errno;
 
-use super::ring::{Gate, Kept, Ring};
-use super::table::Table;
-use crate::address::header;
+use super::completion_queue::Attached;
+use super::ring::{Gate, Kept, Kind, Ring};
+use crate::address::{Destination, header};
 use crate::error::{Error, Failed, Result};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, SharedBuffer};
 use crate::status::Operation;
 use crate::sys;
 use crate::transport::Transport;
-use crate::work::{Completion, Data, MAX_SEGMENTS, Notes, Request, Segments};
+use crate::work::{Completion, Request, Segments};
 
 /// A refused post, with the buffer unless there was none or the queue has kept it.
 pub(crate) type Refused = Failed<Option<Buffer>>;
@@ -23,24 +27,38 @@ pub(crate) const SIGNALLED: u32 = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
 /// The most requests in one call to the device.
 const CHAIN: usize = 32;
 
+/// Where requests are described to the device. It starts as zeros and is reused, so a field that a
+/// verb does not read may hold an earlier request's value.
+pub(super) struct Staging([Entry; CHAIN]);
+
+#[repr(C)]
+pub(crate) struct Entry {
+    send: sys::ibv_send_wr,
+    segments: Segments,
+    receive: sys::ibv_recv_wr,
+}
+
+impl Default for Staging {
+    fn default() -> Self {
+        let segments = || array::from_fn(|_| sys::zeroed());
+        Self(array::from_fn(|_| Entry { send: sys::zeroed(), segments: segments(), receive: sys::zeroed() }))
+    }
+}
+
 /// One of the device's queues, and the requests that it takes.
 ///
 /// # Safety
 ///
-/// `stage` must fill `raw` so that the device reaches only memory that the ring then owns, or that
-/// it copies during the post and that `Item` borrows.
+/// `describe` must let the device reach only memory that `keep` then moves into the ring, or that
+/// the device copies during the post and `Item` borrows.
 pub(crate) unsafe trait Queue<Item>: Copy {
     type Raw: Link;
 
-    /// Checks `item`, describes it in the zeroed `raw`, and moves its memory into the ring, which
-    /// has room. Returns the segments used.
-    fn stage(
-        ring: &mut Ring,
-        item: Item,
-        tag: u64,
-        raw: &mut Self::Raw,
-        segments: &mut Segments,
-    ) -> Result<usize, Refused>;
+    /// Checks `item`, and describes it in `raw`.
+    fn describe(ring: &Ring, item: &Item, raw: &mut Self::Raw, segments: &mut Segments) -> Result<()>;
+
+    /// Moves its memory into the ring, which has room, and sets its id.
+    fn keep(ring: &mut Ring, item: Item, tag: u64, raw: &mut Self::Raw);
 
     fn give_back(item: Item) -> Option<Buffer>;
 
@@ -53,6 +71,9 @@ pub(crate) unsafe trait Queue<Item>: Copy {
 /// A C work request.
 pub(crate) trait Link: sys::Plain {
     const STEP: &'static &'static str;
+    /// Its place in an entry, with the room for its segments.
+    fn in_entry(entry: &mut Entry) -> (&mut Self, &mut Segments);
+    const OFFSET: usize;
     fn id(&self) -> u64;
     fn set_next(&mut self, next: *mut Self);
     /// Makes it the last of a chain.
@@ -61,6 +82,11 @@ pub(crate) trait Link: sys::Plain {
 
 impl Link for sys::ibv_send_wr {
     const STEP: &'static &'static str = &"post a send on QP";
+    const OFFSET: usize = mem::offset_of!(Entry, send);
+    #[inline(always)]
+    fn in_entry(entry: &mut Entry) -> (&mut Self, &mut Segments) {
+        (&mut entry.send, &mut entry.segments)
+    }
     fn id(&self) -> u64 {
         self.wr_id
     }
@@ -77,6 +103,11 @@ impl Link for sys::ibv_send_wr {
 
 impl Link for sys::ibv_recv_wr {
     const STEP: &'static &'static str = &"post a receive on queue";
+    const OFFSET: usize = mem::offset_of!(Entry, receive);
+    #[inline(always)]
+    fn in_entry(entry: &mut Entry) -> (&mut Self, &mut Segments) {
+        (&mut entry.receive, &mut entry.segments)
+    }
     fn id(&self) -> u64 {
         self.wr_id
     }
@@ -95,35 +126,34 @@ unsafe impl<T: Transport> Queue<Request<'_, T>> for *mut sys::ibv_qp {
     type Raw = sys::ibv_send_wr;
 
     #[inline(always)]
-    fn stage(
-        ring: &mut Ring,
-        request: Request<'_, T>,
-        tag: u64,
+    fn describe(
+        ring: &Ring,
+        request: &Request<'_, T>,
         raw: &mut Self::Raw,
         segments: &mut Segments,
-    ) -> Result<usize, Refused> {
-        let count = match request.describe(&ring.limits, raw, segments) {
-            Ok(count) => count,
-            Err(error) => return Err(Failed::new(error, request.into_buffer())),
-        };
-        if ring.signal(raw.send_flags & SIGNALLED != 0) {
+    ) -> Result<()> {
+        request.describe(&ring.limits, raw, segments)
+    }
+
+    #[inline(always)]
+    fn keep(ring: &mut Ring, request: Request<'_, T>, tag: u64, raw: &mut Self::Raw) {
+        let (operation, signalled) = (request.operation, request.is_signalled());
+        let (buffer, shared, destination) = request.into_parts();
+        let kept = ManuallyDrop::new((shared, destination));
+        if ring.signal(signalled) != signalled {
             raw.send_flags |= SIGNALLED;
         }
-        let (buffer, shared) = match request.data {
-            Data::Owned(buffer) => (Some(buffer), None),
-            Data::Shared(shared) => (None, Some(shared)),
-            Data::Borrowed(_) => (None, None),
-        };
-        raw.wr_id = ring.push(false, tag, Notes::new(request.operation), buffer);
-        if shared.is_some() || request.destination.is_some() {
-            ring.keep(raw.wr_id, Kept { _shared: shared, _destination: request.destination, _window: None });
+        raw.wr_id = ring.push(Kind::Send, tag, operation, buffer);
+        if kept.0.is_some() || kept.1.is_some() {
+            let (shared, destination) = ManuallyDrop::into_inner(kept);
+            keep_more(ring, raw.wr_id, shared, destination);
         }
-        Ok(count)
     }
 
     #[inline(always)]
     fn give_back(request: Request<'_, T>) -> Option<Buffer> {
-        request.into_buffer()
+        let (buffer, shared, destination) = request.into_parts();
+        drop_all_but(buffer, shared, destination)
     }
 
     #[inline(always)]
@@ -133,28 +163,35 @@ unsafe impl<T: Transport> Queue<Request<'_, T>> for *mut sys::ibv_qp {
     }
 }
 
+#[inline(never)]
+fn keep_more(ring: &mut Ring, id: u64, _shared: Option<SharedBuffer>, _destination: Option<Destination>) {
+    ring.keep(id, Kept { _shared, _destination, _window: None });
+}
+
+#[cold]
+fn drop_all_but(buffer: Option<Buffer>, _: Option<SharedBuffer>, _: Option<Destination>) -> Option<Buffer> {
+    buffer
+}
+
 macro_rules! receive_queue {
-    ($queue:ty, $shared:literal, $post:ident) => {
+    ($queue:ty, $kind:ident, $post:ident) => {
         // SAFETY: the segments are those of the buffer, which is moved into the ring.
         unsafe impl Queue<Buffer> for *mut $queue {
             type Raw = sys::ibv_recv_wr;
 
             #[inline(always)]
-            fn stage(
-                ring: &mut Ring,
-                buffer: Buffer,
-                tag: u64,
+            fn describe(
+                ring: &Ring,
+                buffer: &Buffer,
                 raw: &mut Self::Raw,
                 segments: &mut Segments,
-            ) -> Result<usize, Refused> {
-                let count = match describe_receive(ring, &buffer, segments) {
-                    Ok(count) => count,
-                    Err(error) => return Err(Failed::new(error, Some(buffer))),
-                };
-                (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr().cast(), count as i32);
-                let notes = Notes { datagram: ring.datagram, ..Notes::new(Operation::Receive) };
-                raw.wr_id = ring.push($shared, tag, notes, Some(buffer));
-                Ok(count)
+            ) -> Result<()> {
+                describe_receive(ring, buffer, raw, segments)
+            }
+
+            #[inline(always)]
+            fn keep(ring: &mut Ring, buffer: Buffer, tag: u64, raw: &mut Self::Raw) {
+                raw.wr_id = ring.push(Kind::$kind, tag, Operation::Receive, Some(buffer));
             }
 
             #[inline(always)]
@@ -170,45 +207,79 @@ macro_rules! receive_queue {
         }
     };
 }
-receive_queue!(sys::ibv_qp, false, post_recv);
-receive_queue!(sys::ibv_srq, true, post_srq_recv);
+receive_queue!(sys::ibv_qp, Receive, post_recv);
+receive_queue!(sys::ibv_srq, Shared, post_srq_recv);
 
 #[inline(always)]
-fn describe_receive(ring: &Ring, buffer: &Buffer, segments: &mut Segments) -> Result<usize> {
+fn describe_receive(
+    ring: &Ring,
+    buffer: &Buffer,
+    raw: &mut sys::ibv_recv_wr,
+    segments: &mut Segments,
+) -> Result<()> {
     if ring.datagram && buffer.capacity() < header::LEN {
         return Err(Error::invalid(
             "a UD receive buffer needs 40 bytes for the header, on top of the payload",
         ));
     }
-    let (count, len) = ring.limits.gather(buffer, true, ring.limits.segments, segments)?;
-    ring.limits.check_len(len)?;
-    Ok(count)
+    let (count, _) = ring.limits.gather(buffer.header(), true, ring.limits.segments, segments)?;
+    (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), count as i32);
+    Ok(())
+}
+
+/// Describes `item` in `entry`, and moves its memory into the ring, which has room.
+#[inline(always)]
+fn stage<Item, Q: Queue<Item>>(
+    ring: &mut Ring,
+    item: ManuallyDrop<Item>,
+    tag: u64,
+    entry: &mut Entry,
+) -> Result<(), Refused> {
+    let (raw, segments) = Q::Raw::in_entry(entry);
+    match Q::describe(ring, &item, raw, segments) {
+        Ok(()) => Q::keep(ring, ManuallyDrop::into_inner(item), tag, raw),
+        Err(error) => return Err(Failed::new(error, Q::give_back(ManuallyDrop::into_inner(item)))),
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn link_of<Raw: Link>(entry: *mut Entry) -> *mut Raw {
+    entry.wrapping_byte_add(Raw::OFFSET).cast()
 }
 
 /// Posts one request.
 ///
 /// # Safety
 ///
-/// `queue` is alive, and `ring` mirrors it.
+/// `queue` is alive, and the ring at `place` mirrors it.
 #[inline(always)]
 pub(crate) unsafe fn post_one<Item, Q: Queue<Item>>(
     queue: Q,
-    ring: &mut Ring,
+    place: &Attached,
     item: Item,
     tag: u64,
 ) -> Result<(), Refused> {
+    let item = ManuallyDrop::new(item);
+    let mut table = place.queue.lock();
+    let (ring, Staging([entry, ..]), _) = table.for_posting(place);
     if ring.room() == 0 {
-        return Err(Failed::new(ring.refusal(), Q::give_back(item)));
+        return Err(Failed::new(ring.refusal(), Q::give_back(ManuallyDrop::into_inner(item))));
     }
-    let mut raw = sys::zeroed();
-    let mut segments = [MaybeUninit::uninit(); MAX_SEGMENTS];
-    Q::stage(ring, item, tag, &mut raw, &mut segments)?;
-    let mut bad = ptr::null_mut();
+    let entry = ptr::from_mut(entry);
+    // SAFETY: it was a reference just now.
+    stage::<Item, Q>(ring, item, tag, unsafe { &mut *entry })?;
+    let (raw, mut bad) = (link_of::<Q::Raw>(entry), ptr::null_mut());
     // SAFETY: the caller's promise, and `raw` was just staged.
-    match unsafe { queue.post(&mut raw, &mut bad) } {
-        0 => Ok(()),
-        code => Err(refuse_one::<Q::Raw>(ring, raw.id(), !bad.is_null(), code)),
+    unsafe {
+        (*raw).set_next(ptr::null_mut());
+        match queue.post(raw, &mut bad) {
+            0 => {}
+            code => return Err(refuse_one::<Q::Raw>(ring, (*raw).id(), !bad.is_null(), code)),
+        }
     }
+    drop(table);
+    Ok(())
 }
 
 /// Deals with a failed post of the newest request, which the device `named` as refused or not.
@@ -232,55 +303,48 @@ pub(crate) fn post_error<Raw: Link>(number: u32, code: i32) -> Error {
 ///
 /// # Safety
 ///
-/// `queue` is alive, and ring `index` of `table` mirrors it.
+/// `queue` is alive, and the ring at `place` mirrors it.
 #[inline(always)]
 pub(crate) unsafe fn post_many<Item, Q: Queue<Item>>(
     queue: Q,
-    table: &mut Table,
-    index: u32,
+    place: &Attached,
     mut items: impl Iterator<Item = (Item, u64)>,
 ) -> Result<usize, Refused> {
-    let (ring, backlog) = table.ring_and_backlog(index);
+    let mut table = place.queue.lock();
+    let (ring, staging, backlog) = table.for_posting(place);
     if ring.gate() != Gate::Open {
         return Err(Failed::new(ring.refusal(), None));
     }
-    let mut links = [const { MaybeUninit::<Q::Raw>::uninit() }; CHAIN];
-    let mut segments = [MaybeUninit::<sys::ibv_sge>::uninit(); CHAIN + MAX_SEGMENTS];
-    let (first, segments) = (links.as_mut_ptr().cast::<Q::Raw>(), segments.as_mut_ptr());
-    let mut posted = 0;
+    let (first, mut posted) = (staging.0.as_mut_ptr(), 0);
+    // SAFETY: the caller's promise, and it is only given chains that were just staged.
+    let post = |first, bad: &mut _| unsafe { queue.post(first, bad) };
     loop {
-        let most = CHAIN.min(ring.room() as usize);
-        let mut chain = Chain { ring, backlog, first, len: 0 };
-        let (mut used, mut end) = (0, (most == 0).then_some(Ok(())));
-        while chain.len < most && used <= CHAIN {
-            let Some((item, tag)) = items.next() else {
-                end = Some(Ok(()));
-                break;
-            };
-            // SAFETY: `chain.len < CHAIN`, and `used <= CHAIN` leaves `MAX_SEGMENTS` free segments.
-            // Neither overlaps an earlier request's.
-            let (raw, free) = unsafe {
-                first.add(chain.len).write(sys::zeroed());
-                (&mut *first.add(chain.len), &mut *segments.add(used).cast::<Segments>())
-            };
-            match Q::stage(chain.ring, item, tag, raw, free) {
-                Ok(count) => used += count,
-                Err(refused) => {
-                    end = Some(Err(refused));
-                    break;
-                }
+        let (most, before) = (CHAIN.min(ring.room() as usize), ring.outstanding() as usize);
+        let mut chain = Chain::<Q::Raw> { ring, backlog, first, end: first, raw: PhantomData };
+        let (mut entry, limit) = (first, first.wrapping_add(most));
+        while entry != limit {
+            let Some((item, tag)) = items.next() else { break };
+            // SAFETY: it is one of the first `most` entries, and nothing else refers to it.
+            if let Err(refused) =
+                stage::<Item, Q>(chain.ring, ManuallyDrop::new(item), tag, unsafe { &mut *entry })
+            {
+                // If this fails too, those requests come back as completions.
+                let _ = chain.post(post);
+                return Err(refused);
             }
-            chain.len += 1;
-            raw.set_next(first.wrapping_add(chain.len));
+            chain.end = entry.wrapping_add(1);
+            // SAFETY: as above.
+            unsafe { (*link_of::<Q::Raw>(entry)).set_next(link_of(chain.end)) };
+            entry = chain.end;
         }
-        posted += chain.len;
-        // SAFETY: the caller's promise, and the chain was just staged.
-        let result = unsafe { chain.post(|bad| queue.post(first, bad)) };
-        match (end, result) {
-            (Some(Err(refused)), _) => return Err(refused),
-            (_, Err(error)) => return Err(Failed::new(error, None)),
-            (Some(Ok(())), Ok(())) => return Ok(posted),
-            (None, Ok(())) => {}
+        let len = chain.ring.outstanding() as usize - before;
+        if let Err(code) = chain.post(post) {
+            return Err(Failed::new(post_error::<Q::Raw>(ring.number, code), None));
+        }
+        posted += len;
+        if len < CHAIN {
+            drop(table);
+            return Ok(posted);
         }
     }
 }
@@ -290,49 +354,61 @@ pub(crate) unsafe fn post_many<Item, Q: Queue<Item>>(
 struct Chain<'a, Raw: Link> {
     ring: &'a mut Ring,
     backlog: &'a mut Vec<Completion>,
-    /// The first of `len` initialised requests.
-    first: *mut Raw,
-    len: usize,
+    /// Entries `first..end` of the staging area.
+    first: *mut Entry,
+    end: *mut Entry,
+    raw: PhantomData<Raw>,
 }
 
 impl<Raw: Link> Chain<'_, Raw> {
     #[inline(always)]
-    fn post(mut self, post: impl FnOnce(&mut *mut Raw) -> i32) -> Result<()> {
-        let len = std::mem::take(&mut self.len);
-        if len == 0 {
-            return Ok(());
-        }
-        // SAFETY: there are `len` requests.
-        unsafe { (*self.first.add(len - 1)).finish() };
-        let mut bad = ptr::null_mut();
-        let code = post(&mut bad);
-        if code == 0 {
-            self.ring.signal(true);
-            return Ok(());
-        }
-        match (0..len).find(|&index| self.first.wrapping_add(index) == bad) {
-            Some(queued) => (self.first, self.len) = (bad, len - queued),
-            None => self.ring.set_gate(Gate::Broken),
-        }
-        Err(post_error::<Raw>(self.ring.number, code))
+    fn len(&self) -> usize {
+        (self.end.addr() - self.first.addr()) / size_of::<Entry>()
     }
 
-    #[cold]
-    fn cancel(&mut self) {
-        let start = self.backlog.len();
-        for index in (0..self.len).rev() {
-            // SAFETY: there are `len` requests.
-            self.backlog.push(self.ring.withdraw(unsafe { (*self.first.add(index)).id() }));
+    #[inline(always)]
+    fn post(mut self, post: impl FnOnce(*mut Raw, &mut *mut Raw) -> i32) -> Result<(), i32> {
+        if self.first == self.end {
+            return Ok(());
         }
-        self.backlog[start..].reverse();
+        // SAFETY: the chain is not empty.
+        unsafe { (*link_of::<Raw>(self.end.sub(1))).finish() };
+        let mut bad = ptr::null_mut();
+        let code = post(link_of(self.first), &mut bad);
+        if code == 0 {
+            self.ring.signalled_newest();
+            mem::forget(self);
+            return Ok(());
+        }
+        let (first, len) = (self.first, self.len());
+        match (0..len).map(|index| first.wrapping_add(index)).find(|&entry| link_of(entry) == bad) {
+            Some(refused) => self.first = refused,
+            None => {
+                self.ring.set_gate(Gate::Broken);
+                mem::forget(self);
+            }
+        }
+        Err(code)
     }
 }
 
 impl<Raw: Link> Drop for Chain<'_, Raw> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.len != 0 {
-            self.cancel();
-        }
+        // SAFETY: those entries are staged.
+        unsafe { cancel::<Raw>(self.ring, self.backlog, self.first, self.len()) }
     }
+}
+
+/// # Safety
+///
+/// The `len` entries at `first` must be the ring's newest requests.
+#[cold]
+unsafe fn cancel<Raw: Link>(ring: &mut Ring, backlog: &mut Vec<Completion>, first: *mut Entry, len: usize) {
+    let start = backlog.len();
+    for index in (0..len).rev() {
+        // SAFETY: the caller's promise.
+        backlog.push(ring.withdraw(unsafe { (*link_of::<Raw>(first.add(index))).id() }));
+    }
+    backlog[start..].reverse();
 }

@@ -1,23 +1,23 @@
 //! The lifetime of a posted request: every place that takes or releases its memory is here.
 
-use std::mem;
+use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::address::{Destination, header};
+use crate::address::Destination;
 use crate::error::{Error, ErrorKind};
 use crate::memory::{Buffer, MemoryWindow, SharedBuffer};
 use crate::raw;
 use crate::status::{CANCELLED, Operation};
 use crate::sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;
 use crate::sys::ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
-use crate::work::{Cause, Completion, Limits, Notes};
+use crate::work::{Arrival, Cause, Completion, Limits, Outcome};
 
 /// A request's id is its ring's key, then 32 bits of sequence number. From the top, the key is a 1,
 /// which no raw id has, an epoch of 11 bits, and the ring's index in the table.
 pub(super) const INDEX_BITS: u32 = 20;
-const SAFE: u32 = 1 << 31;
+const SAFE: u64 = 1 << 63;
 
 /// Where the two rings of a queue pair keep its first failure.
 pub(crate) type Fault = Arc<Mutex<Option<Cause>>>;
@@ -30,12 +30,35 @@ pub(crate) struct Kept {
     pub(crate) _window: Option<MemoryWindow>,
 }
 
-/// A free slot holds no buffer and keeps nothing.
+/// A free slot holds no buffer.
 struct Slot {
     tag: u64,
     buffer: Option<Buffer>,
-    notes: Notes,
-    kept: Kept,
+    operation: Operation,
+    /// Whether it holds a send whose entry in `Ring::kept` is empty.
+    plain_send: bool,
+}
+
+impl Slot {
+    /// Empties it. This is the only place that lets go of a posted buffer.
+    #[inline(always)]
+    fn release(&mut self, queue_pair: u32, outcome: Outcome) -> Completion {
+        self.plain_send = false;
+        Completion {
+            tag: self.tag,
+            buffer: self.buffer.take(),
+            queue_pair,
+            operation: self.operation,
+            outcome,
+        }
+    }
+
+    /// The common case of [`Ring::complete`], for speed: the success of a plain send with this `id`.
+    #[inline(always)]
+    fn complete_send(&mut self, id: u64, raw: &raw::Completion, queue_pair: u32) -> Option<Completion> {
+        (raw.id() == id && raw.is_success() && self.plain_send)
+            .then(|| self.release(queue_pair, Outcome::Sent))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,19 +81,25 @@ pub(crate) enum Gate {
     Broken,
 }
 
-/// Our mirror of one of the device's queues.
+/// Our mirror of one of the device's queues. Its size makes indexing the table a shift.
+#[repr(align(128))]
 pub(crate) struct Ring {
     /// A power of two long, and never empty.
     slots: Box<[Slot]>,
-    key: u32,
+    /// One less than that.
+    mask: u32,
+    /// As long as `slots` on a send ring, and otherwise empty.
+    kept: Box<[Kept]>,
+    /// The high half of its ids.
+    key: u64,
     /// Requests `tail..head` are outstanding. On a shared ring only the difference has meaning.
     head: u32,
     tail: u32,
     /// `depth` while the gate is open and otherwise 0, so that one comparison admits a request.
     allowed: u32,
     depth: u32,
-    /// How many more sends may go unsignalled.
-    unsignalled_left: u32,
+    /// The position of the last signalled send.
+    signalled: u32,
     pub(crate) limits: Limits,
     kind: Kind,
     gate: Gate,
@@ -84,16 +113,18 @@ pub(crate) struct Ring {
 
 impl Ring {
     pub(crate) fn new(kind: Kind, depth: u32, datagram: bool, fault: Fault) -> Self {
-        let slot =
-            || Slot { tag: 0, buffer: None, notes: Notes::new(Operation::Unknown), kept: Kept::default() };
+        let slot = || Slot { tag: 0, buffer: None, operation: Operation::Unknown, plain_send: false };
+        let len = depth.next_power_of_two();
         Self {
-            slots: std::iter::repeat_with(slot).take(depth.next_power_of_two() as usize).collect(),
+            slots: (0..len).map(|_| slot()).collect(),
+            mask: len - 1,
+            kept: (0..if kind == Kind::Send { len } else { 0 }).map(|_| Kept::default()).collect(),
             key: 0,
             head: 0,
             tail: 0,
             allowed: 0,
             depth,
-            unsignalled_left: depth.saturating_sub(1) / 2,
+            signalled: u32::MAX,
             limits: Limits::default(),
             kind,
             gate: Gate::NotReady,
@@ -106,12 +137,16 @@ impl Ring {
 
     /// Gives the ring its place in the table, in the epoch after that of the `previous` one there.
     pub(super) fn place(&mut self, index: u32, previous: Option<&Self>) {
-        self.key = previous.map_or(SAFE | index, |previous| previous.key);
+        self.key = previous.map_or(SAFE | u64::from(index) << 32, |previous| previous.key);
         self.advance_epoch();
     }
 
     fn advance_epoch(&mut self) {
-        self.key = self.key.wrapping_add(1 << INDEX_BITS) | SAFE;
+        self.key = self.key.wrapping_add(1 << (32 + INDEX_BITS)) | SAFE;
+    }
+
+    pub(super) fn kind(&self) -> Kind {
+        self.kind
     }
 
     pub(crate) fn depth(&self) -> usize {
@@ -162,156 +197,185 @@ impl Ring {
         Error::from_static(kind, message)
     }
 
-    /// Whether a send must be signalled. On hardware an unsignalled one holds its slot until a later
+    /// Whether the next send must be signalled. On hardware an unsignalled one holds its slot until a later
     /// one completes, so a full ring must always contain a signalled one.
     #[inline(always)]
     pub(crate) fn signal(&mut self, wanted: bool) -> bool {
-        let signal = wanted || self.unsignalled_left == 0;
-        self.unsignalled_left =
-            if signal { self.depth.wrapping_sub(1) / 2 } else { self.unsignalled_left - 1 };
+        let signal = wanted || self.head.wrapping_sub(self.signalled) >= self.depth.div_ceil(2);
+        if signal {
+            self.signalled = self.head;
+        }
         signal
+    }
+
+    /// Notes that the newest send was signalled after all.
+    #[inline(always)]
+    pub(crate) fn signalled_newest(&mut self) {
+        self.signalled = self.head.wrapping_sub(1);
     }
 
     #[inline(always)]
     fn slot(&mut self, position: u32) -> &mut Slot {
-        let index = position as usize & (self.slots.len() - 1);
-        // SAFETY: `slots` is never empty, so the mask keeps the index in bounds.
-        unsafe { self.slots.get_unchecked_mut(index) }
+        // SAFETY: the mask is below the length of `slots`.
+        unsafe { self.slots.get_unchecked_mut((position & self.mask) as usize) }
+    }
+
+    #[inline(always)]
+    fn id(&self, position: u32) -> u64 {
+        self.key | u64::from(position)
     }
 
     /// Takes ownership of a request's memory, and returns its id. There must be [`room`](Self::room).
     ///
-    /// `shared` tells the ring's kind, as a constant.
+    /// `kind` is the ring's, as a constant.
     #[inline(always)]
-    pub(crate) fn push(&mut self, shared: bool, tag: u64, notes: Notes, buffer: Option<Buffer>) -> u64 {
-        let position =
-            if shared { self.free.pop().expect("a ring with room has a free slot") } else { self.head };
+    pub(crate) fn push(&mut self, kind: Kind, tag: u64, operation: Operation, buffer: Option<Buffer>) -> u64 {
+        let position = if kind == Kind::Shared {
+            self.free.pop().expect("a ring with room has a free slot")
+        } else {
+            self.head
+        };
         self.head = self.head.wrapping_add(1);
-        let slot = self.slot(position);
-        (slot.tag, slot.notes) = (tag, notes);
+        let (id, plain_send) = (self.id(position), kind == Kind::Send);
         // The slot is free, so there is nothing to drop.
-        mem::forget(mem::replace(&mut slot.buffer, buffer));
-        u64::from(self.key) << 32 | u64::from(position)
+        mem::forget(mem::replace(self.slot(position), Slot { tag, buffer, operation, plain_send }));
+        id
     }
 
-    /// Keeps more alive for the request with this id.
+    /// Keeps more alive for the send with this id.
     #[inline(always)]
     pub(crate) fn keep(&mut self, id: u64, kept: Kept) {
-        let slot = self.slot(id as u32);
-        slot.notes.keeps = true;
-        slot.kept = kept;
+        self.slot(id as u32).plain_send = false;
+        self.kept[(id as u32 & self.mask) as usize] = kept;
     }
 
     /// Takes back the newest request, which the device has certainly not queued.
     #[cold]
     pub(crate) fn withdraw(&mut self, id: u64) -> Completion {
         self.head = self.head.wrapping_sub(1);
-        self.unsignalled_left = 0;
+        // It may have been the signalled one, so the next must be.
+        self.signalled = self.head.wrapping_sub(self.depth);
         if self.kind == Kind::Shared {
             self.free.push(id as u32);
         }
-        self.release_as(id as u32, CANCELLED)
+        self.release_failed(id as u32, CANCELLED)
     }
 
-    /// Empties a slot. This is the only place that lets go of posted memory.
     #[inline(always)]
-    fn release(&mut self, position: u32, mut raw: raw::Completion) -> Completion {
-        let slot = self.slot(position);
-        if slot.notes.keeps {
-            drop_kept(slot);
+    fn release(&mut self, position: u32, queue_pair: u32, outcome: Outcome) -> Completion {
+        if self.kind == Kind::Send && !self.slot(position).plain_send {
+            self.kept[(position & self.mask) as usize] = Kept::default();
         }
-        raw.0.wr_id = slot.tag;
-        Completion { raw, buffer: slot.buffer.take(), notes: slot.notes }
+        self.slot(position).release(queue_pair, outcome)
     }
 
-    /// Empties a slot for which the device wrote no completion.
     #[inline(always)]
-    fn release_as(&mut self, position: u32, status: u32) -> Completion {
-        let mut raw = raw::Completion::default();
-        (raw.0.status, raw.0.qp_num) = (status, self.number);
-        let mut completion = self.release(position, raw);
-        if status != IBV_WC_SUCCESS {
-            self.explain(&mut completion);
+    fn release_received(&mut self, position: u32, raw: &raw::Completion) -> Completion {
+        let arrival = Arrival::new(raw, self.datagram);
+        let mut completion = self.release(position, raw.0.qp_num, Outcome::Received(arrival));
+        let mut len = raw.byte_len() as usize;
+        if raw.0.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
+            (completion.operation, len) = (Operation::ReceiveWrite, 0);
+        }
+        if let Some(buffer) = &mut completion.buffer {
+            buffer.received(arrival.header_len(), len);
         }
         completion
     }
 
-    /// Releases what a device's completion proves finished, if it is one of this ring and epoch.
-    #[inline(always)]
-    pub(super) fn complete(&mut self, raw: &raw::Completion, out: &mut Vec<Completion>) {
-        let (key, position) = ((raw.id() >> 32) as u32, raw.id() as u32);
-        if key != self.key {
-            return;
+    /// Gives a flushed request its cause, and a failed receive no length.
+    #[cold]
+    fn release_failed(&mut self, position: u32, status: u32) -> Completion {
+        let cause = self.fault.lock().filter(|_| matches!(status, IBV_WC_WR_FLUSH_ERR | CANCELLED));
+        let mut completion =
+            self.release(position, self.number, Outcome::Failed { status: status as u16, cause });
+        if let Some(buffer) = completion.buffer.as_mut().filter(|_| self.kind != Kind::Send) {
+            buffer.received(0, 0);
         }
-        if position != self.tail || position == self.head || !raw.is_success() || self.kind == Kind::Shared {
-            return self.complete_in_general(raw, out);
-        }
-        self.tail = position.wrapping_add(1);
-        let mut completion = self.release(position, raw.clone());
-        if self.kind != Kind::Send {
-            select_received(&mut completion);
-        }
-        out.push(completion);
+        completion
     }
 
+    /// Takes `raw` if it is the success of the oldest request, and that is a plain send.
+    #[inline(always)]
+    pub(super) fn complete_send(&mut self, raw: &raw::Completion) -> Option<Completion> {
+        let (position, id, number) = (self.tail, self.id(self.tail), self.number);
+        let completion = self.slot(position).complete_send(id, raw, number)?;
+        self.tail = position.wrapping_add(1);
+        Some(completion)
+    }
+
+    /// As that, for as many as follow in a row, up to the end of the ring. It fills that much of `out`.
+    #[inline(always)]
+    pub(super) fn complete_sends(
+        &mut self,
+        batch: &[raw::Completion],
+        out: &mut [MaybeUninit<Completion>],
+    ) -> usize {
+        let (first, number) = (self.id(self.tail), self.number);
+        let (slots, mut id) = (&mut self.slots[(self.tail & self.mask) as usize..], first);
+        for ((raw, slot), out) in batch.iter().zip(slots).zip(out) {
+            let Some(completion) = slot.complete_send(id, raw, number) else { break };
+            out.write(completion);
+            id = id.wrapping_add(1);
+        }
+        let count = id.wrapping_sub(first) as u32;
+        self.tail = self.tail.wrapping_add(count);
+        count as usize
+    }
+
+    /// Releases what a device's completion proves finished, if it is one of this ring and epoch.
     #[inline(never)]
-    fn complete_in_general(&mut self, raw: &raw::Completion, out: &mut Vec<Completion>) {
+    pub(super) fn complete(&mut self, raw: &raw::Completion, out: &mut Vec<Completion>) {
         let position = raw.id() as u32;
+        if raw.id() != self.id(position) {
+            return;
+        }
         if self.kind == Kind::Shared {
             if position >= self.depth || self.slot(position).buffer.is_none() {
                 return;
             }
             self.free.push(position);
-        } else {
-            if position.wrapping_sub(self.tail) >= self.outstanding() {
-                return;
-            }
-            // A queue completes in order, and reports every failure. So what it passed over were
-            // unsignalled sends that succeeded; behind a flush, we do not claim even that.
-            let passed_over = match (self.kind, raw.0.status) {
-                (Kind::Send, IBV_WC_WR_FLUSH_ERR) => IBV_WC_WR_FLUSH_ERR,
-                (Kind::Send, _) => IBV_WC_SUCCESS,
-                _ => CANCELLED,
-            };
-            while self.tail != position {
-                out.push(self.release_as(self.tail, passed_over));
-                self.tail = self.tail.wrapping_add(1);
-            }
+        } else if position.wrapping_sub(self.tail) >= self.outstanding() {
+            return;
+        } else if position != self.tail {
+            self.pass_over(position, raw.0.status, out);
         }
         self.tail = self.tail.wrapping_add(1);
-        let mut completion = self.release(position, raw.clone());
-        if !completion.is_success() {
-            self.record_failure(&completion);
-            self.explain(&mut completion);
-        } else if self.kind != Kind::Send {
-            select_received(&mut completion);
+        out.push(match (raw.0.status, self.kind) {
+            (IBV_WC_SUCCESS, Kind::Send) => self.release(position, self.number, Outcome::Sent),
+            (IBV_WC_SUCCESS, _) => self.release_received(position, raw),
+            (status, _) => {
+                self.record_failure(position, status);
+                Completion { queue_pair: raw.0.qp_num, ..self.release_failed(position, status) }
+            }
+        });
+    }
+
+    /// A queue completes in order, and reports every failure. So what it passed over were unsignalled
+    /// sends that succeeded; behind a flush, we do not claim even that.
+    #[inline(never)]
+    fn pass_over(&mut self, position: u32, status: u32, out: &mut Vec<Completion>) {
+        while self.tail != position {
+            out.push(match (self.kind, status) {
+                (Kind::Send, IBV_WC_WR_FLUSH_ERR) => self.release_failed(self.tail, status),
+                (Kind::Send, _) => self.release(self.tail, self.number, Outcome::Sent),
+                _ => self.release_failed(self.tail, CANCELLED),
+            });
+            self.tail = self.tail.wrapping_add(1);
         }
-        out.push(completion);
     }
 
     #[cold]
-    fn record_failure(&mut self, completion: &Completion) {
-        let flushed = completion.raw.0.status == IBV_WC_WR_FLUSH_ERR;
+    fn record_failure(&mut self, position: u32, status: u32) {
+        let flushed = status == IBV_WC_WR_FLUSH_ERR;
         // A shared queue outlives its queue pairs' failures, and UD may survive a bad receive.
         if self.kind == Kind::Shared || (self.kind == Kind::Receive && self.datagram && !flushed) {
             return;
         }
         self.set_gate(Gate::Failed);
         if !flushed {
-            let cause =
-                Cause { operation: completion.notes.operation, status: completion.raw.0.status as u16 };
+            let cause = Cause { operation: self.slot(position).operation, status: status as u16 };
             self.fault.lock().get_or_insert(cause);
-        }
-    }
-
-    /// Gives a failed request its cause, and a failed receive no length.
-    #[cold]
-    fn explain(&self, completion: &mut Completion) {
-        if matches!(completion.raw.0.status, IBV_WC_WR_FLUSH_ERR | CANCELLED) {
-            completion.notes.cause = *self.fault.lock();
-        }
-        if let Some(buffer) = completion.buffer.as_mut().filter(|_| self.kind != Kind::Send) {
-            buffer.received(0, 0);
         }
     }
 
@@ -322,7 +386,7 @@ impl Ring {
     /// The ring is not shared, and its queue pair has been reset since the last post.
     pub(super) unsafe fn cancel_all(&mut self, out: &mut Vec<Completion>) {
         while self.tail != self.head {
-            out.push(self.release_as(self.tail, CANCELLED));
+            out.push(self.release_failed(self.tail, CANCELLED));
             self.tail = self.tail.wrapping_add(1);
         }
         self.advance_epoch();
@@ -331,17 +395,4 @@ impl Ring {
     }
 }
 
-#[inline(never)]
-fn drop_kept(slot: &mut Slot) {
-    slot.kept = Kept::default();
-}
-
-#[inline(always)]
-fn select_received(completion: &mut Completion) {
-    let skip = if completion.notes.datagram { header::LEN } else { 0 };
-    let written_elsewhere = completion.raw.0.opcode == IBV_WC_RECV_RDMA_WITH_IMM;
-    let len = if written_elsewhere { 0 } else { completion.raw.byte_len() as usize };
-    if let Some(buffer) = &mut completion.buffer {
-        buffer.received(skip, len);
-    }
-}
+const _: () = assert!(size_of::<Ring>() == 128);

@@ -83,9 +83,8 @@ impl<T: Transport> SharedReceiveQueue<T> {
     #[inline]
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn post_receive(&self, buffer: Buffer, tag: u64) -> Result<(), Failed<Option<Buffer>>> {
-        let Attached { queue, index, .. } = &self.0.ring;
         // SAFETY: the queue is alive, and this is its ring.
-        unsafe { post_one(self.raw(), queue.lock().ring(*index), buffer, tag) }
+        unsafe { post_one(self.raw(), &self.0.ring, buffer, tag) }
     }
 
     /// As [`QueuePair::post_receive_batch`](crate::QueuePair::post_receive_batch).
@@ -94,9 +93,8 @@ impl<T: Transport> SharedReceiveQueue<T> {
         &self,
         buffers: impl IntoIterator<Item = (Buffer, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
-        let (Attached { queue, index, .. }, buffers) = (&self.0.ring, buffers.into_iter());
         // SAFETY: the queue is alive, and this is its ring.
-        unsafe { post_many(self.raw(), &mut queue.lock(), *index, buffers) }
+        unsafe { post_many(self.raw(), &self.0.ring, buffers.into_iter()) }
     }
 
     /// Asks for one [`SharedReceiveLimitReached`](crate::DeviceEventKind::SharedReceiveLimitReached)

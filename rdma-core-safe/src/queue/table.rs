@@ -2,11 +2,13 @@
 
 use std::mem;
 
+use super::completion_queue::Attached;
+use super::posting::Staging;
 use super::ring::{Fault, INDEX_BITS, Kind, Ring};
 use crate::error::{Error, ErrorKind, Result};
 use crate::raw;
 use crate::sys;
-use crate::work::{Completion, Notes};
+use crate::work::Completion;
 
 /// The most completions taken from the device at once.
 pub(super) const BATCH: usize = 32;
@@ -15,6 +17,7 @@ pub(crate) struct Table {
     queue: *mut sys::ibv_cq,
     /// Where the device writes. Providers skip fields that do not apply, so it stays initialised.
     batch: [raw::Completion; BATCH],
+    staging: Staging,
     rings: Vec<Ring>,
     vacant: Vec<u32>,
     /// Completions that wait for the next poll: drained by a reset or a drop, or cancelled.
@@ -35,6 +38,7 @@ impl Table {
         Self {
             queue,
             batch: Default::default(),
+            staging: Staging::default(),
             rings: Vec::new(),
             vacant: Vec::new(),
             backlog: Vec::new(),
@@ -48,9 +52,13 @@ impl Table {
         &mut self.rings[index as usize]
     }
 
+    /// A ring, with what posting on it needs.
     #[inline(always)]
-    pub(crate) fn ring_and_backlog(&mut self, index: u32) -> (&mut Ring, &mut Vec<Completion>) {
-        (&mut self.rings[index as usize], &mut self.backlog)
+    pub(super) fn for_posting(
+        &mut self,
+        place: &Attached,
+    ) -> (&mut Ring, &mut Staging, &mut Vec<Completion>) {
+        (&mut self.rings[place.index as usize], &mut self.staging, &mut self.backlog)
     }
 
     pub(super) fn insert(&mut self, mut ring: Ring) -> Result<u32> {
@@ -94,9 +102,8 @@ impl Table {
     /// The ring is not shared, and its queue pair has been reset since the last post.
     pub(crate) unsafe fn reset(&mut self, index: u32) {
         self.drain();
-        let (ring, backlog) = self.ring_and_backlog(index);
         // SAFETY: the caller's promise.
-        unsafe { ring.cancel_all(backlog) }
+        unsafe { self.rings[index as usize].cancel_all(&mut self.backlog) }
     }
 
     /// Moves all that the device has completed to the backlog.
@@ -104,40 +111,94 @@ impl Table {
         let mut backlog = mem::take(&mut self.backlog);
         // Raw posts can refill the queue meanwhile, hence the bound. The next poll reports an error.
         for _ in 0..=self.capacity / BATCH {
-            if !matches!(self.take_batch(&mut backlog), Ok(BATCH)) {
+            if self.take_batch(&mut backlog) != Some(BATCH) {
                 break;
             }
         }
         self.backlog = backlog;
     }
 
-    /// Takes one batch from the device, and returns how many of its completions that was.
+    /// Appends the backlog and a batch to `out`, and returns how many. `None` if the device failed.
     #[inline(always)]
-    pub(super) fn take_batch(&mut self, out: &mut Vec<Completion>) -> Result<usize> {
-        // SAFETY: the queue is alive, and `batch` has room for `BATCH` completions.
-        let count =
-            unsafe { sys::operation!(self.queue, poll_cq(BATCH as i32, self.batch.as_mut_ptr().cast())) };
-        let Some(filled) = self.batch.get(..count as usize) else { return Err(poll_error()) };
-        for raw in filled {
-            if raw.id() <= raw::MAX_ID {
-                push_raw(raw, out);
-            } else if let Some(ring) = self.rings.get_mut((raw.id() >> 32) as usize % (1 << INDEX_BITS)) {
-                ring.complete(raw, out);
+    pub(super) fn poll(&mut self, out: &mut Vec<Completion>) -> Option<usize> {
+        let count = self.poll_device();
+        if count <= 1 && self.backlog.is_empty() {
+            if count == 0 {
+                return Some(0);
+            }
+            let (len, [raw, ..]) = (out.len(), &self.batch);
+            if let [place, ..] = out.spare_capacity_mut()
+                && let Some(ring) = self.rings.get_mut(ring_index(raw))
+                && let Some(completion) = ring.complete_send(raw)
+            {
+                place.write(completion);
+                // SAFETY: one was just written after its end.
+                unsafe { out.set_len(len + 1) };
+                return Some(1);
             }
         }
-        Ok(count as usize)
+        self.poll_on(count, out)
+    }
+
+    /// Goes on from a batch of `count`.
+    #[inline(never)]
+    fn poll_on(&mut self, count: usize, out: &mut Vec<Completion>) -> Option<usize> {
+        let before = out.len();
+        if !self.backlog.is_empty() {
+            out.extend(mem::take(&mut self.backlog));
+        }
+        let mut last = self.route(count, out);
+        // Completions of an earlier epoch are dropped, so a full batch may yield fewer.
+        while last == Some(BATCH) && out.len() - before < BATCH {
+            last = self.take_batch(out);
+        }
+        Some(out.len() - before).filter(|&count| count != 0 || last.is_some())
+    }
+
+    /// Takes one batch from the device, and returns how many of its completions that was.
+    #[inline(never)]
+    fn take_batch(&mut self, out: &mut Vec<Completion>) -> Option<usize> {
+        let count = self.poll_device();
+        self.route(count, out)
+    }
+
+    /// Fills `batch`, and returns how far. A failure gives more than its length.
+    #[inline(always)]
+    fn poll_device(&mut self) -> usize {
+        // SAFETY: the queue is alive, and `batch` has room for `BATCH` completions.
+        unsafe { sys::operation!(self.queue, poll_cq(BATCH as i32, self.batch.as_mut_ptr().cast())) as usize }
+    }
+
+    /// Hands a batch of `count` to the rings, and returns that unless it stands for a failure.
+    #[inline(always)]
+    fn route(&mut self, count: usize, out: &mut Vec<Completion>) -> Option<usize> {
+        let mut batch = self.batch.get(..count)?;
+        while let [raw, ..] = batch {
+            let mut taken = 0;
+            if raw.id() <= raw::MAX_ID {
+                out.push(Completion::of_raw(raw));
+            } else if let Some(ring) = self.rings.get_mut(ring_index(raw)) {
+                if ring.kind() == Kind::Send {
+                    taken = ring.complete_sends(batch, out.spare_capacity_mut());
+                    // SAFETY: that many were just written after its end.
+                    unsafe { out.set_len(out.len() + taken) };
+                }
+                if taken == 0 {
+                    ring.complete(raw, out);
+                }
+            }
+            batch = &batch[taken.max(1)..];
+        }
+        Some(count)
     }
 }
 
-#[inline(never)]
-fn push_raw(raw: &raw::Completion, out: &mut Vec<Completion>) {
-    out.push(Completion { notes: Notes::new(raw.operation()), raw: raw.clone(), buffer: None });
+#[inline(always)]
+fn ring_index(raw: &raw::Completion) -> usize {
+    (raw.id() >> 32) as usize % (1 << INDEX_BITS)
 }
 
-#[cold]
-pub(super) fn poll_error() -> Error {
-    Error::from_static(
-        ErrorKind::DeviceRemoved,
-        "cannot poll the completion queue: it or its device has failed",
-    )
-}
+pub(super) const POLL_FAILED: Error = Error::from_static(
+    ErrorKind::DeviceRemoved,
+    "cannot poll the completion queue: it or its device has failed",
+);

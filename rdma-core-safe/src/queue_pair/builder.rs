@@ -133,7 +133,7 @@ impl<T: Transport> QueuePairBuilder<T> {
                 ring.limits = Limits {
                     domain: self.domain.id(),
                     len: MAX_LEN,
-                    inline: capacities.inline_len,
+                    inline: capacities.inline_len as u32,
                     segments: segments as u8,
                     read_segments: segments.min(device.max_read_segments) as u8,
                     atomics: device.atomics,

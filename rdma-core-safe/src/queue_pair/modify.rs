@@ -218,7 +218,7 @@ impl<T: Transport> Inner<T> {
         }
         if let Some(port) = changes.port {
             let len = if T::DATAGRAM { port.mtu().bytes() } else { port.max_message_len() };
-            self.sends.with_ring(|ring| ring.limits.len = len.min(MAX_LEN));
+            self.sends.with_ring(|ring| ring.limits.len = len.min(MAX_LEN as usize) as u32);
             control.port = Some(port);
         }
         match (from, to) {

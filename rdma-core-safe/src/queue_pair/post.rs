@@ -6,13 +6,12 @@ use std::ptr;
 use super::handle::QueuePair;
 use crate::error::{Error, Failed, Result};
 use crate::memory::{Access, Buffer, MemoryWindow, OwnedWindow, RemoteKey, RemoteRegion, WindowKind};
-use crate::queue::Attached;
 use crate::queue::posting::{Link, SIGNALLED, post_error, post_many, post_one, refuse_one};
-use crate::queue::ring::Kept;
+use crate::queue::ring::{Kept, Kind};
 use crate::state::{CanReceive, CanSend};
 use crate::status::Operation;
 use crate::transport::{Connected, Transport};
-use crate::work::{Notes, Request};
+use crate::work::Request;
 use crate::{raw, sys};
 
 impl<T: Transport, S: CanSend> QueuePair<T, S> {
@@ -26,9 +25,8 @@ impl<T: Transport, S: CanSend> QueuePair<T, S> {
     #[inline(always)]
     #[doc(alias = "ibv_post_send")]
     pub fn post_send(&self, request: Request<'_, T>, tag: u64) -> Result<(), Failed<Option<Buffer>>> {
-        let Attached { queue, index, .. } = &self.0.sends;
         // SAFETY: the queue pair is alive, and this is its send ring.
-        unsafe { post_one(self.raw(), queue.lock().ring(*index), request, tag) }
+        unsafe { post_one(self.raw(), &self.0.sends, request, tag) }
     }
 
     /// Posts `(request, tag)` pairs with one doorbell for every 32, and returns how many it took.
@@ -46,9 +44,8 @@ impl<T: Transport, S: CanSend> QueuePair<T, S> {
         &self,
         requests: impl IntoIterator<Item = (Request<'a, T>, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
-        let (Attached { queue, index, .. }, requests) = (&self.0.sends, requests.into_iter());
         // SAFETY: the queue pair is alive, and this is its send ring.
-        unsafe { post_many(self.raw(), &mut queue.lock(), *index, requests) }
+        unsafe { post_many(self.raw(), &self.0.sends, requests.into_iter()) }
     }
 
     /// How many more sends it takes now.
@@ -95,9 +92,8 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
         if let Some(shared) = &self.0.shared {
             return shared.post_receive(buffer, tag);
         }
-        let Attached { queue, index, .. } = &self.0.receives;
         // SAFETY: the queue pair is alive, and this is its receive ring.
-        unsafe { post_one(self.raw(), queue.lock().ring(*index), buffer, tag) }
+        unsafe { post_one(self.raw(), &self.0.receives, buffer, tag) }
     }
 
     /// Posts `(buffer, tag)` pairs, as [`post_send_batch`](Self::post_send_batch) does requests.
@@ -109,9 +105,8 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
         if let Some(shared) = &self.0.shared {
             return shared.post_receive_batch(buffers);
         }
-        let (Attached { queue, index, .. }, buffers) = (&self.0.receives, buffers.into_iter());
         // SAFETY: the queue pair is alive, and this is its receive ring.
-        unsafe { post_many(self.raw(), &mut queue.lock(), *index, buffers) }
+        unsafe { post_many(self.raw(), &self.0.receives, buffers.into_iter()) }
     }
 
     /// How many more receives it takes now.
@@ -213,7 +208,7 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
             return Err(ring.refusal());
         }
         ring.signal(true);
-        let id = ring.push(false, tag, Notes::new(Operation::BindWindow), None);
+        let id = ring.push(Kind::Send, tag, Operation::BindWindow, None);
         ring.keep(id, Kept { _window: Some(window.clone()), ..Kept::default() });
         // SAFETY: all three objects are alive and of one domain, the range is within the memory, and
         // the window keeps that exposed. We hold the lock of its key.

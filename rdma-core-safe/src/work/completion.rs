@@ -4,11 +4,11 @@ use std::fmt;
 
 use crate::address::{Endpoint, Path, header};
 use crate::device::Gid;
-use crate::error::{Error, Result};
+use crate::error::{Error, Failed, Result};
 use crate::memory::{Buffer, RemoteKey};
 use crate::raw;
 use crate::status::{Operation, Status};
-use crate::sys::{ibv_wc_flags, ibv_wc_opcode};
+use crate::sys::ibv_wc_flags as flag;
 use crate::values::{Lid, QueueKey, QueuePairNumber, ServiceLevel};
 
 /// The first real failure of a queue pair, which explains the flushes after it.
@@ -19,26 +19,59 @@ pub(crate) struct Cause {
 }
 
 impl Cause {
+    #[cold]
     pub(crate) fn to_error(self, queue_pair: u32) -> Error {
         Error::work(self.operation, Status::from_raw(self.status.into()), queue_pair)
     }
 }
 
-/// What the queue knows of a request, which the device's completion does not say.
-#[derive(Clone, Copy, Debug)]
-#[repr(align(8))]
-pub(crate) struct Notes {
-    pub(crate) operation: Operation,
-    pub(crate) datagram: bool,
-    /// Whether the slot keeps more alive than a buffer.
-    pub(crate) keeps: bool,
-    pub(crate) cause: Option<Cause>,
+/// How a request ended.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(crate) enum Outcome {
+    Sent,
+    Received(Arrival),
+    Failed { status: u16, cause: Option<Cause> },
 }
 
-impl Notes {
+/// What the device says of a message. It is packed because completions are copied on the data path.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival {
+    /// With a datagram's header.
+    len: u32,
+    /// The immediate, in network byte order, or the invalidated key.
+    word: u32,
+    /// A datagram's service level, above the 24 bits of its sender's queue pair.
+    source: u32,
+    source_lid: u16,
+    /// The low bits of `ibv_wc_flags`.
+    flags: u8,
+    datagram: bool,
+}
+
+impl Arrival {
     #[inline(always)]
-    pub(crate) const fn new(operation: Operation) -> Self {
-        Self { operation, datagram: false, keeps: false, cause: None }
+    pub(crate) fn new(raw: &raw::Completion, datagram: bool) -> Self {
+        let (source, source_lid) = (u32::from(raw.0.sl) << 24 | raw.0.src_qp & 0xff_ffff, raw.0.slid);
+        Self {
+            len: raw.byte_len(),
+            word: raw.word(),
+            source,
+            source_lid,
+            flags: raw.0.wc_flags as u8,
+            datagram,
+        }
+    }
+
+    #[inline]
+    fn has(&self, wanted: flag) -> bool {
+        u32::from(self.flags) & wanted.0 != 0
+    }
+
+    /// The bytes before the payload.
+    #[inline]
+    pub(crate) fn header_len(&self) -> usize {
+        if self.datagram { header::LEN } else { 0 }
     }
 }
 
@@ -48,100 +81,122 @@ impl Notes {
 /// queue pair is dropped first. Those of one send or receive queue come in the order of posting.
 #[doc(alias = "ibv_wc")]
 pub struct Completion {
-    /// Its id is the caller's tag.
-    pub(crate) raw: raw::Completion,
+    pub(crate) tag: u64,
     pub(crate) buffer: Option<Buffer>,
-    pub(crate) notes: Notes,
+    pub(crate) queue_pair: u32,
+    pub(crate) operation: Operation,
+    pub(crate) outcome: Outcome,
 }
 
 impl Completion {
+    /// Describes the end of a raw request.
+    pub(crate) fn of_raw(raw: &raw::Completion) -> Self {
+        let operation = raw.operation();
+        let outcome = match operation {
+            _ if !raw.is_success() => Outcome::Failed { status: raw.0.status as u16, cause: None },
+            Operation::Receive | Operation::ReceiveWrite => Outcome::Received(Arrival::new(raw, false)),
+            _ => Outcome::Sent,
+        };
+        Self { tag: raw.id(), buffer: None, queue_pair: raw.0.qp_num, operation, outcome }
+    }
+
     /// The tag that the request was posted with, or the id of a raw request.
     #[inline]
     pub fn tag(&self) -> u64 {
-        self.raw.id()
+        self.tag
     }
 
     /// Whether the request succeeded.
     #[inline]
     pub fn is_success(&self) -> bool {
-        self.raw.is_success()
+        !matches!(self.outcome, Outcome::Failed { .. })
     }
 
     /// How this very request ended.
     #[inline]
     pub fn status(&self) -> Status {
-        self.raw.status()
+        match self.outcome {
+            Outcome::Failed { status, .. } => Status::from_raw(status.into()),
+            _ => Status::Success,
+        }
     }
 
     /// The failure, if any. A flushed request reports the failure that caused the flush.
     #[inline]
     pub fn result(&self) -> Result<()> {
-        if self.is_success() { Ok(()) } else { Err(self.error()) }
-    }
-
-    #[cold]
-    fn error(&self) -> Error {
-        match self.notes.cause {
-            Some(cause) => cause.to_error(self.raw.0.qp_num),
-            None => Error::work(self.operation(), self.status(), self.raw.0.qp_num),
+        match self.outcome {
+            Outcome::Failed { status, cause } => {
+                Err(cause.unwrap_or(Cause { operation: self.operation, status }).to_error(self.queue_pair))
+            }
+            _ => Ok(()),
         }
     }
 
     /// The kind of request, whether or not it succeeded.
     #[inline]
     pub fn operation(&self) -> Operation {
-        match self.notes.operation {
-            Operation::Receive
-                if self.is_success() && self.raw.0.opcode == ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM =>
-            {
-                Operation::ReceiveWrite
-            }
-            operation => operation,
-        }
+        self.operation
     }
 
     /// The local queue pair.
     #[inline]
     pub fn queue_pair(&self) -> QueuePairNumber {
-        self.raw.queue_pair()
+        QueuePairNumber(self.queue_pair)
+    }
+
+    #[inline]
+    fn arrival(&self) -> Option<&Arrival> {
+        match &self.outcome {
+            Outcome::Received(arrival) => Some(arrival),
+            _ => None,
+        }
     }
 
     /// For a successful receive, the length of the message, or of the WRITE that consumed it.
     #[inline]
     pub fn received_len(&self) -> Option<usize> {
-        let skip = if self.notes.datagram { header::LEN } else { 0 };
-        let received = matches!(self.notes.operation, Operation::Receive | Operation::ReceiveWrite);
-        (received && self.is_success()).then(|| (self.raw.byte_len() as usize).saturating_sub(skip))
+        self.arrival().map(|arrival| (arrival.len as usize).saturating_sub(arrival.header_len()))
     }
 
     /// The immediate that came with a receive.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.raw.immediate()
+        self.arrival()
+            .filter(|arrival| arrival.has(flag::IBV_WC_WITH_IMM))
+            .map(|arrival| u32::from_be(arrival.word))
     }
 
     /// The key of the local window that the peer's SEND invalidated.
     pub fn invalidated_key(&self) -> Option<RemoteKey> {
+        let arrival = self.arrival().filter(|arrival| !arrival.has(flag::IBV_WC_WITH_IMM))?;
         // Soft-RoCE sets the kernel's own flag for this, which in user space is the checksum one.
         // That has no other use on a connection.
-        let soft_roce = if self.notes.datagram { 0 } else { ibv_wc_flags::IBV_WC_IP_CSUM_OK.0 };
-        let flags = ibv_wc_flags::IBV_WC_WITH_INV.0 | soft_roce;
-        self.raw.word_if(flags).filter(|_| self.immediate().is_none()).map(RemoteKey)
+        let soft_roce = !arrival.datagram && arrival.has(flag::IBV_WC_IP_CSUM_OK);
+        (arrival.has(flag::IBV_WC_WITH_INV) || soft_roce).then_some(RemoteKey(arrival.word))
     }
 
     /// Who sent a datagram. The wire does not say which key it expects, so supply that.
     pub fn sender(&self, queue_key: QueueKey) -> Option<Endpoint> {
-        if !self.notes.datagram || !self.is_success() {
-            return None;
-        }
-        let raw = &self.raw.0;
-        let gid = match raw.wc_flags & ibv_wc_flags::IBV_WC_GRH.0 {
-            0 => Gid::default(),
-            _ => header::source(self.buffer.as_ref()?.prefix()?),
+        let arrival = self.arrival().filter(|arrival| arrival.datagram)?;
+        let gid = match arrival.has(flag::IBV_WC_GRH) {
+            true => header::source(self.buffer.as_ref()?.prefix()?),
+            false => Gid::default(),
         };
-        let mut path = Path::new(Lid(raw.slid), gid);
-        path.service_level = ServiceLevel(raw.sl & 15);
-        Some(Endpoint { queue_key, ..Endpoint::new(path, QueuePairNumber(raw.src_qp & 0xff_ffff)) })
+        let mut path = Path::new(Lid(arrival.source_lid), gid);
+        path.service_level = ServiceLevel((arrival.source >> 24) as u8 & 15);
+        Some(Endpoint { queue_key, ..Endpoint::new(path, QueuePairNumber(arrival.source & 0xff_ffff)) })
+    }
+
+    /// Gives back the request's buffer, with the failure of [`result`](Self::result) if there was one.
+    #[inline(always)]
+    pub fn into_result(self) -> Result<Option<Buffer>, Failed<Option<Buffer>>> {
+        let Self { buffer, queue_pair, operation, outcome, .. } = self;
+        match outcome {
+            Outcome::Failed { status, cause } => {
+                Err(failure(cause.unwrap_or(Cause { operation, status }), queue_pair, buffer))
+            }
+            _ => Ok(buffer),
+        }
     }
 
     /// Gives back the request's buffer, whether or not it succeeded.
@@ -151,6 +206,11 @@ impl Completion {
     pub fn into_buffer(self) -> Option<Buffer> {
         self.buffer
     }
+}
+
+#[cold]
+fn failure(cause: Cause, queue_pair: u32, buffer: Option<Buffer>) -> Failed<Option<Buffer>> {
+    Failed::new(cause.to_error(queue_pair), buffer)
 }
 
 impl fmt::Debug for Completion {

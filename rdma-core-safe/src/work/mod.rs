@@ -5,7 +5,6 @@ mod request;
 mod segments;
 
 pub use completion::Completion;
-pub(crate) use completion::{Cause, Notes};
-pub(crate) use request::Data;
+pub(crate) use completion::{Arrival, Cause, Outcome};
 pub use request::{Payload, Request};
 pub(crate) use segments::{Limits, MAX_LEN, MAX_SEGMENTS, Segments};

@@ -1,11 +1,12 @@
 //! Requests for a send queue.
 
 use std::marker::PhantomData;
+use std::ptr;
 
 use super::segments::{Limits, Segments};
 use crate::address::Destination;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Buffer, BufferPool, RemoteKey, RemoteRegion, SharedBuffer};
+use crate::memory::{Buffer, BufferPool, Header, RemoteKey, RemoteRegion, SharedBuffer};
 use crate::raw::with_immediate;
 use crate::status::Operation;
 use crate::sys::{self, ibv_send_flags as flag, ibv_wr_opcode as opcode};
@@ -20,7 +21,7 @@ use crate::transport::{Connected, Rc, Transport, Ud};
 pub struct Payload<'a>(Data<'a>);
 
 #[derive(Debug)]
-pub(crate) enum Data<'a> {
+enum Data<'a> {
     Owned(Buffer),
     Shared(SharedBuffer),
     Borrowed(&'a [u8]),
@@ -65,8 +66,8 @@ const MISMATCHED: u32 = u32::MAX;
 #[doc(alias = "ibv_send_wr")]
 #[must_use]
 pub struct Request<'a, T> {
-    pub(crate) data: Data<'a>,
-    pub(crate) destination: Option<Destination>,
+    data: Data<'a>,
+    destination: Option<Destination>,
     pub(crate) operation: Operation,
     verb: Verb,
     transport: PhantomData<T>,
@@ -77,7 +78,7 @@ struct Verb {
     opcode: u32,
     flags: u32,
     /// The immediate, in network byte order, or the key to invalidate.
-    word: u32,
+    word: Option<u32>,
     remote: RemoteRegion,
     operands: [u64; 2],
 }
@@ -98,7 +99,7 @@ impl<'a, T: Connected> Request<'a, T> {
     /// Invalidates the key of a local type 2 window.
     pub fn invalidate(key: RemoteKey) -> Self {
         let mut request = Self::new(Operation::Invalidate, opcode::IBV_WR_LOCAL_INV, Data::Borrowed(&[]));
-        request.verb.word = key.0;
+        request.verb.word = Some(key.0);
         request
     }
 }
@@ -133,7 +134,7 @@ impl Request<'_, Rc> {
     pub fn invalidating(mut self, key: RemoteKey) -> Self {
         let plain = self.verb.opcode == opcode::IBV_WR_SEND;
         self.verb.opcode = if plain { opcode::IBV_WR_SEND_WITH_INV } else { MISMATCHED };
-        self.verb.word = key.0;
+        self.verb.word = Some(key.0);
         self
     }
 
@@ -173,7 +174,7 @@ impl<T: Transport> Request<'_, T> {
     #[inline]
     pub fn immediate(mut self, value: u32) -> Self {
         self.verb.opcode = with_immediate(self.verb.opcode).unwrap_or(MISMATCHED);
-        self.verb.word = value.to_be();
+        self.verb.word = Some(value.to_be());
         self
     }
 
@@ -235,46 +236,67 @@ impl<'a, T: Transport> Request<'a, T> {
         self
     }
 
-    /// Checks the request and fills in a zeroed `raw`, all but its id. Returns the segments used.
+    #[inline(always)]
+    pub(crate) fn is_signalled(&self) -> bool {
+        self.verb.flags & flag::IBV_SEND_SIGNALED.0 != 0
+    }
+
+    /// Gives up all that it owns.
+    #[inline(always)]
+    pub(crate) fn into_parts(self) -> (Option<Buffer>, Option<SharedBuffer>, Option<Destination>) {
+        match self.data {
+            Data::Owned(buffer) => (Some(buffer), None, self.destination),
+            Data::Shared(shared) => (None, Some(shared), self.destination),
+            Data::Borrowed(_) => (None, None, self.destination),
+        }
+    }
+
+    /// Checks the request, and sets each field of `raw` that its verb reads, but for the id and the link.
     #[inline(always)]
     pub(crate) fn describe(
         &self,
         limits: &Limits,
         raw: &mut sys::ibv_send_wr,
         segments: &mut Segments,
-    ) -> Result<usize> {
+    ) -> Result<()> {
         let Verb { opcode, mut flags, word, remote, operands } = self.verb;
         if opcode == MISMATCHED {
             return Err(Error::invalid(
                 "cannot post it: only a SEND or WRITE takes an immediate, and only a plain SEND invalidates",
             ));
         }
-        let most = match self.operation {
-            Operation::Read => limits.read_segments,
-            Operation::CompareAndSwap | Operation::FetchAndAdd => 1,
-            _ => limits.segments,
+        let buffer = match &self.data {
+            Data::Owned(buffer) => Ok(buffer.header()),
+            Data::Shared(buffer) => Ok(buffer.header()),
+            Data::Borrowed(bytes) => Err(*bytes),
         };
-        let (count, len) = match &self.data {
-            Data::Owned(buffer) => limits.gather(buffer, false, most, segments)?,
-            Data::Shared(buffer) => limits.gather(buffer, false, most, segments)?,
-            Data::Borrowed(bytes) if bytes.len() > limits.inline => {
+        let len = match buffer {
+            Ok(buffer) => match limits.ready(buffer) {
+                Some(segment) => {
+                    (raw.sg_list, raw.num_sge) = (ptr::from_ref(segment).cast_mut(), 1);
+                    segment.length
+                }
+                None => describe_chain(buffer, self.operation, limits, raw, segments)?,
+            },
+            Err(bytes) if bytes.len() > limits.inline as usize => {
                 return Err(Error::limit(
                     &"the inline payload's length",
                     bytes.len() as u64,
-                    limits.inline as u64,
+                    limits.inline.into(),
                 ));
             }
-            Data::Borrowed(bytes) => {
+            Err(bytes) => {
+                limits.check_len(bytes.len())?;
                 let addr = bytes.as_ptr().expose_provenance() as u64;
-                segments[0].write(sys::ibv_sge { addr, length: bytes.len() as u32, lkey: 0 });
-                (usize::from(!bytes.is_empty()), bytes.len())
+                segments[0] = sys::ibv_sge { addr, length: bytes.len() as u32, lkey: 0 };
+                (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), i32::from(!bytes.is_empty()));
+                bytes.len() as u32
             }
         };
-        limits.check_len(len)?;
 
         match self.operation {
             Operation::Write | Operation::Read => {
-                raw.wr.rdma = sys::rdma_t { remote_addr: remote.address, rkey: remote.key.0 };
+                (raw.wr.rdma.remote_addr, raw.wr.rdma.rkey) = (remote.address, remote.key.0);
             }
             Operation::CompareAndSwap | Operation::FetchAndAdd => {
                 if !limits.atomics {
@@ -294,8 +316,8 @@ impl<'a, T: Transport> Request<'a, T> {
             }
             _ => {}
         }
-        if self.operation != Operation::Send && len as u64 > remote.len {
-            return Err(Error::limit(&"the length to access in the remote region", len as u64, remote.len));
+        if self.operation != Operation::Send && u64::from(len) > remote.len {
+            return Err(Error::limit(&"the length to access in the remote region", len.into(), remote.len));
         }
         if T::DATAGRAM
             && let Some(destination) = &self.destination
@@ -310,8 +332,28 @@ impl<'a, T: Transport> Request<'a, T> {
             flags |= flag::IBV_SEND_INLINE.0;
         }
         (raw.opcode, raw.send_flags) = (opcode, flags);
-        raw.imm_data_invalidated_rkey_union.imm_data = word;
-        (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr().cast(), count as i32);
-        Ok(count)
+        if let Some(word) = word {
+            raw.imm_data_invalidated_rkey_union.imm_data = word;
+        }
+        Ok(())
     }
+}
+
+/// Lists the segments of a buffer that is not [ready](Limits::ready), and returns their length.
+#[cold]
+fn describe_chain(
+    first: &Header,
+    operation: Operation,
+    limits: &Limits,
+    raw: &mut sys::ibv_send_wr,
+    segments: &mut Segments,
+) -> Result<u32> {
+    let most = match operation {
+        Operation::Read => limits.read_segments,
+        Operation::CompareAndSwap | Operation::FetchAndAdd => 1,
+        _ => limits.segments,
+    };
+    let (count, len) = limits.gather(first, false, most, segments)?;
+    (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), count as i32);
+    Ok(len as u32)
 }
