@@ -29,6 +29,25 @@ async fn every_operation(settings: ResourcesBuilder, count: fn() -> usize) {
         drop(cancelled);
         a.write(b"", remote).await.unwrap();
     };
+    stops_allocating(&settings, count, round).await;
+}
+
+async fn small_managed_messages(settings: ResourcesBuilder, count: fn() -> usize) {
+    let (a, b) =
+        managed::pair(&managed::options_from(options().resources_from(settings.clone())).window(2)).await;
+    let round = async || {
+        // The third waits for credit.
+        let sends = async { try_join!(a.send(b"inline"), a.send(&[0; 4096]).immediate(1), a.send(b"waits")) };
+        try_join!(sends, async { b.recv().await.and(b.recv().await).and(b.recv().await) }).unwrap();
+    };
+    stops_allocating(&settings, count, round).await;
+}
+
+async fn stops_allocating<F: Future>(
+    settings: &ResourcesBuilder,
+    count: fn() -> usize,
+    round: impl Fn() -> F,
+) {
     // Tables grow to their working size at moments that depend on timing. An allocation for each
     // operation or sleep would show in every batch.
     let mut counts = Vec::with_capacity(20);
@@ -48,6 +67,10 @@ fn operations_allocate_nothing() {
         .run(every_operation(Resources::builder().spin(PATIENCE), counting::process_allocations));
     // async-io's reactor, here on a thread of its own, allocates a list of wakers on each turn.
     Executor::Futures.run(every_operation(Resources::builder(), counting::thread_allocations));
+    Executor::Futures.run(small_managed_messages(Resources::builder(), counting::thread_allocations));
+    #[cfg(feature = "tokio")]
+    Executor::TokioReactor
+        .run(small_managed_messages(Executor::TokioReactor.resources(), counting::process_allocations));
     #[cfg(feature = "tokio")]
     Executor::TokioReactor
         .run(every_operation(Executor::TokioReactor.resources(), counting::process_allocations));

@@ -109,9 +109,7 @@ impl Connection<Rc> {
                 Notice::Progress(EventKind::Established) => {
                     state.release(queue.lane(), &mut wakeups);
                     // A disconnect from before the confirmation was never sent.
-                    let ended =
-                        |cause: &Error| matches!(cause.kind(), ErrorKind::Closed | ErrorKind::TimedOut);
-                    if state.cause(queue.lane()).is_some_and(ended) {
+                    if state.cause(queue.lane()).is_some_and(|cause| cause.kind() != ErrorKind::Cancelled) {
                         drop(state);
                         let _ = link.id.disconnect();
                     }

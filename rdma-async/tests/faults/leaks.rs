@@ -11,7 +11,7 @@ use crate::counting::live_bytes;
 use crate::support::*;
 
 /// Drops `future` where it would sleep for the last of `sleeps` times.
-async fn cancel_after(mut sleeps: usize, future: impl Future) {
+pub async fn cancel_after(mut sleeps: usize, future: impl Future) {
     let mut future = pin!(future);
     poll_fn(|context| {
         sleeps -= 1;

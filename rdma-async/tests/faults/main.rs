@@ -7,5 +7,6 @@ mod support;
 
 mod leaks;
 mod limits;
+mod managed;
 mod multicast;
 mod network;

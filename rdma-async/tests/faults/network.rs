@@ -12,7 +12,7 @@ use rdma_async::{
 
 use crate::support::*;
 
-fn ack_timeout(milliseconds: u64) -> AckTimeout {
+pub fn ack_timeout(milliseconds: u64) -> AckTimeout {
     AckTimeout::new(Duration::from_millis(milliseconds)).unwrap()
 }
 

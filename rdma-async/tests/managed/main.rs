@@ -11,8 +11,13 @@ mod stub;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod cancellation;
 mod closing;
 mod connecting;
+mod greed;
 mod lending;
+mod malformed;
 mod messages;
+mod peer;
+mod reach;
 mod stream;

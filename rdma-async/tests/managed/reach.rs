@@ -1,0 +1,157 @@
+//! An untrusted peer reaches only what is lent to it, as it is lent, and while it is lent.
+
+use std::time::Duration;
+
+use rdma_async::managed::LoanEnd;
+use rdma_async::{Access, ErrorKind, RemoteKey, RemoteRegion, Result};
+
+use crate::peer::*;
+use crate::support::managed::{options, pair};
+use crate::support::*;
+
+#[track_caller]
+fn assert_denied<T: std::fmt::Debug>(result: Result<T>) {
+    assert_eq!(result.unwrap_err().kind(), ErrorKind::PermissionDenied);
+}
+
+#[test]
+fn no_byte_outside_a_loan_can_be_reached() {
+    run(async {
+        // Before it, after it, across its end, and by the key of the pool's slab.
+        for (start, len, pool_key) in [(-1, 1, false), (16, 1, false), (8, 9, false), (0, 1, true)] {
+            for writes in [false, true] {
+                let (peer, server) = Peer::with(&options()).await;
+                let mut buffer = server.pool().copy_from(&[1; 48]).unwrap();
+                buffer.select(16..32);
+                let local = RemoteKey(buffer.local_key().get());
+                let mut loan = server.lend(buffer, Access::REMOTE).await.unwrap();
+                let lent = peer.lent().await.region;
+                assert_eq!(peer.read(lent).await.unwrap(), [1; 16]);
+                let key = if pool_key { local } else { lent.key() };
+                let outside = RemoteRegion::new(lent.address().wrapping_add_signed(start), len, key).unwrap();
+                assert_denied(if writes {
+                    peer.write(outside).await
+                } else {
+                    peer.read(outside).await.map(drop)
+                });
+                let (mut buffer, end) = loan.ended().await.unwrap();
+                buffer.select(0..48);
+                assert_eq!((&buffer[..], end), (&[1; 48][..], LoanEnd::Disconnected));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_right_that_was_not_lent_cannot_be_used() {
+    run(async {
+        for right in Access::REMOTE {
+            let (peer, server) = Peer::with(&options()).await;
+            let mut loan =
+                server.lend(server.pool().zeroed(8).unwrap(), Access::REMOTE - right).await.unwrap();
+            let region = peer.lent().await.region;
+            assert_denied(match right {
+                Access::REMOTE_READ => peer.read(region).await.map(drop),
+                Access::REMOTE_WRITE => peer.write(region).await,
+                _ => peer.raw.fetch_and_add(region, 1).await.map(drop),
+            });
+            assert_eq!(loan.ended().await.unwrap().0[..], [0; 8]);
+        }
+    });
+}
+
+#[test]
+fn a_key_is_useless_once_its_lease_has_ended() {
+    run(async {
+        for way in ["released", "handed back", "expired", "revoked", "disconnected"] {
+            let term = if way == "expired" { Duration::from_millis(1) } else { Duration::MAX };
+            let (peer, server) = Peer::with(&options().lease_term(term)).await;
+            // It keeps a second way into the domain, which outlives the first.
+            let (accomplice, _sibling) = Peer::with(&server.options()).await;
+            let mut loan = server.lend(server.pool().zeroed(64).unwrap(), Access::REMOTE).await.unwrap();
+            let lease = peer.lent().await;
+            match way {
+                "released" | "handed back" => peer.release(&lease, way == "handed back").await,
+                "disconnected" => peer.raw.close().await.unwrap(),
+                _ => {}
+            }
+            let mut buffer =
+                if way == "revoked" { loan.revoke().unwrap() } else { loan.ended().await.unwrap().0 };
+            buffer.fill(1);
+            let written = accomplice.write(lease.region).await;
+            assert_eq!(buffer[..], [1; 64], "{way}");
+            assert_denied(written);
+        }
+    });
+}
+
+#[test]
+fn requested_memory_is_out_of_reach_before_the_pool_reuses_it() {
+    run(async {
+        for term in [Duration::from_millis(1), Duration::MAX] {
+            let (peer, server) = Peer::with(&options().lease_term(term)).await;
+            let lease = peer.request(1000, 0, Access::REMOTE).await.unwrap();
+            match term {
+                Duration::MAX => peer.release(&lease, false).await,
+                _ => drop(peer.expect(REVOKED).await),
+            }
+            peer.settle().await;
+            let reused = server.pool().copy_from(&[1; 1000]).unwrap();
+            assert_eq!(reused.as_ptr().addr() as u64, lease.region.address());
+            let written = peer.write(lease.region).await;
+            assert_eq!(reused[..], [1; 1000]);
+            assert_denied(written);
+        }
+    });
+}
+
+#[test]
+fn a_large_message_can_only_be_read_and_only_until_it_is_fetched() {
+    run(async {
+        for writes in [false, true] {
+            let (peer, server) = Peer::with(&options()).await;
+            let sending = pending(server.send(server.pool().copy_from(&[1; 5000]).unwrap()));
+            let region = RemoteRegion::from_bytes(&peer.expect(LARGE).await).unwrap();
+            assert_eq!(peer.read(region).await.unwrap(), [1; 5000]);
+            if writes {
+                assert_denied(peer.write(region).await);
+                assert_eq!(sending.await.unwrap_err().into_parts().1.unwrap()[..], [1; 5000]);
+            } else {
+                peer.send(FETCHED, &1u32.to_be_bytes()).await.unwrap();
+                let _buffer = sending.await.unwrap();
+                assert_denied(peer.read(region).await);
+            }
+        }
+    });
+}
+
+#[test]
+fn another_connections_loan_is_in_reach_only_through_a_shared_domain() {
+    run(async {
+        let defaults = options();
+        let (_client, first) = pair(&defaults).await;
+        let (owner, lender) = Peer::with(&first.options()).await;
+        let _loan = lender.lend(lender.pool().copy_from(b"secret").unwrap(), Access::REMOTE).await.unwrap();
+        let region = owner.lent().await.region;
+        let blind = first.options().raw(|raw| raw.access(Access::empty()));
+        for apart in [defaults, first.options().own_domain(true), blind] {
+            let (stranger, _server) = Peer::with(&apart).await;
+            assert_denied(stranger.read(region).await);
+        }
+        let (neighbour, _server) = Peer::with(&first.options()).await;
+        assert_eq!(neighbour.read(region).await.unwrap(), b"secret");
+    });
+}
+
+#[test]
+fn fresh_memory_holds_no_stale_data() {
+    run(async {
+        let (peer, server) = Peer::with(&options()).await;
+        for len in [1, 1000, 100_000] {
+            let stale = server.pool().copy_from(&vec![0xaa; len]).unwrap().as_ptr().addr();
+            let region = peer.request(len as u64, 0, Access::REMOTE_READ).await.unwrap().region;
+            assert_eq!(region.address(), stale as u64);
+            assert!(peer.read(region).await.unwrap() == vec![0; len]);
+        }
+    });
+}
