@@ -122,10 +122,13 @@ impl<T: Transport> Inner<T> {
         Ok(())
     }
 
+    fn is_soft_roce(&self) -> bool {
+        self.domain.context().attributes().vendor_id == 0xff_ffff
+    }
+
     /// Soft-RoCE starts the sends that SQD held only at the next post. It counts a refused one too.
     fn resume_soft_roce(&self) {
-        const VENDOR: u32 = 0xff_ffff;
-        if self.domain.context().attributes().vendor_id != VENDOR {
+        if !self.is_soft_roce() {
             return;
         }
         let mut too_many = [sys::ibv_sge { addr: 0, length: 0, lkey: 0 }; 2 * MAX_SEGMENTS];
@@ -246,7 +249,10 @@ impl<T: Transport> Inner<T> {
 
     fn reset(&self, control: &mut Control) -> Result<()> {
         self.close_gates(Gate::NotReady);
-        if let Err(errno) = self.stop() {
+        // Soft-RoCE needs a second one, on empty queues. A flush that is under way can undo the first,
+        // and on Linux 6.12 the slots of outstanding sends would run again after the next RTS.
+        let stopped = self.stop().and_then(|()| if self.is_soft_roce() { self.stop() } else { Ok(()) });
+        if let Err(errno) = stopped {
             self.close_gates(Gate::Failed);
             return Err(Error::os(format_args!("move {} to RESET", self.name()), errno));
         }

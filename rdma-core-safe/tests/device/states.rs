@@ -250,3 +250,18 @@ fn finite_retries_name_the_cause_and_give_the_buffer_back() {
     drop(b);
     attempt(Transition::rtr_to_rts().ack_timeout(ack(4)).retries(count(1)), Unreachable, "RETRY_EXC_ERR");
 }
+
+#[test]
+fn sends_that_a_reset_cancelled_do_not_run_after_reconnecting() {
+    let rig = Rig::new();
+    let (a, b) = rig.pair();
+    a.modify(Transition::rts_to_sqd()).unwrap();
+    a.post_send_batch((0..3).map(|tag| (Request::send(b"held"), tag))).unwrap();
+    rig.connect(&a, &b);
+    assert_eq!(outcomes(&take(a.send_completions(), 3)), [0, 1, 2].map(|tag| (tag, Status::Cancelled)));
+    // A wiped slot would run as an empty WRITE, which this refuses.
+    b.modify(Transition::rts_to_rts().access(Access::empty())).unwrap();
+    b.post_receive(rig.zeros(8), 0).unwrap();
+    succeed(&a, Request::send(b"new"));
+    assert_eq!(payload(received(&b)), b"new");
+}
