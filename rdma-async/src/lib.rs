@@ -19,6 +19,8 @@ mod cm;
 mod driver;
 mod events;
 pub mod managed;
+#[cfg(doctest)]
+mod manual;
 mod raw;
 mod reactor;
 mod resources;

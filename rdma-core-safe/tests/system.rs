@@ -73,7 +73,7 @@ fn multicast_reaches_attached_queue_pairs_only() {
     let _turn = turn();
     let (rigs, address) = (two_rigs(), "239.1.2.3".parse().unwrap());
     let [(_sending, to), (member, group)] = rigs.each_ref().map(|rig| {
-        let side = Side::bound(Service::Datagram, rig.port.gid().unwrap().gid.to_ip());
+        let side = Side::bound(Service::Datagram, rig.port.ip().unwrap());
         side.id.join_multicast(address).unwrap();
         let EventKind::MulticastJoined(group) = side.next() else { panic!("not joined") };
         (side, group)
@@ -155,7 +155,7 @@ fn nothing_leaks() {
         let end = rig.datagram(rig.builder(), KEY);
         end.post_send(Request::send_to(b"", &rig.destination(&end.endpoint().unwrap())), 0).unwrap();
         rig.builder::<Rc>().inline_len(9999).build().unwrap_err();
-        Side::listening(Service::Connection, rig.port.gid().unwrap().gid.to_ip());
+        Side::listening(Service::Connection, rig.port.ip().unwrap());
     };
     let census = || {
         let status = std::fs::read_to_string("/proc/self/status").unwrap();

@@ -118,7 +118,7 @@ pub async fn be_peer(role: &str) -> io::Result<()> {
     if role == "c" {
         c_end(io::stdin(), io::stdout()).call("pong", u64::MAX);
     }
-    let host = Resources::open()?.port().gid().expect("the port has a GID").gid.to_ip();
+    let host = Resources::open()?.port().ip().expect("the port has an IP address");
     let listener = Listener::bind((host, 0)).await?;
     println!("{}", listener.local_addr());
     let (connection, _) = listener.accept().await?;

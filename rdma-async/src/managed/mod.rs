@@ -9,7 +9,7 @@
 //! use rdma_async::managed::{Connection, Listener};
 //!
 //! # async_io::block_on(async {
-//! # let host = rdma_async::Resources::open()?.port().gid().unwrap().gid.to_ip();
+//! # let host = rdma_async::Resources::open()?.port().ip().unwrap();
 //! let listener = Listener::bind((host, 0)).await?;
 //! let (client, (server, _)) = futures::try_join!(Connection::connect(listener.local_addr()), listener.accept())?;
 //!

@@ -30,7 +30,7 @@ const SMALL_MESSAGES: usize = 4;
 /// use rdma_async::managed::{ByteStream, Connection, Listener};
 ///
 /// # async_io::block_on(async {
-/// # let host = rdma_async::Resources::open()?.port().gid().unwrap().gid.to_ip();
+/// # let host = rdma_async::Resources::open()?.port().ip().unwrap();
 /// # let listener = Listener::bind((host, 0)).await?;
 /// let (client, (server, _)) = futures::try_join!(Connection::connect(listener.local_addr()), listener.accept())?;
 /// let (mut client, mut server) = (ByteStream::new(client), ByteStream::new(server));

@@ -33,7 +33,7 @@ use crate::time::Deadline;
 /// use rdma_async::{DatagramSocket, Options};
 ///
 /// # async_io::block_on(async {
-/// # let host = rdma_async::Resources::open()?.port().gid().unwrap().gid.to_ip();
+/// # let host = rdma_async::Resources::open()?.port().ip().unwrap();
 /// let server = DatagramSocket::bind((host, 0)).await?;
 /// let client = DatagramSocket::unbound(&Options::new())?;
 /// let to_server = client.lookup(server.local_addr().unwrap()).await?;

@@ -15,7 +15,7 @@
 //! use rdma_core_safe::{cm::*, transport::Rc, *};
 //!
 //! let context = Context::open()?;
-//! let address = (context.default_port()?.gid().unwrap().gid.to_ip(), 0).into();
+//! let address = (context.default_port()?.ip().unwrap(), 0).into();
 //! let (domain, completions) = (ProtectionDomain::new(&context)?, CompletionQueue::new(&context)?);
 //! let new = || QueuePair::<Rc>::builder(&domain, &completions).build().map(QueuePair::erase);
 //! let (ours, theirs) = (new()?, new()?);

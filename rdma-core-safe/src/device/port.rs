@@ -1,6 +1,7 @@
 //! A port, with the GID that traffic leaves from.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::gid::{self, Gid, GidEntry};
@@ -145,6 +146,12 @@ impl Port {
     /// The selected GID; `None` if the table is empty.
     pub fn gid(&self) -> Option<GidEntry> {
         self.selected
+    }
+
+    /// The IP address that the selected GID stands for, by which the connection manager reaches this
+    /// port. `None` on InfiniBand, where that is the address of an IPoIB interface.
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.selected.filter(|_| self.link_layer == LinkLayer::Ethernet).map(|entry| entry.gid.to_ip())
     }
 
     pub(crate) fn device(&self) -> &str {

@@ -1,0 +1,17 @@
+//! Runs the Rust in the README and the manual as doc tests. `ci/test` checks that no page is missing.
+
+macro_rules! pages {
+    ($($name:ident $path:literal)*) => {$(
+        #[doc = include_str!(concat!("../../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme "README.md"
+    asynchrony "docs/async.md"
+    existing_programs "docs/existing-programs.md"
+    managed "docs/managed.md"
+    queue_pair_states "docs/queue-pair-states.md"
+    safety "docs/safety.md"
+}
