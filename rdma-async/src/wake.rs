@@ -1,5 +1,6 @@
 //! Keeping wakers, and waking them outside locks.
 
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
@@ -9,7 +10,7 @@ use smallvec::SmallVec;
 /// Wakers that are woken when this is dropped. Declare it before a lock guard, so that it outlives
 /// the guard: some of our wakers run at once, and take locks.
 #[derive(Default)]
-pub(crate) struct Wakeups(SmallVec<[Waker; 64]>);
+pub(crate) struct Wakeups(ManuallyDrop<SmallVec<[Waker; 64]>>);
 
 impl Wakeups {
     #[inline]
@@ -25,6 +26,8 @@ impl Wakeups {
     #[inline(never)]
     pub(crate) fn flush(&mut self) {
         self.0.drain(..).for_each(Waker::wake);
+        // So an empty one owns nothing, and dropping it is one comparison.
+        self.0.shrink_to_fit();
     }
 }
 
@@ -76,6 +79,11 @@ impl Waiters {
         let key = self.key(ticket);
         ticket.clear();
         key.map(|key| self.wakers.remove(key))
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.wakers.is_empty()
     }
 
     /// Returns how many there were.

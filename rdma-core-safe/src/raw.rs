@@ -8,8 +8,8 @@
 //! Ids have 63 bits. The top bit marks the safe path's requests, so no raw completion can release
 //! one of its buffers.
 
-use std::fmt;
 use std::marker::PhantomData;
+use std::{fmt, ptr};
 
 use crate::address::Destination;
 use crate::memory::{LocalKey, RemoteRegion};
@@ -52,9 +52,22 @@ impl<'a> SendRequest<'a> {
     #[inline]
     #[track_caller]
     fn new(id: u64, opcode: u32, segments: &'a [Segment]) -> Self {
-        let mut raw: sys::ibv_send_wr = sys::zeroed();
-        (raw.wr_id, raw.opcode, raw.send_flags) = (checked(id), opcode, flag::IBV_SEND_SIGNALED.0);
-        (raw.sg_list, raw.num_sge) = (segments.as_ptr().cast_mut().cast(), segments.len() as i32);
+        // Each union gets its smallest member, as no verb reads more without setting it. Zeroing all
+        // would cost as much as the rest. The bindings write this struct by hand, so it does not grow.
+        let raw = sys::ibv_send_wr {
+            wr_id: checked(id),
+            next: ptr::null_mut(),
+            sg_list: segments.as_ptr().cast_mut().cast(),
+            num_sge: segments.len() as i32,
+            opcode,
+            send_flags: flag::IBV_SEND_SIGNALED.0,
+            imm_data_invalidated_rkey_union: sys::imm_data_invalidated_rkey_union_t { imm_data: 0 },
+            wr: sys::wr_t { rdma: sys::rdma_t { remote_addr: 0, rkey: 0 } },
+            qp_type: sys::qp_type_t { xrc: sys::xrc_t { remote_srqn: 0 } },
+            bind_mw_tso_union: sys::bind_mw_tso_union_t {
+                tso: sys::tso_t { hdr: ptr::null_mut(), hdr_sz: 0, mss: 0 },
+            },
+        };
         Self(raw, PhantomData)
     }
 
@@ -195,7 +208,7 @@ impl Clone for Completion {
     #[inline(always)]
     fn clone(&self) -> Self {
         // SAFETY: it is plain data; the binding merely lacks `Copy`.
-        unsafe { std::ptr::read(self) }
+        unsafe { ptr::read(self) }
     }
 }
 

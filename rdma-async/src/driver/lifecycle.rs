@@ -4,6 +4,7 @@ use rdma_core_safe::{Error, Result};
 
 use super::lane::{Flow, Lane, Receives};
 use super::state::State;
+use super::transfers::Transfer;
 use crate::wake::Wakeups;
 
 impl State {
@@ -24,7 +25,10 @@ impl State {
         self.end(index, wakeups);
         if self.lanes[index].transfers != 0 {
             self.give_up(index, wakeups);
-            self.transfers.retain(|_, transfer| transfer.lane != index);
+            for key in self.transfers.of_lane(index) {
+                self.transfers[key] = Transfer::default();
+                self.transfers.remove(key);
+            }
         }
         let lane = self.lanes.remove(index);
         self.routes.remove(lane.number, index);

@@ -10,9 +10,11 @@ mod receiving;
 mod routes;
 mod sending;
 mod state;
+mod transfers;
 mod waiting;
 
 pub(crate) use lane::{Flow, Lane, Receives, Supply};
 pub(crate) use sending::Sender;
-pub(crate) use state::{Outcome, State};
-pub(crate) use waiting::{Driver, Spin};
+pub(crate) use state::State;
+pub(crate) use transfers::Outcome;
+pub(crate) use waiting::{Driver, Guard, Progress, Spin};

@@ -7,7 +7,8 @@ use rdma_core_safe::transport::Transport;
 use rdma_core_safe::{BufferPool, QueuePair, Request, Result};
 
 use super::lane::{Flow, Refused};
-use super::state::{DETACHED, Outcome, State, TRANSFER, Transfer, tag, transfer_of};
+use super::state::{DETACHED, State, TRANSFER, tag, transfer_of};
+use super::transfers::{Outcome, Owner, Place};
 use crate::wake::{Ticket, Wakeups};
 
 /// A lane, with what its owner needs in order to post.
@@ -19,20 +20,22 @@ pub(crate) struct Sender<T> {
 
 impl State {
     /// Posts a request, or queues it behind those that wait for room. Returns its key.
-    #[inline(always)]
     pub(crate) fn submit<T: Transport>(
         &mut self,
         sender: &Sender<T>,
         request: Request<'_, T>,
         wakeups: &mut Wakeups,
     ) -> usize {
-        let lane = sender.lane;
-        let transfer =
-            Transfer { lane, parked: None, posted: true, abandoned: false, waker: None, outcome: None };
-        let key = self.transfers.insert(transfer);
-        self.lanes[lane].transfers += 1;
-        self.enqueue(sender, request, tag(TRANSFER, lane, key), wakeups);
+        let key = self.add_transfer(sender.lane);
+        self.enqueue(sender, request, tag(TRANSFER, sender.lane, key), wakeups);
         key
+    }
+
+    /// Whether a request may go straight to the device.
+    #[inline(always)]
+    pub(crate) fn can_post<T: Transport>(&self, sender: &Sender<T>, request: &Request<'_, T>) -> bool {
+        self.lanes[sender.lane].is_clear()
+            && request.borrowed_len() <= sender.queue_pair.capacities().inline_len
     }
 
     /// As `submit`, for a request whose failure only shows as the lane's.
@@ -54,13 +57,36 @@ impl State {
         tag: u64,
         wakeups: &mut Wakeups,
     ) {
-        let lane = &mut self.lanes[sender.lane];
-        if !lane.is_clear() || request.borrowed_len() > sender.queue_pair.capacities().inline_len {
+        if !self.can_post(sender, &request) {
             return self.park(sender, request, tag, wakeups);
         }
-        match sender.queue_pair.post_send(request, tag) {
-            Ok(()) => lane.posted += 1,
-            Err(refused) => self.post_failed(sender.lane, tag, refused, wakeups),
+        let result = sender.queue_pair.post_send(request, tag);
+        self.count_post(sender.lane, tag, result, wakeups);
+    }
+
+    /// The tag of the transfer that is added next.
+    #[inline(always)]
+    pub(super) fn next_tag(&self, lane: usize) -> u64 {
+        tag(TRANSFER, lane, self.transfers.next_key())
+    }
+
+    #[inline(always)]
+    pub(super) fn add_transfer(&mut self, lane: usize) -> usize {
+        self.lanes[lane].transfers += 1;
+        self.transfers.insert(lane)
+    }
+
+    #[inline(always)]
+    pub(super) fn count_post(
+        &mut self,
+        index: usize,
+        tag: u64,
+        result: Result<(), Refused>,
+        wakeups: &mut Wakeups,
+    ) {
+        match result {
+            Ok(()) => self.lanes[index].posted += 1,
+            Err(refused) => self.post_failed(index, tag, refused, wakeups),
         }
     }
 
@@ -83,8 +109,8 @@ impl State {
                 self.sleepers += 1;
                 lane.park(self.last_serial, tag, request);
                 if let Some(key) = transfer_of(tag) {
-                    (self.transfers[key].parked, self.transfers[key].posted) =
-                        (Some(self.last_serial), false);
+                    (self.transfers[key].place, self.transfers[key].serial) =
+                        (Place::Parked, self.last_serial);
                 }
                 self.unpark(sender.lane, wakeups);
             }
@@ -107,12 +133,9 @@ impl State {
             lane.parked -= 1;
             self.sleepers -= 1;
             if let Some(key) = transfer_of(tag) {
-                (self.transfers[key].parked, self.transfers[key].posted) = (None, true);
+                self.transfers[key].place = Place::Posted;
             }
-            match result {
-                Ok(()) => lane.posted += 1,
-                Err(refused) => self.post_failed(index, tag, refused, wakeups),
-            }
+            self.count_post(index, tag, result, wakeups);
         }
     }
 
@@ -136,7 +159,7 @@ impl State {
         let error = lane.explain(error);
         lane.undelivered = true;
         if let Some(key) = transfer_of(tag) {
-            self.resolve(key, Err(Refused::new(error, buffer)), wakeups);
+            self.fail_early(key, Refused::new(error, buffer), wakeups);
         }
         self.end(index, wakeups);
     }
@@ -145,7 +168,7 @@ impl State {
     #[cold]
     fn refuse(&mut self, index: usize, tag: u64, refused: Refused, wakeups: &mut Wakeups) {
         match transfer_of(tag) {
-            Some(key) => self.finish(key, Err(refused), wakeups),
+            Some(key) => self.fail(key, refused, wakeups),
             None => {
                 let lane = &mut self.lanes[index];
                 lane.undelivered = true;
@@ -158,16 +181,27 @@ impl State {
         }
     }
 
-    /// Takes a transfer's outcome, after which its key is void.
+    #[inline(always)]
+    pub(crate) fn is_answered(&self, key: usize) -> bool {
+        self.transfers[key].owner == Owner::Answered
+    }
+
+    /// Takes a transfer's outcome if it has one, after which its key is void.
     #[inline(always)]
     pub(crate) fn collect(&mut self, key: usize) -> Option<Outcome> {
         let transfer = &mut self.transfers[key];
-        let outcome = transfer.outcome.take()?;
-        match transfer.posted {
-            true => transfer.abandoned = true,
-            false => self.remove_transfer(key),
+        if transfer.owner != Owner::Answered {
+            return None;
         }
-        Some(outcome)
+        let (error, buffer) = (transfer.error.take(), transfer.buffer.take());
+        match transfer.place {
+            Place::Back => self.remove_transfer(key),
+            _ => transfer.owner = Owner::Gone,
+        }
+        Some(match error {
+            None => Ok(buffer),
+            Some(error) => Err(Refused::new(error, buffer)),
+        })
     }
 
     /// Wakes `waker` when an unfinished transfer has its outcome.
@@ -183,9 +217,9 @@ impl State {
 
     /// As `watch_transfer`, for one that may have been refused at once.
     pub(crate) fn watch_or_wake(&mut self, key: usize, waker: &Waker, wakeups: &mut Wakeups) {
-        match self.transfers[key].outcome {
-            Some(_) => wakeups.push(waker.clone()),
-            None => self.watch_transfer(key, waker),
+        match self.is_answered(key) {
+            true => wakeups.push(waker.clone()),
+            false => self.watch_transfer(key, waker),
         }
     }
 
@@ -196,17 +230,17 @@ impl State {
         let transfer = &mut self.transfers[key];
         let (index, waker) = (transfer.lane, transfer.waker.take());
         self.sleepers -= usize::from(waker.is_some());
-        (transfer.abandoned, transfer.outcome) = (true, None);
-        match transfer.parked {
-            Some(serial) if withdraw => {
-                let lane = &mut self.lanes[index];
+        (transfer.owner, transfer.buffer, transfer.error) = (Owner::Gone, None, None);
+        match transfer.place {
+            Place::Parked if withdraw => {
+                let (lane, serial) = (&mut self.lanes[index], transfer.serial);
                 lane.outlet.iter_mut().for_each(|outlet| outlet.withdraw(serial));
                 lane.parked -= 1;
                 self.sleepers -= 1;
                 self.remove_transfer(key);
                 self.unpark(index, wakeups);
             }
-            None if !transfer.posted => self.remove_transfer(key),
+            Place::Back => self.remove_transfer(key),
             _ => {}
         }
         waker

@@ -1,13 +1,12 @@
 //! The driver's tables, and the routing of completions through them.
 
-use std::task::Waker;
-
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Buffer, Completion, Error, QueuePairNumber, SharedReceiveQueue, Status};
 use slab::Slab;
 
 use super::lane::{Flow, Lane, Receives, Refused, Supply};
 use super::routes::Routes;
+use super::transfers::{Owner, Place, Transfers};
 use crate::wake::Wakeups;
 
 /// A tag is a kind in its top 2 bits, a lane in the next 30, and a transfer in the low 32.
@@ -33,23 +32,9 @@ pub(super) fn transfer_of(tag: u64) -> Option<usize> {
     (tag & KIND == TRANSFER).then_some(tag as u32 as usize)
 }
 
-pub(crate) type Outcome = Result<Option<Buffer>, Refused>;
-
-/// A send-queue request that somebody awaits, or did. It owns nothing that the device touches.
-pub(super) struct Transfer {
-    pub(super) lane: usize,
-    /// Its serial number, while it waits for room.
-    pub(super) parked: Option<u64>,
-    /// Whether a completion may still come with its key, which must not be reused until then.
-    pub(super) posted: bool,
-    pub(super) abandoned: bool,
-    pub(super) waker: Option<Waker>,
-    pub(super) outcome: Option<Outcome>,
-}
-
 #[derive(Default)]
 pub(crate) struct State {
-    pub(super) transfers: Slab<Transfer>,
+    pub(super) transfers: Transfers,
     pub(super) lanes: Slab<Lane>,
     pub(super) routes: Routes,
     pub(super) shared: Option<(SharedReceiveQueue<Rc>, Supply)>,
@@ -88,8 +73,32 @@ impl State {
         self.routes.get(number)
     }
 
+    /// Routes the last completion of the batch, if one is left.
     #[inline(always)]
-    pub(super) fn dispatch(&mut self, completion: Completion, wakeups: &mut Wakeups) {
+    pub(super) fn dispatch(&mut self, wakeups: &mut Wakeups) -> bool {
+        let Some(completion) = self.batch.last() else { return false };
+        let (tag, number) = (completion.tag(), completion.queue_pair());
+        // Any other kind is past the last lane.
+        let index = (tag >> 32) as usize;
+        match self.lanes.get_mut(index) {
+            Some(lane) if lane.number == number && completion.is_success() => {
+                lane.posted = lane.posted.saturating_sub(1);
+                let has_followers = lane.parked != 0 || !lane.closers.is_empty();
+                let buffer = self.batch.pop().and_then(Completion::into_buffer);
+                self.finish(tag as u32 as usize, buffer, wakeups);
+                if has_followers {
+                    self.unpark(index, wakeups);
+                }
+            }
+            _ => self.dispatch_other(wakeups),
+        }
+        true
+    }
+
+    /// As `dispatch`, for all but the success of a transfer.
+    #[inline(never)]
+    fn dispatch_other(&mut self, wakeups: &mut Wakeups) {
+        let Some(completion) = self.batch.pop() else { return };
         let tag = completion.tag();
         if tag & KIND == SHARED_RECEIVE {
             return self.dispatch_shared(completion, wakeups);
@@ -104,36 +113,21 @@ impl State {
             return self.deliver(index, completion, wakeups);
         }
         lane.posted = lane.posted.saturating_sub(1);
-        let outcome = match completion.result() {
-            Ok(()) => Ok(completion.into_buffer()),
-            Err(error) => Err(self.send_failed(index, error, completion.into_buffer(), wakeups)),
-        };
-        if let Some(key) = transfer_of(tag) {
-            self.finish(key, outcome, wakeups);
+        if let Err(failed) = completion.into_result() {
+            let (error, buffer) = failed.into_parts();
+            lane.undelivered = true;
+            let error = lane.explain(error);
+            self.end(index, wakeups);
+            if let Some(key) = transfer_of(tag) {
+                self.fail(key, Refused::new(error, buffer), wakeups);
+            }
         }
-        let lane = &mut self.lanes[index];
-        if lane.parked != 0 {
+        if self.lanes[index].parked != 0 || !self.lanes[index].closers.is_empty() {
             self.unpark(index, wakeups);
-        } else if lane.posted == 0 {
-            self.sleepers -= lane.closers.wake(wakeups);
         }
     }
 
-    #[cold]
-    fn send_failed(
-        &mut self,
-        index: usize,
-        error: Error,
-        buffer: Option<Buffer>,
-        wakeups: &mut Wakeups,
-    ) -> Refused {
-        self.lanes[index].undelivered = true;
-        let error = self.lanes[index].explain(error);
-        self.end(index, wakeups);
-        Refused::new(error, buffer)
-    }
-
-    #[inline(never)]
+    #[inline]
     fn deliver(&mut self, index: usize, completion: Completion, wakeups: &mut Wakeups) {
         let lane = &mut self.lanes[index];
         // A bad datagram fails one receive. If it also fails the queue pair, flushes follow.
@@ -170,21 +164,54 @@ impl State {
         supply.refill(|buffer| queue.post_receive(buffer, SHARED_RECEIVE))
     }
 
-    /// Gives a transfer that the device has let go of its outcome.
+    /// Ends a transfer that the device has let go of.
     #[inline(always)]
-    pub(super) fn finish(&mut self, key: usize, outcome: Outcome, wakeups: &mut Wakeups) {
-        let Some(transfer) = self.transfers.get_mut(key) else { return };
-        (transfer.posted, transfer.parked) = (false, None);
-        if transfer.abandoned {
-            return self.remove_transfer(key);
+    fn finish(&mut self, key: usize, buffer: Option<Buffer>, wakeups: &mut Wakeups) {
+        let transfer = &mut self.transfers[key];
+        if transfer.owner != Owner::Waiting {
+            return self.finish_late(key, buffer);
         }
-        self.resolve(key, outcome, wakeups);
+        transfer.place = Place::Back;
+        self.answer(key, buffer, wakeups);
+    }
+
+    /// As `finish`, for one whose owner has gone or already has an error.
+    #[cold]
+    fn finish_late(&mut self, key: usize, buffer: Option<Buffer>) {
+        let transfer = &mut self.transfers[key];
+        transfer.place = Place::Back;
+        match transfer.owner {
+            Owner::Gone => self.remove_transfer(key),
+            _ => transfer.buffer = transfer.buffer.take().or(buffer),
+        }
+    }
+
+    /// As `finish`, with an error.
+    #[cold]
+    pub(super) fn fail(&mut self, key: usize, failed: Refused, wakeups: &mut Wakeups) {
+        let (transfer, (error, buffer)) = (&mut self.transfers[key], failed.into_parts());
+        if transfer.owner == Owner::Waiting {
+            transfer.error = Some(error);
+        }
+        self.finish(key, buffer, wakeups);
+    }
+
+    /// Gives a transfer's owner an error, although the device may still hold the request.
+    #[cold]
+    pub(super) fn fail_early(&mut self, key: usize, failed: Refused, wakeups: &mut Wakeups) {
+        let (transfer, (error, buffer)) = (&mut self.transfers[key], failed.into_parts());
+        if transfer.owner == Owner::Waiting {
+            transfer.error = Some(error);
+            self.answer(key, buffer, wakeups);
+        }
     }
 
     #[inline(always)]
-    pub(super) fn resolve(&mut self, key: usize, outcome: Outcome, wakeups: &mut Wakeups) {
+    fn answer(&mut self, key: usize, buffer: Option<Buffer>, wakeups: &mut Wakeups) {
         let transfer = &mut self.transfers[key];
-        transfer.outcome = Some(outcome);
+        transfer.owner = Owner::Answered;
+        // While its owner waits it holds no buffer, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(&mut transfer.buffer, buffer));
         if let Some(waker) = transfer.waker.take() {
             self.sleepers -= 1;
             wakeups.push(waker);
@@ -193,8 +220,8 @@ impl State {
 
     #[inline(always)]
     pub(super) fn remove_transfer(&mut self, key: usize) {
-        self.lanes[self.transfers[key].lane].transfers -= 1;
-        self.transfers.remove(key);
+        let lane = self.transfers.remove(key);
+        self.lanes[lane].transfers -= 1;
     }
 
     /// Reports a lane's cause to all who wait on it, but for sends that the device still holds.
@@ -210,7 +237,7 @@ impl State {
             self.lanes[index].outlet.as_mut().and_then(|outlet| outlet.take_next())
         {
             if let Some(key) = transfer_of(tag) {
-                self.finish(key, Err(Refused::new(error.clone(), buffer)), wakeups);
+                self.fail(key, Refused::new(error.clone(), buffer), wakeups);
             }
         }
     }
@@ -223,12 +250,9 @@ impl State {
             return;
         }
         lane.undelivered = true;
-        for (_, transfer) in self.transfers.iter_mut().filter(|(_, transfer)| transfer.lane == index) {
-            transfer.outcome.get_or_insert_with(|| Err(Refused::new(lane.refusal(), None)));
-            if let Some(waker) = transfer.waker.take() {
-                self.sleepers -= 1;
-                wakeups.push(waker);
-            }
+        let error = lane.refusal();
+        for key in self.transfers.of_lane(index) {
+            self.fail_early(key, Refused::new(error.clone(), None), wakeups);
         }
     }
 }

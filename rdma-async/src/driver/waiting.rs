@@ -1,14 +1,17 @@
 //! Polling, spinning and sleeping on the completion queue.
 
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
-use rdma_core_safe::transport::Rc;
-use rdma_core_safe::{CompletionChannel, CompletionQueue, Error, Result, SharedReceiveQueue};
+use rdma_core_safe::transport::{Rc, Transport};
+use rdma_core_safe::{
+    Buffer, Completion, CompletionChannel, CompletionQueue, Error, Request, Result, SharedReceiveQueue,
+};
 
 use super::lane::{Lane, Supply};
+use super::sending::Sender;
 use super::state::State;
 use crate::reactor::{Reactor, Source};
 use crate::wake::{Wakeups, callback};
@@ -16,7 +19,7 @@ use crate::wake::{Wakeups, callback};
 /// How often a spinning future polls the queue before it yields to its executor.
 const BURST: usize = 64;
 
-type Guard<'a> = MutexGuard<'a, State>;
+pub(crate) type Guard<'a> = MutexGuard<'a, State>;
 
 pub(crate) struct Driver {
     state: Mutex<State>,
@@ -30,6 +33,15 @@ pub(crate) struct Driver {
 /// When one future began to spin.
 #[derive(Debug, Default)]
 pub(crate) struct Spin(Option<Instant>);
+
+/// Where a future stands after a poll of the driver.
+pub(crate) enum Progress {
+    Ready,
+    /// It spins, and has been woken.
+    Yielding,
+    /// It must register its waker before it lets go of the lock.
+    Sleeping,
+}
 
 impl Driver {
     pub(crate) fn new(
@@ -66,37 +78,79 @@ impl Driver {
         state.refill_shared(0)
     }
 
-    /// The body of a future's `poll`: returns what `check` finds, or calls `register` and sleeps.
+    /// Posts a request after `State::can_post`, and polls once. Returns its buffer if that finds it
+    /// done and nothing else, and otherwise the key of a new transfer.
+    ///
+    /// So the tables are touched only for a request that has to be waited for.
     #[inline(always)]
-    pub(crate) fn poll<Owner, R>(
+    pub(crate) fn post_and_poll<T: Transport>(
         &self,
-        waker: &Waker,
+        state: &mut State,
+        sender: &Sender<T>,
+        request: Request<'_, T>,
+        wakeups: &mut Wakeups,
+    ) -> Result<Option<Buffer>, usize> {
+        let tag = state.next_tag(sender.lane);
+        if let Err(refused) = sender.queue_pair.post_send(request, tag) {
+            let key = state.add_transfer(sender.lane);
+            state.count_post(sender.lane, tag, Err(refused), wakeups);
+            return Err(key);
+        }
+        let polled = self.completions.poll(&mut state.batch);
+        if let (Ok(_), [done]) = (&polled, &state.batch[..])
+            && done.tag() == tag
+            && done.is_success()
+        {
+            return Ok(state.batch.pop().and_then(Completion::into_buffer));
+        }
+        let key = state.add_transfer(sender.lane);
+        state.count_post(sender.lane, tag, Ok(()), wakeups);
+        self.route(state, polled, wakeups);
+        Err(key)
+    }
+
+    /// The body of a future's `poll`: looks for completions until `is_ready`, or it is time to return.
+    #[inline(always)]
+    pub(crate) fn poll(
+        &self,
+        state: &mut Guard<'_>,
+        wakeups: &mut Wakeups,
         spin: &mut Spin,
-        owner: &mut Owner,
-        begin: impl FnOnce(&mut Owner, &mut State, &mut Wakeups) -> Option<R>,
-        check: impl Fn(&mut Owner, &mut State) -> Option<R>,
-        register: impl FnOnce(&mut Owner, &mut State),
-    ) -> Poll<R> {
-        let mut wakeups = Wakeups::default();
-        let mut state = self.lock();
-        if let Some(ready) = begin(owner, &mut state, &mut wakeups) {
-            return Poll::Ready(ready);
+        waker: &Waker,
+        is_ready: impl FnMut(&mut State) -> bool,
+    ) -> Progress {
+        self.drain_batch(state, wakeups);
+        self.wait(state, wakeups, spin, waker, is_ready)
+    }
+
+    /// As `poll`, just after a poll of the queue.
+    #[inline]
+    pub(crate) fn wait(
+        &self,
+        state: &mut Guard<'_>,
+        wakeups: &mut Wakeups,
+        spin: &mut Spin,
+        waker: &Waker,
+        mut is_ready: impl FnMut(&mut State) -> bool,
+    ) -> Progress {
+        if is_ready(state) {
+            return Progress::Ready;
         }
-        self.drain_batch(&mut state, &mut wakeups);
-        loop {
-            if let Some(ready) = check(owner, &mut state) {
-                return Poll::Ready(ready);
+        if self.is_spinning(spin) {
+            self.burst(state, wakeups);
+            if is_ready(state) {
+                return Progress::Ready;
             }
-            if self.is_spinning(spin) {
-                self.burst(&mut state, &mut wakeups);
-                return check(owner, &mut state).map_or_else(|| yield_now(waker, &mut wakeups), Poll::Ready);
-            }
-            if state.is_listening() {
-                register(owner, &mut state);
-                return Poll::Pending;
-            }
-            self.listen(&mut state, &mut wakeups);
+            wakeups.push(waker.clone());
+            return Progress::Yielding;
         }
+        while !state.is_listening() {
+            self.listen(state, wakeups);
+            if is_ready(state) {
+                return Progress::Ready;
+            }
+        }
+        Progress::Sleeping
     }
 
     /// Whether a future should still spin.
@@ -167,9 +221,14 @@ impl Driver {
     }
 
     /// Routes one batch, and returns its size.
+    pub(crate) fn drain_batch(&self, state: &mut State, wakeups: &mut Wakeups) -> usize {
+        let polled = self.completions.poll(&mut state.batch);
+        self.route(state, polled, wakeups)
+    }
+
     #[inline(always)]
-    fn drain_batch(&self, state: &mut State, wakeups: &mut Wakeups) -> usize {
-        let count = match self.completions.poll(&mut state.batch) {
+    fn route(&self, state: &mut State, polled: Result<usize>, wakeups: &mut Wakeups) -> usize {
+        let count = match polled {
             Ok(count) => count,
             Err(error) => return self.poll_failed(state, &error, wakeups),
         };
@@ -177,9 +236,7 @@ impl Driver {
         if count > 1 {
             state.batch.reverse();
         }
-        while let Some(completion) = state.batch.pop() {
-            state.dispatch(completion, wakeups);
-        }
+        while state.dispatch(wakeups) {}
         count
     }
 
@@ -251,9 +308,4 @@ impl Driver {
         state.end(index, wakeups);
         state.give_up(index, wakeups);
     }
-}
-
-fn yield_now<R>(waker: &Waker, wakeups: &mut Wakeups) -> Poll<R> {
-    wakeups.push(waker.clone());
-    Poll::Pending
 }

@@ -7,8 +7,11 @@ use rdma_core_safe::transport::Transport;
 use rdma_core_safe::{Completion, Error, ErrorKind, Result};
 
 use super::queue::Queue;
-use crate::driver::{Spin, State};
-use crate::wake::Ticket;
+use crate::driver::{Progress, Spin, State};
+use crate::wake::{Ticket, Wakeups};
+
+const RESET: Error =
+    Error::from_static(ErrorKind::Cancelled, "the queue pair failed or was reset during the receive");
 
 /// It dequeues only in the poll that returns `Ready`, so cancelling it loses nothing.
 pub(super) struct Receive<'a, T: Transport> {
@@ -33,25 +36,22 @@ impl<T: Transport> Future for Receive<'_, T> {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { queue, ticket, spin, epoch } = self.get_mut();
         let (lane, waker) = (queue.lane(), context.waker());
-        let check = |(ticket, epoch): &mut (&mut Ticket, &mut Option<u32>), state: &mut State| {
+        let mut wakeups = Wakeups::default();
+        let mut state = queue.driver().lock();
+        let mut found = None;
+        let mut check = |state: &mut State| {
             let reused = *epoch.get_or_insert(state.epoch(lane)) != state.epoch(lane);
-            let reset = Error::from_static(
-                ErrorKind::Cancelled,
-                "the queue pair failed or was reset during the receive",
-            );
-            let ready = if reused { Some(Err(reset)) } else { state.receive(lane) };
-            ready.inspect(|_| drop(state.unwatch_receives(lane, ticket)))
+            found = if reused { Some(Err(RESET)) } else { state.receive(lane) };
+            found.is_some()
         };
-        queue.driver().poll(
-            waker,
-            spin,
-            &mut (ticket, epoch),
-            |owner, state, _| check(owner, state),
-            check,
-            |(ticket, _), state| {
-                state.watch_receives(lane, ticket, waker);
-            },
-        )
+        if !check(&mut state)
+            && let Progress::Sleeping = queue.driver().poll(&mut state, &mut wakeups, spin, waker, check)
+        {
+            state.watch_receives(lane, ticket, waker);
+        }
+        let Some(found) = found else { return Poll::Pending };
+        state.unwatch_receives(lane, ticket);
+        Poll::Ready(found)
     }
 }
 
@@ -84,16 +84,13 @@ impl<T: Transport> Future for Delivery<'_, T> {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { queue, ticket, spin } = self.get_mut();
         let (lane, waker) = (queue.lane(), context.waker());
-        queue.driver().poll(
-            waker,
-            spin,
-            ticket,
-            |_, _, _| None,
-            |_, state| state.delivered(lane),
-            |ticket, state| {
-                state.watch_delivery(lane, ticket, waker);
-            },
-        )
+        let mut wakeups = Wakeups::default();
+        let mut state = queue.driver().lock();
+        let is_ready = |state: &mut State| state.delivered(lane).is_some();
+        if let Progress::Sleeping = queue.driver().poll(&mut state, &mut wakeups, spin, waker, is_ready) {
+            state.watch_delivery(lane, ticket, waker);
+        }
+        state.delivered(lane).map_or(Poll::Pending, Poll::Ready)
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::marker::PhantomData;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::{fmt, mem};
 
 use rdma_core_safe::transport::{Rc, Transport};
 use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, Payload, RemoteKey, Request, Result, SharedBuffer};
 
 use super::queue::Queue;
-use crate::driver::{Outcome, Spin, State};
+use crate::driver::{Guard, Outcome, Progress, Spin};
 use crate::wake::Wakeups;
 
 /// Bytes to send or write: a [`Buffer`], which the future gives back, or a borrowed [`SharedBuffer`]
@@ -94,7 +94,10 @@ borrowed! {
     [] Vec<u8>, Bytes, |bytes| bytes.as_slice();
 }
 
-const NO_BUFFER: Error = Error::from_static(ErrorKind::Other, "a request came back without its buffer");
+#[cold]
+fn no_buffer() -> Error {
+    Error::from_static(ErrorKind::Other, "a request came back without its buffer")
+}
 
 impl sealed::Returned for Buffer {}
 impl Returned for Buffer {
@@ -102,7 +105,7 @@ impl Returned for Buffer {
 
     #[inline]
     fn from_outcome(outcome: Outcome) -> Result<Self, Self::Error> {
-        outcome?.ok_or_else(|| Failed::new(NO_BUFFER, None))
+        outcome?.ok_or_else(|| Failed::new(no_buffer(), None))
     }
 }
 
@@ -122,7 +125,10 @@ impl Returned for u64 {
 
     #[inline]
     fn from_outcome(outcome: Outcome) -> Result<u64> {
-        outcome?.and_then(|buffer| buffer.first_chunk().copied()).map(u64::from_ne_bytes).ok_or(NO_BUFFER)
+        outcome?
+            .and_then(|buffer| buffer.first_chunk().copied())
+            .map(u64::from_ne_bytes)
+            .ok_or_else(no_buffer)
     }
 }
 
@@ -139,24 +145,29 @@ impl Returned for u64 {
 #[must_use = "futures do nothing unless you `.await` or poll them"]
 pub struct Transfer<'a, T: Transport, R> {
     queue: &'a Queue<T>,
-    stage: Stage<'a, T>,
+    /// Until it is submitted.
+    request: Option<Request<'a, T>>,
+    stage: Stage,
     spin: Spin,
     committed: bool,
     returned: PhantomData<fn() -> R>,
 }
 
-enum Stage<'a, T> {
-    New(Request<'a, T>),
+enum Stage {
+    /// It is new, or has finished.
+    Idle,
     Refused(Failed<Option<Buffer>>),
     Submitted(usize),
-    Finished,
 }
 
 impl<'a, T: Transport, R> Transfer<'a, T, R> {
     #[inline]
     pub(crate) fn new(queue: &'a Queue<T>, request: Result<Request<'a, T>, Failed<Option<Buffer>>>) -> Self {
-        let stage = request.map_or_else(Stage::Refused, Stage::New);
-        Self { queue, stage, spin: Spin::default(), committed: false, returned: PhantomData }
+        let (request, stage) = match request {
+            Ok(request) => (Some(request), Stage::Idle),
+            Err(refused) => (None, Stage::Refused(refused)),
+        };
+        Self { queue, request, stage, spin: Spin::default(), committed: false, returned: PhantomData }
     }
 
     /// Whether it is posted even if it is dropped while it waits for room.
@@ -181,10 +192,7 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
     /// Options have no effect once it has been polled.
     #[inline]
     fn adjust(mut self, change: impl FnOnce(Request<'a, T>) -> Request<'a, T>) -> Self {
-        self.stage = match mem::replace(&mut self.stage, Stage::Finished) {
-            Stage::New(request) => Stage::New(change(request)),
-            other => other,
-        };
+        self.request = self.request.take().map(change);
         self
     }
 }
@@ -207,35 +215,49 @@ impl<T: Transport, R: Returned> Future for Transfer<'_, T, R> {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { queue, stage, spin, .. } = self.get_mut();
-        let (waker, mut key) = (context.waker(), 0);
-        let taken = mem::replace(stage, Stage::Finished);
-        let begin = |key: &mut usize, state: &mut State, wakeups: &mut Wakeups| match taken {
-            Stage::New(request) => {
-                *key = state.submit(&queue.sender, request, wakeups);
-                None
+        let this = self.get_mut();
+        let (queue, mut wakeups) = (this.queue, Wakeups::default());
+        let mut state = queue.driver().lock();
+        let mut posted = None;
+        if let Some(request) = this.request.take_if(|request| state.can_post(&queue.sender, request)) {
+            match queue.driver().post_and_poll(&mut state, &queue.sender, request, &mut wakeups) {
+                Ok(buffer) => return Poll::Ready(R::from_outcome(Ok(buffer))),
+                Err(key) => posted = Some(key),
             }
-            Stage::Submitted(submitted) => {
-                *key = submitted;
-                state.collect(submitted)
-            }
-            Stage::Refused(refused) => Some(Err(refused)),
-            Stage::Finished => panic!("a transfer was polled after it had finished"),
-        };
-        let outcome = queue.driver().poll(
-            waker,
-            spin,
-            &mut key,
-            begin,
-            |key, state| state.collect(*key),
-            |key, state| {
-                state.watch_transfer(*key, waker);
-            },
-        );
-        if outcome.is_pending() {
-            *stage = Stage::Submitted(key);
         }
-        outcome.map(R::from_outcome)
+        this.poll_on(posted, state, &mut wakeups, context.waker()).map(R::from_outcome)
+    }
+}
+
+impl<T: Transport, R> Transfer<'_, T, R> {
+    /// The rest of `poll`. It is given a key if the request was just posted, and the queue polled.
+    #[inline(never)]
+    fn poll_on(
+        &mut self,
+        posted: Option<usize>,
+        mut state: Guard<'_>,
+        wakeups: &mut Wakeups,
+        waker: &Waker,
+    ) -> Poll<Outcome> {
+        let key = match (posted, &self.stage) {
+            (Some(key), _) | (_, &Stage::Submitted(key)) => key,
+            _ => match (self.request.take(), mem::replace(&mut self.stage, Stage::Idle)) {
+                (Some(request), _) => state.submit(&self.queue.sender, request, wakeups),
+                (None, Stage::Refused(refused)) => return Poll::Ready(Err(refused)),
+                (None, _) => panic!("a transfer was polled after it had finished"),
+            },
+        };
+        self.stage = Stage::Submitted(key);
+        let driver = self.queue.driver();
+        if posted.is_none() && !state.is_answered(key) {
+            driver.drain_batch(&mut state, wakeups);
+        }
+        match driver.wait(&mut state, wakeups, &mut self.spin, waker, |state| state.is_answered(key)) {
+            Progress::Ready => self.stage = Stage::Idle,
+            Progress::Yielding => {}
+            Progress::Sleeping => state.watch_transfer(key, waker),
+        }
+        state.collect(key).map_or(Poll::Pending, Poll::Ready)
     }
 }
 

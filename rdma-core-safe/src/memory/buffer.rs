@@ -16,13 +16,18 @@ use crate::sys;
 
 pub(super) type Home = Mutex<Shelves<Box<Header>>>;
 
+/// The longest selection that is posted on a connection with no check of its length.
+pub(crate) const READY_LEN: u32 = 1 << 16;
+
 /// What a [`Buffer`] points to. It is made once for each chunk, so a buffer moves as one word.
 ///
 /// Invariant: `data..data + len` lies in `base..base + capacity`, which lies in `chunk`.
 #[repr(C)]
 pub(crate) struct Header {
-    /// The selection, ready for the device. Its length is 0 if it is too long or starts a chain.
+    /// The selection, ready for the device.
     ready: sys::ibv_sge,
+    /// `domain` if `ready` is the whole chain and has 1 to [`READY_LEN`] bytes, and otherwise 0.
+    ready_for: usize,
     data: *mut u8,
     len: usize,
     key: LocalKey,
@@ -50,6 +55,7 @@ impl Header {
         let (key, domain) = (chunk.slab.region.local_key(), chunk.slab.region.domain().id());
         Box::new(Self {
             ready: sys::ibv_sge { addr: 0, length: 0, lkey: key.0 },
+            ready_for: 0,
             data: base,
             len: 0,
             key,
@@ -68,7 +74,9 @@ impl Header {
     fn select(&mut self, data: *mut u8, len: usize) {
         (self.data, self.len) = (data, len);
         self.ready.addr = data.expose_provenance() as u64;
-        self.ready.length = u32::try_from(len).ok().filter(|_| self.next.is_none()).unwrap_or(0);
+        self.ready.length = len as u32;
+        let is_plain = self.next.is_none() && (1..=READY_LEN as usize).contains(&len);
+        self.ready_for = if is_plain { self.domain } else { 0 };
     }
 
     fn replace_next(&mut self, next: Option<Buffer>) -> Option<Buffer> {
@@ -77,9 +85,10 @@ impl Header {
         old
     }
 
+    /// The selection, if it is of `domain`, is the whole chain, and has 1 to [`READY_LEN`] bytes.
     #[inline(always)]
-    pub(crate) fn ready(&self) -> &sys::ibv_sge {
-        &self.ready
+    pub(crate) fn ready(&self, domain: usize) -> Option<&sys::ibv_sge> {
+        (self.ready_for == domain).then_some(&self.ready)
     }
 
     #[inline(always)]

@@ -117,10 +117,14 @@ impl CompletionQueue {
     #[inline(always)]
     #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&self, out: &mut Vec<Completion>) -> Result<usize> {
-        let count = self.lock().poll(out);
-        match count {
-            Some(count) => Ok(count),
-            None => Err(POLL_FAILED),
+        let mut table = self.lock();
+        match table.poll_quickly(out) {
+            Ok(true) => {
+                drop(table);
+                Ok(1)
+            }
+            Ok(false) => Ok(0),
+            Err(polled) => table.poll_on(polled, out).ok_or(POLL_FAILED),
         }
     }
 

@@ -8,6 +8,7 @@ mod completion_queue;
 pub(crate) mod posting;
 pub(crate) mod ring;
 mod shared_receive;
+pub(crate) mod staging;
 mod table;
 
 pub use channel::CompletionChannel;

@@ -5,12 +5,13 @@
 
 use std::marker::PhantomData;
 use std::mem::{self, ManuallyDrop};
-use std::{array, ptr};
+use std::ptr;
 
 use nix::errno::Errno;
 
 use super::completion_queue::Attached;
 use super::ring::{Gate, Kept, Kind, Ring};
+use super::staging::{CHAIN, Entry, Link, SIGNALLED};
 use crate::address::{Destination, header};
 use crate::error::{Error, Failed, Result};
 use crate::memory::{Buffer, SharedBuffer};
@@ -21,29 +22,6 @@ use crate::work::{Completion, Request, Segments};
 
 /// A refused post, with the buffer unless there was none or the queue has kept it.
 pub(crate) type Refused = Failed<Option<Buffer>>;
-
-pub(crate) const SIGNALLED: u32 = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
-
-/// The most requests in one call to the device.
-const CHAIN: usize = 32;
-
-/// Where requests are described to the device. It starts as zeros and is reused, so a field that a
-/// verb does not read may hold an earlier request's value.
-pub(super) struct Staging([Entry; CHAIN]);
-
-#[repr(C)]
-pub(crate) struct Entry {
-    send: sys::ibv_send_wr,
-    segments: Segments,
-    receive: sys::ibv_recv_wr,
-}
-
-impl Default for Staging {
-    fn default() -> Self {
-        let segments = || array::from_fn(|_| sys::zeroed());
-        Self(array::from_fn(|_| Entry { send: sys::zeroed(), segments: segments(), receive: sys::zeroed() }))
-    }
-}
 
 /// One of the device's queues, and the requests that it takes.
 ///
@@ -66,59 +44,6 @@ pub(crate) unsafe trait Queue<Item>: Copy {
     ///
     /// The queue is alive, and `first` heads a staged chain.
     unsafe fn post(self, first: *mut Self::Raw, bad: &mut *mut Self::Raw) -> i32;
-}
-
-/// A C work request.
-pub(crate) trait Link: sys::Plain {
-    const STEP: &'static &'static str;
-    /// Its place in an entry, with the room for its segments.
-    fn in_entry(entry: &mut Entry) -> (&mut Self, &mut Segments);
-    const OFFSET: usize;
-    fn id(&self) -> u64;
-    fn set_next(&mut self, next: *mut Self);
-    /// Makes it the last of a chain.
-    fn finish(&mut self);
-}
-
-impl Link for sys::ibv_send_wr {
-    const STEP: &'static &'static str = &"post a send on QP";
-    const OFFSET: usize = mem::offset_of!(Entry, send);
-    #[inline(always)]
-    fn in_entry(entry: &mut Entry) -> (&mut Self, &mut Segments) {
-        (&mut entry.send, &mut entry.segments)
-    }
-    fn id(&self) -> u64 {
-        self.wr_id
-    }
-    #[inline(always)]
-    fn set_next(&mut self, next: *mut Self) {
-        self.next = next;
-    }
-    #[inline(always)]
-    fn finish(&mut self) {
-        self.next = ptr::null_mut();
-        self.send_flags |= SIGNALLED;
-    }
-}
-
-impl Link for sys::ibv_recv_wr {
-    const STEP: &'static &'static str = &"post a receive on queue";
-    const OFFSET: usize = mem::offset_of!(Entry, receive);
-    #[inline(always)]
-    fn in_entry(entry: &mut Entry) -> (&mut Self, &mut Segments) {
-        (&mut entry.receive, &mut entry.segments)
-    }
-    fn id(&self) -> u64 {
-        self.wr_id
-    }
-    #[inline(always)]
-    fn set_next(&mut self, next: *mut Self) {
-        self.next = next;
-    }
-    #[inline(always)]
-    fn finish(&mut self) {
-        self.next = ptr::null_mut();
-    }
 }
 
 // SAFETY: `describe` points only at the request's data, which is moved into the ring or is inline.
@@ -228,24 +153,24 @@ fn describe_receive(
 }
 
 /// Describes `item` in `entry`, and moves its memory into the ring, which has room.
+///
+/// # Safety
+///
+/// `entry` must be one of a staging area, and not in use.
 #[inline(always)]
-fn stage<Item, Q: Queue<Item>>(
+unsafe fn stage<Item, Q: Queue<Item>>(
     ring: &mut Ring,
     item: ManuallyDrop<Item>,
     tag: u64,
-    entry: &mut Entry,
+    entry: *mut Entry,
 ) -> Result<(), Refused> {
-    let (raw, segments) = Q::Raw::in_entry(entry);
+    // SAFETY: the caller's promise.
+    let (raw, segments) = unsafe { Q::Raw::in_entry(entry) };
     match Q::describe(ring, &item, raw, segments) {
         Ok(()) => Q::keep(ring, ManuallyDrop::into_inner(item), tag, raw),
         Err(error) => return Err(Failed::new(error, Q::give_back(ManuallyDrop::into_inner(item)))),
     }
     Ok(())
-}
-
-#[inline(always)]
-fn link_of<Raw: Link>(entry: *mut Entry) -> *mut Raw {
-    entry.wrapping_byte_add(Raw::OFFSET).cast()
 }
 
 /// Posts one request.
@@ -262,17 +187,16 @@ pub(crate) unsafe fn post_one<Item, Q: Queue<Item>>(
 ) -> Result<(), Refused> {
     let item = ManuallyDrop::new(item);
     let mut table = place.queue.lock();
-    let (ring, Staging([entry, ..]), _) = table.for_posting(place);
+    // SAFETY: the index and the queue of an `Attached` belong together.
+    let (ring, staging, _) = unsafe { table.for_posting(place.index) };
     if ring.room() == 0 {
         return Err(Failed::new(ring.refusal(), Q::give_back(ManuallyDrop::into_inner(item))));
     }
-    let entry = ptr::from_mut(entry);
-    // SAFETY: it was a reference just now.
-    stage::<Item, Q>(ring, item, tag, unsafe { &mut *entry })?;
-    let (raw, mut bad) = (link_of::<Q::Raw>(entry), ptr::null_mut());
-    // SAFETY: the caller's promise, and `raw` was just staged.
+    let entry = staging.single();
+    let (raw, mut bad) = (Q::Raw::of(entry), ptr::null_mut());
+    // SAFETY: the caller's promise. The lock keeps the entry ours, and it links to nothing.
     unsafe {
-        (*raw).set_next(ptr::null_mut());
+        stage::<Item, Q>(ring, item, tag, entry)?;
         match queue.post(raw, &mut bad) {
             0 => {}
             code => return Err(refuse_one::<Q::Raw>(ring, (*raw).id(), !bad.is_null(), code)),
@@ -311,31 +235,29 @@ pub(crate) unsafe fn post_many<Item, Q: Queue<Item>>(
     mut items: impl Iterator<Item = (Item, u64)>,
 ) -> Result<usize, Refused> {
     let mut table = place.queue.lock();
-    let (ring, staging, backlog) = table.for_posting(place);
+    // SAFETY: the index and the queue of an `Attached` belong together.
+    let (ring, staging, backlog) = unsafe { table.for_posting(place.index) };
     if ring.gate() != Gate::Open {
         return Err(Failed::new(ring.refusal(), None));
     }
-    let (first, mut posted) = (staging.0.as_mut_ptr(), 0);
+    let (first, mut posted) = (staging.chain(), 0);
     // SAFETY: the caller's promise, and it is only given chains that were just staged.
     let post = |first, bad: &mut _| unsafe { queue.post(first, bad) };
     loop {
         let (most, before) = (CHAIN.min(ring.room() as usize), ring.outstanding() as usize);
         let mut chain = Chain::<Q::Raw> { ring, backlog, first, end: first, raw: PhantomData };
-        let (mut entry, limit) = (first, first.wrapping_add(most));
-        while entry != limit {
+        let limit = first.wrapping_add(most);
+        while chain.end != limit {
+            let entry = chain.end;
             let Some((item, tag)) = items.next() else { break };
             // SAFETY: it is one of the first `most` entries, and nothing else refers to it.
-            if let Err(refused) =
-                stage::<Item, Q>(chain.ring, ManuallyDrop::new(item), tag, unsafe { &mut *entry })
+            if let Err(refused) = unsafe { stage::<Item, Q>(chain.ring, ManuallyDrop::new(item), tag, entry) }
             {
                 // If this fails too, those requests come back as completions.
                 let _ = chain.post(post);
                 return Err(refused);
             }
             chain.end = entry.wrapping_add(1);
-            // SAFETY: as above.
-            unsafe { (*link_of::<Q::Raw>(entry)).set_next(link_of(chain.end)) };
-            entry = chain.end;
         }
         let len = chain.ring.outstanding() as usize - before;
         if let Err(code) = chain.post(post) {
@@ -371,17 +293,19 @@ impl<Raw: Link> Chain<'_, Raw> {
         if self.first == self.end {
             return Ok(());
         }
+        let (last, mut bad) = (self.end.wrapping_sub(1), ptr::null_mut());
         // SAFETY: the chain is not empty.
-        unsafe { (*link_of::<Raw>(self.end.sub(1))).finish() };
-        let mut bad = ptr::null_mut();
-        let code = post(link_of(self.first), &mut bad);
+        unsafe { (*Raw::of(last)).finish() };
+        let code = post(Raw::of(self.first), &mut bad);
+        // SAFETY: as above, and the device has finished with it.
+        unsafe { Raw::link(last) };
         if code == 0 {
             self.ring.signalled_newest();
             mem::forget(self);
             return Ok(());
         }
         let (first, len) = (self.first, self.len());
-        match (0..len).map(|index| first.wrapping_add(index)).find(|&entry| link_of(entry) == bad) {
+        match (0..len).map(|index| first.wrapping_add(index)).find(|&entry| Raw::of(entry) == bad) {
             Some(refused) => self.first = refused,
             None => {
                 self.ring.set_gate(Gate::Broken);
@@ -408,7 +332,7 @@ unsafe fn cancel<Raw: Link>(ring: &mut Ring, backlog: &mut Vec<Completion>, firs
     let start = backlog.len();
     for index in (0..len).rev() {
         // SAFETY: the caller's promise.
-        backlog.push(ring.withdraw(unsafe { (*link_of::<Raw>(first.add(index))).id() }));
+        backlog.push(ring.withdraw(unsafe { (*Raw::of(first.add(index))).id() }));
     }
     backlog[start..].reverse();
 }

@@ -81,8 +81,7 @@ pub(crate) enum Gate {
     Broken,
 }
 
-/// Our mirror of one of the device's queues. Its size makes indexing the table a shift.
-#[repr(align(128))]
+/// Our mirror of one of the device's queues.
 pub(crate) struct Ring {
     /// A power of two long, and never empty.
     slots: Box<[Slot]>,
@@ -394,5 +393,3 @@ impl Ring {
         self.allowed = 0;
     }
 }
-
-const _: () = assert!(size_of::<Ring>() == 128);

@@ -2,9 +2,8 @@
 
 use std::mem;
 
-use super::completion_queue::Attached;
-use super::posting::Staging;
 use super::ring::{Fault, INDEX_BITS, Kind, Ring};
+use super::staging::Staging;
 use crate::error::{Error, ErrorKind, Result};
 use crate::raw;
 use crate::sys;
@@ -18,7 +17,8 @@ pub(crate) struct Table {
     /// Where the device writes. Providers skip fields that do not apply, so it stays initialised.
     batch: [raw::Completion; BATCH],
     staging: Staging,
-    rings: Vec<Ring>,
+    #[expect(clippy::vec_box, reason = "finding a boxed one takes fewer instructions")]
+    rings: Vec<Box<Ring>>,
     vacant: Vec<u32>,
     /// Completions that wait for the next poll: drained by a reset or a drop, or cancelled.
     pub(crate) backlog: Vec<Completion>,
@@ -27,7 +27,7 @@ pub(crate) struct Table {
     pub(super) capacity: usize,
 }
 
-// SAFETY: libibverbs calls are thread-safe.
+// SAFETY: libibverbs calls are thread-safe, and the staging area is the table's alone.
 unsafe impl Send for Table {}
 
 impl Table {
@@ -38,7 +38,7 @@ impl Table {
         Self {
             queue,
             batch: Default::default(),
-            staging: Staging::default(),
+            staging: Staging::new(),
             rings: Vec::new(),
             vacant: Vec::new(),
             backlog: Vec::new(),
@@ -53,12 +53,17 @@ impl Table {
     }
 
     /// A ring, with what posting on it needs.
+    ///
+    /// # Safety
+    ///
+    /// `index` came from this table's `insert`.
     #[inline(always)]
-    pub(super) fn for_posting(
+    pub(super) unsafe fn for_posting(
         &mut self,
-        place: &Attached,
+        index: u32,
     ) -> (&mut Ring, &mut Staging, &mut Vec<Completion>) {
-        (&mut self.rings[place.index as usize], &mut self.staging, &mut self.backlog)
+        // SAFETY: the caller's promise, and `rings` never shrinks.
+        (unsafe { self.rings.get_unchecked_mut(index as usize) }, &mut self.staging, &mut self.backlog)
     }
 
     pub(super) fn insert(&mut self, mut ring: Ring) -> Result<u32> {
@@ -70,11 +75,11 @@ impl Table {
                 index.into(),
             ));
         }
-        ring.place(index, self.rings.get(index as usize));
+        ring.place(index, self.rings.get(index as usize).map(Box::as_ref));
         self.reserved += ring.depth();
         match self.rings.get_mut(index as usize) {
-            Some(place) => *place = ring,
-            None => self.rings.push(ring),
+            Some(place) => **place = ring,
+            None => self.rings.push(Box::new(ring)),
         }
         Ok(index)
     }
@@ -118,14 +123,15 @@ impl Table {
         self.backlog = backlog;
     }
 
-    /// Appends the backlog and a batch to `out`, and returns how many. `None` if the device failed.
+    /// Polls the device, and tells whether it appended a single send to `out`, or found nothing. For
+    /// anything else it returns the size of the batch, which must be passed to `poll_on`.
     #[inline(always)]
-    pub(super) fn poll(&mut self, out: &mut Vec<Completion>) -> Option<usize> {
+    pub(super) fn poll_quickly(&mut self, out: &mut Vec<Completion>) -> Result<bool, usize> {
         let count = self.poll_device();
-        if count <= 1 && self.backlog.is_empty() {
-            if count == 0 {
-                return Some(0);
-            }
+        if count == 0 && self.backlog.is_empty() {
+            return Ok(false);
+        }
+        if count == 1 && self.backlog.is_empty() {
             let (len, [raw, ..]) = (out.len(), &self.batch);
             if let [place, ..] = out.spare_capacity_mut()
                 && let Some(ring) = self.rings.get_mut(ring_index(raw))
@@ -134,15 +140,16 @@ impl Table {
                 place.write(completion);
                 // SAFETY: one was just written after its end.
                 unsafe { out.set_len(len + 1) };
-                return Some(1);
+                return Ok(true);
             }
         }
-        self.poll_on(count, out)
+        Err(count)
     }
 
-    /// Goes on from a batch of `count`.
+    /// Appends the backlog and a batch of `count` to `out`, and returns how many. `None` if the
+    /// device failed.
     #[inline(never)]
-    fn poll_on(&mut self, count: usize, out: &mut Vec<Completion>) -> Option<usize> {
+    pub(super) fn poll_on(&mut self, count: usize, out: &mut Vec<Completion>) -> Option<usize> {
         let before = out.len();
         if !self.backlog.is_empty() {
             out.extend(mem::take(&mut self.backlog));

@@ -271,7 +271,7 @@ impl<'a, T: Transport> Request<'a, T> {
             Data::Borrowed(bytes) => Err(*bytes),
         };
         let len = match buffer {
-            Ok(buffer) => match limits.ready(buffer) {
+            Ok(buffer) => match limits.ready(buffer, T::DATAGRAM) {
                 Some(segment) => {
                     (raw.sg_list, raw.num_sge) = (ptr::from_ref(segment).cast_mut(), 1);
                     segment.length

@@ -30,9 +30,8 @@ pub(crate) struct Limits {
 impl Limits {
     /// The selection of a buffer, if it needs no more checks and no list.
     #[inline(always)]
-    pub(crate) fn ready<'a>(&self, buffer: &'a Header) -> Option<&'a sys::ibv_sge> {
-        let segment = buffer.ready();
-        (buffer.domain_id() == self.domain && segment.length.wrapping_sub(1) < self.len).then_some(segment)
+    pub(crate) fn ready<'a>(&self, buffer: &'a Header, datagram: bool) -> Option<&'a sys::ibv_sge> {
+        buffer.ready(self.domain).filter(|segment| !datagram || segment.length <= self.len)
     }
 
     /// Lists the selections, or the `whole` capacities, of a chain. Returns their number and length.
