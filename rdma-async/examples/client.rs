@@ -56,12 +56,12 @@ async fn tour(connection: &Connection) -> io::Result<()> {
 
     // 4. Ask the server for zeroed memory, write to its second half, and hand it back.
     let remote = connection.request_memory(64, Access::REMOTE_WRITE).await?;
-    remote.write(32, &[7; 32]).await?;
+    remote.write(&[7; 32], 32).await?;
     remote.hand_back()?;
 
     // 5. Write to memory that the server lends. The immediate wakes it, and here says how much to read.
     let (mailbox, letter) = (connection.recv_lent().await?, b"you have mail");
-    mailbox.write(0, letter).immediate(letter.len() as u32).await?;
+    mailbox.write(letter, 0).immediate(letter.len() as u32).await?;
     // Dropping remote memory releases it.
     drop(mailbox);
 

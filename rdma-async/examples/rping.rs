@@ -66,12 +66,12 @@ async fn ping(server: &Connection, count: u64, size: usize, validates: bool) -> 
         let letters = (b'A'..=b'z').cycle().skip((number % 58) as usize);
         let text = format!("rdma-ping-{number}: ").into_bytes().into_iter().chain(letters);
         let text: Vec<u8> = text.take(size - 1).chain([0]).collect();
-        source.write_at(0, &text)?;
+        source.write_at(&text, 0)?;
         for region in [source.remote(), sink.remote()] {
             server.send(&encode(region)).await?;
             server.recv().await?;
         }
-        sink.read_at(0, &mut echo)?;
+        sink.read_at(&mut echo, 0)?;
         if validates && echo != text {
             return Err(format!("ping {number} came back changed").into());
         }

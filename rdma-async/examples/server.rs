@@ -52,25 +52,25 @@ async fn answer(connection: &Connection) -> io::Result<()> {
 
     // 3. Read the memory that the client lends, change it, and hand it back.
     let remote = connection.recv_lent().await?;
-    let mut text = remote.read(0, connection.pool().zeroed(remote.len() as usize)?).await?;
+    let mut text = remote.read(connection.pool().zeroed(remote.len() as usize)?, 0).await?;
     assert_eq!(&text[..], b"lent by the client");
     text.make_ascii_uppercase();
-    remote.write(0, text).await?;
+    remote.write(text, 0).await?;
     remote.hand_back()?;
 
     // 4. The library grants the client's request by itself. We see the memory when it comes back.
-    let buffer = connection.recv_returned().await?;
+    let buffer = connection.recv_handed_back().await?;
     assert_eq!(buffer.split_at(32), (&[0; 32][..], &[7; 32][..]));
 
     // 5. A WRITE goes unnoticed, unless it has an immediate. Lent memory can change at any moment,
     // so we copy from it.
     let mailbox = connection.lend(connection.pool().zeroed(64)?, Access::REMOTE_WRITE).await?;
     let mut letter = vec![0; connection.recv_immediate().await? as usize];
-    mailbox.read_at(0, &mut letter)?;
+    mailbox.read_at(&mut letter, 0)?;
     assert_eq!(letter, b"you have mail");
 
     // 6. Only the first of the client's two swaps took effect.
-    let word = connection.recv_returned().await?;
+    let word = connection.recv_handed_back().await?;
     assert_eq!(word[..], 1u64.to_ne_bytes());
     Ok(())
 }

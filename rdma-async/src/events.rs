@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rdma_core_safe::{Context, DeviceEvent, DeviceEventKind, Error, ErrorKind, EventSubject, Result};
 use slab::Slab;
 
+use crate::clock::Clock;
 use crate::driver::Driver;
 use crate::reactor::{Reactor, Source};
 use crate::wake::{Wakeups, callback};
@@ -25,6 +26,8 @@ pub(crate) struct Watcher {
     source: Source<Context>,
     waker: Waker,
     state: Mutex<State>,
+    /// For all the resources on the context.
+    clock: Arc<Clock>,
 }
 
 #[derive(Default)]
@@ -37,11 +40,13 @@ struct State {
 impl Watcher {
     pub(crate) fn new(context: &Context) -> Result<Arc<Self>> {
         let (context, source) = (context.clone(), Source::new(context.clone(), Reactor::AsyncIo)?);
+        let clock = Clock::new()?;
         let watcher = Arc::new_cyclic(|this| Self {
             context,
             source,
             waker: callback(this.clone(), Self::on_ready),
             state: Mutex::default(),
+            clock,
         });
         watcher.source.watch(&watcher.waker)?;
         Ok(watcher)
@@ -51,6 +56,10 @@ impl Watcher {
         let drivers = &mut self.state.lock().drivers;
         drivers.retain(|driver| driver.strong_count() != 0);
         drivers.push(Arc::downgrade(driver));
+    }
+
+    pub(crate) fn clock(&self) -> &Arc<Clock> {
+        &self.clock
     }
 
     pub(crate) fn has_failed(&self) -> bool {

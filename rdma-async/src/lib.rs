@@ -15,6 +15,7 @@
 //! be dropped or forgotten. Each method says what cancelling it means.
 #![forbid(unsafe_code)]
 
+mod clock;
 mod cm;
 mod driver;
 mod events;
@@ -34,11 +35,12 @@ pub use raw::{
     Returned, Transfer,
 };
 pub use rdma_core_safe as verbs;
-#[doc(no_inline)]
+#[doc(inline)]
 pub use rdma_core_safe::{
-    Access, AckTimeout, Buffer, BufferPool, Destination, DeviceEvent, DeviceEventKind, Endpoint, Error,
-    ErrorKind, EventSubject, Exposed, Failed, Mtu, QueueKey, QueuePairState, RemoteKey, RemoteRegion, Result,
-    RetryCount, RnrTimer, SharedBuffer, Transition, transport,
+    Access, AckTimeout, Buffer, BufferPool, Destination, DeviceEvent, DeviceEventKind, Endpoint, EndpointId,
+    Error, ErrorKind, EventSubject, Exposed, Failed, Mtu, QueueKey, QueuePairAttributes, QueuePairNumber,
+    QueuePairState, RemoteKey, RemoteRegion, Result, RetryCount, RnrTimer, SharedBuffer, Transition,
+    transport,
 };
 pub use reactor::Reactor;
 pub use resources::{Resources, ResourcesBuilder};

@@ -16,7 +16,7 @@ pub enum Reactor {
     AsyncIo,
     /// That of the tokio runtime in which the [`Resources`](crate::Resources) are opened, which
     /// must have I/O enabled. It spares tokio programs a hop through a second thread for each
-    /// wake-up. When that runtime shuts down, the connections fail.
+    /// wake-up. When that runtime shuts down, the connections fail. Needs the `tokio` feature.
     #[cfg(feature = "tokio")]
     Tokio,
 }
@@ -66,7 +66,7 @@ impl<T: AsFd> Source<T> {
     }
 }
 
-fn reactor_error(error: io::Error) -> Error {
+pub(crate) fn reactor_error(error: io::Error) -> Error {
     let kind =
         if error.raw_os_error().is_some() { ErrorKind::OutOfResources } else { ErrorKind::InvalidState };
     Error::new(kind, format_args!("cannot watch for RDMA events: {error}"))

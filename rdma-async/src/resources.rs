@@ -11,6 +11,7 @@ use rdma_core_safe::{
     Failed, Port, ProtectionDomain, Result, SharedReceiveQueue,
 };
 
+use crate::clock::Clock;
 use crate::driver::{Driver, Supply};
 use crate::events::{DeviceEvents, Watcher};
 use crate::reactor::Reactor;
@@ -206,6 +207,29 @@ impl Resources {
         self.0.settings.clone().with_driver(self.0.port.clone(), self.0.pool.clone(), self.0.watcher.clone())
     }
 
+    /// Runs a future on this thread, which sleeps on the completion queue itself meanwhile.
+    ///
+    /// That makes a wake-up about as cheap as C's, with no allocation. Any future works, a whole
+    /// executor's too. But this thread replaces the reactor for all who share the completion queue, so
+    /// the future must not block. Starting takes a few system calls, so call it around a loop.
+    ///
+    /// ```
+    /// use rdma_async::{Connection, Options, transport::Rc};
+    ///
+    /// let connection = Connection::<Rc>::unconnected(&Options::new())?;
+    /// connection.connect_to(&connection.endpoint()?)?;
+    /// let message = connection.resources().block_on(async {
+    ///     connection.send("to myself").await?;
+    ///     connection.recv().await
+    /// })?;
+    /// assert_eq!(&message[..], b"to myself");
+    /// # Ok::<(), rdma_async::Error>(())
+    /// ```
+    pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
+        let driver = self.0.driver.lock().clone();
+        driver.block_on(future)
+    }
+
     /// The pool that buffers for these connections come from.
     #[inline]
     pub fn pool(&self) -> &BufferPool {
@@ -235,6 +259,10 @@ impl Resources {
     /// The device's events from now on.
     pub fn events(&self) -> DeviceEvents {
         self.0.watcher.subscribe()
+    }
+
+    pub(crate) fn clock(&self) -> &Arc<Clock> {
+        self.0.watcher.clock()
     }
 
     pub(crate) fn shared_receive_queue(&self) -> Option<&SharedReceiveQueue<Rc>> {

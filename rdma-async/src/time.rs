@@ -1,8 +1,7 @@
 //! Deadlines.
 
 use std::fmt;
-use std::pin::{Pin, pin};
-use std::task::{Context, Waker};
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use async_io::Timer;
@@ -39,25 +38,5 @@ impl Deadline {
 
     pub(crate) fn instant(self) -> Option<Instant> {
         self.at
-    }
-}
-
-/// Wakes a waker at a given time, unless it is dropped first.
-#[derive(Debug)]
-pub(crate) struct Alarm {
-    _timer: Timer,
-}
-
-impl Alarm {
-    /// The waker is woken by the reactor, never during this call, so the caller may hold locks.
-    pub(crate) fn new(at: Instant, waker: &Waker) -> Self {
-        let mut at = at;
-        loop {
-            let mut timer = Timer::at(at);
-            if Pin::new(&mut timer).poll(&mut Context::from_waker(waker)).is_pending() {
-                return Self { _timer: timer };
-            }
-            at = Instant::now() + Duration::from_millis(1);
-        }
     }
 }

@@ -62,7 +62,7 @@ impl Replica {
 
     fn entries(&self) -> Result<[u8; LOG_LEN]> {
         let mut bytes = [0; LOG_LEN];
-        self.log.read_at(0, &mut bytes)?;
+        self.log.read_at(&mut bytes, 0)?;
         Ok(bytes)
     }
 }
@@ -130,7 +130,7 @@ impl Cluster {
         let end = &self.0[leader].links[&follower].log;
         end.post_send(Request::write(entry, log.slice((index * ENTRY_LEN) as u64..)?), 0)?;
         finish(end)?;
-        self.0[leader].log.write_at(index * ENTRY_LEN, entry)
+        self.0[leader].log.write_at(entry, index * ENTRY_LEN)
     }
 }
 

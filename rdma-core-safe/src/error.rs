@@ -46,9 +46,9 @@ pub enum ErrorKind {
     Rejected,
     /// A deadline passed.
     TimedOut,
-    /// The connection has ended.
+    /// The peer has gone. A raw connection cannot tell whether it closed in good order or died.
     Disconnected,
-    /// This direction of the connection was closed in good order.
+    /// We closed the connection, or the peer of a managed one closed it in good order.
     Closed,
     /// The request was flushed or cancelled, because its queue pair was moved to ERR or RESET.
     Cancelled,
@@ -80,7 +80,7 @@ enum Detail {
     Limit { what: &'static &'static str, value: u64, limit: u64 },
     #[error("cannot {step} {number:#x}: {}", explain(*errno).1)]
     DataPath { step: &'static &'static str, number: u32, errno: Errno },
-    #[error("{operation} on QP {queue_pair:#x} failed: {status}")]
+    #[error("{operation} on QP {queue_pair:#x} failed: {status}{}", hint(*operation, *status))]
     Work { operation: Operation, status: Status, queue_pair: u32 },
     #[error("{}", .0.0)]
     Rejected(Arc<(String, Vec<u8>)>),
@@ -152,7 +152,7 @@ impl Error {
             Status::RemoteAccess | Status::RemoteInvalidRequest | Status::LocalAccess => {
                 ErrorKind::PermissionDenied
             }
-            Status::LocalLength => ErrorKind::LimitExceeded,
+            _ if is_too_long(operation, status) => ErrorKind::LimitExceeded,
             Status::BadResponse => ErrorKind::Protocol,
             Status::Fatal => ErrorKind::DeviceRemoved,
             _ => ErrorKind::Other,
@@ -162,6 +162,18 @@ impl Error {
 
     pub(crate) fn rejected(message: String, data: Vec<u8>) -> Self {
         Self { kind: ErrorKind::Rejected, detail: Detail::Rejected(Arc::new((message, data))) }
+    }
+}
+
+/// Soft-RoCE reports a message that overflows its receive as an invalid request.
+fn is_too_long(operation: Operation, status: Status) -> bool {
+    status == Status::LocalLength || (operation, status) == (Operation::Receive, Status::LocalOperation)
+}
+
+fn hint(operation: Operation, status: Status) -> &'static str {
+    match is_too_long(operation, status) && status != Status::LocalLength {
+        true => "; the message may be longer than the receive buffer, so post larger receives",
+        false => "",
     }
 }
 
@@ -227,6 +239,19 @@ impl From<Error> for io::Error {
 /// The error of a call that took something by value, with that value.
 ///
 /// `?` turns it into an [`Error`] or an [`io::Error`], and drops the value.
+///
+/// ```
+/// # use rdma_core_safe::*;
+/// # let domain = ProtectionDomain::new(&Context::open()?)?;
+/// let shared = BufferPool::new(&domain).copy_from(b"kept")?.freeze();
+/// let other = shared.clone();
+/// let (error, shared) = shared.thaw().unwrap_err().into_parts();
+/// assert_eq!(error.kind(), ErrorKind::InvalidState);
+///
+/// drop(other);
+/// assert_eq!(&shared.thaw()?[..], b"kept");
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Failed<T> {
     error: Error,
     value: T,
@@ -241,6 +266,11 @@ impl<T> Failed<T> {
     /// Why the call failed.
     pub fn error(&self) -> &Error {
         &self.error
+    }
+
+    /// The error's category.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind
     }
 
     /// The error, and the value that the call took.

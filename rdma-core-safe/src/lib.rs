@@ -33,7 +33,7 @@ mod values;
 mod wait;
 mod work;
 
-pub use address::{Destination, Endpoint, Path};
+pub use address::{Destination, Endpoint, EndpointId, Path};
 pub use device::{
     Context, DeviceAttributes, DeviceEvent, DeviceEventKind, EventSubject, Gid, GidEntry, GidKind, LinkLayer,
     Port, PortState, ProtectionDomain, QueueId, SetupProblem, device_names, diagnose,

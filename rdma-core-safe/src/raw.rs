@@ -1,12 +1,35 @@
-//! The unchecked data path: the same structs that C passes, with ids of the caller's choice.
+//! The unchecked data path: the same structs that C passes, with tags of the caller's choice.
 //!
 //! Post with [`QueuePair::post_send_raw`](crate::QueuePair::post_send_raw) and
 //! [`post_receive_raw`](crate::QueuePair::post_receive_raw). Poll with
 //! [`CompletionQueue::poll_raw`](crate::CompletionQueue::poll_raw), or with
 //! [`poll`](crate::CompletionQueue::poll) if the queue also serves the safe path.
 //!
-//! Ids have 63 bits. The top bit marks the safe path's requests, so no raw completion can release
+//! Tags have 63 bits. The top bit marks the safe path's requests, so no raw completion can release
 //! one of its buffers.
+//!
+//! ```
+//! # use rdma_core_safe::{transport::Rc, *};
+//! # let context = Context::open()?;
+//! # let domain = ProtectionDomain::new(&context)?;
+//! # let (completions, pool) = (CompletionQueue::new(&context)?, BufferPool::new(&domain));
+//! # let queue_pair = QueuePair::<Rc>::builder(&domain, &completions).build()?;
+//! # let queue_pair = queue_pair.modify(Transition::reset_to_init(&context.default_port()?, Access::REMOTE))?;
+//! # let itself = queue_pair.endpoint()?;
+//! # let queue_pair = queue_pair.modify(Transition::init_to_rtr(&itself))?.modify(Transition::rtr_to_rts())?;
+//! # let memory = Exposed::new(&domain, pool.zeroed(4)?, Access::REMOTE)?;
+//! # let remote = memory.remote();
+//! let buffer = pool.copy_from(b"work")?;
+//! let segments = [raw::Segment::new(buffer.as_ptr(), 4, buffer.local_key())];
+//! let mut done = [raw::Completion::default()];
+//! // SAFETY: the buffer is left alone until the completion, and the queues serve nothing else.
+//! unsafe {
+//!     queue_pair.post_send_raw(&mut [raw::SendRequest::write(7, &segments, remote)])?;
+//!     while completions.poll_raw(&mut done)? == 0 {}
+//! }
+//! assert!(done[0].is_success() && done[0].tag() == 7);
+//! # Ok::<(), Error>(())
+//! ```
 
 use std::marker::PhantomData;
 use std::{fmt, ptr};
@@ -17,14 +40,14 @@ use crate::status::{Operation, Status};
 use crate::sys::{self, ibv_send_flags as flag, ibv_wc_flags, ibv_wc_opcode, ibv_wr_opcode as opcode};
 use crate::values::QueuePairNumber;
 
-/// The largest id.
-pub const MAX_ID: u64 = u64::MAX >> 1;
+/// The largest tag.
+pub const MAX_TAG: u64 = u64::MAX >> 1;
 
 #[inline]
 #[track_caller]
-fn checked(id: u64) -> u64 {
-    assert!(id <= MAX_ID, "a raw request's id must fit in 63 bits");
-    id
+fn checked(tag: u64) -> u64 {
+    assert!(tag <= MAX_TAG, "a raw request's tag must fit in 63 bits");
+    tag
 }
 
 /// A range of registered local memory.
@@ -43,7 +66,7 @@ impl Segment {
 
 /// A request for a send queue. It is signalled unless you say otherwise.
 ///
-/// The constructors panic if `id` is above [`MAX_ID`].
+/// The constructors panic if `tag` is above [`MAX_TAG`].
 #[doc(alias = "ibv_send_wr")]
 #[repr(transparent)]
 pub struct SendRequest<'a>(pub(crate) sys::ibv_send_wr, PhantomData<&'a [Segment]>);
@@ -51,11 +74,11 @@ pub struct SendRequest<'a>(pub(crate) sys::ibv_send_wr, PhantomData<&'a [Segment
 impl<'a> SendRequest<'a> {
     #[inline]
     #[track_caller]
-    fn new(id: u64, opcode: u32, segments: &'a [Segment]) -> Self {
+    fn new(tag: u64, opcode: u32, segments: &'a [Segment]) -> Self {
         // Each union gets its smallest member, as no verb reads more without setting it. Zeroing all
         // would cost as much as the rest. The bindings write this struct by hand, so it does not grow.
         let raw = sys::ibv_send_wr {
-            wr_id: checked(id),
+            wr_id: checked(tag),
             next: ptr::null_mut(),
             sg_list: segments.as_ptr().cast_mut().cast(),
             num_sge: segments.len() as i32,
@@ -73,30 +96,30 @@ impl<'a> SendRequest<'a> {
 
     /// A SEND on a connection.
     #[inline]
-    pub fn send(id: u64, segments: &'a [Segment]) -> Self {
-        Self::new(id, opcode::IBV_WR_SEND, segments)
+    pub fn send(tag: u64, segments: &'a [Segment]) -> Self {
+        Self::new(tag, opcode::IBV_WR_SEND, segments)
     }
 
     /// A SEND of a datagram.
     #[inline]
-    pub fn send_to(id: u64, segments: &'a [Segment], destination: &'a Destination) -> Self {
-        let mut request = Self::send(id, segments);
+    pub fn send_to(tag: u64, segments: &'a [Segment], destination: &'a Destination) -> Self {
+        let mut request = Self::send(tag, segments);
         request.0.wr.ud = destination.to_raw();
         request
     }
 
     /// A WRITE to the start of `remote`.
     #[inline]
-    pub fn write(id: u64, segments: &'a [Segment], remote: RemoteRegion) -> Self {
-        let mut request = Self::new(id, opcode::IBV_WR_RDMA_WRITE, segments);
+    pub fn write(tag: u64, segments: &'a [Segment], remote: RemoteRegion) -> Self {
+        let mut request = Self::new(tag, opcode::IBV_WR_RDMA_WRITE, segments);
         request.0.wr.rdma = sys::rdma_t { remote_addr: remote.address, rkey: remote.key.0 };
         request
     }
 
     /// A READ from the start of `remote`.
     #[inline]
-    pub fn read(id: u64, segments: &'a [Segment], remote: RemoteRegion) -> Self {
-        let mut request = Self::write(id, segments, remote);
+    pub fn read(tag: u64, segments: &'a [Segment], remote: RemoteRegion) -> Self {
+        let mut request = Self::write(tag, segments, remote);
         request.0.opcode = opcode::IBV_WR_RDMA_READ;
         request
     }
@@ -104,13 +127,13 @@ impl<'a> SendRequest<'a> {
     /// A compare-and-swap on the first 8 bytes of `remote`.
     #[inline]
     pub fn compare_and_swap(
-        id: u64,
+        tag: u64,
         old: &'a Segment,
         remote: RemoteRegion,
         expected: u64,
         new: u64,
     ) -> Self {
-        let mut request = Self::new(id, opcode::IBV_WR_ATOMIC_CMP_AND_SWP, std::slice::from_ref(old));
+        let mut request = Self::new(tag, opcode::IBV_WR_ATOMIC_CMP_AND_SWP, std::slice::from_ref(old));
         request.0.wr.atomic = sys::atomic_t {
             remote_addr: remote.address,
             compare_add: expected,
@@ -122,8 +145,8 @@ impl<'a> SendRequest<'a> {
 
     /// A fetch-and-add on the first 8 bytes of `remote`.
     #[inline]
-    pub fn fetch_and_add(id: u64, old: &'a Segment, remote: RemoteRegion, addend: u64) -> Self {
-        let mut request = Self::compare_and_swap(id, old, remote, addend, 0);
+    pub fn fetch_and_add(tag: u64, old: &'a Segment, remote: RemoteRegion, addend: u64) -> Self {
+        let mut request = Self::compare_and_swap(tag, old, remote, addend, 0);
         request.0.opcode = opcode::IBV_WR_ATOMIC_FETCH_AND_ADD;
         request
     }
@@ -182,17 +205,17 @@ pub(crate) fn with_immediate(code: u32) -> Option<u32> {
 pub struct ReceiveRequest<'a>(pub(crate) sys::ibv_recv_wr, PhantomData<&'a [Segment]>);
 
 impl<'a> ReceiveRequest<'a> {
-    /// A receive into `segments`. Panics if `id` is above [`MAX_ID`].
+    /// A receive into `segments`. Panics if `tag` is above [`MAX_TAG`].
     #[inline]
-    pub fn new(id: u64, segments: &'a [Segment]) -> Self {
+    pub fn new(tag: u64, segments: &'a [Segment]) -> Self {
         let mut raw: sys::ibv_recv_wr = sys::zeroed();
-        raw.wr_id = checked(id);
+        raw.wr_id = checked(tag);
         (raw.sg_list, raw.num_sge) = (segments.as_ptr().cast_mut().cast(), segments.len() as i32);
         Self(raw, PhantomData)
     }
 }
 
-/// A completion as the device wrote it. If it failed, only its id, status and queue pair are valid.
+/// A completion as the device wrote it. If it failed, only its tag, status and queue pair are valid.
 #[doc(alias = "ibv_wc")]
 #[repr(transparent)]
 pub struct Completion(pub(crate) sys::ibv_wc);
@@ -213,9 +236,9 @@ impl Clone for Completion {
 }
 
 impl Completion {
-    /// The request's id.
+    /// The request's tag.
     #[inline]
-    pub fn id(&self) -> u64 {
+    pub fn tag(&self) -> u64 {
         self.0.wr_id
     }
 
@@ -296,6 +319,6 @@ impl fmt::Debug for ReceiveRequest<'_> {
 
 impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Completion({}, {:?})", self.id(), self.status())
+        write!(f, "Completion({}, {:?})", self.tag(), self.status())
     }
 }

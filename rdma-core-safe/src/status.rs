@@ -52,7 +52,7 @@ macro_rules! statuses {
         #[doc(alias = "ibv_wc_status")]
         #[non_exhaustive]
         pub enum Status {
-            $(#[doc = concat!("Reads \"", $text, "\".")] $name,)*
+            $(#[doc = concat!("Means: ", $text, ".")] $name,)*
             /// Any other code.
             #[non_exhaustive]
             Unknown(u16),
@@ -89,7 +89,7 @@ statuses! {
     7 BadResponse "the peer's response was malformed (BAD_RESP_ERR)",
     8 LocalAccess "the peer's WRITE broke the access rules (LOC_ACCESS_ERR)",
     9 RemoteInvalidRequest "the peer refused it (REM_INV_REQ_ERR); its queue pair does not allow this access, or its receive buffer is too small",
-    10 RemoteAccess "the peer denied access (REM_ACCESS_ERR); the key is wrong or revoked, or does not cover this range and right",
+    10 RemoteAccess "the peer denied access (REM_ACCESS_ERR); the key is wrong, revoked or of another domain, or does not cover this range and right",
     11 RemoteOperation "the peer could not complete it (REM_OP_ERR); its receive buffer may be too small",
     12 RetriesExceeded "the peer does not answer (RETRY_EXC_ERR); check that it is alive, connected and reachable",
     13 ReceiverNotReady "the receiver is not ready (RNR_RETRY_EXC_ERR); post receives sooner, or raise the RNR retry count",

@@ -62,8 +62,15 @@ bounded! {
     RetryCount(u8), 7, "the retry count", "{}"
 }
 
+impl RetryCount {
+    /// No retry.
+    pub const NONE: Self = Self(0);
+    /// Seven, which as an RNR retry count means for ever.
+    pub const MAX: Self = Self(7);
+}
+
 /// An InfiniBand local identifier. It is 0 on RoCE.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Lid(pub u16);
 
 /// The key that a datagram must carry to be accepted.
@@ -77,7 +84,7 @@ pub struct QueueKey(pub u32);
 pub struct PartitionKey(pub u16);
 
 /// The largest payload of one packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[doc(alias = "ibv_mtu")]
 pub struct Mtu(u8);
 
@@ -108,16 +115,28 @@ impl Mtu {
     }
 }
 
+impl fmt::Debug for Mtu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Mtu").field(&self.bytes()).finish()
+    }
+}
+
 impl fmt::Display for Mtu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.bytes().fmt(f)
+        fmt::Display::fmt(&self.bytes(), f)
     }
 }
 
 /// How long a sender waits for an acknowledgement before it retries: 4.096 µs times a power of two.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[doc(alias = "timeout")]
 pub struct AckTimeout(pub(crate) u8);
+
+impl fmt::Debug for AckTimeout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AckTimeout").field(&self.duration()).finish()
+    }
+}
 
 impl AckTimeout {
     /// Never retry, and never fail.
@@ -138,9 +157,15 @@ impl AckTimeout {
 }
 
 /// How long a peer must wait before it retries a message for which no receive was posted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[doc(alias = "min_rnr_timer")]
 pub struct RnrTimer(pub(crate) u8);
+
+impl fmt::Debug for RnrTimer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RnrTimer").field(&self.duration()).finish()
+    }
+}
 
 impl RnrTimer {
     /// Rounds `duration` up to the next delay that the wire can express, from 10 µs to 655.36 ms.

@@ -55,7 +55,7 @@ fn no_connected_verb_allocates() {
             Request::fetch_and_add(rig.zeros(8), remote, 1),
         ];
         a.post_send_batch(batch.into_iter().zip(0..)).unwrap();
-        exposed.read_at(3, &mut [0; 64]).unwrap();
+        exposed.read_at(&mut [0; 64], 3).unwrap();
     });
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 use async_io::Timer;
 use futures::future::{self, AbortHandle, Abortable, Either};
 use indicatif::{ProgressBar, ProgressStyle};
+use rdma_async::Resources;
 use rdma_core_safe::{Error, ErrorKind};
 
 use crate::arguments::Common;
@@ -63,9 +64,12 @@ impl Display for Progress {
 }
 
 /// Runs `work` until it ends or one round trip exceeds the timeout, for which `suspects` are likely causes.
+///
+/// It sleeps on the completion queue of `resources`. Work that polls needs none.
 pub(crate) fn supervise<T>(
     common: &Common,
     suspects: &str,
+    resources: Option<&Resources>,
     work: impl AsyncFnOnce(&Progress) -> Result<T, String>,
 ) -> Result<T> {
     let (abort, registration) = AbortHandle::new_pair();
@@ -75,7 +79,12 @@ pub(crate) fn supervise<T>(
         thread::Builder::new()
             .spawn_scoped(scope, move || progress.watch(common.timeout, ended))
             .during("starting the watchdog")?;
-        match async_io::block_on(Abortable::new(work(progress), registration)) {
+        let work = Abortable::new(work(progress), registration);
+        let outcome = match resources {
+            Some(resources) => resources.block_on(work),
+            None => async_io::block_on(work),
+        };
+        match outcome {
             Ok(outcome) => outcome.during(progress),
             Err(_) => {
                 Err(Failure::new(progress, format!("timed out after {:?}; {suspects}", common.timeout)))

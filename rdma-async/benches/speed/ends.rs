@@ -8,6 +8,8 @@ use rdma_async::{Access, BufferPool, Connection, Endpoint, Exposed, Options, Rem
 /// The size of an operation, unless it is about throughput.
 pub const SMALL: usize = 64;
 pub const LARGE: usize = 1 << 20;
+/// How many large operations are in flight.
+pub const LARGE_DEPTH: usize = 4;
 
 /// A queue pair in INIT, with the same sizes as a default [`Connection`].
 pub struct End {
@@ -54,7 +56,7 @@ pub struct Target {
 impl Target {
     fn new(peer: &Endpoint, len: usize) -> Self {
         let connection = Connection::unconnected(&Options::new()).unwrap();
-        Connection::<Rc>::connect_to(&connection, peer).unwrap();
+        connection.connect_to(peer).unwrap();
         let memory = connection.resources().expose(connection.pool().zeroed(len).unwrap(), Access::REMOTE);
         Self { connection, memory: memory.unwrap() }
     }

@@ -1,17 +1,19 @@
 //! Messages to a second process on the same device, sleeping on events.
 
+use std::cell::Cell;
 use std::env;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 
 use async_io::block_on;
+use futures::future::join_all;
 use futures::{AsyncReadExt, AsyncWriteExt};
 use rdma_async::managed::{ByteStream, Connection, Listener};
 use rdma_async::{Endpoint, Resources};
 
 use crate::c::Baseline;
-use crate::ends::{End, LARGE, SMALL};
+use crate::ends::{End, LARGE, LARGE_DEPTH, SMALL};
 use crate::harness::Harness;
 
 /// Tells a copy of this program to be the peer, and of what.
@@ -19,7 +21,8 @@ pub const ROLE: &str = "RDMA_BENCH_PEER";
 
 pub fn run(harness: &mut Harness) {
     harness.c("round_trip/c", 1, c_round_trips);
-    harness.rust("round_trip/managed", 1, round_trips);
+    harness.rust("round_trip/managed", 1, || round_trips(false));
+    harness.rust("round_trip/managed_directly", 1, || round_trips(true));
     harness.rust("large/messages", 1, large_messages);
     harness.rust("large/stream", 1, stream);
 }
@@ -70,30 +73,32 @@ fn c_round_trips() -> impl FnMut(u64) {
     }
 }
 
-fn round_trips() -> impl FnMut(u64) {
-    let (peer, connection) = Peer::connect("echo");
+fn round_trips(directly: bool) -> impl FnMut(u64) {
+    let (peer, connection) = Peer::connect(if directly { "echo directly" } else { "echo" });
     move |count| {
         let _ = &peer;
-        block_on(async {
+        let work = async {
             for _ in 0..count {
                 connection.send(&[0; SMALL]).await.unwrap();
                 assert_eq!(connection.recv().await.unwrap().len(), SMALL);
             }
-        })
+        };
+        if directly { connection.resources().block_on(work) } else { block_on(work) }
     }
 }
 
-/// Each finishes when the peer has fetched it.
+/// Each finishes when the peer has fetched it. As many are under way as C has WRITEs.
 fn large_messages() -> impl FnMut(u64) {
     let (peer, connection) = Peer::connect("sink");
-    let mut spare = Some(connection.pool().zeroed(LARGE).unwrap());
     move |count| {
-        let _ = &peer;
-        block_on(async {
-            for _ in 0..count {
-                spare = Some(connection.send(spare.take().unwrap()).await.unwrap());
+        let (_peer, left) = (&peer, Cell::new(count));
+        block_on(join_all([(); LARGE_DEPTH].map(async |()| {
+            let mut buffer = connection.pool().with_capacity(LARGE).unwrap();
+            buffer.select(..);
+            while left.replace(left.get().saturating_sub(1)) != 0 {
+                buffer = connection.send(buffer).await.unwrap();
             }
-        })
+        })));
     }
 }
 
@@ -132,11 +137,14 @@ pub async fn be_peer(role: &str) -> io::Result<()> {
             stream.write_all(&[0]).await?;
         }
     }
-    let echo = role == "echo";
-    loop {
-        let message = connection.recv().await?;
-        if echo {
-            connection.send(&message[..]).await?;
+    let echo = role != "sink";
+    let serve = async {
+        loop {
+            let message = connection.recv().await?;
+            if echo {
+                connection.send(&message).await?;
+            }
         }
-    }
+    };
+    if role == "echo directly" { connection.resources().block_on(serve) } else { serve.await }
 }

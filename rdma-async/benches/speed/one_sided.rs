@@ -9,7 +9,7 @@ use smol::LocalExecutor;
 use tokio::runtime::{self, Runtime};
 
 use crate::c::Baseline;
-use crate::ends::{End, LARGE, SMALL, connection};
+use crate::ends::{End, LARGE, LARGE_DEPTH, SMALL, connection};
 use crate::harness::Harness;
 
 pub fn run(harness: &mut Harness) {
@@ -27,18 +27,21 @@ pub fn run(harness: &mut Harness) {
     for count in [10, 10_000] {
         harness.rust(&format!("senders/{count}"), 1, || from_tasks(Executor::AsyncIo, count, 4));
     }
-    harness.c("large/c", 1, c("await_writes", LARGE, 4));
+    harness.c("large/c", 1, c("await_writes", LARGE, LARGE_DEPTH));
 }
 
 type NewExecutor = fn() -> Executor;
 
-const EXECUTORS: [(&str, NewExecutor); 3] = [
+const EXECUTORS: [(&str, NewExecutor); 4] = [
+    ("directly", || Executor::Direct(Resources::open().unwrap())),
     ("async_io", || Executor::AsyncIo),
     ("tokio", || Executor::tokio(Reactor::Tokio)),
     ("tokio_without_feature", || Executor::tokio(Reactor::AsyncIo)),
 ];
 
 enum Executor {
+    /// `Resources::block_on`.
+    Direct(Resources),
     AsyncIo,
     Tokio(Runtime, Reactor),
 }
@@ -50,12 +53,16 @@ impl Executor {
 
     fn block_on<T>(&self, work: impl Future<Output = T>) -> T {
         match self {
+            Self::Direct(resources) => resources.block_on(work),
             Self::AsyncIo => async_io::block_on(work),
             Self::Tokio(runtime, _) => runtime.block_on(work),
         }
     }
 
     fn options(&self) -> Options {
+        if let Self::Direct(resources) = self {
+            return Options::new().resources(resources);
+        }
         let reactor = if let Self::Tokio(_, reactor) = self { *reactor } else { Reactor::AsyncIo };
         let resources = self.block_on(async { Resources::builder().reactor(reactor).open() });
         Options::new().resources(&resources.unwrap())

@@ -2,12 +2,13 @@
 
 use std::array;
 use std::task::{Context, Waker};
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::executor::block_on;
 use rdma_async::verbs::raw::{self, Segment, SendRequest};
 use rdma_async::verbs::{Completion, Request};
-use rdma_async::{Connection, Options, RemoteKey, RemoteRegion};
+use rdma_async::{Connection, Options, RemoteKey, RemoteRegion, Resources};
 
 use crate::c::Baseline;
 use crate::ends::{End, SMALL, looped};
@@ -24,6 +25,7 @@ pub fn run(harness: &mut Harness) {
     harness.rust("stubbed/batch/raw", BATCH, raw::<BATCH>);
     harness.rust("stubbed/batch/safe", BATCH, safe_in_batches);
     harness.rust("stubbed/awaited", 1, || awaited(connections(1, Options::new())));
+    harness.rust("stubbed/awaited_later", 1, awaited_later);
     for count in [10, 10_000] {
         harness.rust(&format!("stubbed/queue_pairs/{count}"), 1, || among_receivers(count));
     }
@@ -114,6 +116,16 @@ fn awaited(connections: impl AsRef<[Connection]>) -> impl FnMut(u64) {
             }
         });
     }
+}
+
+/// A device that takes time makes a future go through the driver's tables. A spinning one then finds
+/// its completion without sleeping.
+fn awaited_later() -> impl FnMut(u64) {
+    let spinning = Resources::builder().spin(Duration::from_secs(1));
+    let connections = connections(1, Options::new().resources_from(spinning));
+    // SAFETY: as in `connections`.
+    unsafe { stub::delay(connections[0].resources().context()) };
+    awaited(connections)
 }
 
 /// As [`awaited`], on one completion queue, while a task waits for a message on each connection.

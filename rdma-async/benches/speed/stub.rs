@@ -29,6 +29,24 @@ pub unsafe fn install(context: &Context) {
     operations.req_notify_cq = Some(arm);
 }
 
+/// Makes every other poll of a stubbed context find nothing.
+///
+/// # Safety
+///
+/// As for [`install`].
+pub unsafe fn delay(context: &Context) {
+    unsafe extern "C" fn poll_late(queue: *mut ibv_cq, room: c_int, out: *mut ibv_wc) -> c_int {
+        static mut EARLY: bool = false;
+        // SAFETY: one thread polls, and the arguments are passed on.
+        unsafe {
+            EARLY = !EARLY;
+            if EARLY { 0 } else { poll(queue, room, out) }
+        }
+    }
+    // SAFETY: the context is open, and no other thread uses it.
+    unsafe { (*context.as_raw().cast::<ibv_context>()).ops.poll_cq = Some(poll_late) };
+}
+
 unsafe extern "C" fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, _: *mut *mut ibv_send_wr) -> c_int {
     let (queue, mut next) = (&raw mut QUEUE, first);
     // SAFETY: one thread uses the queue, and passes a valid chain.

@@ -11,9 +11,10 @@ use parking_lot::Mutex;
 use rdma_core_safe::cm::{Event, EventChannel, EventKind, Id, IdKey, Offer, Service};
 use rdma_core_safe::{Error, ErrorKind, Result};
 
+use crate::clock::{Alarm, Clock};
 use crate::events::removed;
 use crate::reactor::{Reactor, Source};
-use crate::time::{Alarm, Deadline};
+use crate::time::Deadline;
 use crate::wake::{Ticket, Waiters, Wakeups, callback};
 
 /// The most requests that wait for a listener, after which more are rejected.
@@ -182,7 +183,12 @@ impl Link {
     }
 
     /// Reports a timeout to the observer, unless any notice comes before the deadline.
-    pub(crate) fn expect(self: &Arc<Self>, deadline: Deadline, step: impl std::fmt::Display) {
+    pub(crate) fn expect(
+        self: &Arc<Self>,
+        clock: &Arc<Clock>,
+        deadline: Deadline,
+        step: impl std::fmt::Display,
+    ) {
         let waker = callback(Arc::downgrade(self), |link| {
             let mut state = link.state.lock();
             if let (Some((_, error)), Some(observer)) = (state.expected.take(), state.observer.clone()) {
@@ -191,7 +197,7 @@ impl Link {
             }
         });
         let mut state = self.state.lock();
-        state.expected = deadline.instant().map(|at| (Alarm::new(at, &waker), deadline.missed(step)));
+        state.expected = deadline.instant().map(|at| (clock.alarm(at, &waker), deadline.missed(step)));
     }
 
     fn deliver(&self, notice: Notice) {

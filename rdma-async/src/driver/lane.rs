@@ -4,16 +4,35 @@ use std::any::Any;
 use std::collections::VecDeque;
 
 use rdma_core_safe::state::Any as AnyState;
-use rdma_core_safe::transport::Transport;
+use rdma_core_safe::transport::{Rc, Transport};
 use rdma_core_safe::{
-    Buffer, BufferPool, Completion, Error, ErrorKind, Failed, QueuePair, QueuePairNumber, QueuePairState,
-    Request, Result, Transition,
+    Buffer, BufferPool, Completion, Error, ErrorKind, Failed, Operation, QueuePair, QueuePairNumber,
+    QueuePairState, RemoteRegion, Request, Result, Transition,
 };
 
+use super::read_guard::ReadGuard;
 use crate::wake::Waiters;
 
 /// A refused or failed request, with its buffer.
 pub(crate) type Refused = Failed<Option<Buffer>>;
+
+/// An attempt to post a request.
+pub(super) struct Post {
+    pub(super) tag: u64,
+    pub(super) operation: Operation,
+    pub(super) result: Result<(), Refused>,
+}
+
+impl Post {
+    #[inline(always)]
+    pub(super) fn on<T: Transport>(
+        queue_pair: &QueuePair<T, AnyState>,
+        request: Request<'_, T>,
+        tag: u64,
+    ) -> Self {
+        Self { tag, operation: request.operation(), result: queue_pair.post_send(request, tag) }
+    }
+}
 
 /// Whether a lane's sends reach the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +91,7 @@ pub(crate) struct Lane {
     pub(super) depth: usize,
     pub(super) posted: usize,
     pub(super) parked: usize,
+    pub(super) guard: ReadGuard,
     /// Its entries in the table of transfers.
     pub(super) transfers: usize,
     pub(super) receives: Receives,
@@ -95,17 +115,20 @@ pub(crate) struct Lane {
 impl Lane {
     pub(crate) fn new<T: Transport>(
         queue_pair: QueuePair<T, AnyState>,
+        pool: BufferPool,
         receives: Receives,
         datagram: bool,
     ) -> Self {
         let capacities = *queue_pair.capacities();
+        let guard = ReadGuard::new(queue_pair.domain().context().attributes().is_soft_roce());
         Self {
             number: queue_pair.number(),
-            outlet: Some(Box::new(Parked { queue_pair, requests: VecDeque::new() })),
+            outlet: Some(Box::new(Parked { queue_pair, pool, requests: VecDeque::new() })),
             flow: Flow::Stopped,
             depth: capacities.send_depth,
             posted: 0,
             parked: 0,
+            guard,
             transfers: 0,
             receives,
             datagram,
@@ -157,8 +180,10 @@ impl Lane {
 ///
 /// The driver posts those itself, so a future that is never polled again holds up nobody.
 pub(super) trait Outlet: Any + Send {
-    /// Posts the oldest waiting request, and returns its tag.
-    fn post_next(&mut self) -> Option<(u64, Result<(), Refused>)>;
+    /// Posts the oldest waiting request, unless `guard` keeps it from following `posted` others.
+    fn post_next(&mut self, guard: ReadGuard, posted: usize) -> Option<Post>;
+    /// Posts an empty READ, whose completion brings those of the unsignalled requests before it.
+    fn post_marker(&self, tag: u64) -> Post;
     /// Removes the oldest waiting request.
     fn take_next(&mut self) -> Option<(u64, Option<Buffer>)>;
     fn withdraw(&mut self, serial: u64);
@@ -172,14 +197,25 @@ pub(super) trait Outlet: Any + Send {
 
 struct Parked<T> {
     queue_pair: QueuePair<T, AnyState>,
+    pool: BufferPool,
     /// Serial number, tag and request, oldest first.
     requests: VecDeque<(u64, u64, Request<'static, T>)>,
 }
 
 impl<T: Transport> Outlet for Parked<T> {
-    fn post_next(&mut self) -> Option<(u64, Result<(), Refused>)> {
-        let (_, tag, request) = self.requests.pop_front()?;
-        Some((tag, self.queue_pair.post_send(request, tag)))
+    fn post_next(&mut self, guard: ReadGuard, posted: usize) -> Option<Post> {
+        let (_, tag, request) =
+            self.requests.pop_front_if(|(_, _, request)| guard.admits(request, posted))?;
+        Some(Post::on(&self.queue_pair, request, tag))
+    }
+
+    fn post_marker(&self, tag: u64) -> Post {
+        let reliable: &QueuePair<Rc, AnyState> =
+            (&self.queue_pair as &dyn Any).downcast_ref().expect("only a READ needs a marker");
+        match self.pool.with_capacity(0) {
+            Ok(empty) => Post::on(reliable, Request::read(empty, RemoteRegion::default()), tag),
+            Err(error) => Post { tag, operation: Operation::Read, result: Err(Refused::new(error, None)) },
+        }
     }
 
     fn take_next(&mut self) -> Option<(u64, Option<Buffer>)> {

@@ -4,8 +4,10 @@
 //! whose work has finished. Futures drain too when they are polled. So no future has a duty that
 //! others depend on, and any of them may be dropped or forgotten.
 
+mod blocking;
 mod lane;
 mod lifecycle;
+mod read_guard;
 mod receiving;
 mod routes;
 mod sending;

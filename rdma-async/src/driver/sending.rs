@@ -6,7 +6,7 @@ use rdma_core_safe::state::Any;
 use rdma_core_safe::transport::Transport;
 use rdma_core_safe::{BufferPool, QueuePair, Request, Result};
 
-use super::lane::{Flow, Refused};
+use super::lane::{Flow, Post, Refused};
 use super::state::{DETACHED, State, TRANSFER, tag, transfer_of};
 use super::transfers::{Outcome, Owner, Place};
 use crate::wake::{Ticket, Wakeups};
@@ -34,7 +34,9 @@ impl State {
     /// Whether a request may go straight to the device.
     #[inline(always)]
     pub(crate) fn can_post<T: Transport>(&self, sender: &Sender<T>, request: &Request<'_, T>) -> bool {
-        self.lanes[sender.lane].is_clear()
+        let lane = &self.lanes[sender.lane];
+        lane.is_clear()
+            && lane.guard.admits(request, lane.posted)
             && request.borrowed_len() <= sender.queue_pair.capacities().inline_len
     }
 
@@ -60,8 +62,7 @@ impl State {
         if !self.can_post(sender, &request) {
             return self.park(sender, request, tag, wakeups);
         }
-        let result = sender.queue_pair.post_send(request, tag);
-        self.count_post(sender.lane, tag, result, wakeups);
+        self.count_post(sender.lane, Post::on(&sender.queue_pair, request, tag), wakeups);
     }
 
     /// The tag of the transfer that is added next.
@@ -77,17 +78,13 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn count_post(
-        &mut self,
-        index: usize,
-        tag: u64,
-        result: Result<(), Refused>,
-        wakeups: &mut Wakeups,
-    ) {
-        match result {
-            Ok(()) => self.lanes[index].posted += 1,
-            Err(refused) => self.post_failed(index, tag, refused, wakeups),
+    pub(super) fn count_post(&mut self, index: usize, post: Post, wakeups: &mut Wakeups) {
+        if let Err(refused) = post.result {
+            return self.post_failed(index, post.tag, refused, wakeups);
         }
+        let lane = &mut self.lanes[index];
+        lane.guard.note(post.operation, lane.posted, transfer_of(post.tag).is_none());
+        lane.posted += 1;
     }
 
     #[inline(never)]
@@ -124,18 +121,26 @@ impl State {
         loop {
             let lane = &mut self.lanes[index];
             let outlet = lane.outlet.as_mut().filter(|_| lane.flow == Flow::Open && lane.posted < lane.depth);
-            let Some((tag, result)) = outlet.and_then(|outlet| outlet.post_next()) else {
+            let Some(outlet) = outlet.filter(|_| lane.parked != 0) else {
                 if lane.posted + lane.parked == 0 {
                     self.sleepers -= lane.closers.wake(wakeups);
                 }
                 return;
             };
+            let Some(post) = outlet.post_next(lane.guard, lane.posted) else {
+                if lane.guard.ends_quietly {
+                    let marker = outlet.post_marker(tag(DETACHED, index, 0));
+                    self.count_post(index, marker, wakeups);
+                    self.lanes[index].guard.ends_quietly = false;
+                }
+                return;
+            };
             lane.parked -= 1;
             self.sleepers -= 1;
-            if let Some(key) = transfer_of(tag) {
+            if let Some(key) = transfer_of(post.tag) {
                 self.transfers[key].place = Place::Posted;
             }
-            self.count_post(index, tag, result, wakeups);
+            self.count_post(index, post, wakeups);
         }
     }
 

@@ -48,6 +48,8 @@ pub(crate) struct State {
     pub(super) armed: bool,
     /// Whether the reactor holds the driver's waker.
     pub(super) watching: bool,
+    /// The threads that watch the channel in the reactor's place.
+    pub(super) attendants: usize,
     /// Why the completion queue is unusable.
     pub(super) failure: Option<Error>,
 }
@@ -56,7 +58,12 @@ impl State {
     /// Whether the next completion will be noticed, or none can come.
     #[inline]
     pub(super) fn is_listening(&self) -> bool {
-        (self.armed && self.watching) || self.failure.is_some()
+        (self.armed && self.is_watched()) || self.failure.is_some()
+    }
+
+    #[inline]
+    pub(super) fn is_watched(&self) -> bool {
+        self.watching || self.attendants != 0
     }
 
     /// Why a lane has failed, if it has.

@@ -10,7 +10,7 @@ use rdma_core_safe::{
     Buffer, Completion, CompletionChannel, CompletionQueue, Error, Request, Result, SharedReceiveQueue,
 };
 
-use super::lane::{Lane, Supply};
+use super::lane::{Lane, Post, Supply};
 use super::sending::Sender;
 use super::state::State;
 use crate::reactor::{Reactor, Source};
@@ -67,6 +67,10 @@ impl Driver {
         &self.completions
     }
 
+    pub(super) fn channel(&self) -> &CompletionChannel {
+        &self.channel
+    }
+
     #[inline]
     pub(crate) fn lock(&self) -> Guard<'_> {
         self.state.lock()
@@ -90,10 +94,10 @@ impl Driver {
         request: Request<'_, T>,
         wakeups: &mut Wakeups,
     ) -> Result<Option<Buffer>, usize> {
-        let tag = state.next_tag(sender.lane);
+        let (tag, operation) = (state.next_tag(sender.lane), request.operation());
         if let Err(refused) = sender.queue_pair.post_send(request, tag) {
             let key = state.add_transfer(sender.lane);
-            state.count_post(sender.lane, tag, Err(refused), wakeups);
+            state.count_post(sender.lane, Post { tag, operation, result: Err(refused) }, wakeups);
             return Err(key);
         }
         let polled = self.completions.poll(&mut state.batch);
@@ -104,7 +108,7 @@ impl Driver {
             return Ok(state.batch.pop().and_then(Completion::into_buffer));
         }
         let key = state.add_transfer(sender.lane);
-        state.count_post(sender.lane, tag, Ok(()), wakeups);
+        state.count_post(sender.lane, Post { tag, operation, result: Ok(()) }, wakeups);
         self.route(state, polled, wakeups);
         Err(key)
     }
@@ -184,10 +188,10 @@ impl Driver {
                 self.completions.arm()?;
                 state.armed = true;
             }
-            if !state.watching {
+            if !state.is_watched() {
                 state.watching = self.source.watch(&self.waker)?;
             }
-            if !state.watching {
+            if !state.is_watched() {
                 self.take_event(state)?;
             }
             Ok(())
@@ -207,9 +211,18 @@ impl Driver {
 
     /// Runs on the reactor's thread.
     fn on_ready(self: &Arc<Self>) {
+        self.take_event_and_listen(|state| state.watching = false);
+    }
+
+    /// Handles a readable channel for an attendant, and tells whether the queue still works.
+    pub(super) fn on_event(&self) -> bool {
+        self.take_event_and_listen(|_| {})
+    }
+
+    fn take_event_and_listen(&self, first: impl FnOnce(&mut State)) -> bool {
         let mut wakeups = Wakeups::default();
         let mut state = self.lock();
-        state.watching = false;
+        first(&mut state);
         match self.take_event(&mut state) {
             Ok(()) => _ = self.drain_batch(&mut state, &mut wakeups),
             Err(error) => self.fail_locked(&mut state, &error, &mut wakeups),
@@ -218,6 +231,7 @@ impl Driver {
         while state.sleepers != 0 && !state.is_listening() {
             self.listen(&mut state, &mut wakeups);
         }
+        state.failure.is_none()
     }
 
     /// Routes one batch, and returns its size.

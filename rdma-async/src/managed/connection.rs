@@ -60,7 +60,7 @@ impl Connection {
         self.session.options.clone().raw(|raw| raw.resources(self.resources())).own_domain(false)
     }
 
-    /// Sends a message, from 0 bytes to [`max_message_len`](Self::max_message_len). It waits while the
+    /// Sends a message, from 0 bytes to [`peer_max_message_len`](Self::peer_max_message_len). It waits while the
     /// peer's [window](Options::window) is full. See [`Sending`] for the immediate and for cancel safety.
     #[inline]
     pub fn send<'a, D: Data<'a>>(&'a self, data: D) -> Sending<'a, D::Returned> {
@@ -163,8 +163,8 @@ impl Connection {
     /// # Cancel safety
     ///
     /// Dropping it loses no buffer.
-    pub async fn recv_returned(&self) -> Result<Buffer> {
-        self.wait_for(|machine| machine.lender.take_returned()).await
+    pub async fn recv_handed_back(&self) -> Result<Buffer> {
+        self.wait_for(|machine| machine.lender.take_handed_back()).await
     }
 
     fn wait_for<R>(
@@ -190,7 +190,7 @@ impl Connection {
     }
 
     /// The longest message that the peer takes.
-    pub fn max_message_len(&self) -> usize {
+    pub fn peer_max_message_len(&self) -> usize {
         self.session.peer.max_message_len as usize
     }
 

@@ -13,8 +13,26 @@ const GONE: Error = Error::from_static(ErrorKind::InvalidState, "the loan's buff
 /// The owner's view of memory that it has [lent](super::Connection::lend).
 ///
 /// While you hold this, the buffer comes back through it, however the lease ends. Dropping it leaves
-/// the lease running: the buffer then goes to [`recv_returned`](super::Connection::recv_returned) if
+/// the lease running: the buffer then goes to [`recv_handed_back`](super::Connection::recv_handed_back) if
 /// the peer hands it back, and otherwise to the pool.
+///
+/// ```
+/// use rdma_async::Access;
+/// use rdma_async::managed::{Connection, Listener, LoanEnd};
+///
+/// # async_io::block_on(async {
+/// # let listener = Listener::bind((rdma_async::Resources::open()?.port().ip().unwrap(), 0)).await?;
+/// # let (owner, (borrower, _)) = futures::try_join!(Connection::connect(listener.local_addr()), listener.accept())?;
+/// let mut loan = owner.lend(owner.pool().zeroed(6)?, Access::REMOTE_WRITE).await?;
+///
+/// let remote = borrower.recv_lent().await?;
+/// remote.write("filled", 0).await?;
+/// remote.hand_back()?;
+///
+/// let (buffer, end) = loan.ended().await?;
+/// assert_eq!((&buffer[..], end), (&b"filled"[..], LoanEnd::HandedBack));
+/// # Ok::<(), rdma_async::Error>(()) }).unwrap();
+/// ```
 pub struct Loan {
     session: Handle,
     lease: u32,
@@ -26,11 +44,12 @@ impl Loan {
         Self { session, lease, memory }
     }
 
-    /// Copies bytes out, as [`Exposed::read_at`] does. It also works after the lease has ended.
-    pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+    /// Copies bytes out, as [`Exposed::read_at`] does. It works after the lease has ended too, until
+    /// the buffer is taken.
+    pub fn read_at(&self, out: &mut [u8], offset: usize) -> Result<()> {
         let memory = self.memory.0.read();
         match (&memory.exposed, &memory.ended) {
-            (Some(exposed), _) => exposed.read_at(offset, out),
+            (Some(exposed), _) => exposed.read_at(out, offset),
             (_, Some((Ok(buffer), _))) => {
                 let bytes = buffer.get(offset..).and_then(|rest| rest.get(..out.len()));
                 out.copy_from_slice(bytes.ok_or(Error::from_static(
@@ -45,14 +64,14 @@ impl Loan {
 
     /// Copies bytes in, as [`Exposed::write_at`] does. It fails with [`Expired`](ErrorKind::Expired)
     /// once the lease has ended.
-    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+    pub fn write_at(&self, bytes: &[u8], offset: usize) -> Result<()> {
         let ended = Error::from_static(ErrorKind::Expired, "the lease has ended");
         self.memory
             .0
             .read()
             .exposed
             .as_ref()
-            .map_or(Err(ended), |exposed: &Exposed| exposed.write_at(offset, bytes))
+            .map_or(Err(ended), |exposed: &Exposed| exposed.write_at(bytes, offset))
     }
 
     /// Waits for the lease to end, and returns the buffer, with its key revoked, and why it ended.

@@ -18,9 +18,9 @@
 //!
 //! // Borrow some of the server's memory, fill it, and hand it back.
 //! let remote = client.request_memory(4096, Access::REMOTE_WRITE).await?;
-//! remote.write(100, b"written").await?;
+//! remote.write(b"written", 100).await?;
 //! remote.hand_back()?;
-//! assert_eq!(&server.recv_returned().await?[100..107], b"written");
+//! assert_eq!(&server.recv_handed_back().await?[100..107], b"written");
 //! client.close().await
 //! # }).unwrap();
 //! ```

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_core_safe::{Access, Buffer, Error, ErrorKind, Failed, RemoteRegion, Request, Result};
+use rdma_core_safe::{Access, Buffer, Failed, RemoteRegion, Request, Result};
 
 use super::engine::{Answer, Lease, Session, Topic, Wait};
 use super::handle::Handle;
@@ -20,7 +20,7 @@ use crate::Data;
 ///
 /// Cancelling an operation is as for [`Transfer`](crate::Transfer).
 pub struct RemoteMemory {
-    pub(super) session: Handle,
+    session: Handle,
     lease: Arc<Lease>,
     handed_back: bool,
 }
@@ -52,7 +52,7 @@ impl RemoteMemory {
     }
 
     /// Fills the selected bytes of `buffer`.
-    pub async fn read(&self, offset: u64, buffer: Buffer) -> Result<Buffer, Failed<Option<Buffer>>> {
+    pub async fn read(&self, buffer: Buffer, offset: u64) -> Result<Buffer, Failed<Option<Buffer>>> {
         match self.region(offset, Access::REMOTE_READ) {
             Ok(region) => self.session.raw.read(buffer, region).await,
             Err(error) => Err(Failed::new(error, Some(buffer))),
@@ -60,12 +60,12 @@ impl RemoteMemory {
     }
 
     /// Writes `data`. See [`Writing::immediate`] for telling the peer.
-    pub fn write<'a, D: Data<'a>>(&'a self, offset: u64, data: D) -> Writing<'a, D::Returned> {
+    pub fn write<'a, D: Data<'a>>(&'a self, data: D, offset: u64) -> Writing<'a, D::Returned> {
         let request = match self.lease.grant.region.slice(offset..) {
             Ok(region) => Ok(Request::write(data.into_payload(), region)),
             Err(error) => Err(Failed::new(error, data.into_parts().ok())),
         };
-        Writing::new(self, request)
+        Writing::new(&self.session, &self.lease, request)
     }
 
     /// Replaces the `u64` at `offset`, which must be aligned to 8, with `new` if it equals `expected`.
@@ -79,7 +79,7 @@ impl RemoteMemory {
         self.session.raw.fetch_and_add(self.region(offset, Access::REMOTE_ATOMIC)?, addend).await
     }
 
-    /// Starts the term again. Fails with [`Expired`](ErrorKind::Expired) if the owner has ended it.
+    /// Starts the term again. Fails with [`Expired`](crate::ErrorKind::Expired) if the owner has ended it.
     ///
     /// If this is cancelled, the term may or may not be renewed.
     pub async fn renew(&self) -> Result<()> {
@@ -93,33 +93,15 @@ impl RemoteMemory {
     /// the owner; [`close`](super::Connection::close) does.
     pub fn hand_back(mut self) -> Result<()> {
         self.session.update(|machine, _| machine.or_failure(None)).unwrap_or(Ok(()))?;
-        self.check(Access::empty())?;
+        self.lease.check(Access::empty())?;
         self.handed_back = true;
         Ok(())
     }
 
     #[inline]
     fn region(&self, offset: u64, right: Access) -> Result<RemoteRegion> {
-        self.check(right)?;
+        self.lease.check(right)?;
         self.lease.grant.region.slice(offset..)
-    }
-
-    /// Fails if the owner would refuse an access now, which would cost the connection.
-    #[inline]
-    pub(super) fn check(&self, right: Access) -> Result<()> {
-        if !self.access().contains(right) {
-            return Err(Error::from_static(
-                ErrorKind::PermissionDenied,
-                "the memory was not lent with the right to do that",
-            ));
-        }
-        if self.remaining().is_zero() {
-            return Err(Error::from_static(
-                ErrorKind::Expired,
-                "the lease has expired or was revoked; renew it sooner",
-            ));
-        }
-        Ok(())
     }
 }
 

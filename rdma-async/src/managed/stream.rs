@@ -111,7 +111,7 @@ impl AsyncWrite for ByteStream {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let Self { connection, writing, .. } = self.get_mut();
         let session = &*connection.session;
-        let (small_len, len) = (session.small_len, bytes.len().min(connection.max_message_len()));
+        let (small_len, len) = (session.small_len, bytes.len().min(connection.peer_max_message_len()));
         if len == 0 {
             return Poll::Ready(Ok(0));
         }

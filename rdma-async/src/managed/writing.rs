@@ -7,9 +7,8 @@ use std::task::{Context, Poll, ready};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Access, Buffer, Failed, Request, Result};
 
-use super::engine::{Topic, Wait};
+use super::engine::{Lease, Session, Topic, Wait};
 use super::protocol::Class;
-use super::remote::RemoteMemory;
 use crate::{Returned, Transfer};
 
 /// A WRITE, from [`RemoteMemory::write`](super::RemoteMemory::write). It yields `R`.
@@ -19,7 +18,8 @@ use crate::{Returned, Transfer};
 /// As for [`Transfer`]: once polled, it may still take effect.
 #[must_use = "futures do nothing unless you `.await` or poll them"]
 pub struct Writing<'a, R> {
-    memory: &'a RemoteMemory,
+    session: &'a Session,
+    lease: &'a Lease,
     wait: Wait<'a>,
     request: Option<Result<Request<'a, Rc>, Failed<Option<Buffer>>>>,
     transfer: Option<Transfer<'a, Rc, R>>,
@@ -29,12 +29,14 @@ pub struct Writing<'a, R> {
 
 impl<'a, R> Writing<'a, R> {
     pub(super) fn new(
-        memory: &'a RemoteMemory,
+        session: &'a Session,
+        lease: &'a Lease,
         request: Result<Request<'a, Rc>, Failed<Option<Buffer>>>,
     ) -> Self {
         Self {
-            memory,
-            wait: Wait::new(&memory.session, Topic::Send),
+            session,
+            lease,
+            wait: Wait::new(session, Topic::Send),
             request: Some(request),
             transfer: None,
             notifies: false,
@@ -55,12 +57,12 @@ impl<R: Returned> Future for Writing<'_, R> {
     type Output = Result<R, R::Error>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { memory, wait, request, transfer, notifies } = self.get_mut();
+        let Self { session, lease, wait, request, transfer, notifies } = self.get_mut();
         if let Some(Ok(_)) = request {
             // The lease is checked last of all, as it may have run out during the wait for credit.
             let allowed = match notifies {
-                false => memory.check(Access::REMOTE_WRITE),
-                true => ready!(wait.poll(context, |machine, _| match memory.check(Access::REMOTE_WRITE) {
+                false => lease.check(Access::REMOTE_WRITE),
+                true => ready!(wait.poll(context, |machine, _| match lease.check(Access::REMOTE_WRITE) {
                     Ok(()) => {
                         let spent = machine.credits.spend(Class::Notice);
                         machine.or_failure(spent.then_some(()))
@@ -75,13 +77,13 @@ impl<R: Returned> Future for Writing<'_, R> {
         }
         if let Some(request) = request.take() {
             // A credit is spent on it, so cancelling must not withdraw it.
-            *transfer = Some(Transfer::new(&memory.session.raw.queue, request).committed(*notifies));
+            *transfer = Some(Transfer::new(&session.raw.queue, request).committed(*notifies));
         }
         let result =
             ready!(Pin::new(transfer.as_mut().expect("the request has become a transfer")).poll(context));
         if result.is_err() && *notifies {
             // If the connection is still alive, the request was invalid and never left.
-            memory.session.update(|machine, wakeups| {
+            session.update(|machine, wakeups| {
                 machine.credits.refund(Class::Notice);
                 machine.wake(Topic::Send, wakeups);
             });

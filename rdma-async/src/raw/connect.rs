@@ -92,7 +92,11 @@ impl Connection<Rc> {
         queue.modify_to_flow(tuning.to_rts(link.id.rtr_to_rts()?), Flow::Held)?;
         let connection = Self::watch(queue, link.clone(), options, offer);
         let peer = link.id.peer_addr().map_or("the client".into(), |peer| peer.to_string());
-        link.expect(Deadline::after(options.timeout), format_args!("get a confirmation from {peer}"));
+        link.expect(
+            connection.resources().clock(),
+            Deadline::after(options.timeout),
+            format_args!("get a confirmation from {peer}"),
+        );
         let parameters = tuning.announce(Parameters::new(connection.queue.queue_pair()));
         link.id.accept(&parameters.private_data(&options.private_data))?;
         Ok(connection)

@@ -1,12 +1,13 @@
 //! Raw connections and their verbs.
 
+use std::any::Any;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rdma_core_safe::state::{Init, Known, Rtr, State};
-use rdma_core_safe::transport::{Connected, Rc, Uc};
+use rdma_core_safe::transport::{Connected, Rc};
 use rdma_core_safe::{
     Buffer, BufferPool, Endpoint, Error, ErrorKind, Failed, QueuePairAttributes, QueuePairNumber,
     RemoteRegion, Request, Result, Transition,
@@ -72,12 +73,33 @@ impl Details {
 impl<T: Connected> Connection<T> {
     /// Makes a queue pair in INIT with its receives posted, to connect without the connection manager.
     ///
-    /// Exchange [`endpoint`](Self::endpoint)s with the peer, and call `connect_to`. Nothing tells
+    /// Name its transport, as in `Connection::<Rc>::unconnected`. Exchange
+    /// [`endpoint`](Self::endpoint)s with the peer, and call [`connect_to`](Self::connect_to). Nothing tells
     /// such a connection that its peer has gone, until a send fails.
     pub fn unconnected(options: &Options) -> Result<Self> {
         let queue = Queue::new(options.provider.get(None)?, options)?;
         queue.modify(Transition::reset_to_init(queue.resources.port(), options.access))?;
         Ok(Self { queue, details: Details::new(options, None, Vec::new()) })
+    }
+
+    /// Moves an [`unconnected`](Self::unconnected) queue pair from INIT to RTS, with its options.
+    ///
+    /// A send that comes before the peer has done the same costs an ack timeout, or on UC is lost.
+    /// On RoCE this blocks for up to a second while the kernel looks for a peer that is new to it.
+    pub fn connect_to(&self, peer: &Endpoint) -> Result<()> {
+        let Details { tuning, type_of_service, .. } = *self.details;
+        match (self as &dyn Any).downcast_ref::<Connection<Rc>>() {
+            Some(reliable) => {
+                reliable.modify(tuning.to_rtr(edge_to(peer, type_of_service)))?;
+                reliable.modify(tuning.to_rts(Transition::rtr_to_rts()))
+            }
+            None => {
+                let mut peer = *peer;
+                peer.mtu = tuning.mtu.or(peer.mtu);
+                self.modify(edge_to(&peer, type_of_service))?;
+                self.modify(Transition::rtr_to_rts())
+            }
+        }
     }
 
     /// Sends a message. See [`Transfer`] for its options and its cancel safety.
@@ -92,7 +114,8 @@ impl<T: Connected> Connection<T> {
         Transfer::new(&self.queue, Ok(Request::write(data.into_payload(), remote)))
     }
 
-    /// Receives the next message.
+    /// Receives the next message. After the last one of a peer that has closed or died, the error is
+    /// [`Disconnected`](ErrorKind::Disconnected).
     ///
     /// # Cancel safety
     ///
@@ -112,10 +135,6 @@ impl<T: Connected> Connection<T> {
             .await;
         self.shut_down(Error::from_static(ErrorKind::Closed, "the connection was closed"));
         delivered
-    }
-
-    fn edge_to(&self, peer: &Endpoint) -> Transition<T, Init, Rtr> {
-        maybe(Transition::init_to_rtr(peer), self.details.type_of_service, Transition::traffic_class)
     }
 
     pub(crate) fn shut_down(&self, error: Error) {
@@ -186,16 +205,8 @@ impl<T: Connected> Connection<T> {
 }
 
 impl Connection<Rc> {
-    /// Moves an [`unconnected`](Self::unconnected) queue pair from INIT to RTS, with its options.
-    ///
-    /// A send that comes before the peer has done the same costs an ack timeout.
-    pub fn connect_to(&self, peer: &Endpoint) -> Result<()> {
-        let tuning = self.details.tuning;
-        self.modify(tuning.to_rtr(self.edge_to(peer)))?;
-        self.modify(tuning.to_rts(Transition::rtr_to_rts()))
-    }
-
-    /// Fills the selected bytes of `buffer` from the start of `remote`. See [`Transfer`] for its
+    /// Fills the selected bytes of `buffer` from the start of `remote`. A buffer from
+    /// [`with_capacity`](BufferPool::with_capacity) has none selected yet. See [`Transfer`] for its
     /// cancel safety.
     #[inline]
     pub fn read(&self, buffer: Buffer, remote: RemoteRegion) -> Transfer<'_, Rc, Buffer> {
@@ -225,14 +236,8 @@ impl Connection<Rc> {
     }
 }
 
-impl Connection<Uc> {
-    /// Moves an [`unconnected`](Self::unconnected) queue pair from INIT to RTS, with its options.
-    ///
-    /// A send that comes before the peer has done the same is lost.
-    pub fn connect_to(&self, peer: &Endpoint) -> Result<()> {
-        self.modify(maybe(self.edge_to(peer), self.details.tuning.mtu, Transition::mtu))?;
-        self.modify(Transition::rtr_to_rts())
-    }
+fn edge_to<T: Connected>(peer: &Endpoint, type_of_service: Option<u8>) -> Transition<T, Init, Rtr> {
+    maybe(Transition::init_to_rtr(peer), type_of_service, Transition::traffic_class)
 }
 
 impl<T: Connected> fmt::Debug for Connection<T> {

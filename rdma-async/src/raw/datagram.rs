@@ -11,7 +11,7 @@ use rdma_core_safe::state::{Known, State};
 use rdma_core_safe::transport::Ud;
 use rdma_core_safe::{
     BufferPool, Destination, Endpoint, Error, ErrorKind, LinkLayer, Port, QueueKey, QueuePairAttributes,
-    Request, Result, Transition,
+    QueuePairNumber, Request, Result, Transition,
 };
 
 use super::listener::listen;
@@ -40,7 +40,7 @@ use crate::time::Deadline;
 /// client.send_to(b"ping", &to_server).await?;
 ///
 /// let (message, sender) = server.recv_from().await?;
-/// server.send_to(message.into_buffer(), &server.destination(&sender)?).await?;
+/// server.send_to(message.into_buffer(), &server.destination(&sender).await?).await?;
 /// assert_eq!(&client.recv_from().await?.0[..], b"ping");
 /// # Ok::<(), rdma_async::Error>(()) }).unwrap();
 /// ```
@@ -151,12 +151,23 @@ impl DatagramSocket {
         ))
     }
 
-    /// Prepares sending to an endpoint. That is a system call, so keep the result for each peer.
-    pub fn destination(&self, endpoint: &Endpoint) -> Result<Destination> {
-        let mut endpoint = *endpoint;
+    /// Prepares sending to an endpoint. Keep the result for each peer, by [`Endpoint::id`]: this runs
+    /// on a thread pool, because the kernel can take a second to find a peer.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it has no effect on the socket.
+    pub async fn destination(&self, endpoint: &Endpoint) -> Result<Destination> {
+        blocking::unblock(self.resolver(endpoint)).await
+    }
+
+    /// It blocks, unless the connection manager has just found the route.
+    fn resolver(&self, endpoint: &Endpoint) -> impl FnOnce() -> Result<Destination> + use<> {
+        let (domain, port, mut endpoint) =
+            (self.resources().domain().clone(), self.details.port.clone(), *endpoint);
         endpoint.path.traffic_class =
             self.details.options.type_of_service.unwrap_or(endpoint.path.traffic_class);
-        Destination::new(self.resources().domain(), &self.details.port, &endpoint)
+        move || Destination::new(&domain, &port, &endpoint)
     }
 
     /// Finds the socket that is bound to `address`. Errors and cancel safety are as for
@@ -171,7 +182,7 @@ impl DatagramSocket {
             link.resolve_route(peer, deadline).await?;
             link.id.connect(&Parameters::lookup().private_data(&options.private_data))?;
             match deadline.limit(format!("look up {peer}"), link.progress()).await? {
-                EventKind::ServiceFound { endpoint, .. } => self.destination(&endpoint),
+                EventKind::ServiceFound { endpoint, .. } => self.resolver(&endpoint)(),
                 _ => Err(Error::new(
                     ErrorKind::Protocol,
                     format_args!("cannot look up {peer}: its answer was out of order"),
@@ -183,7 +194,7 @@ impl DatagramSocket {
 
     /// Joins a multicast group, until the result is dropped. Dropping the future leaves it too.
     ///
-    /// Joining a group twice is [`AddressInUse`](ErrorKind::AddressInUse).
+    /// A member also receives what it sends to the group. Joining a group twice is [`AddressInUse`](ErrorKind::AddressInUse).
     pub async fn join_multicast(&self, group: IpAddr) -> Result<Membership> {
         check_key(QueueKey(self.details.queue_key.load(Relaxed)))?;
         if !group.is_multicast() {
@@ -208,7 +219,7 @@ impl DatagramSocket {
                 format_args!("cannot join {group}: the answer was out of order"),
             ));
         };
-        let destination = self.destination(&endpoint)?;
+        let destination = self.resolver(&endpoint)()?;
         let mut groups = self.details.groups.lock();
         if groups.contains(&group) {
             return Err(Error::new(
@@ -263,6 +274,11 @@ impl DatagramSocket {
     /// The description that a peer needs in order to send to this socket.
     pub fn endpoint(&self) -> Result<Endpoint> {
         self.queue.queue_pair().endpoint()
+    }
+
+    /// The queue pair's number, by which device events refer to it.
+    pub fn number(&self) -> QueuePairNumber {
+        self.queue.queue_pair().number()
     }
 
     /// The address that it is bound to, if it is.

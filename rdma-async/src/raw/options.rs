@@ -9,6 +9,7 @@ use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Access, AckTimeout, Mtu, QueueKey, Result, RetryCount, RnrTimer, Transition};
 
 use crate::cm::SharedHub;
+use crate::reactor::Reactor;
 use crate::resources::{Provider, Resources, ResourcesBuilder};
 
 /// The settings of a [`Connection`](crate::Connection), [`Listener`](crate::Listener) or
@@ -99,6 +100,15 @@ impl Options {
     pub fn resources_from(mut self, settings: ResourcesBuilder) -> Self {
         self.provider = Provider::on_demand(settings);
         self
+    }
+
+    /// Changes the reactor of the resources that it opens. Those given to
+    /// [`resources`](Self::resources) keep their own.
+    pub fn reactor(self, reactor: Reactor) -> Self {
+        match self.provider.clone() {
+            Provider::OnDemand(settings, _) => self.resources_from(settings.reactor(reactor)),
+            Provider::Given(_) => self,
+        }
     }
 
     /// The limit on connecting, on an accepted client's confirmation, on a lookup or a join, and on

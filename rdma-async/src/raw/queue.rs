@@ -63,7 +63,7 @@ impl<T: Transport> Queue<T> {
             Some(_) => Receives::Shared { quota: options.receive_depth },
             None => Receives::Own(Supply::new(pool.clone(), len, options.receive_depth)),
         };
-        let lane = driver.add_lane(Lane::new(queue_pair.clone(), receives, datagram))?;
+        let lane = driver.add_lane(Lane::new(queue_pair.clone(), pool.clone(), receives, datagram))?;
         Ok(Arc::new(Self {
             sender: Sender { lane, queue_pair, pool },
             place: Place { driver, lane },

@@ -8,14 +8,15 @@ use std::{fmt, mem};
 use rdma_core_safe::transport::{Rc, Transport};
 use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, Payload, RemoteKey, Request, Result, SharedBuffer};
 
+use super::message::Message;
 use super::queue::Queue;
 use crate::driver::{Guard, Outcome, Progress, Spin};
 use crate::wake::Wakeups;
 
-/// Bytes to send or write: a [`Buffer`], which the future gives back, or a borrowed [`SharedBuffer`]
-/// or `[u8]`.
+/// Bytes to send or write: a [`Buffer`], which the future gives back, or a borrowed [`SharedBuffer`],
+/// `[u8]`, `str` or [`Message`].
 ///
-/// A slice travels inline if it fits, and is otherwise copied to a buffer from the pool.
+/// Those last three travel inline if they fit, and are otherwise copied to a buffer from the pool.
 pub trait Data<'a>: sealed::Data<'a> {
     /// `Buffer` for a buffer, and `()` for what is borrowed.
     type Returned: Returned;
@@ -77,7 +78,8 @@ macro_rules! borrowed {
 
             #[inline]
             fn into_parts(self) -> Result<Buffer, sealed::Borrowed<'a>> {
-                Err(sealed::Borrowed::$variant(self))
+                let $this = self;
+                Err(sealed::Borrowed::$variant($payload))
             }
         }
 
@@ -92,6 +94,9 @@ borrowed! {
     [] [u8], Bytes, |bytes| bytes;
     [const N: usize] [u8; N], Bytes, |bytes| bytes;
     [] Vec<u8>, Bytes, |bytes| bytes.as_slice();
+    [] str, Bytes, |text| text.as_bytes();
+    [] String, Bytes, |text| text.as_bytes();
+    [] Message, Bytes, |message| &message[..];
 }
 
 #[cold]
@@ -177,7 +182,7 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
     }
 
     /// Adds an immediate to a SEND or WRITE. It makes a WRITE arrive as an empty
-    /// [`Message`](crate::Message), once the data is in place.
+    /// [`Message`], once the data is in place.
     #[inline]
     pub fn immediate(self, value: u32) -> Self {
         self.adjust(|request| request.immediate(value))

@@ -39,10 +39,10 @@ fn messages_leases_and_streams_survive_loss_duplication_and_reordering() {
             join!(try_join_all(messages.iter().map(|message| a.send(message))), read).0.unwrap();
             let (remote, bytes) =
                 (b.request_memory(5000, Access::REMOTE).await.unwrap(), pattern(5000, round));
-            remote.write(0, &bytes).immediate(round as u32).await.unwrap();
+            remote.write(&bytes, 0).immediate(round as u32).await.unwrap();
             remote.hand_back().unwrap();
             assert_eq!(a.recv_immediate().await.unwrap(), round as u32);
-            assert!(a.recv_returned().await.unwrap()[..] == bytes);
+            assert!(a.recv_handed_back().await.unwrap()[..] == bytes);
         }
         let (mut from, mut to) = (ByteStream::new(a.clone()), ByteStream::new(b.clone()));
         pour(&mut from, &mut to, &pattern(scaled(100_000).min(4 << 20), 1), &mut rng).await;
@@ -66,7 +66,7 @@ async fn everything_fails<T>(connection: Connection, kind: ErrorKind, fault: imp
         pending(connection.recv()),
         pending(connection.recv_lent()),
         pending(connection.recv_immediate()),
-        pending(connection.recv_returned()),
+        pending(connection.recv_handed_back()),
         pending(stream.read(&mut byte)),
     );
     let fault = fault();
@@ -79,7 +79,7 @@ async fn everything_fails<T>(connection: Connection, kind: ErrorKind, fault: imp
         errors.4.unwrap_err().downcast().unwrap(),
         stream.write(b"late").await.unwrap_err().downcast().unwrap(),
         remote.renew().await.unwrap_err(),
-        remote.write(0, b"late").await.unwrap_err(),
+        remote.write(b"late", 0).await.unwrap_err(),
         connection.close().await.unwrap_err(),
     ];
     for send in sends {
@@ -108,7 +108,7 @@ fn keep_alive_notices_a_dead_link_and_a_new_connection_works_afterwards() {
                 pair_at(TwoDevices::B, &watchful, &options().keep_alive(Some(Duration::from_secs(1)))).await;
             everything_fails(a, kind, || if silently { devices.netem("loss 100%") } else { devices.cut() })
                 .await;
-            b.recv_returned().await.unwrap_err();
+            b.recv_handed_back().await.unwrap_err();
             drop(b);
             devices.repair();
             let (a, b) = across(&options()).await;
@@ -136,7 +136,7 @@ fn a_killed_peer_fails_every_future() {
     if let Ok(address) = env::var("RDMA_TEST_VICTIM_OF") {
         return run(async {
             let connection = Connection::connect_with(address.as_str(), &options()).await.unwrap();
-            connection.recv_returned().await.unwrap_err();
+            connection.recv_handed_back().await.unwrap_err();
         });
     }
     let (_alone, program, thread) = (alone(), env::current_exe().unwrap(), std::thread::current());
@@ -183,7 +183,7 @@ async fn cycle(way: usize, options: &Options) {
                 // An access that meets a revoked key fails the connection.
                 _ => {
                     let lent = b.recv_lent().await.unwrap();
-                    let _ = (poll_once(&mut lent.write(0, &[0; 5000])), loan.revoke());
+                    let _ = (poll_once(&mut lent.write(&[0; 5000], 0)), loan.revoke());
                 }
             }
         }

@@ -80,6 +80,25 @@ fn data_survives_loss_duplication_and_reordering() {
     });
 }
 
+/// Without the driver's guard, Soft-RoCE reports about one in ten of these as done when it is not.
+#[test]
+fn a_long_read_behind_a_write_survives_reordering() {
+    let devices = TwoDevices::take();
+    run(async {
+        let options = options().ack_timeout(ack_timeout(16)).retries(RetryCount::MAX);
+        let (a, b) = devices.pair(&options).await;
+        let memory = b.resources().expose(b.pool().zeroed(3000).unwrap(), Access::REMOTE).unwrap();
+        let bytes = pattern(3000, 1);
+        a.write(&bytes, memory.remote()).await.unwrap();
+        devices.netem("delay 1ms reorder 15%");
+        for _ in 0..scaled(100) {
+            let read = a.read(a.pool().zeroed(3000).unwrap(), memory.remote());
+            let (written, read) = join!(a.write(&bytes[..1], memory.remote()), read);
+            assert!(written.is_ok() && read.unwrap()[..] == bytes);
+        }
+    });
+}
+
 #[test]
 fn a_dead_link_fails_every_future_and_a_new_connection_works_afterwards() {
     let devices = TwoDevices::take();

@@ -134,7 +134,7 @@ fn no_immediate_or_its_credit_is_lost() {
         let (mut confirmed, mut arrived) = (Vec::new(), Vec::new());
         let write = async {
             for number in 0..scaled(200) as u32 {
-                let written = fate.of(remote.write(0, &[1; 1000]).immediate(number)).await;
+                let written = fate.of(remote.write(&[1; 1000], 0).immediate(number)).await;
                 confirmed.extend(written.map(|written| written.map(|()| number).unwrap()));
             }
             a.close().await.unwrap();
@@ -170,13 +170,13 @@ fn no_lease_or_buffer_is_lost() {
         let borrow = async {
             for number in 0..count {
                 let remote = fate.insist(|| b.recv_lent()).await.unwrap();
-                remote.write(0, &number.to_be_bytes()).await.unwrap();
+                remote.write(&number.to_be_bytes(), 0).await.unwrap();
                 // Whatever is under way must not meet a revoked key.
                 fate.of(remote.renew()).await.transpose().unwrap();
-                fate.of(remote.write(16, &[1; 900])).await.transpose().unwrap();
+                fate.of(remote.write(&[1; 900], 16)).await.transpose().unwrap();
                 fate.of(remote.fetch_and_add(8, 1)).await.transpose().unwrap();
                 fate.of(remote.compare_and_swap(8, 1, 2)).await.transpose().unwrap();
-                fate.of(remote.read(0, zeros(&b))).await.transpose().unwrap();
+                fate.of(remote.read(zeros(&b), 0)).await.transpose().unwrap();
                 remote.hand_back().unwrap();
             }
         };
@@ -188,7 +188,7 @@ fn no_lease_or_buffer_is_lost() {
                 .await;
             drop(pending(a.request_memory(1, Access::REMOTE)));
             borrow_and_return(&a).await;
-            assert_eq!(fate.insist(|| b.recv_returned()).await.unwrap().len(), 2);
+            assert_eq!(fate.insist(|| b.recv_handed_back()).await.unwrap().len(), 2);
         }
         works(&a, &b).await;
     });

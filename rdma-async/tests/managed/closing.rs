@@ -63,9 +63,9 @@ fn a_lease_keeps_its_connection_open() {
         let (a, b) = pair(&options()).await;
         let remote = a.request_memory(4, Access::REMOTE).await.unwrap();
         drop(a);
-        remote.write(0, b"kept").await.unwrap();
+        remote.write(b"kept", 0).await.unwrap();
         remote.hand_back().unwrap();
-        assert_eq!(&b.recv_returned().await.unwrap()[..], b"kept");
+        assert_eq!(&b.recv_handed_back().await.unwrap()[..], b"kept");
         assert_eq!(b.recv().await.unwrap_err().kind(), ErrorKind::Closed);
     });
 }

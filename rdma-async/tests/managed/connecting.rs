@@ -68,7 +68,7 @@ fn further_connections_share_resources_or_have_their_own_domain() {
             (shared.request_memory(8, Access::REMOTE).await.unwrap(), a.pool().zeroed(8).unwrap());
         // They outlive the first.
         drop((a, b));
-        remote.write(0, buffer).await.unwrap();
+        remote.write(buffer, 0).await.unwrap();
         works(&shared, &own).await;
     });
 }

@@ -32,7 +32,7 @@ fn requests_beyond_the_caps_are_refused() {
         // Handing memory back frees nothing until the program has taken it.
         peer.release(&peer.request(600, 0, READ).await.unwrap(), true).await;
         assert_eq!(peer.request(401, 0, READ).await.unwrap_err(), BYTES);
-        server.recv_returned().await.unwrap();
+        server.recv_handed_back().await.unwrap();
         for len in [900, 1, 1] {
             peer.request(len, 0, READ).await.unwrap();
         }

@@ -24,14 +24,14 @@ async fn every_operation_works_on_part_of_lent_memory(executor: Executor) {
     let borrower = executor.spawn(async move {
         let remote = b.recv_lent().await.unwrap();
         assert_eq!((remote.len(), remote.access()), (64, Access::REMOTE));
-        assert_eq!(&remote.read(2, zeros(&b, 3)).await.unwrap()[..], b"fil");
-        remote.write(59, b.pool().copy_from(b"final").unwrap()).await.unwrap();
+        assert_eq!(&remote.read(zeros(&b, 3), 2).await.unwrap()[..], b"fil");
+        remote.write(b.pool().copy_from(b"final").unwrap(), 59).await.unwrap();
         assert_eq!(remote.compare_and_swap(16, 0, 5).await.unwrap(), 0);
         assert_eq!(remote.compare_and_swap(16, 0, 6).await.unwrap(), 5);
         assert_eq!(remote.fetch_and_add(16, 10).await.unwrap(), 5);
-        remote.write(30, b"note").immediate(0x0102_0304).await.unwrap();
+        remote.write(b"note", 30).immediate(0x0102_0304).await.unwrap();
         b.recv().await.unwrap();
-        assert_eq!(&remote.read(40, zeros(&b, 5)).await.unwrap()[..], b"owner");
+        assert_eq!(&remote.read(zeros(&b, 5), 40).await.unwrap()[..], b"owner");
         remote.hand_back().unwrap();
     });
     let mut buffer = zeros(&a, 80);
@@ -40,9 +40,9 @@ async fn every_operation_works_on_part_of_lent_memory(executor: Executor) {
     buffer.select(8..72);
     let (mut loan, mut note) = (a.lend(buffer, Access::REMOTE).await.unwrap(), [0; 4]);
     assert_eq!(a.recv_immediate().await.unwrap(), 0x0102_0304);
-    loan.read_at(30, &mut note).unwrap();
+    loan.read_at(&mut note, 30).unwrap();
     assert_eq!(&note, b"note");
-    loan.write_at(40, b"owner").unwrap();
+    loan.write_at(b"owner", 40).unwrap();
     a.send(b"").await.unwrap();
     let (buffer, end) = loan.ended().await.unwrap();
     assert_eq!(
@@ -57,12 +57,12 @@ async fn requested_memory_comes_back_to_its_owner(executor: Executor) {
     // Nobody polls `b` meanwhile.
     let layout = Layout::from_size_align(100, 8192).unwrap();
     let remote = a.request_layout(layout, Access::REMOTE_WRITE).await.unwrap();
-    remote.write(50, &[1; 50]).await.unwrap();
+    remote.write(&[1; 50], 50).await.unwrap();
     remote.hand_back().unwrap();
     a.close().await.unwrap();
-    let buffer = b.recv_returned().await.unwrap();
+    let buffer = b.recv_handed_back().await.unwrap();
     assert_eq!((buffer.split_at(50), buffer.as_ptr().addr() % 8192), ((&[0; 50][..], &[1; 50][..]), 0));
-    assert_eq!(b.recv_returned().await.unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(b.recv_handed_back().await.unwrap_err().kind(), ErrorKind::Closed);
 }
 
 #[test]
@@ -76,8 +76,8 @@ fn a_mistaken_operation_fails_alone() {
         {
             // More than the credits for immediates, none of which may be lost.
             for _ in 0..10 {
-                let (read, write) = (memory.read(offset, zeros(&a, 8)), memory.write(offset, zeros(&a, 8)));
-                let notify = memory.write(offset, zeros(&a, 8)).immediate(1);
+                let (read, write) = (memory.read(zeros(&a, 8), offset), memory.write(zeros(&a, 8), offset));
+                let notify = memory.write(zeros(&a, 8), offset).immediate(1);
                 for (error, buffer) in
                     [read.await, write.await, notify.await].map(|result| result.unwrap_err().into_parts())
                 {
@@ -88,11 +88,11 @@ fn a_mistaken_operation_fails_alone() {
         assert_eq!(useless.fetch_and_add(0, 1).await.unwrap_err().kind(), denied);
         assert_eq!(remote.fetch_and_add(16, 1).await.unwrap_err().kind(), limit);
         assert_eq!(remote.compare_and_swap(4, 0, 1).await.unwrap_err().kind(), ErrorKind::InvalidInput);
-        assert_eq!(remote.write(0, zeros(&b, 8)).await.unwrap_err().error().kind(), ErrorKind::InvalidInput);
+        assert_eq!(remote.write(zeros(&b, 8), 0).await.unwrap_err().error().kind(), ErrorKind::InvalidInput);
         assert_eq!(a.request_memory(0, Access::REMOTE).await.unwrap_err().kind(), ErrorKind::InvalidInput);
         let (error, buffer) = a.lend(zeros(&a, 0), Access::REMOTE).await.unwrap_err().into_parts();
         assert_eq!((error.kind(), buffer.is_some()), (ErrorKind::InvalidInput, true), "{error}");
-        assert_eq!(try_join!(remote.write(16, b"").immediate(2), b.recv_immediate()).unwrap().1, 2);
+        assert_eq!(try_join!(remote.write(b"", 16).immediate(2), b.recv_immediate()).unwrap().1, 2);
     });
 }
 
@@ -111,12 +111,12 @@ fn a_loan_tells_how_it_ended() {
         let (loan, remote) = lend().await;
         assert_eq!(&loan.revoke().unwrap()[..], b"ours");
         assert_eq!(remote.renew().await.unwrap_err().kind(), ErrorKind::Expired);
-        assert_eq!(remote.write(0, b"late").await.unwrap_err().kind(), ErrorKind::Expired);
+        assert_eq!(remote.write(b"late", 0).await.unwrap_err().kind(), ErrorKind::Expired);
 
         // With no `Loan` to take it, it goes to the connection.
         let (_, remote) = lend().await;
         remote.hand_back().unwrap();
-        assert_eq!(&a.recv_returned().await.unwrap()[..], b"ours");
+        assert_eq!(&a.recv_handed_back().await.unwrap()[..], b"ours");
 
         let (mut loan, remote) = lend().await;
         b.close().await.unwrap();
@@ -137,7 +137,7 @@ fn a_lease_expires_and_the_connection_lives_on() {
         assert_eq!(loan.ended().await.unwrap().1, LoanEnd::Expired);
         assert_eq!(remote.renew().await.unwrap_err().kind(), ErrorKind::Expired);
         assert_eq!(remote.remaining(), Duration::ZERO);
-        assert_eq!(remote.write(0, b"late").await.unwrap_err().kind(), ErrorKind::Expired);
+        assert_eq!(remote.write(b"late", 0).await.unwrap_err().kind(), ErrorKind::Expired);
         assert_eq!(remote.hand_back().unwrap_err().kind(), ErrorKind::Expired);
         // What has expired no longer counts against the cap, though it is still held.
         b.request_memory(64, Access::REMOTE).await.unwrap();
@@ -173,8 +173,8 @@ fn a_write_whose_lease_ends_while_it_waits_is_never_posted() {
         let (a, b) = pair(&options()).await;
         let (loan, remote) =
             (a.lend(zeros(&a, 8), Access::REMOTE).await.unwrap(), b.recv_lent().await.unwrap());
-        try_join_all((0..8).map(|value| remote.write(0, b"early").immediate(value))).await.unwrap();
-        let (waiting, unpolled) = (pending(remote.write(0, b"late").immediate(8)), remote.write(0, b"late"));
+        try_join_all((0..8).map(|value| remote.write(b"early", 0).immediate(value))).await.unwrap();
+        let (waiting, unpolled) = (pending(remote.write(b"late", 0).immediate(8)), remote.write(b"late", 0));
         loan.revoke().unwrap();
         try_join_all((0..8).map(|_| a.recv_immediate())).await.unwrap();
         assert_eq!(

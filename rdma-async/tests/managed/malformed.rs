@@ -104,7 +104,7 @@ fn random_frames_never_panic_or_take_much_memory() {
             }
             let _ = peer.send(0, b"").await;
             let _ = join!(busy.0, busy.1);
-            while server.recv_returned().await.is_ok() {}
+            while server.recv_handed_back().await.is_ok() {}
             assert_eq!(loan.revoke().unwrap()[..], [0; 8]);
             assert!(server.pool().registered_bytes() < 1 << 20);
         }

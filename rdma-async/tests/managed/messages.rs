@@ -63,7 +63,7 @@ async fn tasks_share_a_connection(executor: Executor) {
 fn the_default_limit_is_64_mib_and_such_a_message_is_not_copied() {
     run(async {
         let (a, b) = pair(&options()).await;
-        assert_eq!(a.max_message_len(), 64 << 20);
+        assert_eq!(a.peer_max_message_len(), 64 << 20);
         let mut buffer = a.pool().zeroed(64 << 20).unwrap();
         buffer
             .chunks_mut(1 << 16)
@@ -192,10 +192,10 @@ fn full_windows_never_block_control_traffic() {
         let remote = a.request_memory(8, Access::REMOTE).await.unwrap();
         try_join!(a.send(b"unread"), b.send(b"unread")).unwrap();
         for value in 0..8 {
-            remote.write(0, b"").immediate(value).await.unwrap();
+            remote.write(b"", 0).immediate(value).await.unwrap();
         }
         let blocked =
-            (pending(a.send(b"")), pending(b.send(b"")), pending(remote.write(0, b"").immediate(8)));
+            (pending(a.send(b"")), pending(b.send(b"")), pending(remote.write(b"", 0).immediate(8)));
         for round in 0..20 {
             let mut loan = b.lend(b.pool().zeroed(8).unwrap(), Access::REMOTE).await.unwrap();
             a.recv_lent().await.unwrap().hand_back().unwrap();

@@ -138,6 +138,6 @@ impl Peer {
 
 /// Checks that the server has ended the connection, and why.
 pub async fn assert_broken(server: &managed::Connection, cause: &str) {
-    let error = server.recv_returned().await.unwrap_err();
+    let error = server.recv_handed_back().await.unwrap_err();
     assert!(error.kind() == ErrorKind::Protocol && error.to_string().contains(cause), "{cause}: {error:?}");
 }

@@ -244,10 +244,14 @@ async fn datagram_sockets_find_each_other(executor: Executor) {
         let server = DatagramSocket::bind_with((ip, 0), &executor.options()).await.unwrap();
         let (client, address) =
             (DatagramSocket::unbound(&executor.options()).unwrap(), server.local_addr().unwrap());
-        client.send_to(b"ping", &client.lookup(address).await.unwrap()).await.unwrap();
+        let to_server = client.lookup(address).await.unwrap();
+        client.send_to(b"ping", &to_server).await.unwrap();
         let (message, sender) = server.recv_from().await.unwrap();
-        server.send_to(message.into_buffer(), &server.destination(&sender).unwrap()).await.unwrap();
-        assert_eq!(&client.recv_from().await.unwrap().0[..], b"ping");
+        server.send_to(message.into_buffer(), &server.destination(&sender).await.unwrap()).await.unwrap();
+        let (answer, from) = client.recv_from().await.unwrap();
+        assert_eq!(&answer[..], b"ping");
+        assert_eq!([from.id(), to_server.endpoint().id()], [server.endpoint().unwrap().id(); 2]);
+        assert_ne!(from.id(), sender.id());
         assert_eq!(client.lookup((ip, 9)).await.unwrap_err().kind(), ErrorKind::Refused);
         assert_eq!(client.join_multicast(ip).await.unwrap_err().kind(), ErrorKind::InvalidInput);
     }

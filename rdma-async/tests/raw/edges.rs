@@ -216,7 +216,7 @@ fn a_datagram_socket_is_reusable_with_another_key() {
         b.modify(Transition::reset_to_init(b.resources().port(), QueueKey(5))).unwrap();
         b.modify(Transition::init_to_rtr_unconnected()).unwrap();
         b.modify(Transition::rtr_to_rts()).unwrap();
-        a.send_to(b"again", &a.destination(&b.endpoint().unwrap()).unwrap()).await.unwrap();
+        a.send_to(b"again", &a.destination(&b.endpoint().unwrap()).await.unwrap()).await.unwrap();
         let (message, sender) = b.recv_from().await.unwrap();
         assert_eq!((&message[..], sender.queue_key), (&b"again"[..], QueueKey(5)));
     });

@@ -83,7 +83,7 @@ fn udaddy_in_both_roles() {
         for _ in 0..10 {
             let (message, sender) = server.recv_from().await.unwrap();
             assert_eq!((message.len(), message.immediate()), (100, Some(sender.queue_pair.get())));
-            server.send_to(message.into_buffer(), &server.destination(&sender).unwrap()).await.unwrap();
+            server.send_to(message.into_buffer(), &server.destination(&sender).await.unwrap()).await.unwrap();
         }
         stock.finishes().await;
     });

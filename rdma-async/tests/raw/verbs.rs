@@ -36,14 +36,14 @@ async fn sends_and_writes<T: Connected>(a: &Connection<T>, b: &Connection<T>) {
         a.write(owned, target.remote()).immediate(7).await.unwrap();
         let notice = b.recv().await.unwrap();
         assert_eq!((notice.len(), notice.immediate(), notice.written_len()), (0, Some(7), Some(len)));
-        target.read_at(0, &mut landed).unwrap();
+        target.read_at(&mut landed, 0).unwrap();
         assert_eq!(landed, bytes);
     }
     a.write(b"plain", target.remote().slice(9..).unwrap()).await.unwrap();
     a.send(a.pool().copy_from(b"two ").unwrap().chain(a.pool().copy_from(b"parts").unwrap())).await.unwrap();
     assert_eq!(&b.recv().await.unwrap()[..], b"two parts");
     let mut landed = [0; 5];
-    target.read_at(9, &mut landed).unwrap();
+    target.read_at(&mut landed, 9).unwrap();
     assert_eq!(&landed, b"plain");
 
     let (error, buffer) =
@@ -92,14 +92,14 @@ async fn datagrams_arrive_exactly_and_can_be_answered(executor: Executor) {
     let stranger = DatagramSocket::unbound(&executor.options()).unwrap();
     let mut wrong = b.endpoint().unwrap();
     wrong.queue_key = QueueKey(78);
-    stranger.send_to(b"dropped", &stranger.destination(&wrong).unwrap()).await.unwrap();
+    stranger.send_to(b"dropped", &stranger.destination(&wrong).await.unwrap()).await.unwrap();
 
     for len in [0, 1, mtu] {
         let bytes = pattern(len, 2);
         a.send_to(&bytes, &to_b).immediate(3).await.unwrap();
         let (message, sender) = b.recv_from().await.unwrap();
         assert_eq!((&message[..], message.immediate()), (&bytes[..], Some(3)));
-        b.send_to(message.into_buffer(), &b.destination(&sender).unwrap()).await.unwrap();
+        b.send_to(message.into_buffer(), &b.destination(&sender).await.unwrap()).await.unwrap();
         let (echo, sender) = a.recv_from().await.unwrap();
         assert_eq!((&echo[..], sender.queue_pair), (&bytes[..], b.endpoint().unwrap().queue_pair));
     }
@@ -146,4 +146,29 @@ async fn tasks_that_share_a_connection_get_each_message_once(executor: Executor)
     let mut seen = join_all(readers).await.concat();
     seen.sort_unstable();
     assert_eq!(seen, Vec::from_iter(0..200));
+}
+
+#[test]
+fn text_and_received_messages_can_be_sent() {
+    run(async {
+        let (a, b) = rc_pair(&options(), &options());
+        a.send("text").await.unwrap();
+        b.send(&b.recv().await.unwrap()).await.unwrap();
+        let mut buffer = a.recv().await.unwrap().into_buffer();
+        buffer.select(1..=2);
+        assert_eq!(&buffer[..], b"ex");
+        buffer.select(..);
+        assert_eq!(buffer.len(), buffer.capacity());
+    });
+}
+
+#[test]
+fn a_message_that_is_too_long_is_named_as_the_cause() {
+    run(async {
+        let (a, b) = rc_pair(&options(), &options().receive_len(100));
+        let (_, received) = futures::join!(a.send(&[0; 101]), b.recv());
+        let error = received.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::LimitExceeded);
+        assert!(error.to_string().contains("longer than the receive buffer"), "{error}");
+    });
 }

@@ -28,6 +28,16 @@ fn jitter(rng: &mut fastrand::Rng) {
     }
 }
 
+async fn take_turns(end: &Connection, starts: bool, turns: u32, rng: &mut fastrand::Rng) {
+    for turn in 0..turns {
+        jitter(rng);
+        match (turn % 2 == 0) == starts {
+            true => end.send(b"").immediate(turn).await.unwrap(),
+            false => assert_eq!(end.recv().await.unwrap().immediate(), Some(turn)),
+        }
+    }
+}
+
 async fn jittered_round_trips_never_stall(executor: Executor) {
     let (mut rng, mut tasks) = (rng(), Vec::new());
     let (shared, spinning) = (executor.options(), executor.resources().spin(Duration::from_micros(50)));
@@ -41,18 +51,70 @@ async fn jittered_round_trips_never_stall(executor: Executor) {
         let (a, b) = rc_pair(&client, &server);
         for (end, starts, mut rng) in [(a, true, rng.fork()), (b, false, rng.fork())] {
             tasks.push(executor.spawn(async move {
-                for turn in 0..2 * scaled(500) as u32 {
-                    jitter(&mut rng);
-                    match (turn % 2 == 0) == starts {
-                        true => end.send(b"").immediate(turn).await.unwrap(),
-                        false => assert_eq!(end.recv().await.unwrap().immediate(), Some(turn)),
-                    }
-                }
+                take_turns(&end, starts, 2 * scaled(500) as u32, &mut rng).await;
                 end
             }));
         }
     }
     join_all(tasks).await;
+}
+
+#[test]
+fn threads_that_sleep_on_the_queue_themselves_never_stall() {
+    let (mut rng, shared) = (rng(), options());
+    let pairs = [rc_pair(&options(), &options()), rc_pair(&shared, &shared)];
+    bounded(|| {
+        thread::scope(|scope| {
+            for (end, starts) in pairs.iter().flat_map(|(a, b)| [(a, true), (b, false)]) {
+                let mut rng = rng.fork();
+                scope.spawn(move || {
+                    // Each stretch takes the queue over from the reactor, or hands it back.
+                    for _ in 0..scaled(20) {
+                        let direct = rng.u8(..4) != 0;
+                        let work = take_turns(end, starts, 50, &mut rng);
+                        if direct { end.resources().block_on(work) } else { async_io::block_on(work) }
+                    }
+                });
+            }
+        })
+    });
+}
+
+#[test]
+fn leaving_block_on_hands_its_sleepers_to_the_reactor() {
+    let (a, b) = rc_pair(&options(), &options());
+    let (resources, (asleep, is_asleep)) = (b.resources().clone(), futures::channel::oneshot::channel());
+    let mut receive = None;
+    bounded(|| {
+        resources.block_on(async {
+            receive = Some(Executor::Futures.spawn(async move {
+                futures::join!(b.recv(), async { asleep.send(()).unwrap() }).0.map(|message| message.len())
+            }));
+            is_asleep.await.unwrap();
+        })
+    });
+    run(async {
+        a.send("late").await.unwrap();
+        assert_eq!(receive.unwrap().await.unwrap(), 4);
+    });
+}
+
+#[test]
+fn a_future_that_keeps_yielding_in_block_on_starves_no_sleeper() {
+    let (a, b) = rc_pair(&options(), &options());
+    let (executor, received) = (smol::LocalExecutor::new(), std::rc::Rc::new(AtomicBool::new(false)));
+    let (resources, flag) = (b.resources().clone(), received.clone());
+    executor.spawn(async move { flag.store(b.recv().await.is_ok(), SeqCst) }).detach();
+    bounded(|| {
+        resources.block_on(async {
+            assert!(executor.try_tick());
+            a.send("").await.unwrap();
+            while !received.load(SeqCst) {
+                executor.try_tick();
+                smol::future::yield_now().await;
+            }
+        })
+    });
 }
 
 /// Sends one message from inside the receiver's calls to the device: just before or after the chosen one.

@@ -180,6 +180,7 @@ by_hand! {
 /// Two sockets, and the way from the first to the second.
 pub fn ud_pair(options: &Options) -> (DatagramSocket, DatagramSocket, Destination) {
     let (a, b) = (DatagramSocket::unbound(options).unwrap(), DatagramSocket::unbound(options).unwrap());
-    let to_b = a.destination(&b.endpoint().unwrap()).unwrap();
+    let to_b =
+        Destination::new(a.resources().domain(), a.resources().port(), &b.endpoint().unwrap()).unwrap();
     (a, b, to_b)
 }

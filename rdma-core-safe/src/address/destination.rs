@@ -14,6 +14,31 @@ use crate::sys;
 ///
 /// Making one is a system call, so keep it for as long as you talk to that peer. Clones share it,
 /// and a posted send keeps it alive.
+///
+/// ```
+/// use rdma_core_safe::{transport::Ud, *};
+///
+/// let context = Context::open()?;
+/// let (port, domain) = (context.default_port()?, ProtectionDomain::new(&context)?);
+/// let (completions, pool) = (CompletionQueue::new(&context)?, BufferPool::new(&domain));
+/// let socket = QueuePair::<Ud>::builder(&domain, &completions)
+///     .build()?
+///     .modify(Transition::reset_to_init(&port, QueueKey(7)))?
+///     .modify(Transition::init_to_rtr_unconnected())?
+///     .modify(Transition::rtr_to_rts())?;
+/// socket.post_receive(pool.with_capacity(Ud::HEADER_LEN + 64)?, 1)?;
+///
+/// let to_itself = Destination::new(&domain, &port, &socket.endpoint()?)?;
+/// socket.post_send(Request::send_to(b"hello", &to_itself), 2)?;
+/// let mut done = Vec::new();
+/// while done.len() < 2 {
+///     completions.wait(&mut done, None)?;
+/// }
+/// let received = done.into_iter().find(|completion| completion.tag() == 1).unwrap();
+/// assert_eq!(received.sender(QueueKey(7)).unwrap().id(), to_itself.endpoint().id());
+/// assert_eq!(&received.into_result()?.unwrap()[..], b"hello");
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "ibv_ah", alias = "AddressHandle")]
 pub struct Destination(Arc<Inner>);
@@ -32,7 +57,8 @@ unsafe impl Sync for Inner {}
 impl Destination {
     /// Resolves the route from `port` to `endpoint`, for queue pairs of `domain`.
     ///
-    /// If the port's selected GID is of the other IP version, the best fitting one is used.
+    /// If the port's selected GID is of the other IP version, the best fitting one is used. On RoCE it
+    /// blocks for up to a second while the kernel looks for a peer that it has not talked to.
     #[doc(alias = "ibv_create_ah", alias = "ibv_create_ah_from_wc")]
     pub fn new(domain: &ProtectionDomain, port: &Port, endpoint: &Endpoint) -> Result<Self> {
         domain.context().check_port(port)?;

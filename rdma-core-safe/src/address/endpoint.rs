@@ -28,6 +28,10 @@ pub struct Endpoint {
     pub responder_depth: Option<u8>,
 }
 
+/// Which queue pair an [`Endpoint`] leads to, whatever its route and settings. Use it as a map's key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct EndpointId(Lid, Gid, QueuePairNumber);
+
 impl Endpoint {
     /// The length of the encoding.
     pub const ENCODED_LEN: usize = 32;
@@ -47,6 +51,15 @@ impl Endpoint {
     /// Describes a multicast group.
     pub fn multicast(path: Path, queue_key: QueueKey) -> Self {
         Self { queue_key, ..Self::new(path, QueuePairNumber(0xff_ffff)) }
+    }
+
+    /// What its queue pair's own endpoint, a lookup's and a datagram's sender have in common.
+    ///
+    /// On RoCE a queue pair has one for each IP address of its port.
+    pub fn id(&self) -> EndpointId {
+        // A datagram from within an InfiniBand subnet carries no GID.
+        let gid = if self.path.lid == Lid(0) { self.path.gid } else { Gid::default() };
+        EndpointId(self.path.lid, gid, self.queue_pair)
     }
 
     /// Encodes it. Of the path, only the LID and GID are included; the rest is the sender's choice.

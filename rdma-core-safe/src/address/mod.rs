@@ -6,5 +6,5 @@ pub(crate) mod header;
 mod path;
 
 pub use destination::Destination;
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, EndpointId};
 pub use path::Path;

@@ -97,7 +97,7 @@ pub(super) fn check_private_data(step: &str, bytes: &[u8], limit: u8) -> Result<
     })
 }
 
-/// What the peer said in its request or response.
+/// What the peer said in its request or response. The depths are the limits on our own.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Offer {

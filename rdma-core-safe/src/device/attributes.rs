@@ -54,6 +54,11 @@ pub struct DeviceAttributes {
 }
 
 impl DeviceAttributes {
+    /// Whether it is Linux's software device, `rxe`, which departs from the specification in places.
+    pub fn is_soft_roce(&self) -> bool {
+        self.vendor_id == 0xff_ffff
+    }
+
     pub(super) fn from_raw(raw: &sys::ibv_device_attr, vectors: i32, infiniband_transport: bool) -> Self {
         let count = |value: i32| usize::try_from(value).unwrap_or(0);
         let has = |flags: capability| raw.device_cap_flags & flags.0 != 0;

@@ -8,7 +8,7 @@ use crate::error::{Error, ErrorKind};
 use crate::sys;
 
 /// A port's global address. On RoCE v2 it is an IP address.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[doc(alias = "ibv_gid")]
 pub struct Gid(pub [u8; 16]);
 

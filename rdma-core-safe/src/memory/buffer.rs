@@ -1,7 +1,7 @@
 //! Local registered buffers.
 
 use std::mem::ManuallyDrop;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Bound, Deref, DerefMut, Range, RangeBounds};
 use std::sync::{Arc, Weak};
 use std::{fmt, io, slice};
 
@@ -199,8 +199,18 @@ impl Buffer {
     /// If the range is not within the capacity.
     #[inline]
     #[track_caller]
-    pub fn select(&mut self, range: Range<usize>) {
+    pub fn select(&mut self, range: impl RangeBounds<usize>) {
         let capacity = self.capacity();
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let range = match range.end_bound() {
+            Bound::Included(end) => start..end.saturating_add(1),
+            Bound::Excluded(&end) => start..end,
+            Bound::Unbounded => start..capacity,
+        };
         assert!(
             range.start <= range.end && range.end <= capacity,
             "cannot select {range:?} of {capacity} bytes"
@@ -374,6 +384,12 @@ impl SharedBuffer {
             let message = "cannot thaw a buffer that is still shared";
             Failed::new(Error::from_static(crate::error::ErrorKind::InvalidState, message), Self(shared))
         })
+    }
+}
+
+impl AsRef<[u8]> for SharedBuffer {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

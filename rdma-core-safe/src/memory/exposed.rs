@@ -24,7 +24,7 @@ use crate::error::{Error, ErrorKind, Failed, Result};
 /// # let domain = ProtectionDomain::new(&Context::open()?)?;
 /// # let pool = BufferPool::new(&domain);
 /// let exposed = Exposed::new(&domain, pool.zeroed(4096)?, Access::REMOTE_READ)?;
-/// exposed.write_at(8, b"hello")?;
+/// exposed.write_at(b"hello", 8)?;
 /// let for_the_peer = exposed.remote().to_bytes();
 /// let buffer = exposed.revoke()?;
 /// assert_eq!(&buffer[8..13], b"hello");
@@ -66,10 +66,20 @@ impl Exposed {
         self.0.region.remote()
     }
 
+    /// The number of exposed bytes.
+    pub fn len(&self) -> usize {
+        self.remote().len as usize
+    }
+
+    /// Whether that is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// Copies bytes out, from `offset`.
     ///
     /// A concurrent write may be seen in part, but each aligned 8 bytes are read at once.
-    pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+    pub fn read_at(&self, out: &mut [u8], offset: usize) -> Result<()> {
         self.visit(offset, out.len(), |cell, at| match cell {
             Cell::Byte(byte) => out[at] = byte.load(Relaxed),
             Cell::Words(words) => {
@@ -88,7 +98,7 @@ impl Exposed {
     /// Copies bytes in, at `offset`, after all earlier writes.
     ///
     /// A concurrent read may see a part of them, but each aligned 8 bytes are written at once.
-    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+    pub fn write_at(&self, bytes: &[u8], offset: usize) -> Result<()> {
         fence(Release);
         self.visit(offset, bytes.len(), |cell, at| match cell {
             Cell::Byte(byte) => byte.store(bytes[at], Relaxed),

@@ -30,6 +30,23 @@ pub enum WindowKind {
 ///
 /// Bind it with [`QueuePair::bind_window`](crate::QueuePair::bind_window). Clones share it, and its
 /// key ends with the last of them. Soft-RoCE does not enforce a window's bounds, only its memory's.
+///
+/// ```
+/// # use rdma_core_safe::{transport::Rc, *};
+/// # let context = Context::open()?;
+/// # let domain = ProtectionDomain::new(&context)?;
+/// # let (completions, pool) = (CompletionQueue::new(&context)?, BufferPool::new(&domain));
+/// # let queue_pair = QueuePair::<Rc>::builder(&domain, &completions).build()?;
+/// # let queue_pair = queue_pair.modify(Transition::reset_to_init(&context.default_port()?, Access::REMOTE))?;
+/// # let itself = queue_pair.endpoint()?;
+/// # let queue_pair = queue_pair.modify(Transition::init_to_rtr(&itself))?.modify(Transition::rtr_to_rts())?;
+/// let memory = Exposed::new(&domain, pool.zeroed(4096)?, Access::BIND_WINDOW)?;
+/// let window = MemoryWindow::new(&memory, WindowKind::Type2)?;
+/// let for_the_peer = queue_pair.bind_window(&window, 1024..2048, Access::REMOTE_READ, 1)?;
+/// assert_eq!(for_the_peer.len(), 1024);
+/// queue_pair.post_send(Request::invalidate(for_the_peer.key()), 2)?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "ibv_mw")]
 pub struct MemoryWindow(Arc<Inner>);

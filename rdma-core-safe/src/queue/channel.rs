@@ -17,6 +17,29 @@ use crate::{sys, wait};
 /// Its [`AsFd`] descriptor is non-blocking, and readable while an event is pending. To sleep
 /// without missing a completion: [`arm`](crate::CompletionQueue::arm) each queue, poll each again,
 /// and only then [`wait`](Self::wait).
+///
+/// ```
+/// # use rdma_core_safe::{transport::Rc, *};
+/// # let context = Context::open()?;
+/// # let domain = ProtectionDomain::new(&context)?;
+/// # let (completions, pool) = (CompletionQueue::new(&context)?, BufferPool::new(&domain));
+/// # let queue_pair = QueuePair::<Rc>::builder(&domain, &completions).build()?;
+/// # let queue_pair = queue_pair.modify(Transition::reset_to_init(&context.default_port()?, Access::REMOTE))?;
+/// # let itself = queue_pair.endpoint()?;
+/// # let queue_pair = queue_pair.modify(Transition::init_to_rtr(&itself))?.modify(Transition::rtr_to_rts())?;
+/// # let remote = Exposed::new(&domain, pool.zeroed(4)?, Access::REMOTE)?;
+/// # queue_pair.post_send(Request::write(b"work", remote.remote()), 0)?;
+/// let (channel, mut done) = (completions.channel().unwrap(), Vec::new());
+/// while completions.poll(&mut done)? == 0 {
+///     completions.arm()?;
+///     if completions.poll(&mut done)? != 0 {
+///         break;
+///     }
+///     channel.wait(None)?;
+/// }
+/// assert!(done[0].is_success());
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[doc(alias = "ibv_comp_channel")]
 pub struct CompletionChannel(Arc<Inner>);

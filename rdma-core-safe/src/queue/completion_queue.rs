@@ -21,6 +21,27 @@ use crate::{raw, sys};
 /// It cannot overrun: each queue pair reserves room for its whole depth, and the queue grows to fit
 /// or refuses the queue pair. One lock covers it and the posting on its queue pairs, so give each
 /// busy thread a queue of its own.
+///
+/// ```
+/// # use rdma_core_safe::{transport::Rc, *};
+/// # let context = Context::open()?;
+/// # let domain = ProtectionDomain::new(&context)?;
+/// # let (completions, pool) = (CompletionQueue::new(&context)?, BufferPool::new(&domain));
+/// # let queue_pair = QueuePair::<Rc>::builder(&domain, &completions).build()?;
+/// # let queue_pair = queue_pair.modify(Transition::reset_to_init(&context.default_port()?, Access::REMOTE))?;
+/// # let itself = queue_pair.endpoint()?;
+/// # let queue_pair = queue_pair.modify(Transition::init_to_rtr(&itself))?.modify(Transition::rtr_to_rts())?;
+/// # let remote = Exposed::new(&domain, pool.zeroed(4)?, Access::REMOTE)?;
+/// queue_pair.post_send(Request::write(pool.copy_from(b"work")?, remote.remote()), 7)?;
+/// let mut done = Vec::new();
+/// while completions.poll(&mut done)? == 0 {}
+/// for completion in done.drain(..) {
+///     assert_eq!((completion.tag(), completion.operation()), (7, Operation::Write));
+///     let buffer = completion.into_result()?.expect("the request took one");
+///     assert_eq!(&buffer[..], b"work");
+/// }
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "ibv_cq", alias = "CQ")]
 pub struct CompletionQueue(Arc<Inner>);

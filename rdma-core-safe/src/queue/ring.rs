@@ -56,7 +56,7 @@ impl Slot {
     /// The common case of [`Ring::complete`], for speed: the success of a plain send with this `id`.
     #[inline(always)]
     fn complete_send(&mut self, id: u64, raw: &raw::Completion, queue_pair: u32) -> Option<Completion> {
-        (raw.id() == id && raw.is_success() && self.plain_send)
+        (raw.tag() == id && raw.is_success() && self.plain_send)
             .then(|| self.release(queue_pair, Outcome::Sent))
     }
 }
@@ -325,8 +325,8 @@ impl Ring {
     /// Releases what a device's completion proves finished, if it is one of this ring and epoch.
     #[inline(never)]
     pub(super) fn complete(&mut self, raw: &raw::Completion, out: &mut Vec<Completion>) {
-        let position = raw.id() as u32;
-        if raw.id() != self.id(position) {
+        let position = raw.tag() as u32;
+        if raw.tag() != self.id(position) {
             return;
         }
         if self.kind == Kind::Shared {

@@ -23,6 +23,21 @@ use crate::work::{Limits, MAX_LEN, MAX_SEGMENTS};
 ///
 /// A queue pair that is reset or dropped in the middle of a message may take that receive with it,
 /// unreported. Its buffer and its slot then stay taken until this queue is dropped.
+///
+/// ```
+/// # use rdma_core_safe::{transport::Rc, *};
+/// # let context = Context::open()?;
+/// # let domain = ProtectionDomain::new(&context)?;
+/// # let (completions, pool) = (CompletionQueue::new(&context)?, BufferPool::new(&domain));
+/// let (depth, segments) = (128, 1);
+/// let shared = SharedReceiveQueue::<Rc>::new(&domain, &completions, depth, segments)?;
+/// while shared.receive_room() != 0 {
+///     shared.post_receive(pool.with_capacity(4096)?, 0)?;
+/// }
+/// let queue_pair = QueuePair::builder(&domain, &completions).shared_receive_queue(&shared).build()?;
+/// assert_eq!(queue_pair.capacities().receive_depth, 0);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "ibv_srq", alias = "SRQ")]
 pub struct SharedReceiveQueue<T>(Arc<Inner>, PhantomData<T>);
@@ -120,7 +135,7 @@ impl<T> SharedReceiveQueue<T> {
     }
 
     /// Where its receives complete.
-    pub fn completion_queue(&self) -> &CompletionQueue {
+    pub fn completions(&self) -> &CompletionQueue {
         &self.0.ring.queue
     }
 

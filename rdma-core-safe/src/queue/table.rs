@@ -182,7 +182,7 @@ impl Table {
         let mut batch = self.batch.get(..count)?;
         while let [raw, ..] = batch {
             let mut taken = 0;
-            if raw.id() <= raw::MAX_ID {
+            if raw.tag() <= raw::MAX_TAG {
                 out.push(Completion::of_raw(raw));
             } else if let Some(ring) = self.rings.get_mut(ring_index(raw)) {
                 if ring.kind() == Kind::Send {
@@ -202,7 +202,7 @@ impl Table {
 
 #[inline(always)]
 fn ring_index(raw: &raw::Completion) -> usize {
-    (raw.id() >> 32) as usize % (1 << INDEX_BITS)
+    (raw.tag() >> 32) as usize % (1 << INDEX_BITS)
 }
 
 pub(super) const POLL_FAILED: Error = Error::from_static(

@@ -101,7 +101,7 @@ impl<T: Transport> QueuePairBuilder<T> {
     #[doc(alias = "ibv_create_qp")]
     pub fn build(mut self) -> Result<QueuePair<T>> {
         if let Some(shared) = &self.shared {
-            self.receive_completions = shared.completion_queue().clone();
+            self.receive_completions = shared.completions().clone();
             self.capacities.receive_depth = 0;
         }
         self.check()?;

@@ -123,7 +123,7 @@ impl<T: Transport> Inner<T> {
     }
 
     fn is_soft_roce(&self) -> bool {
-        self.domain.context().attributes().vendor_id == 0xff_ffff
+        self.domain.context().attributes().is_soft_roce()
     }
 
     /// Soft-RoCE starts the sends that SQD held only at the next post. It counts a refused one too.

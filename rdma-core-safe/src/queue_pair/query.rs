@@ -12,7 +12,7 @@ use crate::values::{AckTimeout, Mtu, QueueKey, QueuePairNumber, RetryCount, RnrT
 
 /// A queue pair as the device sees it. A field means nothing before an edge has set it, or on a
 /// transport that lacks it. [`Transition`](crate::Transition) explains each.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[doc(alias = "ibv_qp_attr")]
 #[non_exhaustive]
 pub struct QueuePairAttributes {

@@ -79,6 +79,9 @@ impl<T: Transport> Transition<T, Reset, Init> {
 
 impl<T: Connected> Transition<T, Init, Rtr> {
     /// Connects the receiving side to `peer`.
+    ///
+    /// On RoCE, taking this edge blocks for up to a second while the kernel looks for a peer that it
+    /// has not talked to.
     pub fn init_to_rtr(peer: &Endpoint) -> Self {
         let mut edge = Self::new()
             .with(Mask::IBV_QP_DEST_QPN, |raw| raw.dest_qp_num = peer.queue_pair.0)

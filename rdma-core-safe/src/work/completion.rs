@@ -79,6 +79,7 @@ impl Arrival {
 ///
 /// Every request that a queue accepts ends in exactly one completion, signalled or not, unless its
 /// queue pair is dropped first. Those of one send or receive queue come in the order of posting.
+/// [`CompletionQueue`](crate::CompletionQueue) has an example.
 #[doc(alias = "ibv_wc")]
 pub struct Completion {
     pub(crate) tag: u64,
@@ -97,10 +98,10 @@ impl Completion {
             Operation::Receive | Operation::ReceiveWrite => Outcome::Received(Arrival::new(raw, false)),
             _ => Outcome::Sent,
         };
-        Self { tag: raw.id(), buffer: None, queue_pair: raw.0.qp_num, operation, outcome }
+        Self { tag: raw.tag(), buffer: None, queue_pair: raw.0.qp_num, operation, outcome }
     }
 
-    /// The tag that the request was posted with, or the id of a raw request.
+    /// The tag that the request was posted with.
     #[inline]
     pub fn tag(&self) -> u64 {
         self.tag

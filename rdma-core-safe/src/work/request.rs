@@ -16,7 +16,7 @@ use crate::transport::{Connected, Rc, Transport, Ud};
 ///
 /// - a [`Buffer`] or a chain of them, which the completion gives back;
 /// - a `&`[`SharedBuffer`], of which the queue keeps a clone;
-/// - a `&[u8]`, which is copied during the post and must fit the queue pair's inline limit.
+/// - a `&[u8]` or `&str`, which is copied during the post and must fit the queue pair's inline limit.
 #[derive(Debug)]
 pub struct Payload<'a>(Data<'a>);
 
@@ -55,6 +55,20 @@ impl<'a, const N: usize> From<&'a [u8; N]> for Payload<'a> {
     }
 }
 
+impl<'a> From<&'a Vec<u8>> for Payload<'a> {
+    #[inline]
+    fn from(bytes: &'a Vec<u8>) -> Self {
+        Self(Data::Borrowed(bytes))
+    }
+}
+
+impl<'a> From<&'a str> for Payload<'a> {
+    #[inline]
+    fn from(text: &'a str) -> Self {
+        Self(Data::Borrowed(text.as_bytes()))
+    }
+}
+
 /// Stands for a request that was given an option that its verb lacks.
 const MISMATCHED: u32 = u32::MAX;
 
@@ -62,6 +76,30 @@ const MISMATCHED: u32 = u32::MAX;
 ///
 /// A verb that the transport lacks does not compile. Lengths and options are checked when it is
 /// [posted](crate::QueuePair::post_send).
+///
+/// ```
+/// # use rdma_core_safe::{transport::Rc, *};
+/// # let context = Context::open()?;
+/// # let domain = ProtectionDomain::new(&context)?;
+/// # let (completions, pool) = (CompletionQueue::new(&context)?, BufferPool::new(&domain));
+/// # let queue_pair = QueuePair::<Rc>::builder(&domain, &completions).build()?;
+/// # let queue_pair = queue_pair.modify(Transition::reset_to_init(&context.default_port()?, Access::REMOTE))?;
+/// # let itself = queue_pair.endpoint()?;
+/// # let queue_pair = queue_pair.modify(Transition::init_to_rtr(&itself))?.modify(Transition::rtr_to_rts())?;
+/// # let memory = Exposed::new(&domain, pool.zeroed(16)?, Access::REMOTE)?;
+/// # let remote = memory.remote();
+/// // Write a record and read it back, with one doorbell and one completion from the device.
+/// let write = Request::write(b"a record", remote).unsignalled();
+/// let read = Request::read(pool.zeroed(8)?, remote);
+/// assert_eq!(queue_pair.post_send_batch([(write, 1), (read, 2)])?, 2);
+///
+/// let mut done = Vec::new();
+/// while done.len() < 2 {
+///     completions.wait(&mut done, None)?;
+/// }
+/// assert_eq!(&done.remove(1).into_result()?.unwrap()[..], b"a record");
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 #[doc(alias = "ibv_send_wr")]
 #[must_use]
@@ -105,7 +143,8 @@ impl<'a, T: Connected> Request<'a, T> {
 }
 
 impl Request<'_, Rc> {
-    /// A READ that fills the selected bytes of `buffer` from the start of `remote`.
+    /// A READ that fills the selected bytes of `buffer` from the start of `remote`. A buffer from
+    /// [`with_capacity`](BufferPool::with_capacity) has none selected yet.
     #[inline]
     pub fn read(buffer: Buffer, remote: RemoteRegion) -> Self {
         Self::new(Operation::Read, opcode::IBV_WR_RDMA_READ, Data::Owned(buffer)).at(remote, [0; 2])
@@ -184,6 +223,22 @@ impl<T: Transport> Request<'_, T> {
     pub fn solicited(mut self) -> Self {
         self.verb.flags |= flag::IBV_SEND_SOLICITED.0;
         self
+    }
+
+    /// Its verb.
+    #[inline]
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// The number of bytes that it moves.
+    pub fn payload_len(&self) -> usize {
+        let whole = |chain: &Buffer| chain.segments().map(Buffer::selected_len).sum();
+        match &self.data {
+            Data::Owned(chain) => whole(chain),
+            Data::Shared(chain) => whole(chain),
+            Data::Borrowed(bytes) => bytes.len(),
+        }
     }
 
     /// The length of the payload if it is borrowed, and otherwise 0.

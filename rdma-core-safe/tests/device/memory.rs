@@ -107,13 +107,13 @@ fn exposed_memory_is_copied_at_every_alignment() {
         let exposed = Exposed::new(&rig.domain, buffer, Access::REMOTE).unwrap();
         for (at, end) in (0..=total).flat_map(|at| (at..=total).map(move |end| (at, end))) {
             let (bytes, mut out) = (&pattern(end + end)[end + at..], vec![0; end - at]);
-            exposed.write_at(at, bytes).unwrap();
+            exposed.write_at(bytes, at).unwrap();
             model[start + at..start + end].copy_from_slice(bytes);
-            exposed.read_at(at, &mut out).unwrap();
+            exposed.read_at(&mut out, at).unwrap();
             assert_eq!((&out[..], &contents(&exposed)[..]), (bytes, &model[start..][..total]));
         }
-        fails(exposed.write_at(total, b"x"), LimitExceeded, "range");
-        fails(exposed.read_at(usize::MAX, &mut [0; 2]), LimitExceeded, "range");
+        fails(exposed.write_at(b"x", total), LimitExceeded, "range");
+        fails(exposed.read_at(&mut [0; 2], usize::MAX), LimitExceeded, "range");
         let mut buffer = exposed.revoke().unwrap();
         buffer.select(0..40);
         assert_eq!(buffer[..], model);

@@ -171,7 +171,7 @@ fn a_shared_receive_queue_outlives_its_queue_pairs_failures() {
     succeed(&a, Request::send(b"first"));
     assert!(!run(&a, Request::send(&[0; 65])).is_success());
     drop((a, b));
-    let done = take(shared.completion_queue(), 2);
+    let done = take(shared.completions(), 2);
     assert_eq!((done[0].is_success(), done[1].is_success(), shared.receive_room()), (true, false, 2));
     rig.connect(&c, &d);
     succeed(&c, Request::send(b"third"));
@@ -199,7 +199,7 @@ fn a_shared_receive_that_is_cut_off_in_mid_message_is_flushed_or_kept() {
     drop(first);
 
     rig.connect(&a, &b);
-    let flushed = ready(shared.completion_queue()).len();
+    let flushed = ready(shared.completions()).len();
     assert_eq!((shared.receive_room(), rig.lent()), (flushed, (2 - flushed) * 16384));
     succeed(&a, Request::send(b"next"));
     assert_eq!(payload(received(&b)), b"next");

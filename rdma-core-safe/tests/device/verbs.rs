@@ -282,7 +282,7 @@ fn the_raw_path_does_every_verb() {
             SendRequest::fetch_and_add(1, &word[1][0], remote, 1),
             SendRequest::compare_and_swap(2, &word[2][0], remote, 6, 7),
             SendRequest::read(3, &word[3], remote),
-            SendRequest::send(raw::MAX_ID, &word[0]).inline().fenced().solicited().immediate(3),
+            SendRequest::send(raw::MAX_TAG, &word[0]).inline().fenced().solicited().immediate(3),
         ];
         a.post_send_raw(&mut requests).unwrap();
         let mut count = 0;
@@ -293,7 +293,7 @@ fn the_raw_path_does_every_verb() {
         until(|| b.receive_completions().poll_raw(&mut done[4..]).unwrap() == 1);
         region.deregister().unwrap();
     }
-    assert_eq!(done.each_ref().map(raw::Completion::id), [1, 2, 3, raw::MAX_ID, 9]);
+    assert_eq!(done.each_ref().map(raw::Completion::tag), [1, 2, 3, raw::MAX_TAG, 9]);
     assert_eq!((done[2].operation(), done[4].immediate(), done[4].byte_len()), (Operation::Read, Some(3), 8));
     assert_eq!(words, [5, 5, 6, 7, 5]);
 }

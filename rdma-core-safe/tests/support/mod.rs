@@ -171,7 +171,7 @@ pub fn outcomes(done: &[Completion]) -> Vec<(u64, Status)> {
 
 pub fn contents(exposed: &Exposed) -> Vec<u8> {
     let mut bytes = vec![0; exposed.remote().len() as usize];
-    exposed.read_at(0, &mut bytes).unwrap();
+    exposed.read_at(&mut bytes, 0).unwrap();
     bytes
 }
 

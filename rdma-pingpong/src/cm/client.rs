@@ -24,7 +24,8 @@ pub(super) fn run(server: &str, plan: Plan, arguments: &Arguments) -> Result<()>
     }
 
     let mut statistics = Statistics::new(arguments.each);
-    let elapsed = supervise(common, "the server has stopped, or is another program", async |progress| {
+    let suspects = "the server has stopped, or is another program";
+    let elapsed = supervise(common, suspects, Some(connection.resources()), async |progress| {
         let mut elapsed = Duration::ZERO;
         for round in 0..common.iters {
             let time =

@@ -1,5 +1,6 @@
 //! What a run needs of a queue pair, whichever its transport and its way to wait.
 
+use rdma_async::Resources;
 use rdma_core_safe::{Buffer, BufferPool, Endpoint, Port, QueueKey, Result};
 
 use super::arguments::Arguments;
@@ -19,6 +20,10 @@ pub(super) trait Unconnected: Sized {
 
 pub(super) trait Link {
     fn pool(&self) -> &BufferPool;
+    /// What it sleeps on, unless it polls.
+    fn resources(&self) -> Option<Resources> {
+        None
+    }
     /// Sends, and waits for the completion.
     async fn send(&mut self, message: Buffer, progress: &Progress) -> Result<()>;
     /// Takes the next message. Another receive is posted in its place by then.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::arguments::Arguments;
 use super::handshake::Handshake;
-use super::link::{QUEUE_KEY, Unconnected};
+use super::link::{Link, QUEUE_KEY, Unconnected};
 use super::rounds::{ping, pong};
 use crate::failure::{During, Failure, Result, say};
 use crate::report::Report;
@@ -43,7 +43,8 @@ pub(super) fn run<U: Unconnected>(kind: Kind, arguments: &Arguments) -> Result<(
         }
     };
     let mut statistics = Statistics::new(false);
-    let elapsed = supervise(common, suspects, async |progress| match host {
+    let resources = link.resources();
+    let elapsed = supervise(common, suspects, resources.as_ref(), async |progress| match host {
         Some(_) => ping(&mut link, arguments, &mut statistics, progress).await,
         None => pong(&mut link, arguments, &mut statistics, progress).await,
     })?;

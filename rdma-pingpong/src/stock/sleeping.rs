@@ -38,6 +38,10 @@ impl Link for Connection {
         self.pool()
     }
 
+    fn resources(&self) -> Option<Resources> {
+        Some(self.resources().clone())
+    }
+
     async fn send(&mut self, message: Buffer, _: &Progress) -> Result<()> {
         Connection::send(self, message).await?;
         Ok(())
@@ -61,13 +65,17 @@ impl Unconnected for DatagramSocket {
     }
 
     fn connect(self, peer: &Endpoint) -> Result<Self::Link> {
-        self.destination(peer).map(|destination| (self, destination))
+        async_io::block_on(self.destination(peer)).map(|destination| (self, destination))
     }
 }
 
 impl Link for (DatagramSocket, Destination) {
     fn pool(&self) -> &BufferPool {
         self.0.pool()
+    }
+
+    fn resources(&self) -> Option<Resources> {
+        Some(self.0.resources().clone())
     }
 
     async fn send(&mut self, message: Buffer, _: &Progress) -> Result<()> {

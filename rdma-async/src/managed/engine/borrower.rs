@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use rdma_core_safe::{Error, ErrorKind, Result};
+use rdma_core_safe::{Access, Error, ErrorKind, Result};
 use slab::Slab;
 
 use crate::managed::protocol::{Frame, Grant, MAX_REQUESTS, Refusal, violation};
@@ -19,6 +19,24 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
+    /// Fails if the owner would refuse an access now, which would cost the connection.
+    #[inline]
+    pub(crate) fn check(&self, right: Access) -> Result<()> {
+        if !self.grant.access.contains(right) {
+            return Err(Error::from_static(
+                ErrorKind::PermissionDenied,
+                "the memory was not lent with the right to do that",
+            ));
+        }
+        if self.remaining().is_zero() {
+            return Err(Error::from_static(
+                ErrorKind::Expired,
+                "the lease has expired or was revoked; renew it sooner",
+            ));
+        }
+        Ok(())
+    }
+
     /// How much longer we may use it.
     pub(crate) fn remaining(&self) -> Duration {
         Duration::from_micros(self.ends.load(Relaxed)).saturating_sub(self.start.elapsed())

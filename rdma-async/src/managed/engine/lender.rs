@@ -173,7 +173,7 @@ impl Lender {
         Ok(())
     }
 
-    pub(crate) fn take_returned(&mut self) -> Option<Buffer> {
+    pub(crate) fn take_handed_back(&mut self) -> Option<Buffer> {
         let (buffer, charge) = self.returned.pop_front()?;
         self.discharge(charge);
         Some(buffer)

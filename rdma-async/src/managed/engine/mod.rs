@@ -1,6 +1,7 @@
 //! One end of a managed connection. It runs inside wake-ups and its user's calls, with no task.
 
 mod borrower;
+mod closing;
 mod ending;
 mod inbound;
 mod keep_alive;

@@ -8,10 +8,11 @@ use parking_lot::Mutex;
 
 use super::machine::{Machine, Topic};
 use crate::Connection;
+use crate::clock::Alarm;
 use crate::driver::Spin;
 use crate::managed::options::Options;
 use crate::managed::protocol::Hello;
-use crate::time::{Alarm, Deadline};
+use crate::time::Deadline;
 use crate::wake::{Ticket, Wakeups, callback};
 
 pub(crate) struct Session {
@@ -26,7 +27,7 @@ pub(crate) struct Session {
 
 struct State {
     machine: Machine,
-    alarm: Option<(Instant, Alarm)>,
+    alarm: Option<Alarm>,
     /// Keeps a session with no handles alive while it closes.
     lingering: Option<Arc<Session>>,
 }
@@ -60,9 +61,9 @@ impl Session {
         state.machine.flush(&mut wakeups);
         match &state.machine.failure {
             None => {
-                let sooner = |at: &Instant| state.alarm.as_ref().is_none_or(|(set, _)| at < set);
+                let sooner = |at: &Instant| state.alarm.as_ref().is_none_or(|alarm| *at < alarm.at());
                 if let Some(at) = state.machine.next_tick().filter(sooner) {
-                    state.alarm = Some((at, Alarm::new(at, &self.on_timer)));
+                    state.alarm = Some(self.raw.resources().clock().alarm(at, &self.on_timer));
                 }
             }
             Some(error) if was_alive => {
