@@ -95,11 +95,9 @@ fn random_frames_never_panic_or_take_much_memory() {
                 let kind = rng.usize(1..BODY_LENS.len());
                 let mut body = vec![0; BODY_LENS[kind]];
                 body.iter_mut().for_each(|byte| *byte = [rng.u8(..), 1, 0][rng.usize(..16).min(2)]);
-                body.iter_mut()
-                    .nth(1)
-                    .filter(|_| (9..=12).contains(&kind))
-                    .into_iter()
-                    .for_each(|number| *number = 1);
+                if (9..=12).contains(&kind) && body.len() > 1 {
+                    body[1] = 1;
+                }
                 let _ = peer.send(kind as u8, &body).await;
             }
             let _ = peer.send(0, b"").await;
