@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::task::{Context, Poll, Waker};
 
 use async_io::Async;
+use nix::errno::Errno;
 use rdma_core_safe::{Error, ErrorKind, Result};
 
 /// What watches the completion channel. Futures run on any executor with either.
@@ -67,9 +68,16 @@ impl<T: AsFd> Source<T> {
 }
 
 pub(crate) fn reactor_error(error: io::Error) -> Error {
-    let kind =
-        if error.raw_os_error().is_some() { ErrorKind::OutOfResources } else { ErrorKind::InvalidState };
-    Error::new(kind, format_args!("cannot watch for RDMA events: {error}"))
+    use ErrorKind::{InvalidState, OutOfResources};
+    let (kind, remedy) = match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EMFILE | Errno::ENFILE) => {
+            (OutOfResources, "; raise the limit with `ulimit -n` or LimitNOFILE=")
+        }
+        Some(Errno::ENOSPC) => (OutOfResources, "; raise fs.epoll.max_user_watches"),
+        Some(_) => (OutOfResources, ""),
+        None => (InvalidState, ""),
+    };
+    Error::new(kind, format_args!("cannot watch for RDMA events: {error}{remedy}"))
 }
 
 #[cfg(feature = "tokio")]

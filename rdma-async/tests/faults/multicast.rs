@@ -1,4 +1,4 @@
-//! Multicast, which Soft-RoCE carries only between two devices.
+//! Multicast between two devices.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;

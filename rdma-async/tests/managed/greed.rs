@@ -127,16 +127,21 @@ fn asking_without_taking_the_answers_ends_the_connection() {
 #[test]
 fn giving_credit_without_receiving_ends_the_connection() {
     run(async {
-        let patient = options().raw(|raw| raw.rnr_retries(RetryCount::new(7).unwrap()).send_depth(4));
-        let (peer, server) =
-            Peer::using(HELLO, support::options().receive_depth(1).receive_len(5000), &patient).await;
-        let mut sent = 0;
-        while server.send(&[0; 4096]).await.is_ok() {
-            let _ = peer.raw.send(&frame(CREDITS, [1, 0, 0], b"")).await;
-            sent += 1;
-            assert!(sent < 100);
+        // Inline frames and buffered ones are posted in different ways.
+        for len in [1, 4096] {
+            let patient = options().raw(|raw| raw.rnr_retries(RetryCount::MAX).send_depth(4));
+            let (peer, server) =
+                Peer::using(HELLO, support::options().receive_depth(1).receive_len(5000), &patient).await;
+            let mut sent = 0;
+            while server.send(&vec![0; len]).await.is_ok() {
+                // The credit rides on a message, so it is back before the server runs short.
+                let _ = peer.raw.send(&frame(MESSAGE, [1, 0, 0], b"")).await;
+                let _ = server.recv().await;
+                sent += 1;
+                assert!(sent < 100);
+            }
+            assert_broken(&server, "receives nothing").await;
         }
-        assert_broken(&server, "receives nothing").await;
     });
 }
 

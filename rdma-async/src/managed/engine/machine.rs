@@ -43,6 +43,8 @@ pub(crate) struct Machine {
     pub(crate) borrower: Borrower,
     /// Control frames that wait for credit.
     pub(crate) outbox: VecDeque<Frame>,
+    /// Frames that waited for room in the send queue, when the last was posted.
+    pub(super) unsent: usize,
     /// The immediates of the peer's WRITEs.
     pub(super) notices: VecDeque<u32>,
     pub(super) waiters: [Waiters; 3],
@@ -66,6 +68,7 @@ impl Machine {
             lender: Lender::new(options, &own, &peer),
             borrower: Borrower::new(own.max_leases.into()),
             outbox: VecDeque::new(),
+            unsent: 0,
             notices: VecDeque::new(),
             waiters: Default::default(),
             ending: Ending::default(),

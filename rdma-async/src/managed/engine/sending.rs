@@ -68,6 +68,7 @@ impl Machine {
             || self.credits.is_due()
             || self.outbound.has_backlog()
             || self.ending.is_due()
+            || self.unsent != 0
         {
             self.flush_now(wakeups);
         }
@@ -111,7 +112,7 @@ impl Machine {
             return Err(violation("it keeps asking, and takes no answers"));
         }
         // It cannot honestly return a credit for a frame that has not left.
-        if self.raw.queue.driver().lock().parked_detached(self.raw.queue.lane()) > frames {
+        if self.unsent > frames {
             return Err(violation("it keeps sending, and receives nothing"));
         }
         Ok(())
@@ -141,8 +142,10 @@ impl Machine {
     }
 
     #[inline]
-    fn submit(&self, request: Request<'_, Rc>, immediate: Option<u32>, wakeups: &mut Wakeups) {
+    fn submit(&mut self, request: Request<'_, Rc>, immediate: Option<u32>, wakeups: &mut Wakeups) {
         let (queue, request) = (&self.raw.queue, maybe(request, immediate, Request::immediate));
-        queue.driver().lock().submit_detached(&queue.sender, request.unsignalled(), wakeups);
+        let mut driver = queue.driver().lock();
+        driver.submit_detached(&queue.sender, request.unsignalled(), wakeups);
+        self.unsent = driver.parked_detached(queue.lane());
     }
 }
