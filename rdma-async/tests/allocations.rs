@@ -24,6 +24,7 @@ async fn every_operation(settings: ResourcesBuilder, count: fn() -> usize) {
         try_join!(a.fetch_and_add(remote, 1), a.compare_and_swap(remote, 0, 1)).unwrap();
         try_join!(b.recv(), a.write(&frozen, remote).immediate(2)).unwrap();
         try_join!(uc_b.recv(), uc_a.send(b"uc"), ud_b.recv_from(), ud_a.send_to(b"ud", &to_b)).unwrap();
+        try_join!(b.recv(), a.send(&[0; 1000]).unsignalled()).unwrap();
         let mut cancelled = (a.write(b"posted", remote), a.write(b"waits", remote));
         let _ = (poll_once(&mut cancelled.0), poll_once(&mut cancelled.1));
         drop(cancelled);

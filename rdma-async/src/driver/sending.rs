@@ -51,6 +51,28 @@ impl State {
         self.enqueue(sender, request, tag(DETACHED, sender.lane, 0), wakeups);
     }
 
+    /// Posts an unsignalled request after [`can_post`](Self::can_post). Nobody awaits it.
+    #[inline]
+    pub(crate) fn post_unsignalled<T: Transport>(
+        &mut self,
+        sender: &Sender<T>,
+        request: Request<'_, T>,
+        wakeups: &mut Wakeups,
+    ) -> Result<()> {
+        let post = Post::on(&sender.queue_pair, request.unsignalled(), tag(DETACHED, sender.lane, 0));
+        let failed = post.result.is_err();
+        match post.result {
+            Err(invalid) if sender.queue_pair.send_room() != 0 => return Err(invalid.into()),
+            _ => self.count_post(sender.lane, post, wakeups),
+        }
+        if failed { Err(self.lanes[sender.lane].refusal()) } else { Ok(()) }
+    }
+
+    /// Whether only a further request can show that a lane's last sends have finished.
+    pub(crate) fn ends_quietly(&self, index: usize) -> bool {
+        self.lanes[index].posted != 0 && self.lanes[index].guard.ends_quietly
+    }
+
     #[inline(always)]
     fn enqueue<T: Transport>(
         &mut self,

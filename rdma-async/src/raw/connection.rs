@@ -129,10 +129,17 @@ impl<T: Connected> Connection<T> {
     ///
     /// It disconnects even if that fails or exceeds [`Options::timeout`]. Messages that have arrived
     /// can still be received. If it is cancelled, the connection stays open.
+    ///
+    /// After an [`unsignalled`](Transfer::unsignalled) send it must ask with an empty WRITE. If the
+    /// peer's queue pair allows no WRITEs, make the last send an ordinary one instead.
     pub async fn close(&self) -> Result<()> {
-        let delivered = Deadline::after(self.details.timeout)
-            .limit("deliver what was sent", Delivery::new(&self.queue))
-            .await;
+        let delivery = async {
+            if self.queue.driver().lock().ends_quietly(self.queue.lane()) {
+                self.write(b"", RemoteRegion::default()).await?;
+            }
+            Delivery::new(&self.queue).await
+        };
+        let delivered = Deadline::after(self.details.timeout).limit("deliver what was sent", delivery).await;
         self.shut_down(Error::from_static(ErrorKind::Closed, "the connection was closed"));
         delivered
     }

@@ -202,6 +202,26 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
     }
 }
 
+impl<T: Transport, R: Returned> Transfer<'_, T, R> {
+    /// Finishes a SEND or WRITE once it is posted, as a socket's `write` does. That spares the device
+    /// a completion, and this task a wake-up. If the send queue is full, it waits as usual.
+    ///
+    /// Its buffer goes back to the pool, and a later failure shows in the queue pair's other calls.
+    /// It is known to have finished when a later, ordinary transfer has, or
+    /// [`close`](crate::Connection::close); dropping the queue pair before that may lose it.
+    #[inline]
+    #[doc(alias = "IBV_SEND_SIGNALED")]
+    pub async fn unsignalled(mut self) -> Result<()> {
+        if let Some(request) = self.request.take() {
+            match self.queue.post_unsignalled(request) {
+                Ok(posted) => return posted,
+                Err(request) => self.request = Some(request),
+            }
+        }
+        self.await.map(drop).map_err(Into::into)
+    }
+}
+
 impl<R> Transfer<'_, Rc, R> {
     /// Starts only after all earlier READs and atomics have finished.
     #[inline]
@@ -276,6 +296,27 @@ impl<T: Transport, R> Drop for Transfer<'_, T, R> {
 }
 
 impl<T: Transport> Queue<T> {
+    /// Gives the request back if it would have to wait.
+    #[inline]
+    fn post_unsignalled<'a>(&self, mut request: Request<'a, T>) -> Result<Result<()>, Request<'a, T>> {
+        if request.borrowed_len() > self.queue_pair().capacities().inline_len {
+            request = match request.into_owned(&self.sender.pool) {
+                Ok(request) => request,
+                Err(error) => return Ok(Err(error)),
+            };
+        }
+        let mut wakeups = Wakeups::default();
+        let mut state = self.driver().lock();
+        if !state.can_post(&self.sender, &request) {
+            // A task that only sends has no other occasion to poll.
+            self.driver().drain_batch(&mut state, &mut wakeups);
+            if !state.can_post(&self.sender, &request) {
+                return Err(request);
+            }
+        }
+        Ok(state.post_unsignalled(&self.sender, request, &mut wakeups))
+    }
+
     #[inline(never)]
     pub(crate) fn abandon(&self, key: usize, withdraw: bool) {
         let mut wakeups = Wakeups::default();

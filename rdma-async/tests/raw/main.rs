@@ -14,5 +14,6 @@ mod connecting;
 mod edges;
 mod interop;
 mod queues;
+mod unsignalled;
 mod verbs;
 mod wakeups;

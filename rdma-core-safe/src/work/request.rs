@@ -184,16 +184,6 @@ impl Request<'_, Rc> {
         self.verb.flags |= flag::IBV_SEND_FENCE.0;
         self
     }
-
-    /// Spares the device a completion. This request's then comes with the next signalled one's.
-    ///
-    /// The queue still signals the last request of a batch, and one in every half of its depth.
-    #[inline]
-    #[doc(alias = "IBV_SEND_SIGNALED")]
-    pub fn unsignalled(mut self) -> Self {
-        self.verb.flags &= !flag::IBV_SEND_SIGNALED.0;
-        self
-    }
 }
 
 impl<'a> Request<'a, Ud> {
@@ -222,6 +212,16 @@ impl<T: Transport> Request<'_, T> {
     #[doc(alias = "IBV_SEND_SOLICITED")]
     pub fn solicited(mut self) -> Self {
         self.verb.flags |= flag::IBV_SEND_SOLICITED.0;
+        self
+    }
+
+    /// Spares the device a completion. This request's then comes with the next signalled one's.
+    ///
+    /// The queue still signals the last request of a batch, and one in every half of its depth.
+    #[inline]
+    #[doc(alias = "IBV_SEND_SIGNALED")]
+    pub fn unsignalled(mut self) -> Self {
+        self.verb.flags &= !flag::IBV_SEND_SIGNALED.0;
         self
     }
 

@@ -26,6 +26,10 @@ pub(super) trait Link {
     }
     /// Sends, and waits for the completion.
     async fn send(&mut self, message: Buffer, progress: &Progress) -> Result<()>;
+    /// Sends a message that the peer will answer, so its completion need not be waited for.
+    async fn ask(&mut self, message: Buffer, progress: &Progress) -> Result<()> {
+        self.send(message, progress).await
+    }
     /// Takes the next message. Another receive is posted in its place by then.
     async fn receive(&mut self, progress: &Progress) -> Result<Buffer>;
 }

@@ -23,7 +23,7 @@ pub(super) async fn ping(
     let mut lap = start;
     for round in 0..arguments.common.iters {
         contents.prepare(&mut message, round);
-        link.send(message, progress).await.map_err(explain)?;
+        link.ask(message, progress).await.map_err(explain)?;
         message = link.receive(progress).await.map_err(explain)?;
         if message.len() != arguments.size {
             return Err(wrong_size(message.len(), arguments.size));
@@ -59,7 +59,10 @@ pub(super) async fn pong(
         if round != 0 {
             statistics.record(time);
         }
-        link.send(message, progress).await.map_err(explain)?;
+        match round + 1 == arguments.common.iters {
+            true => link.send(message, progress).await.map_err(explain)?,
+            false => link.ask(message, progress).await.map_err(explain)?,
+        }
         progress.set_finished(round + 1);
     }
     Ok(start.elapsed())

@@ -7,19 +7,26 @@ use super::arguments::Arguments;
 use super::link::{Link, QUEUE_KEY, Unconnected};
 use crate::watchdog::Progress;
 
-fn options(device: &Context, port: &Port) -> Options {
+/// Unsignalled sends keep their buffers for half the queue's depth, so larger ones get a depth of 1.
+const LARGEST_UNSIGNALLED: usize = 16 << 10;
+
+fn options(arguments: &Arguments, device: &Context, port: &Port) -> Options {
     let mut resources = Resources::builder().device(device.name()).port(port.number());
     if let Some(entry) = port.gid() {
         resources = resources.gid_index(entry.index);
     }
-    Options::new().resources_from(resources).send_depth(1)
+    Options::new().resources_from(resources).send_depth(if arguments.size <= LARGEST_UNSIGNALLED {
+        32
+    } else {
+        1
+    })
 }
 
 impl Unconnected for Connection {
     type Link = Self;
 
     fn open(arguments: &Arguments, device: &Context, port: &Port) -> Result<Self> {
-        let options = options(device, port).access(Access::empty()).mtu(arguments.mtu);
+        let options = options(arguments, device, port).access(Access::empty()).mtu(arguments.mtu);
         let len = arguments.size.max(1);
         Self::unconnected(&options.receive_len(len).receive_depth(arguments.receive_depth(len)))
     }
@@ -47,6 +54,10 @@ impl Link for Connection {
         Ok(())
     }
 
+    async fn ask(&mut self, message: Buffer, _: &Progress) -> Result<()> {
+        Connection::send(self, message).unsignalled().await
+    }
+
     async fn receive(&mut self, _: &Progress) -> Result<Buffer> {
         self.recv().await.map(Message::into_buffer)
     }
@@ -57,7 +68,7 @@ impl Unconnected for DatagramSocket {
 
     fn open(arguments: &Arguments, device: &Context, port: &Port) -> Result<Self> {
         let depth = arguments.receive_depth(port.mtu().bytes());
-        Self::unbound(&options(device, port).queue_key(QUEUE_KEY).receive_depth(depth))
+        Self::unbound(&options(arguments, device, port).queue_key(QUEUE_KEY).receive_depth(depth))
     }
 
     fn endpoint(&self) -> Result<Endpoint> {
@@ -81,6 +92,10 @@ impl Link for (DatagramSocket, Destination) {
     async fn send(&mut self, message: Buffer, _: &Progress) -> Result<()> {
         self.0.send_to(message, &self.1).await?;
         Ok(())
+    }
+
+    async fn ask(&mut self, message: Buffer, _: &Progress) -> Result<()> {
+        self.0.send_to(message, &self.1).unsignalled().await
     }
 
     async fn receive(&mut self, _: &Progress) -> Result<Buffer> {
