@@ -10,8 +10,24 @@ use crate::wake::Ticket;
 
 impl State {
     /// Takes the next message, or the lane's failure once no message is left.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive(&mut self, index: usize) -> Option<Result<Completion>> {
+        if self.is_idle(index) { None } else { self.take_message(index) }
+    }
+
+    /// Whether [`receive`](Self::receive) has nothing to do. A sleep asks that several times.
+    #[inline(always)]
+    pub(crate) fn is_idle(&self, index: usize) -> bool {
+        let lane = &self.lanes[index];
+        let owed = match (&lane.receives, &self.shared) {
+            (Receives::Own(supply), _) | (_, Some((_, supply))) => supply.owed,
+            _ => 0,
+        };
+        lane.inbox.is_empty() && !lane.ended && owed == 0
+    }
+
+    #[inline]
+    fn take_message(&mut self, index: usize) -> Option<Result<Completion>> {
         let lane = &mut self.lanes[index];
         let message = lane.inbox.pop_front();
         let taken = match lane.receives {

@@ -38,12 +38,13 @@ impl<T: Transport> Future for Receive<'_, T> {
         let (lane, waker) = (queue.lane(), context.waker());
         let mut wakeups = Wakeups::default();
         let mut state = queue.driver().lock();
-        let mut found = None;
-        let mut check = |state: &mut State| {
-            let reused = *epoch.get_or_insert(state.epoch(lane)) != state.epoch(lane);
-            found = if reused { Some(Err(RESET)) } else { state.receive(lane) };
+        let (mut found, epoch) = (None, *epoch.get_or_insert(state.epoch(lane)));
+        let mut take = |state: &mut State| {
+            found = if epoch != state.epoch(lane) { Some(Err(RESET)) } else { state.receive(lane) };
             found.is_some()
         };
+        let mut check =
+            |state: &mut State| (epoch != state.epoch(lane) || !state.is_idle(lane)) && take(state);
         if !check(&mut state)
             && let Progress::Sleeping = queue.driver().poll(&mut state, &mut wakeups, spin, waker, check)
         {

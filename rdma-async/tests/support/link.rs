@@ -2,10 +2,15 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::MutexGuard;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rdma_async::{Connection, Listener, Options};
 
 use super::{Program, alone, shell};
+
+// Whether the devices and the link are known to be undamaged. A repair takes seconds in the guest.
+static WHOLE: AtomicBool = AtomicBool::new(false);
+static CLEAN: AtomicBool = AtomicBool::new(false);
 
 /// The sole use of `rxea` and `rxeb`, in good order.
 pub struct TwoDevices {
@@ -29,6 +34,16 @@ impl TwoDevices {
 
     /// Undoes all damage. After a [`cut`](Self::cut), first drop all that is on `rxeb`.
     pub fn repair(&self) {
+        if !WHOLE.load(Relaxed) {
+            self.restore_devices();
+            WHOLE.store(true, Relaxed);
+        }
+        if !CLEAN.load(Relaxed) {
+            self.netem("");
+        }
+    }
+
+    fn restore_devices(&self) {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/two-devices");
         Program::start(&[script]).succeeds();
         // When an interface goes down, Linux 6.12 fails its connection manager's queue pair for good.
@@ -41,7 +56,6 @@ impl TwoDevices {
             removal.succeeds();
             Program::start(&[script]).succeeds();
         }
-        self.netem("");
     }
 
     /// Applies settings such as "loss 5%" to both directions, instead of the earlier ones.
@@ -52,15 +66,18 @@ impl TwoDevices {
                 "tc qdisc del dev {end} root 2>/dev/null; tc qdisc add dev {end} root netem {settings}"
             ));
         }
+        CLEAN.store(settings.is_empty(), Relaxed);
     }
 
     /// Takes the link down.
     pub fn cut(&self) {
+        WHOLE.store(false, Relaxed);
         shell("ip link set vb down");
     }
 
     /// Starts to remove a device. That finishes once everything on it has been dropped.
     pub fn remove(&self, device: &str) -> Program {
+        WHOLE.store(false, Relaxed);
         Program::start(&["rdma", "link", "delete", device])
     }
 

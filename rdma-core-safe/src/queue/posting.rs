@@ -11,7 +11,7 @@ use nix::errno::Errno;
 
 use super::completion_queue::Attached;
 use super::ring::{Gate, Kept, Kind, Ring};
-use super::staging::{CHAIN, Entry, Link, SIGNALLED};
+use super::staging::{CHAIN, Entry, Link, SIGNALLED, Staging};
 use crate::address::{Destination, header};
 use crate::error::{Error, Failed, Result};
 use crate::memory::{Buffer, SharedBuffer};
@@ -199,11 +199,19 @@ pub(crate) unsafe fn post_one<Item, Q: Queue<Item>>(
         stage::<Item, Q>(ring, item, tag, entry)?;
         match queue.post(raw, &mut bad) {
             0 => {}
-            code => return Err(refuse_one::<Q::Raw>(ring, (*raw).id(), !bad.is_null(), code)),
+            code => return Err(refuse_single::<Q::Raw>(ring, staging, !bad.is_null(), code)),
         }
     }
     drop(table);
     Ok(())
+}
+
+/// Apart, so that the caller need not keep its entry's address across the post.
+#[cold]
+#[inline(never)]
+fn refuse_single<Raw: Link>(ring: &mut Ring, staging: &mut Staging, named: bool, code: i32) -> Refused {
+    // SAFETY: entries are always initialised, and the post has returned.
+    refuse_one::<Raw>(ring, unsafe { (*Raw::of(staging.single())).id() }, named, code)
 }
 
 /// Deals with a failed post of the newest request, which the device `named` as refused or not.

@@ -1,6 +1,7 @@
 //! The lifetime of a posted request: every place that takes or releases its memory is here.
 
 use std::mem::{self, MaybeUninit};
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -97,8 +98,8 @@ pub(crate) struct Ring {
     /// `depth` while the gate is open and otherwise 0, so that one comparison admits a request.
     allowed: u32,
     depth: u32,
-    /// The position of the last signalled send.
-    signalled: u32,
+    /// The positions of the latest run of unsignalled sends. It has ended unless it reaches `head`.
+    quiet: Range<u32>,
     pub(crate) limits: Limits,
     kind: Kind,
     gate: Gate,
@@ -123,7 +124,7 @@ impl Ring {
             tail: 0,
             allowed: 0,
             depth,
-            signalled: u32::MAX,
+            quiet: 0..0,
             limits: Limits::default(),
             kind,
             gate: Gate::NotReady,
@@ -200,17 +201,20 @@ impl Ring {
     /// one completes, so a full ring must always contain a signalled one.
     #[inline(always)]
     pub(crate) fn signal(&mut self, wanted: bool) -> bool {
-        let signal = wanted || self.head.wrapping_sub(self.signalled) >= self.depth.div_ceil(2);
-        if signal {
-            self.signalled = self.head;
+        if wanted {
+            return true;
         }
+        let start = if self.quiet.end == self.head { self.quiet.start } else { self.head };
+        let end = self.head.wrapping_add(1);
+        let signal = end.wrapping_sub(start) >= self.depth.div_ceil(2);
+        self.quiet = if signal { end..end } else { start..end };
         signal
     }
 
     /// Notes that the newest send was signalled after all.
     #[inline(always)]
     pub(crate) fn signalled_newest(&mut self) {
-        self.signalled = self.head.wrapping_sub(1);
+        self.quiet = self.head..self.head;
     }
 
     #[inline(always)]
@@ -253,7 +257,7 @@ impl Ring {
     pub(crate) fn withdraw(&mut self, id: u64) -> Completion {
         self.head = self.head.wrapping_sub(1);
         // It may have been the signalled one, so the next must be.
-        self.signalled = self.head.wrapping_sub(self.depth);
+        self.quiet = self.head.wrapping_sub(self.depth)..self.head;
         if self.kind == Kind::Shared {
             self.free.push(id as u32);
         }

@@ -1,7 +1,7 @@
 //! Requests for a send queue.
 
 use std::marker::PhantomData;
-use std::ptr;
+use std::{hint, ptr};
 
 use super::segments::{Limits, Segments};
 use crate::address::Destination;
@@ -314,7 +314,7 @@ impl<'a, T: Transport> Request<'a, T> {
         raw: &mut sys::ibv_send_wr,
         segments: &mut Segments,
     ) -> Result<()> {
-        let Verb { opcode, mut flags, word, remote, operands } = self.verb;
+        let Verb { opcode, flags, word, remote, operands } = self.verb;
         if opcode == MISMATCHED {
             return Err(Error::invalid(
                 "cannot post it: only a SEND or WRITE takes an immediate, and only a plain SEND invalidates",
@@ -325,11 +325,13 @@ impl<'a, T: Transport> Request<'a, T> {
             Data::Shared(buffer) => Ok(buffer.header()),
             Data::Borrowed(bytes) => Err(*bytes),
         };
+        // These two are neighbours, so setting them together takes one store.
+        (raw.num_sge, raw.opcode) = (1, opcode);
         let len = match buffer {
             Ok(buffer) => match limits.ready(buffer, T::DATAGRAM) {
                 Some(segment) => {
-                    (raw.sg_list, raw.num_sge) = (ptr::from_ref(segment).cast_mut(), 1);
-                    segment.length
+                    raw.sg_list = ptr::from_ref(segment).cast_mut();
+                    segment.length.into()
                 }
                 None => describe_chain(buffer, self.operation, limits, raw, segments)?,
             },
@@ -345,7 +347,7 @@ impl<'a, T: Transport> Request<'a, T> {
                 let addr = bytes.as_ptr().expose_provenance() as u64;
                 segments[0] = sys::ibv_sge { addr, length: bytes.len() as u32, lkey: 0 };
                 (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), i32::from(!bytes.is_empty()));
-                bytes.len() as u32
+                bytes.len() as u64
             }
         };
 
@@ -371,8 +373,8 @@ impl<'a, T: Transport> Request<'a, T> {
             }
             _ => {}
         }
-        if self.operation != Operation::Send && u64::from(len) > remote.len {
-            return Err(Error::limit(&"the length to access in the remote region", len.into(), remote.len));
+        if self.operation != Operation::Send && len > remote.len {
+            return Err(Error::limit(&"the length to access in the remote region", len, remote.len));
         }
         if T::DATAGRAM
             && let Some(destination) = &self.destination
@@ -383,10 +385,13 @@ impl<'a, T: Transport> Request<'a, T> {
             raw.wr.ud = destination.to_raw();
         }
         // A borrowed payload is always inline, so the device never keeps its address.
-        if matches!(self.operation, Operation::Send | Operation::Write) && len <= limits.inline {
-            flags |= flag::IBV_SEND_INLINE.0;
+        let may_inline = matches!(self.operation, Operation::Send | Operation::Write);
+        raw.send_flags = if may_inline { flags | flag::IBV_SEND_INLINE.0 } else { flags };
+        if may_inline && len as u32 > limits.inline {
+            // Small requests are the ones whose cost shows.
+            hint::cold_path();
+            raw.send_flags = flags;
         }
-        (raw.opcode, raw.send_flags) = (opcode, flags);
         if let Some(word) = word {
             raw.imm_data_invalidated_rkey_union.imm_data = word;
         }
@@ -402,7 +407,7 @@ fn describe_chain(
     limits: &Limits,
     raw: &mut sys::ibv_send_wr,
     segments: &mut Segments,
-) -> Result<u32> {
+) -> Result<u64> {
     let most = match operation {
         Operation::Read => limits.read_segments,
         Operation::CompareAndSwap | Operation::FetchAndAdd => 1,
@@ -410,5 +415,5 @@ fn describe_chain(
     };
     let (count, len) = limits.gather(first, false, most, segments)?;
     (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), count as i32);
-    Ok(len as u32)
+    Ok(len as u64)
 }
