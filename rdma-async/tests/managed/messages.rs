@@ -71,9 +71,22 @@ fn the_default_limit_is_64_mib_and_such_a_message_is_not_copied() {
             .for_each(|(part, mark)| part[..4].copy_from_slice(&mark.to_be_bytes()));
         let (address, registered) = (buffer.as_ptr(), a.pool().registered_bytes());
         let (buffer, message) = join!(a.send(buffer), b.recv());
-        let buffer = buffer.unwrap();
-        assert!(message.unwrap()[..] == buffer[..]);
+        let (message, buffer) = (message.unwrap(), buffer.unwrap());
+        assert!(message[..] == buffer[..]);
         assert!(buffer.as_ptr() == address && a.pool().registered_bytes() < registered + (1 << 20));
+    });
+}
+
+#[test]
+fn a_message_that_is_fetched_in_pieces_is_not_overtaken() {
+    run(async {
+        let (a, b) = pair(&options().prefetch(usize::MAX)).await;
+        let mut long = a.pool().zeroed((8 << 20) + 1).unwrap();
+        (long[0], long[8 << 20]) = (1, 2);
+        let read = async { [b.recv().await.unwrap(), b.recv().await.unwrap()] };
+        let (long, short, [first, second]) = join!(a.send(long), a.send(&[3; 5000]), read);
+        short.unwrap();
+        assert!(first[..] == long.unwrap()[..] && second[..] == [3; 5000]);
     });
 }
 

@@ -11,6 +11,7 @@ use super::{Program, alone, shell};
 // Whether the devices and the link are known to be undamaged. A repair takes seconds in the guest.
 static WHOLE: AtomicBool = AtomicBool::new(false);
 static CLEAN: AtomicBool = AtomicBool::new(false);
+static WAS_CUT: AtomicBool = AtomicBool::new(false);
 
 /// The sole use of `rxea` and `rxeb`, in good order.
 pub struct TwoDevices {
@@ -46,8 +47,8 @@ impl TwoDevices {
     fn restore_devices(&self) {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/two-devices");
         Program::start(&[script]).succeeds();
-        // When an interface goes down, Linux 6.12 fails its connection manager's queue pair for good.
-        if shell("rdma resource show qp link rxeb/1").contains("GSI state ERR") {
+        // If its connection manager sent while the interface was down, Soft-RoCE has failed that for good.
+        if WAS_CUT.swap(false, Relaxed) {
             // librdmacm lets go of a device only if one of its ids hears of the removal.
             let listener = super::run(Listener::bind((Self::B, 0))).unwrap();
             let removal = self.remove("rxeb");
@@ -72,6 +73,7 @@ impl TwoDevices {
     /// Takes the link down.
     pub fn cut(&self) {
         WHOLE.store(false, Relaxed);
+        WAS_CUT.store(true, Relaxed);
         shell("ip link set vb down");
     }
 

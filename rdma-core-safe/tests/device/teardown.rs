@@ -89,6 +89,8 @@ fn memory_whose_key_cannot_be_removed_is_never_reused() {
             None => refusing(&rig, || drop(exposed)),
         }
         spares_the_pool(&rig, || drop(succeed(&a, Request::write(b"late", remote))));
+        // Linux 6.1 waits 50 s to destroy a queue pair whose type 2 window was leaked.
+        std::mem::forget(b);
     }
 }
 

@@ -4,20 +4,52 @@ use std::collections::VecDeque;
 use std::task::Waker;
 
 use rdma_core_safe::transport::Rc;
-use rdma_core_safe::{RemoteRegion, Request, Result};
+use rdma_core_safe::{Buffer, RemoteRegion, Request, Result};
 
 use crate::Message;
 use crate::raw::Queue;
 use crate::wake::Wakeups;
 
+/// The most to fetch with one READ. Soft-RoCE on Linux 6.1 allows no more, and each finished piece
+/// shows that the peer is alive.
+const PIECE: usize = 8 << 20;
+
 enum Entry {
     Small(Message),
     Announced(RemoteRegion, Option<u32>),
-    /// The READ's key, and the immediate.
-    Fetching(usize, Option<u32>),
+    Fetching(Fetch),
     Fetched(Message),
     /// The connection failed first.
     Lost,
+}
+
+/// A large message whose latest READ is under way.
+#[derive(Clone, Copy)]
+struct Fetch {
+    region: RemoteRegion,
+    immediate: Option<u32>,
+    /// That READ's key, and where its piece ends.
+    key: usize,
+    end: usize,
+}
+
+impl Fetch {
+    /// Starts to read the next piece into its place in `buffer`.
+    fn next(
+        self,
+        mut buffer: Buffer,
+        queue: &Queue<Rc>,
+        waker: &Waker,
+        wakeups: &mut Wakeups,
+    ) -> Result<Self> {
+        let end = (self.end + PIECE).min(self.region.len() as usize);
+        buffer.select(self.end..end);
+        let request = Request::read(buffer, self.region.slice(self.end as u64..)?);
+        let mut driver = queue.driver().lock();
+        let key = driver.submit(&queue.sender, request, wakeups);
+        driver.watch_or_wake(key, waker, wakeups);
+        Ok(Self { key, end, ..self })
+    }
 }
 
 /// Its length is bounded by the message window.
@@ -81,36 +113,43 @@ impl Inbound {
             if self.buffered != 0 && self.buffered + len > self.prefetch {
                 break;
             }
-            let mut buffer = match queue.sender.pool.with_capacity(len) {
+            let buffer = match queue.sender.pool.with_capacity(len) {
                 Ok(buffer) => buffer,
                 Err(error) if self.buffered == 0 => return Err(error),
                 Err(_) => break,
             };
-            buffer.select(0..len);
+            *entry = Entry::Fetching(
+                Fetch { region, immediate, key: 0, end: 0 }.next(buffer, queue, waker, wakeups)?,
+            );
             self.buffered += len;
-            let mut driver = queue.driver().lock();
-            let key = driver.submit(&queue.sender, Request::read(buffer, region), wakeups);
-            driver.watch_or_wake(key, waker, wakeups);
-            *entry = Entry::Fetching(key, immediate);
         }
         Ok(())
     }
 
-    /// Collects finished READs, and returns how many.
-    pub(super) fn collect(&mut self, queue: &Queue<Rc>) -> Result<u32> {
-        let mut count = 0;
+    /// Collects finished READs. If there were any, it returns how many messages that completed.
+    pub(super) fn collect(
+        &mut self,
+        queue: &Queue<Rc>,
+        waker: &Waker,
+        wakeups: &mut Wakeups,
+    ) -> Result<Option<u32>> {
+        let mut count = None;
         for entry in &mut self.entries {
-            let Entry::Fetching(key, immediate) = *entry else { continue };
-            let Some(outcome) = queue.driver().lock().collect(key) else { break };
+            let Entry::Fetching(fetch) = *entry else { continue };
+            let Some(outcome) = queue.driver().lock().collect(fetch.key) else { break };
             // The key is void now, even if the READ failed.
             *entry = Entry::Lost;
-            *entry = Entry::Fetched(Message {
-                buffer: crate::Returned::from_outcome(outcome)?,
-                immediate,
-                written_len: None,
-            });
+            let mut buffer: Buffer = crate::Returned::from_outcome(outcome)?;
+            let count = count.get_or_insert(0);
+            if (fetch.end as u64) < fetch.region.len() {
+                // Those behind it stay uncollected, since the peer learns only how many are fetched.
+                *entry = Entry::Fetching(fetch.next(buffer, queue, waker, wakeups)?);
+                break;
+            }
+            buffer.select(..fetch.end);
+            *entry = Entry::Fetched(Message { buffer, immediate: fetch.immediate, written_len: None });
             self.unfetched -= 1;
-            count += 1;
+            *count += 1;
         }
         Ok(count)
     }
@@ -118,7 +157,7 @@ impl Inbound {
     /// Gives up the READs under way. Their messages, and all after them, will never be read.
     pub(super) fn abandon(&mut self, queue: &Queue<Rc>, wakeups: &mut Wakeups) {
         for entry in &mut self.entries {
-            if let Entry::Fetching(key, _) = *entry {
+            if let Entry::Fetching(Fetch { key, .. }) = *entry {
                 queue.driver().lock().abandon(key, true, wakeups);
                 *entry = Entry::Lost;
             }

@@ -27,9 +27,9 @@ impl Machine {
     #[inline]
     pub(super) fn take_fetches(&mut self, wakeups: &mut Wakeups) -> Result<()> {
         if self.inbound.has_unfetched() {
-            if let count @ 1.. = self.inbound.collect(&self.raw.queue)? {
+            if let Some(count) = self.inbound.collect(&self.raw.queue, &self.waker, wakeups)? {
                 self.keep_alive.heard();
-                self.outbox.push_back(Frame::Fetched(count));
+                self.outbox.extend((count != 0).then_some(Frame::Fetched(count)));
             }
             // A reader is told if there is no memory, and tries again.
             let _ = self.inbound.fetch(&self.raw.queue, &self.waker, wakeups);
