@@ -7,7 +7,7 @@ use rdma_core_safe::state::Any as AnyState;
 use rdma_core_safe::transport::{Rc, Transport};
 use rdma_core_safe::{
     Buffer, BufferPool, Completion, Error, ErrorKind, Failed, Operation, QueuePair, QueuePairNumber,
-    QueuePairState, RemoteRegion, Request, Result, Transition,
+    QueuePairState, Request, Result, Transition,
 };
 
 use super::read_guard::ReadGuard;
@@ -182,7 +182,10 @@ impl Lane {
 pub(super) trait Outlet: Any + Send {
     /// Posts the oldest waiting request, unless `guard` keeps it from following `posted` others.
     fn post_next(&mut self, guard: ReadGuard, posted: usize) -> Option<Post>;
-    /// Posts an empty READ, whose completion brings those of the unsignalled requests before it.
+    /// Posts a READ of the first byte that the oldest waiting request wants. Its completion brings
+    /// those of the unsignalled requests before it.
+    ///
+    /// An empty one will not do: after it, Soft-RoCE fails any earlier READ that it must repeat.
     fn post_marker(&self, tag: u64) -> Post;
     /// Removes the oldest waiting request.
     fn take_next(&mut self) -> Option<(u64, Option<Buffer>)>;
@@ -212,8 +215,9 @@ impl<T: Transport> Outlet for Parked<T> {
     fn post_marker(&self, tag: u64) -> Post {
         let reliable: &QueuePair<Rc, AnyState> =
             (&self.queue_pair as &dyn Any).downcast_ref().expect("only a READ needs a marker");
-        match self.pool.with_capacity(0) {
-            Ok(empty) => Post::on(reliable, Request::read(empty, RemoteRegion::default()), tag),
+        let remote = self.requests.front().and_then(|(_, _, request)| request.remote()).unwrap_or_default();
+        match self.pool.zeroed(remote.len().min(1) as usize) {
+            Ok(byte) => Post::on(reliable, Request::read(byte, remote), tag),
             Err(error) => Post { tag, operation: Operation::Read, result: Err(Refused::new(error, None)) },
         }
     }

@@ -231,6 +231,11 @@ impl<T: Transport> Request<'_, T> {
         self.operation
     }
 
+    /// The peer's memory, for a WRITE, READ or atomic.
+    pub fn remote(&self) -> Option<RemoteRegion> {
+        (!matches!(self.operation, Operation::Send | Operation::Invalidate)).then_some(self.verb.remote)
+    }
+
     /// The number of bytes that it moves.
     pub fn payload_len(&self) -> usize {
         let whole = |chain: &Buffer| chain.segments().map(Buffer::selected_len).sum();
