@@ -19,7 +19,8 @@ pub(crate) type Refused = Failed<Option<Buffer>>;
 /// An attempt to post a request.
 pub(super) struct Post {
     pub(super) tag: u64,
-    pub(super) operation: Operation,
+    /// With whether it is fenced.
+    pub(super) verb: (Operation, bool),
     pub(super) result: Result<(), Refused>,
 }
 
@@ -30,7 +31,11 @@ impl Post {
         request: Request<'_, T>,
         tag: u64,
     ) -> Self {
-        Self { tag, operation: request.operation(), result: queue_pair.post_send(request, tag) }
+        Self {
+            tag,
+            verb: (request.operation(), request.is_fenced()),
+            result: queue_pair.post_send(request, tag),
+        }
     }
 }
 
@@ -218,7 +223,9 @@ impl<T: Transport> Outlet for Parked<T> {
         let remote = self.requests.front().and_then(|(_, _, request)| request.remote()).unwrap_or_default();
         match self.pool.zeroed(remote.len().min(1) as usize) {
             Ok(byte) => Post::on(reliable, Request::read(byte, remote), tag),
-            Err(error) => Post { tag, operation: Operation::Read, result: Err(Refused::new(error, None)) },
+            Err(error) => {
+                Post { tag, verb: (Operation::Read, false), result: Err(Refused::new(error, None)) }
+            }
         }
     }
 

@@ -1,8 +1,9 @@
-//! Keeping long READs clear of a fault in Soft-RoCE.
+//! Keeping READs clear of two faults in Soft-RoCE, by holding them back.
 //!
-//! If packets are reordered while a READ of several packets follows an unacknowledged SEND or WRITE,
-//! its completer can take a later packet for a first. It then fails the queue pair, but reports the
-//! half-filled READ as a success. So on that device, such a READ waits until all before it is done.
+//! - If packets are reordered while a READ of several packets follows an unacknowledged SEND or WRITE,
+//!   its completer can take a later packet for a first, and fail the queue pair. Waiting until all
+//!   before it is done makes that rare.
+//! - A fenced request that must be repeated waits for ever for any READ or atomic that follows it.
 
 use rdma_core_safe::transport::Transport;
 use rdma_core_safe::{Operation, Request};
@@ -15,29 +16,46 @@ const ONE_PACKET: usize = 256;
 pub(super) struct ReadGuard {
     is_needed: bool,
     only_reads: bool,
+    /// How many were posted after the newest fenced one.
+    since_fence: usize,
     /// Whether the newest may be unsignalled, so that waiting for it needs a further request.
     pub(super) ends_quietly: bool,
 }
 
 impl ReadGuard {
     pub(super) fn new(is_needed: bool) -> Self {
-        Self { is_needed, only_reads: true, ends_quietly: false }
+        Self { is_needed, only_reads: true, since_fence: usize::MAX, ends_quietly: false }
     }
 
     /// Whether `request` may follow the `posted` ones that are outstanding.
     #[inline(always)]
     pub(super) fn admits<T: Transport>(self, request: &Request<'_, T>, posted: usize) -> bool {
-        request.operation() != Operation::Read
-            || posted == 0
-            || self.only_reads
-            || !self.is_needed
-            || request.payload_len() <= ONE_PACKET
+        if posted == 0 || !self.is_needed {
+            return true;
+        }
+        match request.operation() {
+            Operation::Read => {
+                !self.has_fence(posted) && (self.only_reads || request.payload_len() <= ONE_PACKET)
+            }
+            Operation::CompareAndSwap | Operation::FetchAndAdd => !self.has_fence(posted),
+            _ => true,
+        }
     }
 
-    /// Notes a request that follows the `posted` ones.
+    /// Whether a request that it holds back needs a marker, which is a READ itself.
+    pub(super) fn wants_marker(self, posted: usize) -> bool {
+        self.ends_quietly && !self.has_fence(posted)
+    }
+
+    fn has_fence(self, posted: usize) -> bool {
+        posted > self.since_fence
+    }
+
+    /// Notes a request that follows the `posted` ones. A fenced one must be signalled.
     #[inline(always)]
-    pub(super) fn note(&mut self, operation: Operation, posted: usize, quiet: bool) {
+    pub(super) fn note(&mut self, (operation, fenced): (Operation, bool), posted: usize, quiet: bool) {
         self.only_reads = (self.only_reads || posted == 0) && operation == Operation::Read;
+        self.since_fence = if fenced { 0 } else { self.since_fence.saturating_add(1) };
         self.ends_quietly = quiet;
     }
 }

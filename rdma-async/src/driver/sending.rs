@@ -18,6 +18,12 @@ pub(crate) struct Sender<T> {
     pub(crate) pool: BufferPool,
 }
 
+/// Makes it unsignalled, unless the lane's guard must hear when it ends.
+#[inline(always)]
+fn quietly<T: Transport>(request: Request<'_, T>) -> Request<'_, T> {
+    if request.is_fenced() { request } else { request.unsignalled() }
+}
+
 impl State {
     /// Posts a request, or queues it behind those that wait for room. Returns its key.
     pub(crate) fn submit<T: Transport>(
@@ -40,7 +46,7 @@ impl State {
             && request.borrowed_len() <= sender.queue_pair.capacities().inline_len
     }
 
-    /// As `submit`, for a request whose failure only shows as the lane's.
+    /// As `submit`, for an unsignalled request whose failure only shows as the lane's.
     #[inline]
     pub(crate) fn submit_detached<T: Transport>(
         &mut self,
@@ -48,7 +54,7 @@ impl State {
         request: Request<'_, T>,
         wakeups: &mut Wakeups,
     ) {
-        self.enqueue(sender, request, tag(DETACHED, sender.lane, 0), wakeups);
+        self.enqueue(sender, quietly(request), tag(DETACHED, sender.lane, 0), wakeups);
     }
 
     /// Posts an unsignalled request after [`can_post`](Self::can_post). Nobody awaits it.
@@ -59,7 +65,7 @@ impl State {
         request: Request<'_, T>,
         wakeups: &mut Wakeups,
     ) -> Result<()> {
-        let post = Post::on(&sender.queue_pair, request.unsignalled(), tag(DETACHED, sender.lane, 0));
+        let post = Post::on(&sender.queue_pair, quietly(request), tag(DETACHED, sender.lane, 0));
         let failed = post.result.is_err();
         match post.result {
             Err(invalid) if sender.queue_pair.send_room() != 0 => return Err(invalid.into()),
@@ -105,7 +111,7 @@ impl State {
             return self.post_failed(index, post.tag, refused, wakeups);
         }
         let lane = &mut self.lanes[index];
-        lane.guard.note(post.operation, lane.posted, transfer_of(post.tag).is_none());
+        lane.guard.note(post.verb, lane.posted, transfer_of(post.tag).is_none());
         lane.posted += 1;
     }
 
@@ -150,7 +156,7 @@ impl State {
                 return;
             };
             let Some(post) = outlet.post_next(lane.guard, lane.posted) else {
-                if lane.guard.ends_quietly {
+                if lane.guard.wants_marker(lane.posted) {
                     let marker = outlet.post_marker(tag(DETACHED, index, 0));
                     self.count_post(index, marker, wakeups);
                     self.lanes[index].guard.ends_quietly = false;

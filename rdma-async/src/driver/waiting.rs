@@ -94,10 +94,10 @@ impl Driver {
         request: Request<'_, T>,
         wakeups: &mut Wakeups,
     ) -> Result<Option<Buffer>, usize> {
-        let (tag, operation) = (state.next_tag(sender.lane), request.operation());
+        let (tag, verb) = (state.next_tag(sender.lane), (request.operation(), request.is_fenced()));
         if let Err(refused) = sender.queue_pair.post_send(request, tag) {
             let key = state.add_transfer(sender.lane);
-            state.count_post(sender.lane, Post { tag, operation, result: Err(refused) }, wakeups);
+            state.count_post(sender.lane, Post { tag, verb, result: Err(refused) }, wakeups);
             return Err(key);
         }
         let polled = self.completions.poll(&mut state.batch);
@@ -108,7 +108,7 @@ impl Driver {
             return Ok(state.batch.pop().and_then(Completion::into_buffer));
         }
         let key = state.add_transfer(sender.lane);
-        state.count_post(sender.lane, Post { tag, operation, result: Ok(()) }, wakeups);
+        state.count_post(sender.lane, Post { tag, verb, result: Ok(()) }, wakeups);
         self.route(state, polled, wakeups);
         Err(key)
     }

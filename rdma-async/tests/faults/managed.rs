@@ -6,12 +6,12 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use futures::{AsyncReadExt, AsyncWriteExt, join, try_join};
 use rdma_async::managed::{ByteStream, Connection, Listener, LoanEnd, Options};
-use rdma_async::{Access, AckTimeout, ErrorKind, RetryCount};
+use rdma_async::{Access, AckTimeout, ErrorKind};
 
 use crate::counting::live_bytes;
 use crate::leaks::cancel_after;
-use crate::network::ack_timeout;
-use crate::support::managed::{options, pair_at, pour, works};
+use crate::network::{LOSSY, ack_timeout, both, endure, stubborn};
+use crate::support::managed::{options, pair_at, works};
 use crate::support::{self, *};
 
 async fn across(options: &Options) -> (Connection, Connection) {
@@ -23,30 +23,42 @@ async fn across(options: &Options) -> (Connection, Connection) {
 #[test]
 fn messages_leases_and_streams_survive_loss_duplication_and_reordering() {
     let (devices, mut rng) = (TwoDevices::take(), rng());
-    run(async {
-        // Seven retries are endless here, so bad luck cannot fail the connection.
-        let options =
-            options().raw(|raw| raw.ack_timeout(ack_timeout(16)).retries(RetryCount::new(7).unwrap()));
-        let (a, b) = across(&options.window(4)).await;
-        devices.netem("delay 1ms loss 5% duplicate 5% reorder 5%");
-        for round in 0..scaled(5) as u64 {
-            let messages = [(); 10].map(|()| pattern(rng.usize(..=8192), rng.u64(..)));
-            let read = async {
-                for message in &messages {
-                    assert!(b.recv().await.unwrap()[..] == message[..]);
-                }
-            };
-            join!(try_join_all(messages.iter().map(|message| a.send(message))), read).0.unwrap();
-            let (remote, bytes) =
-                (b.request_memory(5000, Access::REMOTE).await.unwrap(), pattern(5000, round));
-            remote.write(&bytes, 0).immediate(round as u32).await.unwrap();
-            remote.hand_back().unwrap();
-            assert_eq!(a.recv_immediate().await.unwrap(), round as u32);
-            assert!(a.recv_handed_back().await.unwrap()[..] == bytes);
-        }
+    let options = options().raw(stubborn).window(4);
+    let round = async |(a, b): &(Connection, Connection), number: u64| {
+        let messages = [(); 10].map(|()| pattern(rng.usize(..=8192), rng.u64(..)));
+        let read = async {
+            for message in &messages {
+                assert!(b.recv().await?[..] == message[..]);
+            }
+            Ok(())
+        };
+        both(join!(try_join_all(messages.iter().map(|message| a.send(message))), read))?;
+
+        let bytes = pattern(5000, number);
+        let borrow = async {
+            let remote = b.request_memory(5000, Access::REMOTE).await?;
+            remote.write(&bytes, 0).immediate(number as u32).await?;
+            remote.hand_back()
+        };
+        let lend = async {
+            assert_eq!(a.recv_immediate().await?, number as u32);
+            assert!(a.recv_handed_back().await?[..] == bytes);
+            Ok(())
+        };
+        both(join!(borrow, lend))?;
+
         let (mut from, mut to) = (ByteStream::new(a.clone()), ByteStream::new(b.clone()));
-        pour(&mut from, &mut to, &pattern(scaled(100_000).min(4 << 20), 1), &mut rng).await;
-        assert!(!shell("tc -s qdisc show dev va").contains("dropped 0,"));
+        let bytes = pattern(rng.usize(..20_000), number);
+        let mut read = vec![0; bytes.len()];
+        let write = async { from.write_all(&bytes).await.and(from.flush().await) };
+        let (written, filled) = join!(write, to.read_exact(&mut read));
+        both([written, filled].map(|result| result.map_err(|error| error.downcast().unwrap())).into())?;
+        assert!(read == bytes);
+        Ok(())
+    };
+    run(async {
+        let (a, b) =
+            endure(&devices, (LOSSY, scaled(2).max(4)), async || across(&options).await, round).await;
         // Nothing is left to retry when the test ends.
         devices.netem("");
         try_join!(a.close(), b.close()).unwrap();

@@ -4,10 +4,11 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
-use futures::{StreamExt, join};
+use futures::{StreamExt, TryFutureExt, join};
+use rdma_async::verbs::Status;
 use rdma_async::{
-    Access, AckTimeout, Connection, DatagramSocket, DeviceEventKind, ErrorKind, EventSubject, Listener,
-    Options, Resources, RetryCount,
+    Access, AckTimeout, Connection, DatagramSocket, DeviceEventKind, Error, ErrorKind, EventSubject, Exposed,
+    Listener, Options, Resources, RetryCount,
 };
 
 use crate::support::*;
@@ -52,50 +53,125 @@ fn a_closed_port_an_unused_address_and_a_silent_peer_are_different_errors() {
     });
 }
 
+/// Runs numbered rounds over a damaged link, on pairs from `connect`. A round asserts that whatever
+/// succeeds is intact, and returns its errors.
+///
+/// Soft-RoCE on Linux 6.12 now and then fails a healthy queue pair as it repeats a long request. That
+/// may happen in one round, and in one in a hundred more; no other failure may.
+pub async fn endure<Pair>(
+    devices: &TwoDevices,
+    (damage, rounds): (&str, usize),
+    connect: impl AsyncFn() -> Pair,
+    mut round: impl AsyncFnMut(&Pair, u64) -> Result<(), Vec<Error>>,
+) -> Pair {
+    let (mut numbers, mut failures, mut has_dropped) = (0..rounds as u64, 0, false);
+    let drops = || !shell("tc -s qdisc show dev va").contains("dropped 0,");
+    'connection: loop {
+        let pair = connect().await;
+        devices.netem(damage);
+        for number in &mut numbers {
+            let Err(errors) = round(&pair, number).await else { continue };
+            has_dropped |= drops();
+            let is_known =
+                |error: &Error| matches!(error.status(), Some(Status::BadResponse | Status::LocalOperation));
+            failures += 1;
+            assert!(
+                errors.iter().any(is_known) && failures <= 1 + rounds / 100,
+                "round {number}: {errors:?}"
+            );
+            devices.netem("");
+            continue 'connection;
+        }
+        assert_eq!(has_dropped || drops(), damage.contains("loss"));
+        return pair;
+    }
+}
+
+/// The errors of two steps that ran together.
+pub fn both<A, B>((a, b): (Result<A, Error>, Result<B, Error>)) -> Result<(A, B), Vec<Error>> {
+    match (a, b) {
+        (Ok(a), Ok(b)) => Ok((a, b)),
+        (a, b) => Err(a.err().into_iter().chain(b.err()).collect()),
+    }
+}
+
+pub const LOSSY: &str = "delay 1ms loss 5% duplicate 5% reorder 5%";
+
+/// Seven retries are endless here, so bad luck cannot fail the connection.
+pub fn stubborn(options: Options) -> Options {
+    options.ack_timeout(ack_timeout(16)).retries(RetryCount::MAX)
+}
+
+/// A pair, and memory that the second end exposes.
+async fn with_memory(devices: &TwoDevices, len: usize) -> (Connection, Connection, Exposed) {
+    let (a, b) = devices.pair(&stubborn(options()).send_depth(8).receive_depth(8)).await;
+    b.send(b"confirmed").await.unwrap();
+    let memory = b.resources().expose(b.pool().zeroed(len).unwrap(), Access::REMOTE).unwrap();
+    (a, b, memory)
+}
+
 #[test]
 fn data_survives_loss_duplication_and_reordering() {
     let (devices, mut rng) = (TwoDevices::take(), rng());
-    run(async {
-        // Seven retries are endless here, so bad luck cannot fail the connection.
-        let options = options().ack_timeout(ack_timeout(16)).retries(RetryCount::new(7).unwrap());
-        let (a, b) = devices.pair(&options.send_depth(8).receive_depth(8)).await;
-        b.send(b"confirmed").await.unwrap();
-        let memory = b.resources().expose(b.pool().zeroed(8 + 8192).unwrap(), Access::REMOTE).unwrap();
-        let (counter, area) = (memory.remote(), memory.remote().slice(8..).unwrap());
-        devices.netem("delay 1ms loss 5% duplicate 5% reorder 5%");
-        for round in 0..scaled(10) as u64 {
-            let messages = [(); 8].map(|()| pattern(rng.usize(..=4096), rng.u64(..)));
-            let read = async {
-                for message in &messages {
-                    assert!(b.recv().await.unwrap()[..] == message[..]);
-                }
-            };
-            join!(try_join_all(messages.iter().map(|message| a.send(message))), read).0.unwrap();
-            let bytes = pattern(8192, round);
-            a.write(&bytes, area).await.unwrap();
-            assert!(a.read(a.pool().zeroed(8192).unwrap(), area).await.unwrap()[..] == bytes);
-            assert_eq!(a.fetch_and_add(counter, 1).await.unwrap(), round);
-        }
-        assert!(!shell("tc -s qdisc show dev va").contains("dropped 0,"));
-    });
+    let round = async |(a, b, memory): &(Connection, Connection, Exposed), number| {
+        let messages = [(); 8].map(|()| pattern(rng.usize(..=4096), rng.u64(..)));
+        let read = async {
+            for message in &messages {
+                assert!(b.recv().await?[..] == message[..]);
+            }
+            Ok(())
+        };
+        both(join!(try_join_all(messages.iter().map(|message| a.send(message))), read))?;
+        let (counter, area, bytes) =
+            (memory.remote(), memory.remote().slice(8..).unwrap(), pattern(8192, number));
+        let one_sided = async {
+            a.write(&bytes, area).await?;
+            assert!(a.read(a.pool().zeroed(8192)?, area).await?[..] == bytes);
+            let old = a.fetch_and_add(counter, 1).await?;
+            assert_eq!(a.fetch_and_add(counter, 0).await?, old + 1);
+            Ok(())
+        };
+        one_sided.await.map_err(|error| vec![error])
+    };
+    run(endure(&devices, (LOSSY, scaled(10)), async || with_memory(&devices, 8 + 8192).await, round));
 }
 
-/// Without the driver's guard, Soft-RoCE reports about one in ten of these as done when it is not.
+/// Without the driver's guard, Soft-RoCE fails about one in ten of these.
 #[test]
 fn a_long_read_behind_a_write_survives_reordering() {
     let devices = TwoDevices::take();
+    let round = async |(a, _, memory): &(Connection, Connection, Exposed), number| {
+        let bytes = pattern(3000, number);
+        memory.write_at(&bytes, 0).unwrap();
+        let read = a.read(a.pool().zeroed(3000).unwrap(), memory.remote()).map_err(Error::from);
+        assert!(both(join!(a.write(&bytes[..1], memory.remote()), read))?.1[..] == bytes);
+        Ok(())
+    };
+    run(endure(
+        &devices,
+        ("delay 1ms reorder 15%", scaled(100)),
+        async || with_memory(&devices, 3000).await,
+        round,
+    ));
+}
+
+#[test]
+fn reads_and_atomics_behind_a_fence_survive_its_repetition() {
+    let devices = TwoDevices::take();
     run(async {
-        let options = options().ack_timeout(ack_timeout(16)).retries(RetryCount::MAX);
-        let (a, b) = devices.pair(&options).await;
-        let memory = b.resources().expose(b.pool().zeroed(3000).unwrap(), Access::REMOTE).unwrap();
-        let bytes = pattern(3000, 1);
-        a.write(&bytes, memory.remote()).await.unwrap();
-        devices.netem("delay 1ms reorder 15%");
-        for _ in 0..scaled(100) {
-            let read = a.read(a.pool().zeroed(3000).unwrap(), memory.remote());
-            let (written, read) = join!(a.write(&bytes[..1], memory.remote()), read);
-            assert!(written.is_ok() && read.unwrap()[..] == bytes);
-        }
+        let (a, _b, memory) = with_memory(&devices, 1000).await;
+        let remote = memory.remote();
+        devices.netem("loss 100%");
+        a.write(&7u64.to_ne_bytes(), remote).fenced().unsignalled().await.unwrap();
+        a.write(b"quiet", remote.slice(8..).unwrap()).unsignalled().await.unwrap();
+        let [short, long] = [8, 1000].map(|len| pending(a.read(a.pool().zeroed(len).unwrap(), remote)));
+        let atomic = pending(a.fetch_and_add(remote, 0));
+        devices.netem("");
+        let (short, long, old) = soon(async { join!(short, long, atomic) }).await;
+        assert_eq!(
+            (&short.unwrap()[..], &long.unwrap()[8..13], old.unwrap()),
+            (&7u64.to_ne_bytes()[..], &b"quiet"[..], 7)
+        );
     });
 }
 

@@ -249,6 +249,14 @@ impl Buffer {
         std::iter::successors(Some(self), |segment| segment.0.next.as_ref())
     }
 
+    pub(crate) fn last_segment(&mut self) -> &mut Self {
+        let mut last = self;
+        while last.0.next.is_some() {
+            last = last.0.next.as_mut().expect("it was just seen");
+        }
+        last
+    }
+
     /// Makes it read-only and shareable, so that it can be in many sends at once.
     pub fn freeze(self) -> SharedBuffer {
         SharedBuffer(Arc::new(self))

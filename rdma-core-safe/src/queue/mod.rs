@@ -3,6 +3,7 @@
 //! The one invariant: a ring owns a request's memory until a completion, a successful RESET or a
 //! successful destroy proves that the device has finished with it. `ring` holds every release.
 
+pub(crate) mod canary;
 mod channel;
 mod completion_queue;
 pub(crate) mod posting;

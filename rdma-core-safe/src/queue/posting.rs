@@ -69,6 +69,9 @@ unsafe impl<T: Transport> Queue<Request<'_, T>> for *mut sys::ibv_qp {
             raw.send_flags |= SIGNALLED;
         }
         raw.wr_id = ring.push(Kind::Send, tag, operation, buffer);
+        if let (Operation::Read, Some(canary)) = (operation, ring.canary) {
+            ring.plant(canary, raw.wr_id);
+        }
         if kept.0.is_some() || kept.1.is_some() {
             let (shared, destination) = ManuallyDrop::into_inner(kept);
             keep_more(ring, raw.wr_id, shared, destination);

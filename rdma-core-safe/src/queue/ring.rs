@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::canary::Canary;
 use crate::address::Destination;
 use crate::error::{Error, ErrorKind};
 use crate::memory::{Buffer, MemoryWindow, SharedBuffer};
 use crate::raw;
 use crate::status::{CANCELLED, Operation};
 use crate::sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;
-use crate::sys::ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
+use crate::sys::ibv_wc_status::{IBV_WC_BAD_RESP_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 use crate::work::{Arrival, Cause, Completion, Limits, Outcome};
 
 /// A request's id is its ring's key, then 32 bits of sequence number. From the top, the key is a 1,
@@ -36,7 +37,7 @@ struct Slot {
     tag: u64,
     buffer: Option<Buffer>,
     operation: Operation,
-    /// Whether it holds a send whose entry in `Ring::kept` is empty.
+    /// Whether it holds a send with no canary, whose entry in `Ring::kept` is empty.
     plain_send: bool,
 }
 
@@ -104,6 +105,8 @@ pub(crate) struct Ring {
     kind: Kind,
     gate: Gate,
     pub(crate) datagram: bool,
+    /// Set if the device's word on a READ cannot be trusted.
+    pub(crate) canary: Option<Canary>,
     /// The queue pair's number.
     pub(crate) number: u32,
     /// The free slots of a shared ring.
@@ -129,6 +132,7 @@ impl Ring {
             kind,
             gate: Gate::NotReady,
             datagram,
+            canary: None,
             number: 0,
             free: if kind == Kind::Shared { (0..depth).rev().collect() } else { Vec::new() },
             fault,
@@ -252,6 +256,28 @@ impl Ring {
         self.kept[(id as u32 & self.mask) as usize] = kept;
     }
 
+    /// Marks the buffer of the READ with this id, which the device has yet to be given.
+    #[inline(never)]
+    pub(crate) fn plant(&mut self, canary: Canary, id: u64) {
+        let slot = self.slot(id as u32);
+        slot.plain_send &= !slot.buffer.as_mut().is_some_and(|buffer| canary.plant(id, buffer));
+    }
+
+    /// The true status of a request that the device has finished with.
+    fn verify(&mut self, id: u64, status: u32) -> u32 {
+        let (canary, slot) = (self.canary, self.slot(id as u32));
+        match (status, slot.operation, canary, &mut slot.buffer) {
+            (IBV_WC_SUCCESS, Operation::Read, Some(canary), Some(buffer)) => {
+                if canary.survives(id, buffer) {
+                    IBV_WC_BAD_RESP_ERR
+                } else {
+                    status
+                }
+            }
+            _ => status,
+        }
+    }
+
     /// Takes back the newest request, which the device has certainly not queued.
     #[cold]
     pub(crate) fn withdraw(&mut self, id: u64) -> Completion {
@@ -344,7 +370,9 @@ impl Ring {
             self.pass_over(position, raw.0.status, out);
         }
         self.tail = self.tail.wrapping_add(1);
-        out.push(match (raw.0.status, self.kind) {
+        let status =
+            if self.kind == Kind::Send { self.verify(raw.tag(), raw.0.status) } else { raw.0.status };
+        out.push(match (status, self.kind) {
             (IBV_WC_SUCCESS, Kind::Send) => self.release(position, self.number, Outcome::Sent),
             (IBV_WC_SUCCESS, _) => self.release_received(position, raw),
             (status, _) => {

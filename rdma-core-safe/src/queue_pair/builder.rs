@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use super::handle::{Capacities, Inner, QueuePair};
 use crate::device::{DeviceAttributes, ProtectionDomain};
 use crate::error::{Error, ErrorKind, Result};
+use crate::queue::canary::Canary;
 use crate::queue::ring::{Fault, Kind, Ring};
 use crate::queue::{CompletionQueue, SharedReceiveQueue};
 use crate::sys;
@@ -130,6 +131,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             attached.in_use = true;
             attached.with_ring(|ring| {
                 ring.number = number;
+                ring.canary = device.is_soft_roce().then(Canary::new);
                 ring.limits = Limits {
                     domain: self.domain.id(),
                     len: MAX_LEN,

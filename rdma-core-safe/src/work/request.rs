@@ -231,6 +231,12 @@ impl<T: Transport> Request<'_, T> {
         self.operation
     }
 
+    /// Whether it waits for earlier READs and atomics.
+    #[inline]
+    pub fn is_fenced(&self) -> bool {
+        self.verb.flags & flag::IBV_SEND_FENCE.0 != 0
+    }
+
     /// The peer's memory, for a WRITE, READ or atomic.
     pub fn remote(&self) -> Option<RemoteRegion> {
         (!matches!(self.operation, Operation::Send | Operation::Invalidate)).then_some(self.verb.remote)

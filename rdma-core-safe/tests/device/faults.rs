@@ -220,3 +220,25 @@ fn a_shared_receive_queue_that_refuses_without_naming_asks_to_be_replaced() {
     drop(shared);
     assert_eq!(rig.lent(), 0);
 }
+
+#[test]
+fn a_read_that_soft_roce_cuts_short_is_a_failure() {
+    for chained in [false, true] {
+        let (rig, stub, a, _b) = stubbed();
+        let exposed = rig.expose(3000, Access::REMOTE);
+        // Only the first packet's worth arrives, and the device reports success.
+        stub.on_post_send(|post| {
+            for request in post.requests() {
+                // SAFETY: the list is valid for the call, and nothing else uses it.
+                let segments =
+                    unsafe { std::slice::from_raw_parts_mut(request.sg_list, request.num_sge as usize) };
+                segments.last_mut().unwrap().length -= 100;
+            }
+            post.forward()
+        });
+        let buffer = if chained { rig.zeros(1000).chain(rig.zeros(2000)) } else { rig.zeros(3000) };
+        a.post_send(Request::read(buffer, exposed.remote()), 0).unwrap();
+        let (error, buffer) = take(a.send_completions(), 1).remove(0).into_result().unwrap_err().into_parts();
+        assert_eq!((error.status(), buffer.is_some()), (Some(Status::BadResponse), true));
+    }
+}

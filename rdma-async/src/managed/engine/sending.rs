@@ -145,7 +145,7 @@ impl Machine {
     fn submit(&mut self, request: Request<'_, Rc>, immediate: Option<u32>, wakeups: &mut Wakeups) {
         let (queue, request) = (&self.raw.queue, maybe(request, immediate, Request::immediate));
         let mut driver = queue.driver().lock();
-        driver.submit_detached(&queue.sender, request.unsignalled(), wakeups);
+        driver.submit_detached(&queue.sender, request, wakeups);
         self.unsent = driver.parked_detached(queue.lane());
     }
 }
