@@ -166,7 +166,8 @@ fn reads_and_atomics_behind_a_fence_survive_its_repetition() {
         a.write(b"quiet", remote.slice(8..).unwrap()).unsignalled().await.unwrap();
         let [short, long] = [8, 1000].map(|len| pending(a.read(a.pool().zeroed(len).unwrap(), remote)));
         let atomic = pending(a.fetch_and_add(remote, 0));
-        devices.netem("");
+        // In place: a packet that is sent while a qdisc is replaced fails its queue pair.
+        shell("for end in vb va; do tc qdisc change dev $end root netem loss 0%; done");
         let (short, long, old) = soon(async { join!(short, long, atomic) }).await;
         assert_eq!(
             (&short.unwrap()[..], &long.unwrap()[8..13], old.unwrap()),
