@@ -224,9 +224,11 @@ fn a_shared_receive_queue_that_refuses_without_naming_asks_to_be_replaced() {
 #[test]
 fn a_read_that_soft_roce_cuts_short_is_a_failure() {
     for chained in [false, true] {
-        let (rig, stub, a, _b) = stubbed();
+        let rig = Rig::new();
+        let (stub, (a, _b)) =
+            (Stub::new(&rig.context), rig.pair_with::<Rc>(|builder| builder.send_segments(2)));
         let exposed = rig.expose(3000, Access::REMOTE);
-        // Only the first packet's worth arrives, and the device reports success.
+        // The end never arrives, and the device reports success.
         stub.on_post_send(|post| {
             for request in post.requests() {
                 // SAFETY: the list is valid for the call, and nothing else uses it.
