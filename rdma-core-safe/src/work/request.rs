@@ -145,6 +145,8 @@ impl<'a, T: Connected> Request<'a, T> {
 impl Request<'_, Rc> {
     /// A READ that fills the selected bytes of `buffer` from the start of `remote`. A buffer from
     /// [`with_capacity`](BufferPool::with_capacity) has none selected yet.
+    ///
+    /// After a failure, those bytes may hold anything.
     #[inline]
     pub fn read(buffer: Buffer, remote: RemoteRegion) -> Self {
         Self::new(Operation::Read, opcode::IBV_WR_RDMA_READ, Data::Owned(buffer)).at(remote, [0; 2])
