@@ -7,7 +7,8 @@ qemu() {
     shift
     case $mode in
         kvm) machine=(-accel kvm -cpu host) ;;
-        tcg) machine=(-accel 'tcg,thread=multi' -cpu 'max,la57=off') ;;
+        # With ERMS or FSRM the kernel would copy by `rep movsb`, which is emulated byte by byte.
+        tcg) machine=(-accel 'tcg,thread=multi' -cpu 'max,la57=off,erms=off,fsrm=off') ;;
         icount) machine=(-accel tcg -cpu 'max,la57=off' -icount 'shift=0,sleep=off') ;;
     esac
     # A restored guest needs the devices that it was saved with, so all three are always there.
@@ -26,8 +27,9 @@ qemu() {
 # boot KERNEL INITRD SECONDS: starts a guest afresh, and takes monitor commands on standard input.
 boot() {
     # The watchdogs are off because a busy host starves the guest through no fault of its own.
+    # With fixed addresses, QEMU need not translate a program again each time it starts.
     local options=(console=ttyS0 loglevel=5 oops=panic panic=-1 mitigations=off nowatchdog
-        no_timer_check rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable cryptomgr.notests)
+        no_timer_check rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable cryptomgr.notests norandmaps)
     qemu "$3" -chardev file,id=stdin,path=/dev/null -monitor stdio \
         -kernel "$1" -initrd "$2" -append "${options[*]}"
 }
