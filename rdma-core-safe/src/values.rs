@@ -89,6 +89,9 @@ pub struct PartitionKey(pub u16);
 pub struct Mtu(u8);
 
 impl Mtu {
+    /// The smallest: 256 bytes. A message of that size is one packet on any path.
+    pub const MIN: Self = Self(1);
+
     /// Checks that `bytes` is 256, 512, 1024, 2048 or 4096.
     pub fn new(bytes: usize) -> Result<Self> {
         (1..=5).map(Self).find(|mtu| mtu.bytes() == bytes).ok_or_else(|| {
@@ -103,8 +106,6 @@ impl Mtu {
     pub const fn bytes(self) -> usize {
         128 << self.0
     }
-
-    pub(crate) const SMALLEST: Self = Self(1);
 
     pub(crate) fn from_code(code: u32) -> Option<Self> {
         (1..=5).contains(&code).then_some(Self(code as u8))

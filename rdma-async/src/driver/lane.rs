@@ -6,11 +6,11 @@ use std::collections::VecDeque;
 use rdma_core_safe::state::Any as AnyState;
 use rdma_core_safe::transport::{Rc, Transport};
 use rdma_core_safe::{
-    Buffer, BufferPool, Completion, Error, ErrorKind, Failed, Operation, QueuePair, QueuePairNumber,
-    QueuePairState, Request, Result, Transition,
+    Buffer, BufferPool, Completion, Error, ErrorKind, Failed, QueuePair, QueuePairNumber, QueuePairState,
+    Request, Result, Transition,
 };
 
-use super::read_guard::ReadGuard;
+use super::read_guard::{ReadGuard, Verb};
 use crate::wake::Waiters;
 
 /// A refused or failed request, with its buffer.
@@ -19,8 +19,7 @@ pub(crate) type Refused = Failed<Option<Buffer>>;
 /// An attempt to post a request.
 pub(super) struct Post {
     pub(super) tag: u64,
-    /// With whether it is fenced.
-    pub(super) verb: (Operation, bool),
+    pub(super) verb: Verb,
     pub(super) result: Result<(), Refused>,
 }
 
@@ -31,11 +30,7 @@ impl Post {
         request: Request<'_, T>,
         tag: u64,
     ) -> Self {
-        Self {
-            tag,
-            verb: (request.operation(), request.is_fenced()),
-            result: queue_pair.post_send(request, tag),
-        }
+        Self { tag, verb: Verb::of(&request), result: queue_pair.post_send(request, tag) }
     }
 }
 
@@ -96,6 +91,8 @@ pub(crate) struct Lane {
     pub(super) depth: usize,
     pub(super) posted: usize,
     pub(super) parked: usize,
+    /// Whether the newest posted one may be unsignalled, so that waiting for it needs a further request.
+    pub(super) ends_quietly: bool,
     pub(super) guard: ReadGuard,
     /// Its entries in the table of transfers.
     pub(super) transfers: usize,
@@ -133,6 +130,7 @@ impl Lane {
             depth: capacities.send_depth,
             posted: 0,
             parked: 0,
+            ends_quietly: false,
             guard,
             transfers: 0,
             receives,
@@ -223,9 +221,7 @@ impl<T: Transport> Outlet for Parked<T> {
         let remote = self.requests.front().and_then(|(_, _, request)| request.remote()).unwrap_or_default();
         match self.pool.zeroed(remote.len().min(1) as usize) {
             Ok(byte) => Post::on(reliable, Request::read(byte, remote), tag),
-            Err(error) => {
-                Post { tag, verb: (Operation::Read, false), result: Err(Refused::new(error, None)) }
-            }
+            Err(error) => Post { tag, verb: Verb::MARKER, result: Err(Refused::new(error, None)) },
         }
     }
 

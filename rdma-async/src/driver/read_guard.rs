@@ -6,10 +6,23 @@
 //! - A fenced request that must be repeated waits for ever for any READ or atomic that follows it.
 
 use rdma_core_safe::transport::Transport;
-use rdma_core_safe::{Operation, Request};
+use rdma_core_safe::{Mtu, Operation, Request};
 
-/// The longest READ that is one packet at any MTU.
-const ONE_PACKET: usize = 256;
+/// What the guard notes of a request, which posting consumes.
+#[derive(Clone, Copy)]
+pub(super) struct Verb {
+    is_read: bool,
+    is_fenced: bool,
+}
+
+impl Verb {
+    pub(super) const MARKER: Self = Self { is_read: true, is_fenced: false };
+
+    #[inline(always)]
+    pub(super) fn of<T: Transport>(request: &Request<'_, T>) -> Self {
+        Self { is_read: request.operation() == Operation::Read, is_fenced: request.is_fenced() }
+    }
+}
 
 /// What one lane has posted since it last had nothing outstanding.
 #[derive(Clone, Copy)]
@@ -18,13 +31,11 @@ pub(super) struct ReadGuard {
     only_reads: bool,
     /// How many were posted after the newest fenced one.
     since_fence: usize,
-    /// Whether the newest may be unsignalled, so that waiting for it needs a further request.
-    pub(super) ends_quietly: bool,
 }
 
 impl ReadGuard {
     pub(super) fn new(is_needed: bool) -> Self {
-        Self { is_needed, only_reads: true, since_fence: usize::MAX, ends_quietly: false }
+        Self { is_needed, only_reads: true, since_fence: usize::MAX }
     }
 
     /// Whether `request` may follow the `posted` ones that are outstanding.
@@ -35,27 +46,22 @@ impl ReadGuard {
         }
         match request.operation() {
             Operation::Read => {
-                !self.has_fence(posted) && (self.only_reads || request.payload_len() <= ONE_PACKET)
+                !self.has_fence(posted) && (self.only_reads || request.payload_len() <= Mtu::MIN.bytes())
             }
             Operation::CompareAndSwap | Operation::FetchAndAdd => !self.has_fence(posted),
             _ => true,
         }
     }
 
-    /// Whether a request that it holds back needs a marker, which is a READ itself.
-    pub(super) fn wants_marker(self, posted: usize) -> bool {
-        self.ends_quietly && !self.has_fence(posted)
-    }
-
-    fn has_fence(self, posted: usize) -> bool {
+    /// Whether a fenced request is among the `posted` ones.
+    pub(super) fn has_fence(self, posted: usize) -> bool {
         posted > self.since_fence
     }
 
     /// Notes a request that follows the `posted` ones. A fenced one must be signalled.
     #[inline(always)]
-    pub(super) fn note(&mut self, (operation, fenced): (Operation, bool), posted: usize, quiet: bool) {
-        self.only_reads = (self.only_reads || posted == 0) && operation == Operation::Read;
-        self.since_fence = if fenced { 0 } else { self.since_fence.saturating_add(1) };
-        self.ends_quietly = quiet;
+    pub(super) fn note(&mut self, verb: Verb, posted: usize) {
+        self.only_reads = (self.only_reads || posted == 0) && verb.is_read;
+        self.since_fence = if verb.is_fenced { 0 } else { self.since_fence.saturating_add(1) };
     }
 }

@@ -4,7 +4,7 @@ use std::task::Waker;
 
 use rdma_core_safe::{Completion, Result};
 
-use super::lane::Receives;
+use super::lane::{Lane, Receives, Supply};
 use super::state::{State, receive_tag};
 use crate::wake::Ticket;
 
@@ -19,11 +19,15 @@ impl State {
     #[inline(always)]
     pub(crate) fn is_idle(&self, index: usize) -> bool {
         let lane = &self.lanes[index];
-        let owed = match (&lane.receives, &self.shared) {
-            (Receives::Own(supply), _) | (_, Some((_, supply))) => supply.owed,
-            _ => 0,
-        };
-        lane.inbox.is_empty() && !lane.ended && owed == 0
+        lane.inbox.is_empty() && !lane.ended && self.supply(lane).is_none_or(|supply| supply.owed == 0)
+    }
+
+    #[inline(always)]
+    fn supply<'a>(&'a self, lane: &'a Lane) -> Option<&'a Supply> {
+        match (&lane.receives, &self.shared) {
+            (Receives::Own(supply), _) | (_, Some((_, supply))) => Some(supply),
+            _ => None,
+        }
     }
 
     #[inline]
@@ -66,10 +70,7 @@ impl State {
 
     /// Whether no receive is posted, so that waiting would never end.
     fn is_starved(&self, index: usize) -> bool {
-        match (&self.lanes[index].receives, &self.shared) {
-            (Receives::Own(supply), _) | (_, Some((_, supply))) => supply.owed >= supply.depth,
-            _ => false,
-        }
+        self.supply(&self.lanes[index]).is_some_and(|supply| supply.owed >= supply.depth)
     }
 
     /// Counts the lane's reuses after a failure.

@@ -76,7 +76,7 @@ impl State {
 
     /// Whether only a further request can show that a lane's last sends have finished.
     pub(crate) fn ends_quietly(&self, index: usize) -> bool {
-        self.lanes[index].posted != 0 && self.lanes[index].guard.ends_quietly
+        self.lanes[index].posted != 0 && self.lanes[index].ends_quietly
     }
 
     #[inline(always)]
@@ -111,7 +111,8 @@ impl State {
             return self.post_failed(index, post.tag, refused, wakeups);
         }
         let lane = &mut self.lanes[index];
-        lane.guard.note(post.verb, lane.posted, transfer_of(post.tag).is_none());
+        lane.guard.note(post.verb, lane.posted);
+        lane.ends_quietly = transfer_of(post.tag).is_none();
         lane.posted += 1;
     }
 
@@ -156,10 +157,11 @@ impl State {
                 return;
             };
             let Some(post) = outlet.post_next(lane.guard, lane.posted) else {
-                if lane.guard.wants_marker(lane.posted) {
+                // A marker is a READ itself, so it too must stay clear of a fence.
+                if lane.ends_quietly && !lane.guard.has_fence(lane.posted) {
                     let marker = outlet.post_marker(tag(DETACHED, index, 0));
                     self.count_post(index, marker, wakeups);
-                    self.lanes[index].guard.ends_quietly = false;
+                    self.lanes[index].ends_quietly = false;
                 }
                 return;
             };

@@ -11,6 +11,7 @@ use rdma_core_safe::{
 };
 
 use super::lane::{Lane, Post, Supply};
+use super::read_guard::Verb;
 use super::sending::Sender;
 use super::state::State;
 use crate::reactor::{Reactor, Source};
@@ -94,7 +95,7 @@ impl Driver {
         request: Request<'_, T>,
         wakeups: &mut Wakeups,
     ) -> Result<Option<Buffer>, usize> {
-        let (tag, verb) = (state.next_tag(sender.lane), (request.operation(), request.is_fenced()));
+        let (tag, verb) = (state.next_tag(sender.lane), Verb::of(&request));
         if let Err(refused) = sender.queue_pair.post_send(request, tag) {
             let key = state.add_transfer(sender.lane);
             state.count_post(sender.lane, Post { tag, verb, result: Err(refused) }, wakeups);

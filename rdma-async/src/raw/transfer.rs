@@ -6,7 +6,9 @@ use std::task::{Context, Poll, Waker};
 use std::{fmt, mem};
 
 use rdma_core_safe::transport::{Rc, Transport};
-use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, Payload, RemoteKey, Request, Result, SharedBuffer};
+use rdma_core_safe::{
+    Buffer, Error, ErrorKind, Failed, Operation, Payload, RemoteKey, Request, Result, SharedBuffer,
+};
 
 use super::message::Message;
 use super::queue::Queue;
@@ -205,6 +207,7 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
 impl<T: Transport, R: Returned> Transfer<'_, T, R> {
     /// Finishes a SEND or WRITE once it is posted, as a socket's `write` does. That spares the device
     /// a completion, and this task a wake-up. If the send queue is full, it waits as usual.
+    /// A READ or atomic, whose result would be lost, is refused.
     ///
     /// Its buffer goes back to the pool, and a later failure shows in the queue pair's other calls.
     /// It is known to have finished when a later, ordinary transfer has, or
@@ -213,6 +216,12 @@ impl<T: Transport, R: Returned> Transfer<'_, T, R> {
     #[doc(alias = "IBV_SEND_SIGNALED")]
     pub async fn unsignalled(mut self) -> Result<()> {
         if let Some(request) = self.request.take() {
+            if !matches!(request.operation(), Operation::Send | Operation::Write) {
+                return Err(Error::from_static(
+                    ErrorKind::InvalidInput,
+                    "only a SEND or WRITE can be unsignalled; await a READ or atomic for its result",
+                ));
+            }
             match self.queue.post_unsignalled(request) {
                 Ok(posted) => return posted,
                 Err(request) => self.request = Some(request),

@@ -11,7 +11,7 @@ use rdma_async::{Access, AckTimeout, ErrorKind};
 use crate::counting::live_bytes;
 use crate::leaks::cancel_after;
 use crate::network::{LOSSY, ack_timeout, both, endure, stubborn};
-use crate::support::managed::{options, pair_at, works};
+use crate::support::managed::{options, pair_at, pour, works};
 use crate::support::{self, *};
 
 async fn across(options: &Options) -> (Connection, Connection) {
@@ -59,6 +59,9 @@ fn messages_leases_and_streams_survive_loss_duplication_and_reordering() {
     run(async {
         let (a, b) =
             endure(&devices, (LOSSY, scaled(2).max(4)), async || across(&options).await, round).await;
+        // Half-closing ends a stream for good, so it comes last.
+        let (mut from, mut to) = (ByteStream::new(a.clone()), ByteStream::new(b.clone()));
+        pour(&mut from, &mut to, &pattern(200, 0), &mut support::rng()).await;
         // Nothing is left to retry when the test ends.
         devices.netem("");
         try_join!(a.close(), b.close()).unwrap();

@@ -1,5 +1,6 @@
 //! A bad link, a dead link and a removed device.
 
+use std::cell::Cell;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -113,6 +114,12 @@ async fn with_memory(devices: &TwoDevices, len: usize) -> (Connection, Connectio
 #[test]
 fn data_survives_loss_duplication_and_reordering() {
     let (devices, mut rng) = (TwoDevices::take(), rng());
+    // Each connection has a counter of its own.
+    let additions = Cell::new(0);
+    let connect = async || {
+        additions.set(0);
+        with_memory(&devices, 8 + 8192).await
+    };
     let round = async |(a, b, memory): &(Connection, Connection, Exposed), number| {
         let messages = [(); 8].map(|()| pattern(rng.usize(..=4096), rng.u64(..)));
         let read = async {
@@ -127,13 +134,14 @@ fn data_survives_loss_duplication_and_reordering() {
         let one_sided = async {
             a.write(&bytes, area).await?;
             assert!(a.read(a.pool().zeroed(8192)?, area).await?[..] == bytes);
-            let old = a.fetch_and_add(counter, 1).await?;
-            assert_eq!(a.fetch_and_add(counter, 0).await?, old + 1);
+            for _ in 0..2 {
+                assert_eq!(a.fetch_and_add(counter, 1).await?, additions.replace(additions.get() + 1));
+            }
             Ok(())
         };
         one_sided.await.map_err(|error| vec![error])
     };
-    run(endure(&devices, (LOSSY, scaled(10)), async || with_memory(&devices, 8 + 8192).await, round));
+    run(endure(&devices, (LOSSY, scaled(10)), connect, round));
 }
 
 /// Without the driver's guard, Soft-RoCE fails about one in ten of these.

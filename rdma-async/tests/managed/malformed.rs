@@ -85,7 +85,7 @@ fn random_frames_never_panic_or_take_much_memory() {
     let (mut rng, own) = (rng(), support::options());
     let limits = options().max_message_len(1 << 16).max_requested_bytes(1 << 16).max_leases(4);
     run(async {
-        for _ in 0..scaled(5).max(40) {
+        for _ in 0..scaled(40) {
             let (peer, server) = Peer::using(HELLO, own.clone(), &limits).await;
             // These give its frames something to refer to.
             let loan = server.lend(server.pool().zeroed(8).unwrap(), Access::REMOTE).await.unwrap();

@@ -56,6 +56,21 @@ fn a_long_read_after_it_sees_what_it_wrote() {
 }
 
 #[test]
+fn a_read_or_atomic_is_refused_and_has_no_effect() {
+    run(async {
+        let (a, b) = rc_pair(&options(), &options());
+        let word = b.resources().expose(b.pool().zeroed(8).unwrap(), Access::REMOTE).unwrap();
+        for result in [
+            a.read(a.pool().zeroed(8).unwrap(), word.remote()).unsignalled().await,
+            a.fetch_and_add(word.remote(), 1).unsignalled().await,
+        ] {
+            assert_eq!(result.unwrap_err().kind(), ErrorKind::InvalidInput);
+        }
+        assert_eq!(a.fetch_and_add(word.remote(), 0).await.unwrap(), 0);
+    });
+}
+
+#[test]
 fn its_failure_shows_in_later_calls() {
     run(async {
         let nowhere = RemoteRegion::new(8, 8, RemoteKey(0)).unwrap();

@@ -66,7 +66,7 @@ pub fn scaled(cases: usize) -> usize {
 
 /// The limit on a whole test.
 fn limit() -> Duration {
-    PATIENCE * scaled(3).min(30) as u32
+    PATIENCE * scaled(3).min(60) as u32
 }
 
 /// Runs a test's future under async-io, and fails if it hangs.

@@ -81,7 +81,7 @@ impl Port {
                 _ => LinkLayer::Unknown,
             },
             lid: Lid(raw.lid),
-            mtu: Mtu::from_code(raw.active_mtu).unwrap_or(Mtu::SMALLEST),
+            mtu: Mtu::from_code(raw.active_mtu).unwrap_or(Mtu::MIN),
             max_message_len: raw.max_msg_sz,
             requires_global_header: raw.flags & sys::PORT_GRH_REQUIRED != 0,
             selected: gid::best(gids.iter().copied()),

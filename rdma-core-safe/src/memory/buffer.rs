@@ -285,6 +285,12 @@ impl Buffer {
         self.0.len
     }
 
+    /// As that, for the whole chain.
+    #[inline]
+    pub(crate) fn chain_len(&self) -> usize {
+        self.segments().map(Self::selected_len).sum()
+    }
+
     /// Selects the `len` bytes that a receive scattered over the chain, less the first `skip`.
     #[inline]
     pub(crate) fn received(&mut self, mut skip: usize, mut len: usize) {

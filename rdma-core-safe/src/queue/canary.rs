@@ -5,9 +5,7 @@
 //! a secret word at the buffer's end gives that away.
 
 use crate::memory::Buffer;
-
-/// The longest READ that is one packet at any MTU.
-const ONE_PACKET: usize = 256;
+use crate::values::Mtu;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Canary(u64);
@@ -33,6 +31,6 @@ impl Canary {
 }
 
 fn place(buffer: &mut Buffer) -> Option<&mut [u8; 8]> {
-    let len: usize = buffer.segments().map(Buffer::selected_len).sum();
-    buffer.last_segment().last_chunk_mut().filter(|_| len > ONE_PACKET)
+    let may_be_split = buffer.chain_len() > Mtu::MIN.bytes();
+    buffer.last_segment().last_chunk_mut().filter(|_| may_be_split)
 }

@@ -246,10 +246,9 @@ impl<T: Transport> Request<'_, T> {
 
     /// The number of bytes that it moves.
     pub fn payload_len(&self) -> usize {
-        let whole = |chain: &Buffer| chain.segments().map(Buffer::selected_len).sum();
         match &self.data {
-            Data::Owned(chain) => whole(chain),
-            Data::Shared(chain) => whole(chain),
+            Data::Owned(chain) => chain.chain_len(),
+            Data::Shared(chain) => chain.chain_len(),
             Data::Borrowed(bytes) => bytes.len(),
         }
     }
