@@ -6,11 +6,12 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use futures::{AsyncReadExt, AsyncWriteExt, join, try_join};
 use rdma_async::managed::{ByteStream, Connection, Listener, LoanEnd, Options};
+use rdma_async::verbs::Status;
 use rdma_async::{Access, AckTimeout, ErrorKind};
 
 use crate::counting::live_bytes;
 use crate::leaks::cancel_after;
-use crate::network::{LOSSY, ack_timeout, both, endure, stubborn};
+use crate::network::{BAD_REPEAT, LOSSY, ack_timeout, both, endure, stubborn};
 use crate::support::managed::{options, pair_at, pour, works};
 use crate::support::{self, *};
 
@@ -56,14 +57,16 @@ fn messages_leases_and_streams_survive_loss_duplication_and_reordering() {
         assert!(read == bytes);
         Ok(())
     };
+    // A large message's key goes once it is fetched, and Soft-RoCE fails on a late copy of that READ.
+    let excused = [&BAD_REPEAT[..], &[Status::Flushed]].concat();
     run(async {
-        let (a, b) =
-            endure(&devices, (LOSSY, scaled(2).max(4)), async || across(&options).await, round).await;
+        let connect = async || across(&options).await;
+        let (a, b) = endure(&devices, (LOSSY, scaled(5), &excused), connect, round).await;
         // Half-closing ends a stream for good, so it comes last.
         let (mut from, mut to) = (ByteStream::new(a.clone()), ByteStream::new(b.clone()));
         pour(&mut from, &mut to, &pattern(200, 0), &mut support::rng()).await;
         // Nothing is left to retry when the test ends.
-        devices.netem("");
+        devices.stop_losing();
         try_join!(a.close(), b.close()).unwrap();
     });
 }

@@ -54,14 +54,16 @@ fn a_closed_port_an_unused_address_and_a_silent_peer_are_different_errors() {
     });
 }
 
+/// How Soft-RoCE on Linux 6.12 now and then fails a healthy queue pair as it repeats a long request.
+pub const BAD_REPEAT: [Status; 2] = [Status::BadResponse, Status::LocalOperation];
+
 /// Runs numbered rounds over a damaged link, on pairs from `connect`. A round asserts that whatever
 /// succeeds is intact, and returns its errors.
 ///
-/// Soft-RoCE on Linux 6.12 now and then fails a healthy queue pair as it repeats a long request. That
-/// may happen in one round, and in one in a hundred more; no other failure may.
+/// An `excused` status may end one round, and one in a hundred more; no other failure may.
 pub async fn endure<Pair>(
     devices: &TwoDevices,
-    (damage, rounds): (&str, usize),
+    (damage, rounds, excused): (&str, usize, &[Status]),
     connect: impl AsyncFn() -> Pair,
     mut round: impl AsyncFnMut(&Pair, u64) -> Result<(), Vec<Error>>,
 ) -> Pair {
@@ -73,11 +75,10 @@ pub async fn endure<Pair>(
         for number in &mut numbers {
             let Err(errors) = round(&pair, number).await else { continue };
             has_dropped |= drops();
-            let is_known =
-                |error: &Error| matches!(error.status(), Some(Status::BadResponse | Status::LocalOperation));
+            let is_excused = |error: &Error| error.status().is_some_and(|status| excused.contains(&status));
             failures += 1;
             assert!(
-                errors.iter().any(is_known) && failures <= 1 + rounds / 100,
+                errors.iter().any(is_excused) && failures <= 1 + rounds / 100,
                 "round {number}: {errors:?}"
             );
             devices.netem("");
@@ -141,7 +142,7 @@ fn data_survives_loss_duplication_and_reordering() {
         };
         one_sided.await.map_err(|error| vec![error])
     };
-    run(endure(&devices, (LOSSY, scaled(10)), connect, round));
+    run(endure(&devices, (LOSSY, scaled(10), &BAD_REPEAT), connect, round));
 }
 
 /// Without the driver's guard, Soft-RoCE fails about one in ten of these.
@@ -157,7 +158,7 @@ fn a_long_read_behind_a_write_survives_reordering() {
     };
     run(endure(
         &devices,
-        ("delay 1ms reorder 15%", scaled(100)),
+        ("delay 1ms reorder 15%", scaled(100), &BAD_REPEAT),
         async || with_memory(&devices, 3000).await,
         round,
     ));
@@ -174,8 +175,7 @@ fn reads_and_atomics_behind_a_fence_survive_its_repetition() {
         a.write(b"quiet", remote.slice(8..).unwrap()).unsignalled().await.unwrap();
         let [short, long] = [8, 1000].map(|len| pending(a.read(a.pool().zeroed(len).unwrap(), remote)));
         let atomic = pending(a.fetch_and_add(remote, 0));
-        // In place: a packet that is sent while a qdisc is replaced fails its queue pair.
-        shell("for end in vb va; do tc qdisc change dev $end root netem loss 0%; done");
+        devices.stop_losing();
         let (short, long, old) = soon(async { join!(short, long, atomic) }).await;
         assert_eq!(
             (&short.unwrap()[..], &long.unwrap()[8..13], old.unwrap()),

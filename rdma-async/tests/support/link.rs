@@ -70,6 +70,12 @@ impl TwoDevices {
         CLEAN.store(settings.is_empty(), Relaxed);
     }
 
+    /// Ends the loss in place. A packet that is sent while [`netem`](Self::netem) replaces a qdisc fails
+    /// its queue pair.
+    pub fn stop_losing(&self) {
+        shell("for end in vb va; do tc qdisc change dev $end root netem loss 0%; done");
+    }
+
     /// Takes the link down.
     pub fn cut(&self) {
         WHOLE.store(false, Relaxed);
