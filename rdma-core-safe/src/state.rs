@@ -69,6 +69,7 @@ pub trait Starts<From, To>: Known {}
 
 pub(crate) mod sealed {
     pub trait State {
+        #[doc(hidden)]
         const VALUE: Option<super::QueuePairState>;
     }
 }

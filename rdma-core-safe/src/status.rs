@@ -85,7 +85,7 @@ statuses! {
     2 LocalOperation "the device found the request invalid (LOC_QP_OP_ERR)",
     4 LocalProtection "the memory is not registered for this use (LOC_PROT_ERR)",
     5 Flushed "the queue pair is in the error state (WR_FLUSH_ERR); reset and reconnect it",
-    6 WindowBind "the window could not be bound (MW_BIND_ERR); expose the memory with Access::BIND_WINDOW",
+    6 WindowBind "the window could not be bound (MW_BIND_ERR); invalidate a type 2 window before binding it again",
     7 BadResponse "the peer's response was malformed (BAD_RESP_ERR)",
     8 LocalAccess "the peer's WRITE broke the access rules (LOC_ACCESS_ERR)",
     9 RemoteInvalidRequest "the peer refused it (REM_INV_REQ_ERR); its queue pair does not allow this access, or its receive buffer is too small",

@@ -39,13 +39,18 @@ pub trait Connected: Transport<Admission = Access> {}
 
 pub(crate) mod sealed {
     pub trait Transport {
+        #[doc(hidden)]
         const CODE: u32;
+        #[doc(hidden)]
         const NAME: &'static str;
+        #[doc(hidden)]
         const RELIABLE: bool = Self::CODE == super::IBV_QPT_RC;
+        #[doc(hidden)]
         const DATAGRAM: bool = Self::CODE == super::IBV_QPT_UD;
     }
 
     pub trait Admission {
+        #[doc(hidden)]
         fn bits(self) -> u32;
     }
 }

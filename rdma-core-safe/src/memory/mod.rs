@@ -17,5 +17,5 @@ pub use exposed::Exposed;
 pub use pool::{BufferPool, BufferPoolBuilder};
 pub use region::{LocalKey, MemoryRegion, is_fork_protected, protect_from_fork};
 pub use remote::{RemoteKey, RemoteRegion};
-pub(crate) use window::OwnedWindow;
 pub use window::{MemoryWindow, WindowKind};
+pub(crate) use window::{OwnedWindow, PendingBind};

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -31,6 +32,8 @@ pub enum WindowKind {
 /// Bind it with [`QueuePair::bind_window`](crate::QueuePair::bind_window). Clones share it, and its
 /// key ends with the last of them. Soft-RoCE does not enforce a window's bounds, only its memory's.
 ///
+/// After a bind that fails or is cancelled, its key is unknown, and it cannot be bound again.
+///
 /// ```
 /// # use rdma_core_safe::{transport::Rc, *};
 /// # let context = Context::open()?;
@@ -54,6 +57,8 @@ pub struct MemoryWindow(Arc<Inner>);
 struct Inner {
     kind: WindowKind,
     binding: Mutex<Binding>,
+    /// Outside `binding`, since it is set under a completion queue's lock, which is taken after that.
+    spoilt: AtomicBool,
     memory: Arc<Exposure>,
 }
 
@@ -63,6 +68,24 @@ pub(crate) struct Binding {
     pub(crate) raw: Option<NonNull<sys::ibv_mw>>,
     /// The queue pair that a type 2 window belongs to.
     pub(crate) owner: Option<NonNull<sys::ibv_qp>>,
+}
+
+/// An outstanding bind. It keeps the window alive, and spoils it unless it succeeds.
+pub(crate) struct PendingBind {
+    window: MemoryWindow,
+    pub(crate) succeeded: bool,
+}
+
+impl PendingBind {
+    pub(crate) fn new(window: &MemoryWindow) -> Self {
+        Self { window: window.clone(), succeeded: false }
+    }
+}
+
+impl Drop for PendingBind {
+    fn drop(&mut self) {
+        self.window.0.spoilt.fetch_or(!self.succeeded, Relaxed);
+    }
 }
 
 /// A queue pair's hold on one of its type 2 windows.
@@ -107,7 +130,7 @@ impl MemoryWindow {
         let raw = sys::pointer(|| unsafe { sys::operation!(domain.raw(), alloc_mw(code)) })
             .map_err(|errno| Error::os(format_args!("allocate a type {code} window on {name}"), errno))?;
         let binding = Mutex::new(Binding { raw: Some(raw), owner: None });
-        Ok(Self(Arc::new(Inner { kind, binding, memory: memory.0.clone() })))
+        Ok(Self(Arc::new(Inner { kind, binding, spoilt: false.into(), memory: memory.0.clone() })))
     }
 
     /// The window's kind.
@@ -127,6 +150,10 @@ impl MemoryWindow {
 
     pub(crate) fn memory(&self) -> &super::region::MemoryRegion {
         &self.0.memory.region
+    }
+
+    pub(crate) fn is_spoilt(&self) -> bool {
+        self.0.spoilt.load(Relaxed)
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, Binding> {

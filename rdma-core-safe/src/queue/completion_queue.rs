@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -48,6 +49,7 @@ pub struct CompletionQueue(Arc<Inner>);
 
 struct Inner {
     table: Mutex<Table>,
+    has_raw_backlog: Arc<AtomicBool>,
     raw: NonNull<sys::ibv_cq>,
     channel: Option<CompletionChannel>,
     context: Context,
@@ -113,8 +115,9 @@ impl CompletionQueueBuilder {
         })
         .map_err(|errno| Error::os(format_args!("create a completion queue on {}", context.name()), errno))?;
         // SAFETY: the queue was just created, and the table does not outlive it.
-        let table = Mutex::new(unsafe { Table::new(raw.as_ptr(), raw.as_ref().cqe as usize) });
-        Ok(CompletionQueue(Arc::new(Inner { table, raw, channel, context })))
+        let table = unsafe { Table::new(raw.as_ptr(), raw.as_ref().cqe as usize) };
+        let (has_raw_backlog, table) = (table.has_raw_backlog.clone(), Mutex::new(table));
+        Ok(CompletionQueue(Arc::new(Inner { table, has_raw_backlog, raw, channel, context })))
     }
 }
 
@@ -175,15 +178,28 @@ impl CompletionQueue {
 
     /// Fills `out` as the device does, and returns how many entries it filled.
     ///
+    /// Connecting, resetting or dropping a queue pair sets this queue's completions aside, and they come
+    /// first at the next poll. If another thread does that during a call, later ones can pass them.
+    ///
     /// # Safety
     ///
     /// No request of the safe path may be outstanding on this queue.
     #[inline]
     pub unsafe fn poll_raw(&self, out: &mut [raw::Completion]) -> Result<usize> {
+        if self.0.has_raw_backlog.load(Relaxed)
+            && let count @ 1.. = self.take_raw_backlog(out)
+        {
+            return Ok(count);
+        }
         let most = out.len().min(i32::MAX as usize) as i32;
         // SAFETY: the queue is alive, and `out` has room for `most` completions.
         let count = unsafe { sys::operation!(self.raw(), poll_cq(most, out.as_mut_ptr().cast())) };
         usize::try_from(count).map_err(|_| POLL_FAILED)
+    }
+
+    #[cold]
+    fn take_raw_backlog(&self, out: &mut [raw::Completion]) -> usize {
+        self.lock().take_raw_backlog(out)
     }
 
     /// Asks for one event on the channel, at the next completion. Those already queued raise none.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::canary::Canary;
 use crate::address::Destination;
 use crate::error::{Error, ErrorKind};
-use crate::memory::{Buffer, MemoryWindow, SharedBuffer};
+use crate::memory::{Buffer, PendingBind, SharedBuffer};
 use crate::raw;
 use crate::status::{CANCELLED, Operation};
 use crate::sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;
@@ -29,7 +29,7 @@ pub(crate) type Fault = Arc<Mutex<Option<Cause>>>;
 pub(crate) struct Kept {
     pub(crate) _shared: Option<SharedBuffer>,
     pub(crate) _destination: Option<Destination>,
-    pub(crate) _window: Option<MemoryWindow>,
+    pub(crate) bind: Option<PendingBind>,
 }
 
 /// A free slot holds no buffer.
@@ -293,9 +293,15 @@ impl Ring {
     #[inline(always)]
     fn release(&mut self, position: u32, queue_pair: u32, outcome: Outcome) -> Completion {
         if self.kind == Kind::Send && !self.slot(position).plain_send {
-            self.kept[(position & self.mask) as usize] = Kept::default();
+            self.let_go_of_kept(position, matches!(outcome, Outcome::Sent));
         }
         self.slot(position).release(queue_pair, outcome)
+    }
+
+    fn let_go_of_kept(&mut self, position: u32, succeeded: bool) {
+        if let Some(bind) = &mut mem::take(&mut self.kept[(position & self.mask) as usize]).bind {
+            bind.succeeded = succeeded;
+        }
     }
 
     #[inline(always)]

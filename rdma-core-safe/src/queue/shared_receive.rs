@@ -134,6 +134,10 @@ impl<T> SharedReceiveQueue<T> {
         self.0.ring.with_ring(|ring| ring.room() as usize)
     }
 
+    pub(crate) fn domain(&self) -> &ProtectionDomain {
+        &self.0.domain
+    }
+
     /// Where its receives complete.
     pub fn completions(&self) -> &CompletionQueue {
         &self.0.ring.queue

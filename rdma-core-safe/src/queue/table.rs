@@ -1,6 +1,9 @@
 //! The rings of one completion queue, and the routing of completions to them.
 
+use std::collections::VecDeque;
 use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::ring::{Fault, INDEX_BITS, Kind, Ring};
 use super::staging::Staging;
@@ -22,6 +25,10 @@ pub(crate) struct Table {
     vacant: Vec<u32>,
     /// Completions that wait for the next poll: drained by a reset or a drop, or cancelled.
     pub(crate) backlog: Vec<Completion>,
+    /// The backlog's raw completions again, as the device wrote them.
+    raw_backlog: VecDeque<raw::Completion>,
+    /// Set while there may be such, for a raw poll to read without the lock.
+    pub(super) has_raw_backlog: Arc<AtomicBool>,
     /// The depths of all rings. Every request may complete, since unsignalled ones flush too.
     pub(super) reserved: usize,
     pub(super) capacity: usize,
@@ -42,6 +49,8 @@ impl Table {
             rings: Vec::new(),
             vacant: Vec::new(),
             backlog: Vec::new(),
+            raw_backlog: VecDeque::new(),
+            has_raw_backlog: Arc::default(),
             reserved: 0,
             capacity,
         }
@@ -116,11 +125,27 @@ impl Table {
         let mut backlog = mem::take(&mut self.backlog);
         // Raw posts can refill the queue meanwhile, hence the bound. The next poll reports an error.
         for _ in 0..=self.capacity / BATCH {
-            if self.take_batch(&mut backlog) != Some(BATCH) {
+            let count = self.take_batch(&mut backlog).unwrap_or(0);
+            self.raw_backlog
+                .extend(self.batch[..count].iter().filter(|raw| raw.tag() <= raw::MAX_TAG).cloned());
+            if count != BATCH {
                 break;
             }
         }
         self.backlog = backlog;
+        self.has_raw_backlog.store(!self.raw_backlog.is_empty(), Relaxed);
+    }
+
+    /// Moves raw completions from the backlog to `out`, and returns how many.
+    pub(super) fn take_raw_backlog(&mut self, out: &mut [raw::Completion]) -> usize {
+        let count = out.len().min(self.raw_backlog.len());
+        out.iter_mut().zip(self.raw_backlog.drain(..count)).for_each(|(place, raw)| *place = raw);
+        let mut taken = out[..count].iter().peekable();
+        self.backlog.retain(|done| {
+            taken.next_if(|raw| (raw.tag(), raw.queue_pair()) == (done.tag(), done.queue_pair())).is_none()
+        });
+        self.has_raw_backlog.store(!self.raw_backlog.is_empty(), Relaxed);
+        count
     }
 
     /// Polls the device, and tells whether it appended a single send to `out`, or found nothing. For
@@ -153,6 +178,7 @@ impl Table {
         let before = out.len();
         if !self.backlog.is_empty() {
             out.extend(mem::take(&mut self.backlog));
+            self.raw_backlog.clear();
         }
         let mut last = self.route(count, out);
         // Completions of an earlier epoch are dropped, so a full batch may yield fewer.

@@ -160,6 +160,14 @@ impl<T: Transport> QueuePairBuilder<T> {
                 "cannot create a queue pair: its domain and its queues are of different contexts",
             ));
         }
+        if device.is_soft_roce()
+            && self.shared.as_ref().is_some_and(|shared| shared.domain().id() != self.domain.id())
+        {
+            return Err(Error::from_static(
+                ErrorKind::Unsupported,
+                "cannot create a queue pair: Soft-RoCE needs its shared receive queue in the same domain",
+            ));
+        }
         context.check_limit("a send depth", capacities.send_depth, device.max_queue_depth)?;
         context.check_limit("a receive depth", capacities.receive_depth, device.max_queue_depth)?;
         let segments = capacities.send_segments.max(capacities.receive_segments);

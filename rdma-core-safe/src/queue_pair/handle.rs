@@ -25,7 +25,8 @@ use crate::values::{Lid, QueueKey, QueuePairNumber, SequenceNumber};
 /// queue pair and an illegal edge does not compile. After [`erase`](Self::erase) it takes `&self`,
 /// checks the edge at run time, and the handle can be cloned.
 ///
-/// Dropping it stops the device and releases the buffers still posted, with no completions.
+/// Dropping it stops the device and releases the buffers still posted. Requests that had finished still
+/// appear at the next poll. The rest get no completion, or with a shared receive queue may be `Flushed`.
 ///
 /// ```
 /// use rdma_core_safe::{transport::Rc, *};
@@ -100,6 +101,7 @@ pub(super) struct Control {
     pub(super) port: Option<Port>,
     pub(super) sequence: u32,
     pub(super) queue_key: QueueKey,
+    pub(super) responder_depth: Option<u8>,
     pub(super) peer_responder_depth: Option<u8>,
     pub(super) groups: Vec<(Gid, Lid)>,
     pub(super) windows: Vec<OwnedWindow>,
@@ -143,7 +145,8 @@ impl<T: Transport, S> QueuePair<T, S> {
             sequence: SequenceNumber(control.sequence),
             queue_key: control.queue_key,
             mtu: Some(port.mtu()),
-            responder_depth: T::RELIABLE.then(|| self.0.default_responder_depth()),
+            responder_depth: T::RELIABLE
+                .then(|| control.responder_depth.unwrap_or(self.0.default_responder_depth())),
         })
     }
 

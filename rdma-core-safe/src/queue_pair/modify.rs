@@ -103,6 +103,10 @@ impl<T: Transport> Inner<T> {
             _ => {}
         }
 
+        if real.state == Sqd && changes.port.is_some() {
+            // The source GID is a part of the path.
+            changes.path.get_or_insert(real.path);
+        }
         if let Some(port) = changes.port.clone().or_else(|| control.port.clone()) {
             self.add_defaults(&mut changes, &control, &port, real.state, to);
             self.encode(&mut changes, &port).map_err(|error| refuse(error.kind(), &error))?;
@@ -219,6 +223,9 @@ impl<T: Transport> Inner<T> {
         if changes.has(Mask::IBV_QP_SQ_PSN) {
             control.sequence = changes.raw.sq_psn;
         }
+        if changes.has(Mask::IBV_QP_MAX_DEST_RD_ATOMIC) {
+            control.responder_depth = Some(changes.raw.max_dest_rd_atomic);
+        }
         if let Some(port) = changes.port {
             let len = if T::DATAGRAM { port.mtu().bytes() } else { port.max_message_len() };
             self.sends.with_ring(|ring| ring.limits.len = len.min(MAX_LEN as usize) as u32);
@@ -262,7 +269,7 @@ impl<T: Transport> Inner<T> {
             unsafe { attached.queue.lock().reset(attached.index) };
         }
         *self.fault.lock() = None;
-        control.port = None;
+        (control.port, control.responder_depth) = (None, None);
         Ok(())
     }
 }

@@ -4,8 +4,10 @@ use std::ops::RangeBounds;
 use std::ptr;
 
 use super::handle::QueuePair;
-use crate::error::{Error, Failed, Result};
-use crate::memory::{Access, Buffer, MemoryWindow, OwnedWindow, RemoteKey, RemoteRegion, WindowKind};
+use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::memory::{
+    Access, Buffer, MemoryWindow, OwnedWindow, PendingBind, RemoteKey, RemoteRegion, WindowKind,
+};
 use crate::queue::posting::{post_error, post_many, post_one, refuse_one};
 use crate::queue::ring::{Kept, Kind};
 use crate::queue::staging::{Link, SIGNALLED};
@@ -197,20 +199,26 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
         else {
             return Err(Error::invalid("cannot bind a type 2 window of another queue pair; make a new one"));
         };
-        let raw_window = raw_window.as_ptr();
-        if window.kind() == WindowKind::Type2 && binding.owner.replace(self.0.raw).is_none() {
-            let windows = &mut self.0.control.lock().windows;
-            windows.retain(OwnedWindow::is_alive);
-            windows.push(window.owned());
+        if window.is_spoilt() {
+            let message = "cannot bind a window whose last bind failed or was cancelled; make a new one";
+            return Err(Error::from_static(ErrorKind::InvalidState, message));
         }
+        let raw_window = raw_window.as_ptr();
+        let claims = window.kind() == WindowKind::Type2 && binding.owner.is_none();
+        let control = claims.then(|| self.0.control.lock());
         let mut table = self.0.sends.queue.lock();
         let ring = table.ring(self.0.sends.index);
         if ring.room() == 0 {
             return Err(ring.refusal());
         }
+        if let Some(mut control) = control {
+            binding.owner = Some(self.0.raw);
+            control.windows.retain(OwnedWindow::is_alive);
+            control.windows.push(window.owned());
+        }
         ring.signal(true);
         let id = ring.push(Kind::Send, tag, Operation::BindWindow, None);
-        ring.keep(id, Kept { _window: Some(window.clone()), ..Kept::default() });
+        ring.keep(id, Kept { bind: Some(PendingBind::new(window)), ..Kept::default() });
         // SAFETY: all three objects are alive and of one domain, the range is within the memory, and
         // the window keeps that exposed. We hold the lock of its key.
         let (code, named, new_key) = unsafe {

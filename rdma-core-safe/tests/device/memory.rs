@@ -212,3 +212,31 @@ fn a_type_2_window_is_invalidated_by_either_end() {
     drop(window);
     assert_eq!(rig.lent(), 0);
 }
+
+#[test]
+fn a_window_whose_bind_never_ran_is_refused_and_harms_no_queue_pair() {
+    let rig = Rig::new();
+    let exposed = rig.expose(64, Access::BIND_WINDOW);
+    for (kind, drops) in [(WindowKind::Type1, false), (WindowKind::Type2, false), (WindowKind::Type1, true)] {
+        let (mut pair, window) = (rig.pair(), MemoryWindow::new(&exposed, kind).unwrap());
+        pair.1.modify(Transition::rts_to_sqd()).unwrap();
+        pair.1.bind_window(&window, .., Access::REMOTE, 0).unwrap();
+        if drops {
+            pair = rig.pair();
+        } else {
+            rig.connect(&pair.0, &pair.1);
+            assert!(!take(pair.1.send_completions(), 1)[0].is_success());
+        }
+        fails(pair.1.bind_window(&window, .., Access::REMOTE, 0), InvalidState, "make a new one");
+        bind(&pair, &MemoryWindow::new(&exposed, kind).unwrap(), &exposed);
+    }
+}
+
+#[test]
+fn a_refused_bind_leaves_the_window_free() {
+    let rig = Rig::new();
+    let (exposed, unready) = (rig.expose(64, Access::BIND_WINDOW), end(rig.builder::<transport::Rc>()));
+    let window = MemoryWindow::new(&exposed, WindowKind::Type2).unwrap();
+    fails(unready.bind_window(&window, .., Access::REMOTE, 0), InvalidState, "RTS");
+    bind(&rig.pair(), &window, &exposed);
+}

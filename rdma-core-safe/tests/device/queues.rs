@@ -206,3 +206,11 @@ fn a_shared_receive_that_is_cut_off_in_mid_message_is_flushed_or_kept() {
     drop((a, b, shared));
     assert_eq!(rig.lent(), 0);
 }
+
+#[test]
+fn soft_roce_is_refused_a_shared_receive_queue_of_another_domain() {
+    let rig = Rig::new();
+    let other = ProtectionDomain::new(&rig.context).unwrap();
+    let shared = SharedReceiveQueue::<Rc>::new(&other, &rig.queue(), 1, 1).unwrap();
+    fails(rig.builder().shared_receive_queue(&shared).build(), Unsupported, "same domain");
+}

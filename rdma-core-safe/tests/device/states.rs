@@ -51,6 +51,7 @@ fn rc_takes_every_edge_with_its_attributes() {
     let edge = Transition::init_to_rtr(&peer).path(path(peer.path, 8)).mtu(mtu).rnr_timer(rnr(20));
     step!(end, edge.responder_depth(4).access(read), Rtr, path: path(peer.path, 8), mtu: Some(mtu),
         rnr_timer: rnr(20), responder_depth: 4, access: read, peer: peer.queue_pair, receive_sequence: peer.sequence);
+    assert_eq!(end.endpoint().unwrap().responder_depth, Some(4));
     let edge = Transition::rtr_to_rts().sequence(first).ack_timeout(ack(8)).retries(count(2));
     step!(end, edge.rnr_retries(count(3)).initiator_depth(2).access(write).rnr_timer(rnr(40)), Rts,
         send_sequence: first, ack_timeout: ack(8), retries: count(2), rnr_retries: count(3), initiator_depth: 2,
@@ -70,10 +71,27 @@ fn rc_takes_every_edge_with_its_attributes() {
     step!(end, Transition::to_reset(), Reset);
     step!(end, Transition::reset_to_init(&rig.port, Access::empty()), Init, access: Access::empty());
     let peer = end.endpoint().unwrap();
+    assert_eq!(peer.responder_depth, Some(16));
     step!(end, Transition::init_to_rtr(&peer), Rtr, mtu: Some(rig.port.mtu()), rnr_timer: rnr(640),
         responder_depth: 16, path: peer.path);
     step!(end, Transition::rtr_to_rts(), Rts, ack_timeout: ack(67), retries: count(6), rnr_retries: count(7),
         initiator_depth: 16, send_sequence: peer.sequence);
+}
+
+#[test]
+fn a_new_source_gid_in_sqd_applies_to_the_old_path() {
+    let rig = Rig::new();
+    let (a, b) = rig.pair();
+    a.modify(Transition::rts_to_sqd()).unwrap();
+    until(|| !a.query().unwrap().draining);
+    let mut ports = rig.port.gids().iter().map(|entry| rig.port.clone().with_gid(entry.gid).unwrap());
+    let other_family = ports.find(|port| port.ip().unwrap().is_ipv4() != rig.port.ip().unwrap().is_ipv4());
+    a.modify(Transition::sqd_to_sqd().port(&other_family.unwrap())).unwrap_err();
+    a.modify(Transition::sqd_to_sqd().port(&rig.port)).unwrap();
+    until(|| !a.query().unwrap().draining);
+    a.modify(Transition::sqd_to_rts()).unwrap();
+    b.post_receive(rig.zeros(8), 0).unwrap();
+    succeed(&a, Request::send(b"arrives"));
 }
 
 #[test]

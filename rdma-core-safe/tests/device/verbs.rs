@@ -299,6 +299,25 @@ fn the_raw_path_does_every_verb() {
 }
 
 #[test]
+fn raw_completions_come_once_and_in_order_while_other_queue_pairs_come_and_go() {
+    let rig = Rig::new();
+    let ((a, _b), exposed) = (rig.pair(), rig.expose(8, Access::REMOTE));
+    let (queue, mut done) = (a.send_completions(), [raw::Completion::default()]);
+    for tag in 0..4 {
+        queue.arm().unwrap();
+        // SAFETY: the request names no memory of ours.
+        unsafe { a.post_send_raw(&mut [raw::SendRequest::write(tag, &[], exposed.remote())]) }.unwrap();
+        queue.channel().unwrap().wait(Some(PATIENCE)).unwrap().unwrap();
+        drop(QueuePair::<transport::Rc>::builder(&rig.domain, queue).build().unwrap());
+    }
+    // SAFETY: the queue serves no safe request.
+    let mut poll_raw = || (unsafe { queue.poll_raw(&mut done) }.unwrap() == 1).then(|| done[0].tag());
+    assert_eq!([poll_raw(), poll_raw()], [Some(0), Some(1)]);
+    assert_eq!(outcomes(&ready(queue)), [(2, Status::Success), (3, Status::Success)]);
+    assert_eq!(poll_raw(), None);
+}
+
+#[test]
 fn a_raw_completion_never_releases_a_safe_buffer() {
     let rig = Rig::new();
     let ((a, b), exposed) = (rig.pair(), rig.expose(8, Access::REMOTE));
