@@ -58,6 +58,12 @@ impl Supply {
         Self { pool, len, depth, owed: depth }
     }
 
+    /// Whether no receive is posted, so that waiting would never end.
+    #[inline]
+    pub(super) fn is_exhausted(&self) -> bool {
+        self.owed >= self.depth
+    }
+
     /// Posts what is owed. A failure leaves the rest owed, unless the queue is full: messages from
     /// before a reset were replaced when it was reused.
     #[inline]

@@ -30,11 +30,13 @@ impl State {
                 self.transfers.remove(key);
             }
         }
-        let lane = self.lanes.remove(index);
+        let mut lane = self.lanes.remove(index);
         self.routes.remove(lane.number, index);
         if let Receives::Shared { quota } = lane.receives {
-            // A later reader is told of a failure to refill it.
-            let _ = self.refill_shared(lane.inbox.len().saturating_sub(quota));
+            // Its messages go first, since their buffers may be all that the pool has.
+            let unread = lane.inbox.drain(..).count();
+            let _ = self.refill_shared(unread.saturating_sub(quota));
+            self.wake_if_starved(wakeups);
         }
         lane
     }

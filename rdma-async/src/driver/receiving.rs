@@ -68,9 +68,8 @@ impl State {
         }
     }
 
-    /// Whether no receive is posted, so that waiting would never end.
     fn is_starved(&self, index: usize) -> bool {
-        self.supply(&self.lanes[index]).is_some_and(|supply| supply.owed >= supply.depth)
+        self.supply(&self.lanes[index]).is_some_and(Supply::is_exhausted)
     }
 
     /// Counts the lane's reuses after a failure.

@@ -161,8 +161,25 @@ impl State {
                 && matches!(lane.receives, Receives::Shared { quota } if lane.inbox.len() >= quota);
             self.deliver(index, completion, wakeups);
         }
-        // A reader that finds the queue empty is told of a failure to refill it.
         let _ = self.refill_shared(usize::from(!withheld));
+        self.wake_if_starved(wakeups);
+    }
+
+    /// Wakes the shared queue's readers if no receive could be posted. Each tries again, or is told why.
+    #[inline]
+    pub(crate) fn wake_if_starved(&mut self, wakeups: &mut Wakeups) {
+        if self.shared.as_ref().is_some_and(|(_, supply)| supply.is_exhausted()) {
+            self.wake_sharers(wakeups);
+        }
+    }
+
+    #[cold]
+    fn wake_sharers(&mut self, wakeups: &mut Wakeups) {
+        for (_, lane) in &mut self.lanes {
+            if let Receives::Shared { .. } = lane.receives {
+                self.sleepers -= lane.receivers.wake(wakeups);
+            }
+        }
     }
 
     pub(super) fn refill_shared(&mut self, more: usize) -> rdma_core_safe::Result<()> {

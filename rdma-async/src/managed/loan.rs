@@ -14,7 +14,7 @@ const GONE: Error = Error::from_static(ErrorKind::InvalidState, "the loan's buff
 ///
 /// While you hold this, the buffer comes back through it, however the lease ends. Dropping it leaves
 /// the lease running: the buffer then goes to [`recv_handed_back`](super::Connection::recv_handed_back) if
-/// the peer hands it back, and otherwise to the pool.
+/// the peer hands it back or already has, and otherwise to the pool.
 ///
 /// ```
 /// use rdma_async::Access;
@@ -95,6 +95,16 @@ impl Loan {
         self.session
             .update(|machine, _| machine.lender.revoke(self.lease, &self.memory, &mut machine.outbox));
         self.memory.0.write().ended.take().ok_or(GONE)?.0
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.session.update(|machine, wakeups| {
+            if machine.lender.disclaim(&self.memory) {
+                machine.wake(Topic::Other, wakeups);
+            }
+        });
     }
 }
 

@@ -132,7 +132,7 @@ impl Options {
     /// How often to check on the peer. After a whole period of silence it is pinged, and after two
     /// more the connection fails. The default is 10 seconds; `None` never checks.
     ///
-    /// A ping queues behind transfers, so two periods must be longer than the longest of those takes.
+    /// A ping queues behind transfers, so two periods must outlast all that either end starts at once.
     pub fn keep_alive(mut self, period: Option<Duration>) -> Self {
         self.keep_alive = period;
         self

@@ -16,7 +16,8 @@ use crate::Data;
 ///
 /// Each operation works on the bytes from `offset`. One that is out of bounds, lacks its right or
 /// comes after the term fails here, and the connection lives on. One that reaches the peer after it
-/// has revoked the key fails the whole connection, so [`renew`](Self::renew) in good time.
+/// has revoked the key fails the whole connection, so [`renew`](Self::renew) in good time. The term is
+/// checked as an operation starts; leave time for those that are ahead of it.
 ///
 /// Cancelling an operation is as for [`Transfer`](crate::Transfer).
 pub struct RemoteMemory {

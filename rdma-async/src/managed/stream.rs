@@ -23,7 +23,8 @@ const SMALL_MESSAGES: usize = 4;
 ///
 /// Writes become messages, and reads join them, so the peer may use either form. Closing it ends
 /// only this direction: the peer reads to the end, and can still write. It finishes once the peer's
-/// library has all the bytes. Flushing has nothing to do.
+/// library has all the bytes, or as for [`Connection::close`] if the peer has closed the whole connection.
+/// Flushing has nothing to do.
 ///
 /// ```
 /// use futures::{AsyncReadExt, AsyncWriteExt};
@@ -72,12 +73,15 @@ impl AsyncBufRead for ByteStream {
     fn poll_fill_buf(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
         let Self { connection, current, reading, .. } = self.get_mut();
         while current.is_none() {
-            match ready!(
-                reading.poll(&connection.session, context, |machine, wakeups| machine.take_message(wakeups))
-            ) {
-                Ok(message) => *current = Some(message.into_buffer()).filter(|buffer| !buffer.is_empty()),
-                Err(error) if error.kind() == ErrorKind::Closed => break,
-                Err(error) => return Poll::Ready(Err(error.into())),
+            match ready!(reading.poll(&connection.session, context, |machine, wakeups| {
+                Some((machine.take_message(wakeups)?, machine.peer_has_finished()))
+            })) {
+                (Ok(message), _) => {
+                    *current = Some(message.into_buffer()).filter(|buffer| !buffer.is_empty())
+                }
+                // Our own closing gives this kind too, but cuts the stream short.
+                (Err(error), true) if error.kind() == ErrorKind::Closed => break,
+                (Err(error), _) => return Poll::Ready(Err(error.into())),
             }
         }
         Poll::Ready(Ok(current.as_deref().unwrap_or_default()))

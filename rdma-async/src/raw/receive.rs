@@ -52,6 +52,7 @@ impl<T: Transport> Future for Receive<'_, T> {
         }
         let Some(found) = found else { return Poll::Pending };
         state.unwatch_receives(lane, ticket);
+        state.wake_if_starved(&mut wakeups);
         Poll::Ready(found)
     }
 }

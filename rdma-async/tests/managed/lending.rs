@@ -10,6 +10,7 @@ use futures::try_join;
 use rdma_async::managed::{Connection, LoanEnd};
 use rdma_async::{Access, Buffer, ErrorKind};
 
+use crate::peer::{LEND, Peer, REQUEST, nowhere};
 use crate::support::managed::{options, options_from, pair, pair_at, works};
 use crate::support::*;
 
@@ -118,11 +119,31 @@ fn a_loan_tells_how_it_ended() {
         remote.hand_back().unwrap();
         assert_eq!(&a.recv_handed_back().await.unwrap()[..], b"ours");
 
+        // So it does if the `Loan` goes only afterwards.
+        let (loan, remote) = lend().await;
+        remote.hand_back().unwrap();
+        works(&a, &b).await;
+        let (returned, ()) = futures::join!(a.recv_handed_back(), async { drop(loan) });
+        assert_eq!(&returned.unwrap()[..], b"ours");
+
         let (mut loan, remote) = lend().await;
         b.close().await.unwrap();
         let (buffer, end) = loan.ended().await.unwrap();
         assert_eq!((&buffer[..], end), (&b"ours"[..], LoanEnd::Disconnected));
         assert_eq!(remote.hand_back().unwrap_err().kind(), ErrorKind::Closed);
+    });
+}
+
+#[test]
+fn the_term_of_requested_memory_includes_the_wait_for_the_answer() {
+    run(async {
+        let (peer, borrower) = Peer::with(&options()).await;
+        let asking = pending(borrower.request_memory(8, Access::REMOTE_READ));
+        let request = peer.expect(REQUEST).await;
+        Timer::after(Duration::from_millis(200)).await;
+        let grant = [&request[..2], &[0; 4], &[4], &200u64.to_be_bytes(), &nowhere(8)].concat();
+        let (remote, ()) = try_join!(asking, peer.send(LEND, &grant)).unwrap();
+        assert_eq!(remote.remaining(), Duration::ZERO);
     });
 }
 

@@ -241,6 +241,23 @@ fn a_reader_with_no_memory_for_a_message_is_told_and_loses_nothing() {
 }
 
 #[test]
+fn keeping_messages_until_no_receive_can_be_posted_fails_the_connection_with_that_cause() {
+    run(async {
+        let large = || options().small_message_len(64 << 10).window(1);
+        let tight = large().raw(|raw| raw.resources_from(Resources::builder().pool_limit(8 << 20)));
+        let ((a, b), mut kept) = (pair_at(host(), &large(), &tight).await, Vec::new());
+        let error = loop {
+            match futures::join!(a.send(b"more"), b.recv()).1 {
+                Ok(message) => kept.push(message),
+                Err(error) => break error,
+            }
+        };
+        assert_eq!(error.kind(), ErrorKind::OutOfResources);
+        assert_eq!(b.send(b"late").await.unwrap_err().kind(), ErrorKind::OutOfResources);
+    });
+}
+
+#[test]
 fn spinning_futures_carry_messages() {
     run(async {
         let spinning = Resources::builder().spin(std::time::Duration::from_micros(200));

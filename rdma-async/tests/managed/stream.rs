@@ -46,6 +46,15 @@ fn a_stream_works_within_any_limits() {
 }
 
 #[test]
+fn closing_our_own_connection_is_not_the_end_of_the_peers_stream() {
+    run(async {
+        let (mut a, _b) = streams(&options()).await;
+        a.get_ref().close().await.unwrap();
+        assert_eq!(a.read(&mut [0]).await.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+    });
+}
+
+#[test]
 fn reads_join_messages_and_an_empty_one_is_not_the_end() {
     run(async {
         let (a, b) = pair(&options()).await;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use async_io::Timer;
 use futures::future::try_join_all;
+use futures::stream::{FuturesUnordered, StreamExt};
 use rdma_async::{Access, Connection, ErrorKind, Resources, RetryCount};
 
 use crate::support::*;
@@ -161,6 +162,25 @@ fn an_unread_connection_holds_shared_receives_only_beyond_its_depth_and_until_dr
         assert!(poll_once(&mut receive).is_pending());
         drop(unread);
         assert_eq!(&futures::try_join!(receive, send).unwrap().0[..], b"through");
+    });
+}
+
+#[test]
+fn a_shared_receive_queue_with_no_memory_tells_every_reader_and_refills_from_a_dropped_connection() {
+    run(async {
+        let tight = Resources::builder().pool_limit(4 << 20).shared_receive_queue(1, 1 << 20);
+        let shared = options().resources_from(tight);
+        let ((flood, unread), (a, b)) = (rc_pair(&options(), &shared), rc_pair(&options(), &shared));
+        // Only a wake-up of its own polls this reader again.
+        let mut reader = FuturesUnordered::from_iter([b.recv()]);
+        assert!(poll_once(&mut reader.next()).is_pending());
+        for _ in 0..4 {
+            flood.send(b"unread").await.unwrap();
+        }
+        assert_eq!(reader.next().await.unwrap().unwrap_err().kind(), ErrorKind::OutOfResources);
+        drop(unread);
+        a.send(b"through").await.unwrap();
+        assert_eq!(&b.recv().await.unwrap()[..], b"through");
     });
 }
 

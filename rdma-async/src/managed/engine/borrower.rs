@@ -119,7 +119,10 @@ impl Borrower {
         if self.held.len() == self.most || self.held.contains_key(&grant.lease) {
             return Err(violation("it lent more than we hold, or one lease twice"));
         }
-        let lease = Arc::new(Lease { grant, start: Instant::now(), ends: AtomicU64::new(0) });
+        // The owner's term began some time after we asked, however long its answer then took.
+        let key = self.numbers.get(usize::from(request).wrapping_sub(1));
+        let start = key.map_or_else(Instant::now, |&key| self.questions[key].asked);
+        let lease = Arc::new(Lease { grant, start, ends: AtomicU64::new(0) });
         lease.run_from(lease.start);
         self.held.insert(grant.lease, lease.clone());
         if request == 0 {

@@ -23,6 +23,10 @@ impl Machine {
         }
     }
 
+    pub(crate) fn peer_has_finished(&self) -> bool {
+        self.ending.peer_has_finished()
+    }
+
     /// Ends our messages.
     pub(crate) fn finish(&mut self, wakeups: &mut Wakeups) {
         if self.ending.wanted == End::Open {

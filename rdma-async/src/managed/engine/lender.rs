@@ -34,6 +34,8 @@ pub(crate) struct Memory {
     pub(crate) exposed: Option<Exposed>,
     /// The buffer, once its key is revoked.
     pub(crate) ended: Option<(Result<Buffer>, LoanEnd)>,
+    /// Whether a `Loan` may yet take the buffer. It changes only under the session's lock.
+    has_loan: bool,
 }
 
 impl Lent {
@@ -43,6 +45,13 @@ impl Lent {
         let Some(exposed) = memory.exposed.take() else { return false };
         memory.ended = Some((exposed.revoke().map_err(Error::from), end));
         true
+    }
+
+    /// Takes the buffer, if it was handed back and no `Loan` is there for it.
+    fn take_unclaimed(&self) -> Option<Buffer> {
+        let mut memory = self.0.write();
+        let has_loan = memory.has_loan;
+        memory.ended.take_if(|(_, end)| !has_loan && *end == LoanEnd::HandedBack)?.0.ok()
     }
 }
 
@@ -87,7 +96,7 @@ impl Lender {
         self.entries.len() < self.peer_holds
     }
 
-    /// Starts a lease. There must be room.
+    /// Starts a lease. There must be room. One with no `charge` gets a `Loan`.
     pub(crate) fn lend(
         &mut self,
         exposed: Exposed,
@@ -95,7 +104,8 @@ impl Lender {
         charge: Option<usize>,
     ) -> (Grant, Arc<Lent>) {
         let (region, expires) = (exposed.remote(), self.new_expiry());
-        let memory = Arc::new(Lent(RwLock::new(Memory { exposed: Some(exposed), ended: None })));
+        let memory = Memory { exposed: Some(exposed), ended: None, has_loan: charge.is_none() };
+        let memory = Arc::new(Lent(RwLock::new(memory)));
         let lease = self.entries.insert(Entry { memory: memory.clone(), expires, charge }) as u32;
         (
             Grant {
@@ -166,11 +176,17 @@ impl Lender {
             .try_remove(lease as usize)
             .ok_or_else(|| violation("it released a lease that it does not hold"))?;
         entry.memory.end(if handed_back { LoanEnd::HandedBack } else { LoanEnd::Released });
-        match Arc::into_inner(entry.memory).and_then(|memory| memory.0.into_inner().ended) {
-            Some((Ok(buffer), LoanEnd::HandedBack)) => self.returned.push_back((buffer, entry.charge)),
-            _ => self.discharge(entry.charge),
+        match entry.memory.take_unclaimed() {
+            Some(buffer) => self.returned.push_back((buffer, entry.charge)),
+            None => self.discharge(entry.charge),
         }
         Ok(())
+    }
+
+    /// Notes that a `Loan` is gone, and tells whether it left a buffer that was handed back.
+    pub(crate) fn disclaim(&mut self, memory: &Lent) -> bool {
+        memory.0.write().has_loan = false;
+        memory.take_unclaimed().map(|buffer| self.returned.push_back((buffer, None))).is_some()
     }
 
     pub(crate) fn take_handed_back(&mut self) -> Option<Buffer> {
