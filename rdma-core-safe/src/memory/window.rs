@@ -70,21 +70,25 @@ pub(crate) struct Binding {
     pub(crate) owner: Option<NonNull<sys::ibv_qp>>,
 }
 
-/// An outstanding bind. It keeps the window alive, and spoils it unless it succeeds.
-pub(crate) struct PendingBind {
-    window: MemoryWindow,
-    pub(crate) succeeded: bool,
-}
+/// The window of an outstanding bind, if any. It stays alive, and is spoilt unless the bind succeeds.
+#[derive(Default)]
+pub(crate) struct PendingBind(Option<MemoryWindow>);
 
 impl PendingBind {
     pub(crate) fn new(window: &MemoryWindow) -> Self {
-        Self { window: window.clone(), succeeded: false }
+        Self(Some(window.clone()))
+    }
+
+    pub(crate) fn succeed(mut self) {
+        self.0 = None;
     }
 }
 
 impl Drop for PendingBind {
     fn drop(&mut self) {
-        self.window.0.spoilt.fetch_or(!self.succeeded, Relaxed);
+        if let Some(window) = &self.0 {
+            window.0.spoilt.store(true, Relaxed);
+        }
     }
 }
 

@@ -93,7 +93,7 @@ unsafe impl<T: Transport> Queue<Request<'_, T>> for *mut sys::ibv_qp {
 
 #[inline(never)]
 fn keep_more(ring: &mut Ring, id: u64, _shared: Option<SharedBuffer>, _destination: Option<Destination>) {
-    ring.keep(id, Kept { _shared, _destination, bind: None });
+    ring.keep(id, Kept { _shared, _destination, ..Kept::default() });
 }
 
 #[cold]

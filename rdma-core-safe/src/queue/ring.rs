@@ -29,7 +29,7 @@ pub(crate) type Fault = Arc<Mutex<Option<Cause>>>;
 pub(crate) struct Kept {
     pub(crate) _shared: Option<SharedBuffer>,
     pub(crate) _destination: Option<Destination>,
-    pub(crate) bind: Option<PendingBind>,
+    pub(crate) bind: PendingBind,
 }
 
 /// A free slot holds no buffer.
@@ -299,8 +299,9 @@ impl Ring {
     }
 
     fn let_go_of_kept(&mut self, position: u32, succeeded: bool) {
-        if let Some(bind) = &mut mem::take(&mut self.kept[(position & self.mask) as usize]).bind {
-            bind.succeeded = succeeded;
+        let kept = mem::take(&mut self.kept[(position & self.mask) as usize]);
+        if succeeded {
+            kept.bind.succeed();
         }
     }
 

@@ -218,7 +218,7 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
         }
         ring.signal(true);
         let id = ring.push(Kind::Send, tag, Operation::BindWindow, None);
-        ring.keep(id, Kept { bind: Some(PendingBind::new(window)), ..Kept::default() });
+        ring.keep(id, Kept { bind: PendingBind::new(window), ..Kept::default() });
         // SAFETY: all three objects are alive and of one domain, the range is within the memory, and
         // the window keeps that exposed. We hold the lock of its key.
         let (code, named, new_key) = unsafe {
