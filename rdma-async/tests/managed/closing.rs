@@ -15,7 +15,9 @@ async fn dropping_delivers_what_was_sent(executor: Executor) {
     let large = pattern(50_000, 1);
     // The server's sends may still wait for the client's confirmation.
     b.send(b"first").await.unwrap();
-    for _ in 0..3 {
+    // One is fetched unasked, so it can finish within its first poll.
+    let _ = poll_once(&mut b.send(&large));
+    for _ in 0..2 {
         drop(pending(b.send(&large)));
     }
     b.send(b"last").await.unwrap();
