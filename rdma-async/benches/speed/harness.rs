@@ -39,7 +39,11 @@ impl Harness {
     /// Measures a workload that does so many `operations` in each turn.
     pub fn rust<W: FnMut(u64)>(&mut self, name: &str, operations: usize, prepare: impl FnOnce() -> W) {
         // Enough to fill pools and to grow tables.
-        let few = if name.starts_with("large/") { 8 } else { 64 };
+        let few = match operations {
+            _ if name.starts_with("large/") => 8,
+            ..=64 => 64,
+            _ => 1,
+        };
         let (mut prepare, mut prepared) = (Some(prepare), None);
         let (mut turns, mut total) = (0, Duration::ZERO);
         let (group, function) = name.split_once('/').unwrap();

@@ -20,14 +20,21 @@ pub fn run(harness: &mut Harness) {
             harness.rust(&format!("{verb}/{name}"), 1, || singly(executor(), verb == "read"));
         }
     }
-    harness.c("in_flight/c", 1, c("await_writes", SMALL, 64));
+    harness.c("in_flight/c", LONG_TURN, || in_long_turns(c("await_writes", SMALL, 64)()));
     for (name, executor) in EXECUTORS {
-        harness.rust(&format!("in_flight/{name}"), 1, || from_tasks(executor(), 64, 64));
+        harness.rust(&format!("in_flight/{name}"), LONG_TURN, || from_tasks(executor(), 64, 64));
     }
     for count in [10, 10_000] {
-        harness.rust(&format!("senders/{count}"), 1, || from_tasks(Executor::AsyncIo, count, 4));
+        harness.rust(&format!("senders/{count}"), LONG_TURN, || from_tasks(Executor::AsyncIo, count, 4));
     }
     harness.c("large/c", 1, c("await_writes", LARGE, LARGE_DEPTH));
+}
+
+/// The operations in a turn where they finish in bursts. A sample must span many of those.
+const LONG_TURN: usize = 2000;
+
+fn in_long_turns(mut workload: impl FnMut(u64)) -> impl FnMut(u64) {
+    move |count| workload(count * LONG_TURN as u64)
 }
 
 type NewExecutor = fn() -> Executor;
@@ -103,7 +110,7 @@ fn from_tasks(executor: Executor, tasks: usize, depth: usize) -> impl FnMut(u64)
         });
         task.detach();
     }
-    let workload = move |count| {
+    let workload = move |count: u64| {
         let ((left, finished), _whole) = (&*run, &target);
         // The last run's surplus counts, so that the total is exact.
         left.set(left.get() + count as i64);
@@ -114,5 +121,5 @@ fn from_tasks(executor: Executor, tasks: usize, depth: usize) -> impl FnMut(u64)
         }
     };
     workload(2 * tasks as u64);
-    workload
+    in_long_turns(workload)
 }
