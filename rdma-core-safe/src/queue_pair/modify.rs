@@ -3,6 +3,7 @@
 use nix::errno::Errno;
 
 use super::handle::{Control, Inner, QueuePair};
+use super::query::QueuePairAttributes;
 use super::transition::{Changes, Transition};
 use crate::device::{LinkLayer, Port};
 use crate::error::{Error, ErrorKind, Failed, Result};
@@ -103,12 +104,8 @@ impl<T: Transport> Inner<T> {
             _ => {}
         }
 
-        if real.state == Sqd && changes.port.is_some() {
-            // The source GID is a part of the path.
-            changes.path.get_or_insert(real.path);
-        }
         if let Some(port) = changes.port.clone().or_else(|| control.port.clone()) {
-            self.add_defaults(&mut changes, &control, &port, real.state, to);
+            self.add_defaults(&mut changes, &control, &port, &real, to);
             self.encode(&mut changes, &port).map_err(|error| refuse(error.kind(), &error))?;
         }
         changes.raw.qp_state = to as u32;
@@ -148,9 +145,14 @@ impl<T: Transport> Inner<T> {
         changes: &mut Changes,
         control: &Control,
         port: &Port,
-        from: QueuePairState,
+        real: &QueuePairAttributes,
         to: QueuePairState,
     ) {
+        let from = real.state;
+        if from == Sqd && changes.port.is_some() {
+            // The source GID is a part of the path.
+            changes.path.get_or_insert(real.path);
+        }
         let mtu = changes.peer_mtu.map_or(port.mtu(), |peer| peer.min(port.mtu()));
         let mut default = |bit: Mask, set: &dyn Fn(&mut sys::ibv_qp_attr)| {
             if !changes.has(bit) {

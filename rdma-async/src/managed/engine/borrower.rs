@@ -120,7 +120,7 @@ impl Borrower {
             return Err(violation("it lent more than we hold, or one lease twice"));
         }
         // The owner's term began some time after we asked, however long its answer then took.
-        let key = self.numbers.get(usize::from(request).wrapping_sub(1));
+        let key = self.numbers.get(place_of(request));
         let start = key.map_or_else(Instant::now, |&key| self.questions[key].asked);
         let lease = Arc::new(Lease { grant, start, ends: AtomicU64::new(0) });
         lease.run_from(lease.start);
@@ -170,7 +170,7 @@ impl Borrower {
         answer: impl FnOnce(&HashMap<u32, Arc<Lease>>, &Question) -> Option<Answer>,
     ) -> Result<()> {
         let unasked = || violation("its answer fits no request of ours");
-        let key = self.numbers.try_remove(usize::from(request).wrapping_sub(1)).ok_or_else(unasked)?;
+        let key = self.numbers.try_remove(place_of(request)).ok_or_else(unasked)?;
         let question = &mut self.questions[key];
         question.answer = Some(answer(&self.held, question).ok_or_else(unasked)?);
         if question.abandoned {
@@ -178,6 +178,11 @@ impl Borrower {
         }
         Ok(())
     }
+}
+
+/// Where a request's number is in `Borrower::numbers`. For 0, that is nowhere.
+fn place_of(request: u16) -> usize {
+    usize::from(request).wrapping_sub(1)
 }
 
 fn refusal(reason: Refusal) -> Error {
