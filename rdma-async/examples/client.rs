@@ -65,7 +65,10 @@ async fn tour(connection: &Connection) -> io::Result<()> {
     // Dropping remote memory releases it.
     drop(mailbox);
 
-    // 6. Compare-and-swap returns the earlier value, whether or not it swapped.
+    // 6. Compare-and-swap returns the earlier value, whether or not it swapped. Not every device has it.
+    if !connection.resources().context().attributes().atomics {
+        return Ok(());
+    }
     let word = connection.request_layout(Layout::new::<u64>(), Access::REMOTE_ATOMIC).await?;
     assert_eq!(word.compare_and_swap(0, 0, 1).await?, 0);
     assert_eq!(word.compare_and_swap(0, 0, 2).await?, 1);

@@ -70,7 +70,9 @@ async fn answer(connection: &Connection) -> io::Result<()> {
     assert_eq!(letter, b"you have mail");
 
     // 6. Only the first of the client's two swaps took effect.
-    let word = connection.recv_handed_back().await?;
-    assert_eq!(word[..], 1u64.to_ne_bytes());
+    if connection.resources().context().attributes().atomics {
+        let word = connection.recv_handed_back().await?;
+        assert_eq!(word[..], 1u64.to_ne_bytes());
+    }
     Ok(())
 }

@@ -98,6 +98,8 @@ impl Alarm {
 
 impl Drop for Alarm {
     fn drop(&mut self) {
-        self.clock.alarms.lock().0.remove(&self.key);
+        if self.clock.source.is_ours() {
+            self.clock.alarms.lock().0.remove(&self.key);
+        }
     }
 }

@@ -52,6 +52,38 @@ impl Watcher {
         Ok(watcher)
     }
 
+    /// The process's one watcher and context for a device, or for the default one. A further connection then costs
+    /// no descriptors for them.
+    pub(crate) fn shared(device: Option<&str>) -> Result<Arc<Self>> {
+        static SHARED: Mutex<Vec<Weak<Watcher>>> = Mutex::new(Vec::new());
+        let find = |name: &str| {
+            let mut watchers = SHARED.lock().clone().into_iter().filter_map(|watcher| watcher.upgrade());
+            // A device that was removed can come back under its name before its watcher has heard. It then fails
+            // the query.
+            watchers.find(|watcher| {
+                watcher.source.is_ours()
+                    && watcher.context.name().eq_ignore_ascii_case(name)
+                    && !watcher.has_failed()
+                    && watcher.context.port(1).is_ok()
+            })
+        };
+        if let Some(watcher) = device.and_then(find) {
+            return Ok(watcher);
+        }
+        let context = device.map_or_else(Context::open, Context::open_named)?;
+        find(context.name()).map(Ok).unwrap_or_else(|| {
+            let watcher = Self::new(&context)?;
+            let mut shared = SHARED.lock();
+            shared.retain(|watcher| watcher.strong_count() != 0);
+            shared.push(Arc::downgrade(&watcher));
+            Ok(watcher)
+        })
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.context
+    }
+
     pub(crate) fn add(&self, driver: &Arc<Driver>) {
         let drivers = &mut self.state.lock().drivers;
         drivers.retain(|driver| driver.strong_count() != 0);
@@ -80,7 +112,7 @@ impl Watcher {
         };
         if let Err(error) = read() {
             self.update_streams(|state| state.failed = true);
-            self.drivers().iter().for_each(|driver| driver.fail(&error));
+            self.drivers().iter().for_each(|driver| driver.with(|locked| locked.fail(&error)));
         }
     }
 
@@ -110,16 +142,11 @@ impl Watcher {
         let error = Error::new(kind, format_args!("a connection on {name} failed: {cause}"));
         for driver in self.drivers() {
             match event.subject {
-                EventSubject::CompletionQueue(id) if id == driver.completions().id() => driver.fail(&error),
+                EventSubject::CompletionQueue(id) if id == driver.completions().id() => {
+                    driver.with(|locked| locked.fail(&error))
+                }
                 EventSubject::QueuePair(number) => {
-                    let mut wakeups = Wakeups::default();
-                    let mut state = driver.lock();
-                    driver.drain(&mut state, &mut wakeups);
-                    // It may have been reset and reused since the event.
-                    if let Some(lane) = state.lane_of(number).filter(|&lane| state.has_failed(lane)) {
-                        state.stop(lane, error.clone());
-                        state.end(lane, &mut wakeups);
-                    }
+                    driver.with(|locked| locked.on_failure_event(number, &error))
                 }
                 _ => {}
             }
@@ -162,10 +189,12 @@ impl Stream for DeviceEvents {
     type Item = DeviceEvent;
 
     fn poll_next(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Option<DeviceEvent>> {
+        // Both this and the waker that it replaces are the program's code, and so outlive the lock.
+        let mut other = Some(context.waker().clone());
         let state = &mut *self.watcher.state.lock();
         let (events, waker) = &mut state.streams[self.key];
         if events.is_empty() && !state.failed {
-            *waker = Some(context.waker().clone());
+            std::mem::swap(waker, &mut other);
             return Poll::Pending;
         }
         Poll::Ready(events.pop_front())
@@ -180,7 +209,9 @@ impl fmt::Debug for DeviceEvents {
 
 impl Drop for DeviceEvents {
     fn drop(&mut self) {
-        let stream = self.watcher.state.lock().streams.remove(self.key);
-        drop(stream);
+        if self.watcher.source.is_ours() {
+            let stream = self.watcher.state.lock().streams.remove(self.key);
+            drop(stream);
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! | --- | --- |
 //! | to talk to any RDMA program, by RC or UC | [`Connection`] and [`Listener`] |
 //! | messages of any size, lent memory and byte streams, with this library at both ends | [`managed`] |
+//! | to move memory of your own, or a GPU's, with no copy | [`Region`] and [`Connection::write_pages`] |
 //! | datagrams and multicast | [`DatagramSocket`] |
 //! | many connections on one device, queue and pool | [`Resources`] |
 //! | to post and poll by hand | [`verbs`], which is `rdma-core-safe` |
@@ -15,32 +16,50 @@
 //! be dropped or forgotten. Each method says what cancelling it means.
 #![forbid(unsafe_code)]
 
+mod budget;
 mod clock;
 mod cm;
 mod driver;
 mod events;
+mod lists;
 pub mod managed;
 #[cfg(doctest)]
 mod manual;
 mod raw;
 mod reactor;
 mod resources;
+mod stats;
 mod time;
+mod upkeep;
 mod wake;
 
 pub use cm::ToSocketAddrs;
 pub use events::DeviceEvents;
 pub use raw::{
-    ConnectRequest, Connection, Data, DatagramSocket, Incoming, Listener, Membership, Message, Options,
-    Returned, Transfer,
+    Batch, ConnectRequest, Connection, Data, DatagramSocket, ImmediateCounter, Incoming, Listener,
+    Membership, Message, Options, Placed, Returned, Transfer,
 };
 pub use rdma_core_safe as verbs;
 #[doc(inline)]
 pub use rdma_core_safe::{
     Access, AckTimeout, Buffer, BufferPool, Destination, DeviceEvent, DeviceEventKind, Endpoint, EndpointId,
-    Error, ErrorKind, EventSubject, Exposed, Failed, Mtu, QueueKey, QueuePairAttributes, QueuePairNumber,
-    QueuePairState, RemoteKey, RemoteRegion, Result, RetryCount, RnrTimer, SharedBuffer, Transition,
-    transport,
+    Error, ErrorKind, EventSubject, Exposed, Failed, FlushPlacement, Mtu, QueueKey, QueuePairAttributes,
+    QueuePairNumber, QueuePairState, Region, RemoteKey, RemoteRegion, Result, RetryCount, RnrTimer,
+    SharedBuffer, Span, Transition, transport,
 };
 pub use reactor::Reactor;
 pub use resources::{Resources, ResourcesBuilder};
+pub use stats::{ListenerStats, Stats, Traffic};
+
+/// Applies a builder method if its value is set.
+fn maybe<B, V>(builder: B, value: Option<V>, set: impl FnOnce(B, V) -> B) -> B {
+    match value {
+        Some(value) => set(builder, value),
+        None => builder,
+    }
+}
+
+/// Whether a debug event may be wanted. Unlike `tracing::enabled`, this calls no subscriber, so a lock may be held.
+fn is_traced() -> bool {
+    tracing::Level::DEBUG <= tracing::level_filters::LevelFilter::current()
+}

@@ -11,7 +11,12 @@ pages! {
     readme "README.md"
     asynchrony "docs/async.md"
     existing_programs "docs/existing-programs.md"
+    extended_verbs "docs/extended-verbs.md"
+    iwarp "docs/iwarp.md"
     managed "docs/managed.md"
+    own_memory "docs/own-memory.md"
+    production "docs/production.md"
     queue_pair_states "docs/queue-pair-states.md"
     safety "docs/safety.md"
+    thread_per_core "docs/thread-per-core.md"
 }

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 
 use async_io::Async;
 use nix::errno::Errno;
-use rdma_core_safe::{Error, ErrorKind, Result};
+use rdma_core_safe::{Error, ErrorKind, Process, Result};
 
 /// What watches the completion channel. Futures run on any executor with either.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -15,15 +15,21 @@ pub enum Reactor {
     /// async-io's, which runs inside its `block_on` and smol, and otherwise on a thread of its own.
     #[default]
     AsyncIo,
-    /// That of the tokio runtime in which the [`Resources`](crate::Resources) are opened, which
-    /// must have I/O enabled. It spares tokio programs a hop through a second thread for each
-    /// wake-up. When that runtime shuts down, the connections fail. Needs the `tokio` feature.
+    /// That of the tokio runtime in which a connection is made, which must have I/O enabled. So must
+    /// the one in which the [`Resources`](crate::Resources) are opened. It spares tokio programs a hop through a second thread for each
+    /// wake-up. When a runtime shuts down, its connections fail. Needs the `tokio` feature.
     #[cfg(feature = "tokio")]
     Tokio,
 }
 
 /// A non-blocking descriptor, registered with a reactor.
-pub(crate) enum Source<T: AsFd> {
+pub(crate) struct Source<T: AsFd> {
+    /// `None` only while it is dropped.
+    registration: Option<Registration<T>>,
+    process: Process,
+}
+
+enum Registration<T: AsFd> {
     AsyncIo(Async<T>),
     #[cfg(feature = "tokio")]
     Tokio(with_tokio::Source<T>),
@@ -31,12 +37,28 @@ pub(crate) enum Source<T: AsFd> {
 
 impl<T: AsFd> Source<T> {
     pub(crate) fn new(descriptor: T, reactor: Reactor) -> Result<Self> {
-        match reactor {
-            Reactor::AsyncIo => Async::new_nonblocking(descriptor).map(Self::AsyncIo),
+        let registration = match reactor {
+            Reactor::AsyncIo => Async::new_nonblocking(descriptor).map(Registration::AsyncIo),
             #[cfg(feature = "tokio")]
-            Reactor::Tokio => with_tokio::Source::new(descriptor).map(Self::Tokio),
+            Reactor::Tokio => with_tokio::Source::new(descriptor).map(Registration::Tokio),
+        };
+        Ok(Self { registration: Some(registration.map_err(reactor_error)?), process: Process::current() })
+    }
+
+    /// Whether this process made it. A forked child must leave its owner alone: the queues are shared with
+    /// the parent, and any lock may have been held at the fork.
+    #[inline]
+    pub(crate) fn is_ours(&self) -> bool {
+        self.process.is_current()
+    }
+
+    /// Whether its reactor is the one that the calling code would get. Another tokio runtime may be idle or gone.
+    pub(crate) fn serves_caller(&self) -> bool {
+        match &self.registration {
+            #[cfg(feature = "tokio")]
+            Some(Registration::Tokio(source)) => source.serves_caller(),
+            _ => true,
         }
-        .map_err(reactor_error)
     }
 
     /// Wakes `waker` once, when the descriptor is readable, and never during this call.
@@ -45,24 +67,33 @@ impl<T: AsFd> Source<T> {
     /// own lock. Returns `false` if it did not register, because the descriptor may be readable now.
     pub(crate) fn watch(&self, waker: &Waker) -> Result<bool> {
         let mut context = Context::from_waker(waker);
-        match self {
+        match self.registration.as_ref().expect("it is not being dropped") {
             // Its registration is level-triggered, so the readiness of the last round can be ignored.
-            Self::AsyncIo(source) => loop {
+            Registration::AsyncIo(source) => loop {
                 match source.poll_readable(&mut context) {
                     Poll::Pending => return Ok(true),
                     Poll::Ready(result) => result.map_err(reactor_error)?,
                 }
             },
             #[cfg(feature = "tokio")]
-            Self::Tokio(source) => source.watch(&mut context).map_err(reactor_error),
+            Registration::Tokio(source) => source.watch(&mut context).map_err(reactor_error),
         }
     }
 
     /// Forgets the readiness seen so far. Call it before reading.
     pub(crate) fn clear(&self) {
         #[cfg(feature = "tokio")]
-        if let Self::Tokio(source) = self {
+        if let Some(Registration::Tokio(source)) = &self.registration {
             source.clear();
+        }
+    }
+}
+
+impl<T: AsFd> Drop for Source<T> {
+    fn drop(&mut self) {
+        // A child shares the reactor's epoll set, so it would deregister the parent's descriptor.
+        if !self.is_ours() {
+            std::mem::forget(self.registration.take());
         }
     }
 }
@@ -90,8 +121,9 @@ mod with_tokio {
 
     use tokio::io::Interest;
     use tokio::io::unix::AsyncFd;
+    use tokio::runtime;
 
-    pub(crate) struct Source<T: AsFd>(AsyncFd<Descriptor<T>>);
+    pub(crate) struct Source<T: AsFd>(AsyncFd<Descriptor<T>>, runtime::Id);
 
     struct Descriptor<T>(T);
 
@@ -103,10 +135,15 @@ mod with_tokio {
 
     impl<T: AsFd> Source<T> {
         pub(super) fn new(descriptor: T) -> io::Result<Self> {
-            tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
+            let runtime = runtime::Handle::try_current().map_err(io::Error::other)?.id();
             // The replacement is `unsafe`. Its contract holds: `Descriptor` owns one fixed descriptor.
             #[allow(deprecated)]
-            AsyncFd::with_interest(Descriptor(descriptor), Interest::READABLE).map(Self)
+            AsyncFd::with_interest(Descriptor(descriptor), Interest::READABLE)
+                .map(|source| Self(source, runtime))
+        }
+
+        pub(super) fn serves_caller(&self) -> bool {
+            runtime::Handle::try_current().ok().is_none_or(|current| current.id() == self.1)
         }
 
         pub(super) fn watch(&self, context: &mut Context<'_>) -> io::Result<bool> {

@@ -1,21 +1,32 @@
 //! Keeping wakers, and waking them outside locks.
 
 use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
+use rdma_core_safe::{Buffer, Leftover};
 use slab::Slab;
 use smallvec::SmallVec;
 
-/// Wakers that are woken when this is dropped. Declare it before a lock guard, so that it outlives
-/// the guard: some of our wakers run at once, and take locks.
+/// What must not run under a lock, and runs when this is dropped. Declare it before a lock's guard, so that
+/// it outlives the guard.
+///
+/// A waker's `wake` and `drop` are the program's code. They may take our locks, drop the last handle of a
+/// connection, or panic.
 #[derive(Default)]
-pub(crate) struct Wakeups(ManuallyDrop<SmallVec<[Waker; 64]>>);
+pub(crate) struct Wakeups(ManuallyDrop<SmallVec<[Deferred; 64]>>);
+
+enum Deferred {
+    Wake(Waker),
+    Discard(Waker),
+    Run(Box<dyn FnOnce() + Send>),
+}
 
 impl Wakeups {
     #[inline]
     pub(crate) fn push(&mut self, waker: Waker) {
-        self.0.push(waker);
+        self.0.push(Deferred::Wake(waker));
     }
 
     #[inline]
@@ -23,21 +34,66 @@ impl Wakeups {
         self.0.is_empty()
     }
 
+    /// Drops a waker without waking it.
+    #[inline]
+    pub(crate) fn discard(&mut self, waker: Option<Waker>) {
+        if let Some(waker) = waker {
+            self.0.push(Deferred::Discard(waker));
+        }
+    }
+
+    /// Runs `work` on this thread.
+    pub(crate) fn run(&mut self, work: impl FnOnce() + Send + 'static) {
+        self.0.push(Deferred::Run(Box::new(work)));
+    }
+
+    /// Runs `work` on the blocking pool, since this thread may be a reactor's.
+    pub(crate) fn run_slow(&mut self, work: impl FnOnce() + Send + 'static) {
+        self.run(|| in_background(work));
+    }
+
+    #[inline]
+    pub(crate) fn drop_slowly(&mut self, leftover: Option<Leftover>) {
+        if let Some(leftover) = leftover {
+            self.run_slow(|| drop(leftover));
+        }
+    }
+
+    /// Drops a buffer that nobody wants. That can mean deregistering its memory.
+    #[inline]
+    pub(crate) fn recycle(&mut self, buffer: Option<Buffer>) {
+        self.drop_slowly(buffer.and_then(Buffer::recycle));
+    }
+
     #[inline(never)]
-    pub(crate) fn flush(&mut self) {
-        self.0.drain(..).for_each(Waker::wake);
-        // So an empty one owns nothing, and dropping it is one comparison.
-        self.0.shrink_to_fit();
+    fn flush(&mut self) {
+        for deferred in self.0.drain(..) {
+            // The panic hook has reported it. Going on keeps the other tasks' wake-ups, and the caller's work.
+            let _ = catch_unwind(AssertUnwindSafe(|| match deferred {
+                Deferred::Wake(waker) => waker.wake(),
+                Deferred::Discard(waker) => drop(waker),
+                Deferred::Run(work) => work(),
+            }));
+        }
+        if self.0.spilled() {
+            self.0.shrink_to_fit();
+        }
     }
 }
 
 impl Drop for Wakeups {
     #[inline]
     fn drop(&mut self) {
+        // An empty one owns nothing, so the common case is one comparison.
         if !self.is_empty() {
             self.flush();
         }
     }
+}
+
+/// Starts slow work that nobody awaits.
+pub(crate) fn in_background(work: impl FnOnce() + Send + 'static) {
+    blocking::unblock(work).detach();
 }
 
 /// The tasks that wait for one condition.
@@ -53,48 +109,26 @@ pub(crate) struct Waiters {
 #[derive(Debug, Default)]
 pub(crate) struct Ticket(Option<(u64, usize)>);
 
-impl Ticket {
-    pub(crate) fn is_used(&self) -> bool {
-        self.0.is_some()
-    }
-
-    /// Marks a ticket as having lapsed.
-    pub(crate) fn clear(&mut self) {
-        self.0 = None;
-    }
-}
-
 impl Waiters {
-    /// Returns whether this added a waiter.
-    pub(crate) fn register(&mut self, ticket: &mut Ticket, waker: &Waker) -> bool {
-        if let Some(key) = self.key(ticket) {
-            self.wakers[key].clone_from(waker);
-            return false;
-        }
-        ticket.0 = Some((self.round, self.wakers.insert(waker.clone())));
-        true
+    pub(crate) fn register(&mut self, ticket: &mut Ticket, waker: Waker, wakeups: &mut Wakeups) {
+        wakeups.discard(self.remove(ticket));
+        ticket.0 = Some((self.round, self.wakers.insert(waker)));
     }
 
+    /// Returns the waker, to be dropped outside the lock.
+    #[must_use]
     pub(crate) fn remove(&mut self, ticket: &mut Ticket) -> Option<Waker> {
         let key = self.key(ticket);
-        ticket.clear();
+        ticket.0 = None;
         key.map(|key| self.wakers.remove(key))
     }
 
     #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.wakers.is_empty()
-    }
-
-    /// Returns how many there were.
-    #[inline]
-    pub(crate) fn wake(&mut self, wakeups: &mut Wakeups) -> usize {
-        let count = self.wakers.len();
-        if count != 0 {
+    pub(crate) fn wake(&mut self, wakeups: &mut Wakeups) {
+        if !self.wakers.is_empty() {
             self.round += 1;
             self.wakers.drain().for_each(|waker| wakeups.push(waker));
         }
-        count
     }
 
     fn key(&self, ticket: &Ticket) -> Option<usize> {
@@ -116,6 +150,10 @@ pub(crate) fn callback<T: Send + Sync + 'static>(owner: Weak<T>, run: fn(&Arc<T>
         fn wake_by_ref(self: &Arc<Self>) {
             if let Some(owner) = self.0.upgrade() {
                 self.1(&owner);
+                // Its handles may have gone meanwhile. Destroying it is slow, and this may be a reactor's thread.
+                if let Some(last) = Arc::into_inner(owner) {
+                    in_background(|| drop(last));
+                }
             }
         }
     }

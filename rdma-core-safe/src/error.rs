@@ -1,10 +1,16 @@
 //! The error type, and the one convention for getting a value back from a failed call.
 
+mod device_name;
+mod facts;
+
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::{fmt, io};
 
 use nix::errno::Errno;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
+pub(crate) use self::device_name::DeviceName;
 use crate::status::{Operation, Status};
 
 /// A result whose error is this library's [`Error`] by default.
@@ -58,43 +64,64 @@ pub enum ErrorKind {
     Protocol,
     /// Anything else. Later versions may give such an error a kind of its own.
     Other,
+    /// libibverbs or librdmacm is missing or too old. Only a build without the `rdma-sys` feature says so.
+    NoLibrary,
 }
 
 /// A failure, whose message names the step, the object, the cause and, where there is one, the remedy.
 ///
+/// A program can also ask for its [`status`](Self::status), [`vendor_code`](Self::vendor_code),
+/// [`raw_os_error`](Self::raw_os_error), [`device`](Self::device) and [`peer`](Self::peer).
 /// Errors on the data path allocate nothing.
 #[derive(Clone, thiserror::Error)]
 #[error("{detail}")]
 pub struct Error {
     kind: ErrorKind,
+    device: DeviceName,
+    posted: u32,
     detail: Detail,
 }
 
+// Every result on the data path has room for an error.
+const _: () = assert!(size_of::<Error>() <= 40);
+
+/// It is in each variant that has room for it, since beside them it would make errors larger.
+type Peer = Option<Arc<SocketAddr>>;
+
 #[derive(Clone, Debug, thiserror::Error)]
 enum Detail {
-    #[error("{0}")]
-    Fixed(&'static str),
-    #[error("{0}")]
-    Text(Arc<str>),
+    #[error("{message}")]
+    Fixed { message: &'static str, peer: Peer },
+    #[error("{message}")]
+    Text { message: Arc<str>, errno: Errno, peer: Peer },
     #[error("{what} is {value}, but the limit is {limit}")]
     Limit { what: &'static &'static str, value: u64, limit: u64 },
     #[error("cannot {step} {number:#x}: {}", explain(*errno).1)]
-    DataPath { step: &'static &'static str, number: u32, errno: Errno },
+    DataPath { step: &'static &'static str, number: u32, errno: Errno, peer: Peer },
     #[error("{operation} on QP {queue_pair:#x} failed: {status}{}", hint(*operation, *status))]
-    Work { operation: Operation, status: Status, queue_pair: u32 },
-    #[error("{}", .0.0)]
-    Rejected(Arc<(String, Vec<u8>)>),
+    Work { operation: Operation, status: Status, queue_pair: u32, vendor_code: u32, peer: Peer },
+    #[error("{}", rejection.0)]
+    Rejected { rejection: Arc<(String, Vec<u8>)>, peer: Peer },
 }
 
 impl Error {
+    #[inline]
+    const fn of(kind: ErrorKind, detail: Detail) -> Self {
+        Self { kind, device: DeviceName::NONE, posted: facts::NOT_A_BATCH, detail }
+    }
+
     /// Makes an error, for layers built on this library.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, detail: Detail::Text(message.to_string().into()) }
+        Self::of(
+            kind,
+            Detail::Text { message: message.to_string().into(), errno: Errno::UnknownErrno, peer: None },
+        )
     }
 
     /// Makes an error without allocating.
+    #[inline]
     pub const fn from_static(kind: ErrorKind, message: &'static str) -> Self {
-        Self { kind, detail: Detail::Fixed(message) }
+        Self::of(kind, Detail::Fixed { message, peer: None })
     }
 
     /// The category, to match on.
@@ -115,7 +142,7 @@ impl Error {
     /// The private data with which the peer rejected a connection, padded with zeros.
     pub fn rejection(&self) -> Option<&[u8]> {
         match &self.detail {
-            Detail::Rejected(rejection) => Some(&rejection.1),
+            Detail::Rejected { rejection, .. } => Some(&rejection.1),
             _ => None,
         }
     }
@@ -124,18 +151,41 @@ impl Error {
     #[cold]
     pub(crate) fn os(step: impl fmt::Display, errno: Errno) -> Self {
         let (kind, cause) = explain(errno);
-        Self::new(kind, format_args!("cannot {step}: {cause}"))
+        Self::new(kind, format_args!("cannot {step}: {cause}")).caused_by(errno)
+    }
+
+    /// The device is known not to do `step`, so no call was made.
+    #[cold]
+    pub(crate) fn unsupported(step: impl fmt::Display) -> Self {
+        Self::os(step, Errno::EOPNOTSUPP).caused_by(Errno::UnknownErrno)
+    }
+
+    /// As [`os`](Self::os), for a call that pins memory: a registration, or the creation of a queue.
+    #[cold]
+    pub(crate) fn pinning(step: impl fmt::Display, errno: Errno) -> Self {
+        match (errno, getrlimit(Resource::RLIMIT_MEMLOCK)) {
+            // The kernel says EPERM when the limit is 0.
+            (Errno::ENOMEM | Errno::EPERM, Ok((limit, _))) if limit != RLIM_INFINITY => Self::new(
+                ErrorKind::OutOfResources,
+                format_args!(
+                    "cannot {step}: the locked-memory limit is {}; raise it with `ulimit -l` or LimitMEMLOCK={}",
+                    Size(limit),
+                    pinned().map(|size| format!(" (this process has {size} pinned already)")).unwrap_or_default()
+                ),
+            ).caused_by(errno),
+            _ => Self::os(step, errno),
+        }
     }
 
     /// A data-path call failed on the object with this number.
     #[cold]
     pub(crate) fn data_path(step: &'static &'static str, number: u32, errno: Errno) -> Self {
-        Self { kind: explain(errno).0, detail: Detail::DataPath { step, number, errno } }
+        Self::of(explain(errno).0, Detail::DataPath { step, number, errno, peer: None })
     }
 
     #[cold]
     pub(crate) fn limit(what: &'static &'static str, value: u64, limit: u64) -> Self {
-        Self { kind: ErrorKind::LimitExceeded, detail: Detail::Limit { what, value, limit } }
+        Self::of(ErrorKind::LimitExceeded, Detail::Limit { what, value, limit })
     }
 
     #[cold]
@@ -144,7 +194,7 @@ impl Error {
     }
 
     #[cold]
-    pub(crate) fn work(operation: Operation, status: Status, queue_pair: u32) -> Self {
+    pub(crate) fn work(operation: Operation, status: Status, vendor_code: u32, queue_pair: u32) -> Self {
         let kind = match status {
             Status::Flushed | Status::Cancelled => ErrorKind::Cancelled,
             Status::RetriesExceeded | Status::ResponseTimeout => ErrorKind::Unreachable,
@@ -157,11 +207,11 @@ impl Error {
             Status::Fatal => ErrorKind::DeviceRemoved,
             _ => ErrorKind::Other,
         };
-        Self { kind, detail: Detail::Work { operation, status, queue_pair } }
+        Self::of(kind, Detail::Work { operation, status, queue_pair, vendor_code, peer: None })
     }
 
     pub(crate) fn rejected(message: String, data: Vec<u8>) -> Self {
-        Self { kind: ErrorKind::Rejected, detail: Detail::Rejected(Arc::new((message, data))) }
+        Self::of(ErrorKind::Rejected, Detail::Rejected { rejection: Arc::new((message, data)), peer: None })
     }
 }
 
@@ -214,7 +264,7 @@ impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         use io::ErrorKind as Io;
         let kind = match error.kind {
-            ErrorKind::NoDevice => Io::NotFound,
+            ErrorKind::NoDevice | ErrorKind::NoLibrary => Io::NotFound,
             ErrorKind::DeviceRemoved => Io::NetworkDown,
             ErrorKind::Unsupported => Io::Unsupported,
             ErrorKind::InvalidInput | ErrorKind::LimitExceeded => Io::InvalidInput,
@@ -277,6 +327,11 @@ impl<T> Failed<T> {
     pub fn into_parts(self) -> (Error, T) {
         (self.error, self.value)
     }
+
+    #[cold]
+    pub(crate) fn with_posted(self, count: usize) -> Self {
+        Self { error: self.error.with_posted(count), ..self }
+    }
 }
 
 impl<T> fmt::Debug for Failed<T> {
@@ -318,6 +373,14 @@ pub(crate) fn destroyed(object: &str, result: Result<(), Errno>) -> bool {
 pub(crate) fn log_leak(cause: fmt::Arguments<'_>) {
     let log = std::panic::AssertUnwindSafe(|| tracing::error!("{cause}; it is leaked"));
     std::mem::forget(std::panic::catch_unwind(log));
+}
+
+/// What counts against the process's locked-memory limit now, if that is known and is not zero.
+fn pinned() -> Option<Size> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
+    let kib: u64 = line.split_whitespace().next()?.parse().ok()?;
+    (kib > 0).then_some(Size(kib << 10))
 }
 
 /// A byte count as people write it, when it is a whole number of units.

@@ -15,16 +15,34 @@
 //! with it. Its completion gives it back. Any call that takes a value and fails gives that back in a
 //! [`Failed`]. Memory that a peer may reach is [`Exposed`], and is only ever copied in and out.
 //!
+//! A [`Region`] registers memory that the program already owns. An [`OwnedCompletionQueue`] posts and polls
+//! with no lock, for a thread that has a core to itself.
+//!
+//! The extended verbs are options of the builders: [`QueuePairBuilder::atomic_writes`],
+//! [`QueuePairBuilder::flushes`], [`CompletionQueueBuilder::timestamps`] and [`CompletionQueueBuilder::thread_domain`].
+//!
 //! The [`raw`] path does without these checks.
+//!
+//! # Features
+//!
+//! | feature | effect |
+//! | --- | --- |
+//! | `rdma-sys`, a default | Links to libibverbs and librdmacm. Without it, building needs only Rust, and a library that cannot be loaded at its first use gives [`ErrorKind::NoLibrary`]. |
+//! | `serde` | Serialises [`Endpoint`], [`RemoteRegion`], [`Gid`] and [`PortCounters`]. |
+//! | `bytes` | Makes [`Buffer`] a `BufMut`, and turns it or a [`SharedBuffer`] into `Bytes` with no copy. |
 
 mod address;
 pub mod cm;
 mod device;
 mod error;
 mod memory;
+mod owned;
+mod process;
 mod queue;
 mod queue_pair;
 pub mod raw;
+#[cfg(feature = "serde")]
+mod serialization;
 pub mod state;
 mod status;
 mod sys;
@@ -35,15 +53,23 @@ mod work;
 
 pub use address::{Destination, Endpoint, EndpointId, Path};
 pub use device::{
-    Context, DeviceAttributes, DeviceEvent, DeviceEventKind, EventSubject, Gid, GidEntry, GidKind, LinkLayer,
-    Port, PortState, ProtectionDomain, QueueId, SetupProblem, device_names, diagnose,
+    Clock, Context, DeviceAttributes, DeviceEvent, DeviceEventKind, EventSubject, ExtendedAttributes, Gid,
+    GidEntry, GidKind, LinkLayer, PagedOperations, PciAddress, Port, PortCounters, PortState,
+    ProtectionDomain, QueueId, Quirks, SetupProblem, Timestamp, device_names, devices_near_node,
+    devices_near_pci, diagnose,
 };
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use memory::{
-    Access, Buffer, BufferPool, BufferPoolBuilder, Exposed, LocalKey, MemoryRegion, MemoryWindow, RemoteKey,
-    RemoteRegion, SharedBuffer, WindowKind, is_fork_protected, protect_from_fork,
+    Access, Buffer, BufferPool, BufferPoolBuilder, Exposed, Leftover, LocalKey, MemoryRegion, MemoryWindow,
+    PoolStats, Region, RemoteKey, RemoteRegion, SharedBuffer, Span, WindowKind, is_fork_protected,
+    protect_from_fork,
 };
-pub use queue::{CompletionChannel, CompletionQueue, CompletionQueueBuilder, SharedReceiveQueue};
+pub use owned::{OwnedCompletionQueue, OwnedQueuePair};
+pub use process::Process;
+pub use queue::{
+    CompletionChannel, CompletionQueue, CompletionQueueBuilder, QueueGuard, QueueMutex, QueuePairKey, Queues,
+    ReceiveKey, SharedReceiveQueue,
+};
 pub use queue_pair::{
     Capacities, Migration, QueuePair, QueuePairAttributes, QueuePairBuilder, Transition, attribute,
 };
@@ -53,4 +79,4 @@ pub use values::{
     AckTimeout, FlowLabel, Lid, Mtu, PartitionKey, QueueKey, QueuePairNumber, RetryCount, RnrTimer,
     SequenceNumber, ServiceLevel,
 };
-pub use work::{Completion, Payload, Request};
+pub use work::{Completion, FlushPlacement, Payload, Request};

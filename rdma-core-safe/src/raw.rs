@@ -188,7 +188,7 @@ impl<'a> SendRequest<'a> {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn with_immediate(code: u32) -> Option<u32> {
     match code {
         opcode::IBV_WR_SEND | opcode::IBV_WR_SEND_WITH_IMM => Some(opcode::IBV_WR_SEND_WITH_IMM),
@@ -228,7 +228,7 @@ impl Default for Completion {
 }
 
 impl Clone for Completion {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn clone(&self) -> Self {
         // SAFETY: it is plain data; the binding merely lacks `Copy`.
         unsafe { ptr::read(self) }
@@ -267,6 +267,8 @@ impl Completion {
             ibv_wc_opcode::IBV_WC_LOCAL_INV => Operation::Invalidate,
             ibv_wc_opcode::IBV_WC_RECV => Operation::Receive,
             ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM => Operation::ReceiveWrite,
+            sys::extended::IBV_WC_ATOMIC_WRITE => Operation::AtomicWrite,
+            sys::extended::IBV_WC_FLUSH => Operation::Flush,
             _ => Operation::Unknown,
         }
     }

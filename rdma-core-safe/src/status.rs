@@ -27,6 +27,10 @@ pub enum Operation {
     ReceiveWrite,
     /// A raw request that failed, or whose opcode this library does not know.
     Unknown,
+    /// An atomic write.
+    AtomicWrite,
+    /// A flush of the peer's memory.
+    Flush,
 }
 
 impl fmt::Display for Operation {
@@ -41,6 +45,8 @@ impl fmt::Display for Operation {
             Self::Invalidate => "invalidate",
             Self::Receive | Self::ReceiveWrite => "receive",
             Self::Unknown => "request",
+            Self::AtomicWrite => "atomic write",
+            Self::Flush => "flush",
         })
     }
 }

@@ -71,11 +71,13 @@ impl RetryCount {
 
 /// An InfiniBand local identifier. It is 0 on RoCE.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(transparent))]
 pub struct Lid(pub u16);
 
 /// The key that a datagram must carry to be accepted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[doc(alias = "qkey", alias = "Q_Key")]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(transparent))]
 pub struct QueueKey(pub u32);
 
 /// The key of an InfiniBand partition.

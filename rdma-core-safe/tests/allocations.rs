@@ -86,3 +86,18 @@ fn data_path_errors_do_not_allocate() {
     };
     assert_eq!(allocations_in(refusals), 0);
 }
+
+#[test]
+fn naming_the_peer_and_the_device_of_a_failed_request_does_not_allocate() {
+    let rig = Rig::new();
+    let ((a, _b), forbidden) = (rig.pair(), rig.expose(8, Access::REMOTE_READ));
+    let failed = run(&a, Request::write(b"no", forbidden.remote()));
+    let peer = std::sync::Arc::new("192.0.2.7:1".parse().unwrap());
+    let name = || {
+        for error in [failed.result().unwrap_err(), Error::from_static(ErrorKind::Closed, "closed")] {
+            let error = error.with_peer(std::sync::Arc::clone(&peer)).with_device(&rig.context);
+            assert_eq!((error.peer(), error.device()), (Some(*peer), Some(rig.context.name())));
+        }
+    };
+    assert_eq!(allocations_in(name), 0);
+}

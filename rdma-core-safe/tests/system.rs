@@ -41,6 +41,17 @@ fn the_locked_memory_limit_is_named_with_its_remedy() {
 }
 
 #[test]
+fn a_region_that_would_fit_alone_is_told_what_is_pinned_already() {
+    let _turn = turn();
+    if !rerun_behind(|| "ulimit -l 64; setpriv --bounding-set=-ipc_lock".into()) {
+        return;
+    }
+    let rig = Rig::new();
+    let region = Region::anonymous(&rig.domain, 40 << 10, Access::empty()).unwrap();
+    fails(region.register_with(&rig.domain, Access::empty()), OutOfResources, "has 40 KiB pinned already");
+}
+
+#[test]
 fn running_out_of_descriptors_is_named_and_passes() {
     let _turn = turn();
     let (rig, (soft, hard)) = (Rig::new(), getrlimit(Resource::RLIMIT_NOFILE).unwrap());

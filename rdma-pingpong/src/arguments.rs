@@ -1,6 +1,8 @@
-//! The options and value syntax that the pingpongs have in common.
+//! The options that the pingpongs have in common, and the value syntax of all the programs.
 
 use std::time::Duration;
+
+use crate::watchdog::Schedule;
 
 #[derive(clap::Args, Debug)]
 pub(crate) struct Common {
@@ -16,6 +18,12 @@ pub(crate) struct Common {
     /// Print the results as one JSON object
     #[arg(long)]
     pub(crate) json: bool,
+}
+
+impl Common {
+    pub(crate) fn schedule(&self) -> Schedule {
+        Schedule { unit: "round trip", count: self.iters, timeout: self.timeout }
+    }
 }
 
 /// A whole number, in decimal or after `0x`.
@@ -46,7 +54,7 @@ pub(crate) fn size(text: &str) -> Result<usize, String> {
     bytes.map(|bytes| bytes as usize).ok_or_else(|| "the largest size is 2G".into())
 }
 
-fn seconds(text: &str) -> Result<Duration, String> {
+pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     let seconds = text.strip_suffix(['s', 'S']).unwrap_or(text).parse().ok();
     let seconds = seconds.filter(|seconds| (0.001..=1e6).contains(seconds));

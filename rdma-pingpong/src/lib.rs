@@ -3,13 +3,18 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+pub mod bandwidth;
 pub mod cm;
 pub mod doctor;
 mod failure;
+mod logging;
 mod pattern;
+mod port;
 mod report;
+mod spin;
 mod statistics;
 pub mod stock;
+mod tcp;
 #[cfg(test)]
 mod testing;
 mod watchdog;

@@ -13,15 +13,24 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rdma_async::Resources;
 use rdma_core_safe::{Error, ErrorKind};
 
-use crate::arguments::Common;
 use crate::failure::{During, Failure, Result};
 
 const TICK: Duration = Duration::from_millis(100);
 
-/// How far a run has come. As text, it names the round trip that is under way.
+/// The steps of a run.
+#[derive(Clone, Copy)]
+pub(crate) struct Schedule {
+    /// What one step is called, such as "round trip".
+    pub(crate) unit: &'static str,
+    pub(crate) count: u32,
+    /// The longest time in which no step may finish.
+    pub(crate) timeout: Duration,
+}
+
+/// How far a run has come. As text, it names the step that is under way.
 pub(crate) struct Progress {
     finished: AtomicU32,
-    total: u32,
+    schedule: Schedule,
     abort: AbortHandle,
 }
 
@@ -38,9 +47,11 @@ impl Progress {
     }
 
     /// It counts ticks instead of reading the clock, so time spent suspended is not held against the peer.
-    fn watch(&self, timeout: Duration, ended: Receiver<()>) {
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} round trips, {eta} left");
-        let bar = ProgressBar::new(self.total.into());
+    fn watch(&self, ended: Receiver<()>) {
+        let Schedule { unit, count, timeout } = self.schedule;
+        let style =
+            ProgressStyle::with_template(&format!("{{wide_bar}} {{pos}}/{{len}} {unit}s, {{eta}} left"));
+        let bar = ProgressBar::new(count.into());
         bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
         let (tick, mut seen, mut idle) = (TICK.min(timeout), 0, Duration::ZERO);
         while ended.recv_timeout(tick) == Err(RecvTimeoutError::Timeout) {
@@ -58,26 +69,26 @@ impl Progress {
 
 impl Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let current = self.finished.load(Relaxed).saturating_add(1).min(self.total);
-        write!(f, "round trip {current} of {}", self.total)
+        let Schedule { unit, count, .. } = self.schedule;
+        write!(f, "{unit} {} of {count}", self.finished.load(Relaxed).saturating_add(1).min(count))
     }
 }
 
-/// Runs `work` until it ends or one round trip exceeds the timeout, for which `suspects` are likely causes.
+/// Runs `work` until it ends or one step exceeds the timeout, for which `suspects` are likely causes.
 ///
 /// It sleeps on the completion queue of `resources`. Work that polls needs none.
 pub(crate) fn supervise<T>(
-    common: &Common,
+    schedule: Schedule,
     suspects: &str,
     resources: Option<&Resources>,
     work: impl AsyncFnOnce(&Progress) -> Result<T, String>,
 ) -> Result<T> {
     let (abort, registration) = AbortHandle::new_pair();
-    let progress = &Progress { finished: AtomicU32::new(0), total: common.iters, abort };
+    let progress = &Progress { finished: AtomicU32::new(0), schedule, abort };
     thread::scope(|scope| {
         let (_running, ended) = mpsc::channel();
         thread::Builder::new()
-            .spawn_scoped(scope, move || progress.watch(common.timeout, ended))
+            .spawn_scoped(scope, move || progress.watch(ended))
             .during("starting the watchdog")?;
         let work = Abortable::new(work(progress), registration);
         let outcome = match resources {
@@ -87,7 +98,7 @@ pub(crate) fn supervise<T>(
         match outcome {
             Ok(outcome) => outcome.during(progress),
             Err(_) => {
-                Err(Failure::new(progress, format!("timed out after {:?}; {suspects}", common.timeout)))
+                Err(Failure::new(progress, format!("timed out after {:?}; {suspects}", schedule.timeout)))
             }
         }
     })

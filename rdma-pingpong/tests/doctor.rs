@@ -5,6 +5,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::Value;
 
+/// Empties the list of providers, which an rdma-core outside `/usr` keeps beside its tools.
+const HIDE_PROVIDERS: &str = r#"tool=$(command -v ibv_devinfo); prefix=${tool%/bin/*}
+    mount -t tmpfs none "${prefix%/usr}/etc/libibverbs.d";"#;
+
 /// These tests take the guest's one device apart, so they take turns.
 fn guest() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
@@ -40,7 +44,8 @@ struct Repair(&'static str);
 impl Drop for Repair {
     fn drop(&mut self) {
         let ready = "until rdma link | grep -q ACTIVE && ibv_devinfo -v | grep -q 192.0.2.1; do :; done";
-        shell(&format!("{}; {ready}", self.0));
+        let repaired = shell(&format!("{}; timeout 60 sh -c '{ready}'", self.0)).status.success();
+        assert!(repaired || std::thread::panicking(), "the device did not come back");
     }
 }
 
@@ -76,7 +81,7 @@ fn a_kernel_without_a_device_gets_the_soft_roce_commands() {
 #[test]
 fn a_missing_provider_is_named() {
     let _guest = guest();
-    expect_problem("mount -t tmpfs none /etc/libibverbs.d;", "no_provider", "ibverbs-providers");
+    expect_problem(HIDE_PROVIDERS, "no_provider", "ibverbs-providers");
 }
 
 #[test]
@@ -88,7 +93,9 @@ fn missing_device_nodes_are_named() {
 #[test]
 fn a_port_that_is_down_is_shown() {
     let _guest = guest();
-    let _repair = Repair("ip link set rdma0 up");
+    // Soft-RoCE leaves the connection manager's queue pair in ERR once its interface has been down.
+    let _repair =
+        Repair("rdma link delete rxe0; ip link set rdma0 up; rdma link add rxe0 type rxe netdev rdma0");
     let down = "ip link set rdma0 down; while rdma link | grep -q ACTIVE; do :; done;";
     assert_eq!(expect_problem(down, "port_down", "ip link set")["devices"][0]["ports"][0]["state"], "down");
 }
@@ -99,4 +106,154 @@ fn too_little_locked_memory_fails_the_self_test() {
     let json =
         expect_problem("ulimit -l 8; setpriv --bounding-set=-ipc_lock", "self_test_failed", "ulimit -l");
     assert_eq!(json["locked_memory_limit"], 8192);
+}
+
+/// Runs `--self-test --json` after `prefix`.
+#[track_caller]
+fn self_test(prefix: &str, options: &str, status: i32) -> Value {
+    let output = shell(&format!("{prefix} \"$0\" --self-test --json {options}"));
+    assert_eq!(output.status.code(), Some(status), "{output:?}");
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!([report["passed"] == true, report["problem"].is_null()], [status == 0; 2], "{report}");
+    report
+}
+
+fn checks(port: &Value) -> impl Iterator<Item = [&str; 3]> {
+    let checks = port["checks"].as_array().unwrap();
+    // The manual lists every check, so none can go missing from a report unnoticed.
+    let manual = include_str!("../../docs/binaries.md");
+    let rows = manual.split_once("### The checks").unwrap().1.lines().filter(|line| line.starts_with("| `"));
+    let listed = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
+    assert_eq!(Vec::from_iter(checks.iter().map(|check| &check["name"])), Vec::from_iter(listed));
+    checks.iter().map(|check| ["name", "result", "detail"].map(|key| check[key].as_str().unwrap_or("")))
+}
+
+/// The guest's CPUs are emulated, and may be shared with a build.
+const PATIENT: &str = "--timeout 60";
+
+#[test]
+fn the_self_test_passes_for_an_unprivileged_user_with_8_mib_and_no_checkout() {
+    let _guest = guest();
+    // These are the permissions that udev gives the nodes. The copies exist in this namespace only.
+    let script = format!(
+        "mount -t tmpfs none /run; cp \"$0\" /run; cp -a /dev/infiniband /run; chmod 666 /run/infiniband/*
+        mount --bind /run/infiniband /dev/infiniband; cd /; ulimit -l 8192
+        setpriv --reuid=65534 --regid=65534 --clear-groups /run/rdma-doctor --self-test {PATIENT}"
+    );
+    let output = shell(&script);
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    let text = String::from_utf8(output.stdout).unwrap();
+    let lines = Vec::from_iter(text.lines());
+    let [heading, results @ .., summary] = &lines[..] else { panic!("{text}") };
+    assert!(heading.starts_with("rxe0 port 1: provider rdma_rxe, firmware 0."), "{text}");
+    assert!(
+        results.iter().all(|line| line.starts_with("  pass ")) && text.contains("managed/leases"),
+        "{text}"
+    );
+    assert_eq!(*summary, format!("{} passed, 0 failed, 0 unsupported", results.len()));
+}
+
+#[test]
+fn checks_that_run_out_of_locked_memory_fail_and_the_others_still_run() {
+    let _guest = guest();
+    let report = self_test("ulimit -l 128; setpriv --bounding-set=-ipc_lock", PATIENT, 1);
+    let results = Vec::from_iter(checks(&report["ports"][0]));
+    let failed = Vec::from_iter(results.iter().filter(|[_, result, _]| *result == "fail"));
+    assert!(failed.iter().all(|[_, _, detail]| detail.contains("ulimit -l")), "{report}");
+    assert!(failed.iter().any(|[name, ..]| *name == "managed/large-messages"), "{report}");
+    let mut after_a_failure = results.iter().skip_while(|[_, result, _]| *result != "fail");
+    assert!(after_a_failure.any(|[_, result, _]| *result == "pass"), "{report}");
+    assert_eq!(report["counts"]["fail"], failed.len());
+}
+
+#[test]
+fn each_port_is_tried_and_one_without_an_address_lacks_only_what_needs_one() {
+    let _guest = guest();
+    let _repair =
+        Repair("rdma link delete bare; rdma link delete idle; ip link delete bare0; ip link delete idle0");
+    let add = "for name in bare idle; do
+            ip link add ${name}0 type dummy; rdma link add $name type rxe netdev ${name}0
+        done
+        ip link set bare0 up
+        until rdma link show bare/1 | grep -q ACTIVE && ip -6 address show dev bare0 -tentative | grep -q fe80; do :; done;";
+    let report = self_test(add, PATIENT, 0);
+    let port =
+        |name: &str| report["ports"].as_array().unwrap().iter().find(|port| port["device"] == name).unwrap();
+    assert!(checks(port("rxe0")).all(|[_, result, _]| result == "pass"), "{report}");
+    for [name, result, detail] in checks(port("bare")) {
+        let needs_address = name.starts_with("cm/") || name.starts_with("managed/");
+        assert_eq!(result, if needs_address { "unsupported" } else { "pass" }, "{name}: {detail}");
+        assert_eq!(detail.contains("no IP address"), needs_address, "{name}: {detail}");
+    }
+    assert!(port("idle")["active"] == false && port("idle")["checks"] == serde_json::json!([]), "{report}");
+}
+
+#[test]
+fn checks_that_exceed_the_time_limit_fail_and_all_are_reported() {
+    let _guest = guest();
+    let report = self_test("", "--timeout 0.001", 1);
+    let mut failed = checks(&report["ports"][0]).filter(|[_, result, _]| *result != "pass");
+    assert!(failed.all(|[_, result, detail]| result == "fail" && detail.contains("timed out")), "{report}");
+}
+
+#[test]
+fn a_self_test_with_no_port_to_try_fails_with_the_remedy() {
+    let _guest = guest();
+    let report = self_test(HIDE_PROVIDERS, "", 1);
+    let problem = report["problem"].as_str().unwrap();
+    assert!(problem.contains("no port could be tried") && problem.contains("ibverbs-providers"), "{report}");
+    assert_eq!(shell("\"$0\" --timeout 1").status.code(), Some(2), "the limit belongs to the self-test");
+}
+
+#[test]
+fn counters_come_as_text_or_json_and_rise_only_with_traffic() {
+    let _guest = guest();
+    let read = || {
+        let output = shell("\"$0\" --counters --json");
+        assert!(output.status.success(), "{output:?}");
+        let json: Value = serde_json::from_slice(&output.stdout).unwrap();
+        let port = &json["ports"][0];
+        assert!(port["device"] == "rxe0" && port["port"] == 1 && port["standard"].is_object(), "{json}");
+        assert_eq!(json["errors"], Value::Array(Vec::new()));
+        port["hardware"]["sent_pkts"].as_u64().unwrap()
+    };
+    // The kernel would otherwise give the same reading for 10 ms.
+    assert!(shell("echo 0 >/sys/class/infiniband/rxe0/ports/1/hw_counters/lifespan").status.success());
+    let before = read();
+    let text = String::from_utf8(shell("\"$0\" --counters").stdout).unwrap();
+    assert!(text.starts_with("rxe0 port 1\n  standard: none\n  hardware\n"), "{text}");
+    assert!(
+        text.lines().any(|line| line.split_whitespace().eq(["sent_pkts", &before.to_string()])),
+        "{text}"
+    );
+    assert!(shell("\"$0\"").status.success());
+    assert!(read() > before);
+}
+
+#[test]
+fn counters_without_a_device_say_why() {
+    let _guest = guest();
+    let output = shell("mount -t tmpfs none /dev/infiniband; \"$0\" --counters --json");
+    let json: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!((output.status.code(), &json["ports"]), (Some(1), &Value::Array(Vec::new())));
+    let cause = json["errors"][0].as_str().unwrap();
+    assert!(cause.contains("device nodes") && String::from_utf8(output.stderr).unwrap().contains(cause));
+    assert_eq!(shell("\"$0\" --counters --self-test").status.code(), Some(2));
+}
+
+#[test]
+fn rust_log_selects_events_for_standard_error() {
+    let _guest = guest();
+    for (filter, shown) in
+        [("", false), ("warn", false), ("rdma_async=trace", false), ("rdma_core_safe=debug", true)]
+    {
+        let output = shell(&format!("RUST_LOG={filter} \"$0\" --counters --json"));
+        assert!(serde_json::from_slice::<Value>(&output.stdout).is_ok());
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(
+            (log.contains("opened a device device=\"rxe0\""), log.is_empty()),
+            (shown, !shown),
+            "{log}"
+        );
+    }
 }

@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { BATCH = 16, POLL = 32, ACK_EVERY = 256 };
+enum { POLL = 32, ACK_EVERY = 256 };
 
 /* Mirrors `Link` in c.rs. */
 struct link {
@@ -101,36 +101,6 @@ void finish(struct link *link, uint64_t unused)
 	ibv_ack_cq_events(link->cq, link->unacknowledged);
 }
 
-void write_singly(struct link *link, uint64_t count)
-{
-	struct ibv_wc wc;
-
-	for (uint64_t id = 0; id < count; id++) {
-		post(link, IBV_WR_RDMA_WRITE, id);
-		while (!poll_once(link, 1, &wc))
-			;
-	}
-}
-
-void write_batches(struct link *shared, uint64_t count)
-{
-	const struct link copy = *shared, *link = &copy;
-	struct ibv_sge sge[BATCH];
-	struct ibv_send_wr wr[BATCH], *bad;
-	struct ibv_wc wc[BATCH];
-
-	while (count--) {
-		for (int i = 0; i < BATCH; i++) {
-			describe(link, IBV_WR_RDMA_WRITE, i, &sge[i], &wr[i]);
-			wr[i].next = i + 1 < BATCH ? &wr[i + 1] : NULL;
-		}
-		if (ibv_post_send(link->qp, wr, &bad))
-			fail("post a batch");
-		for (int left = BATCH; left;)
-			left -= poll_once(link, left, wc);
-	}
-}
-
 static inline void in_flight(struct link *link, enum ibv_wr_opcode opcode, uint64_t count)
 {
 	struct ibv_wc wc[POLL];
@@ -148,6 +118,34 @@ void await_writes(struct link *link, uint64_t count)
 void await_reads(struct link *link, uint64_t count)
 {
 	in_flight(link, IBV_WR_RDMA_READ, count);
+}
+
+/*
+ * Transfers of scattered pages, in chains of 32 with the last of each signalled. `len` is that of the
+ * memory at each end. The order is that of `one_sided.rs`.
+ */
+void write_pages(struct link *link, uint64_t transfers)
+{
+	enum { PAGES = 256, CHAIN = 32 };
+	uint32_t page_len = link->len / PAGES;
+	struct ibv_sge sge[CHAIN];
+	struct ibv_send_wr wr[CHAIN], *bad;
+	struct ibv_wc wc[POLL];
+
+	while (transfers--)
+		for (uint32_t posted = 0, done = 0; done < PAGES; done += CHAIN * await(link, wc))
+			while (posted < PAGES && posted - done < link->depth) {
+				for (int i = 0; i < CHAIN; i++, posted++) {
+					describe(link, IBV_WR_RDMA_WRITE, posted, &sge[i], &wr[i]);
+					sge[i].addr += posted * 7 % PAGES * page_len;
+					sge[i].length = page_len;
+					wr[i].wr.rdma.remote_addr += posted * 13 % PAGES * page_len;
+					wr[i].next = i + 1 < CHAIN ? &wr[i + 1] : NULL;
+					wr[i].send_flags = i + 1 < CHAIN ? 0 : IBV_SEND_SIGNALED;
+				}
+				if (ibv_post_send(link->qp, wr, &bad))
+					fail("post pages");
+			}
 }
 
 /* Tops up the receives with one call, once half are used. The buffer has room after the message. */

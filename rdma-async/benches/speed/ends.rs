@@ -64,8 +64,12 @@ impl Target {
 
 /// A connection to [`SMALL`] bytes of memory.
 pub fn connection(options: &Options) -> (Connection, Target) {
+    connection_to(options, SMALL)
+}
+
+pub fn connection_to(options: &Options, len: usize) -> (Connection, Target) {
     let connection: Connection = Connection::unconnected(options).unwrap();
-    let target = Target::new(&connection.endpoint().unwrap(), SMALL);
+    let target = Target::new(&connection.endpoint().unwrap(), len);
     connection.connect_to(&target.connection.endpoint().unwrap()).unwrap();
     (connection, target)
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode};
 
-use crate::{c, census, counting};
+use crate::{c, counting};
 
 /// What one operation cost.
 #[derive(Clone, Copy, Default)]
@@ -15,8 +15,6 @@ pub struct Figure {
     /// Nanoseconds, which under `--icount` are instructions; or bytes.
     pub cost: f64,
     pub allocations: Option<f64>,
-    pub locks: Option<f64>,
-    pub atomics: Option<f64>,
 }
 
 pub struct Harness {
@@ -40,7 +38,7 @@ impl Harness {
     pub fn rust<W: FnMut(u64)>(&mut self, name: &str, operations: usize, prepare: impl FnOnce() -> W) {
         // Enough to fill pools and to grow tables.
         let few = match operations {
-            _ if name.starts_with("large/") => 8,
+            ..=64 if name.starts_with("large/") => 8,
             ..=64 => 64,
             _ => 1,
         };
@@ -68,19 +66,12 @@ impl Harness {
         let mut figure = Figure { cost: each(total.as_nanos() as f64, turns), ..Figure::default() };
 
         // The difference between two runs leaves out what starting and ending one costs.
-        let more = |short: u64, long: u64, turns| Some(each(long.saturating_sub(short) as f64, turns));
         let [short, long] = [few, 5 * few].map(|count| {
             let before = counting::process_allocations();
             workload(count);
             (counting::process_allocations() - before) as u64
         });
-        figure.allocations = more(short, long, 4 * few);
-        if name.starts_with("stubbed/")
-            && let [Some(one), Some(two)] = [1, 2].map(|count| census::take(|| workload(count)))
-        {
-            (figure.locks, figure.atomics) =
-                (more(one.locks, two.locks, 1), more(one.atomics, two.atomics, 1));
-        }
+        figure.allocations = Some(each(long.saturating_sub(short) as f64, 4 * few));
         self.figures.insert(name.into(), figure);
     }
 

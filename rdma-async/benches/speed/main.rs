@@ -1,9 +1,8 @@
-//! The library against plain C. `ci/bench` runs it, and `docs/performance.md` explains it.
+//! The library against plain C on a device. `ci/bench` runs it, and `docs/performance.md` explains it.
 //!
 //! With plain `cargo bench --all-features` it measures only the library.
 
 mod c;
-mod census;
 #[path = "../../../rdma-core-safe/tests/support/counting.rs"]
 mod counting;
 mod ends;
@@ -11,9 +10,7 @@ mod harness;
 mod memory;
 mod messages;
 mod one_sided;
-mod overhead;
 mod programs;
-mod stub;
 mod table;
 
 fn main() -> std::io::Result<()> {
@@ -21,7 +18,7 @@ fn main() -> std::io::Result<()> {
         return async_io::block_on(messages::be_peer(&role));
     }
     let mut harness = harness::Harness::new();
-    for run in [programs::run, one_sided::run, messages::run, memory::run, overhead::run] {
+    for run in [programs::run, one_sided::run, messages::run, memory::run] {
         run(&mut harness);
     }
     table::print(&harness.figures);

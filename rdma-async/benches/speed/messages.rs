@@ -9,8 +9,8 @@ use std::process::{Child, Command, Stdio};
 use async_io::block_on;
 use futures::future::join_all;
 use futures::{AsyncReadExt, AsyncWriteExt};
-use rdma_async::managed::{ByteStream, Connection, Listener};
-use rdma_async::{Endpoint, Resources};
+use rdma_async::managed::{ByteStream, Connection, Listener, Options};
+use rdma_async::{Access, Endpoint, Region, Resources};
 
 use crate::c::Baseline;
 use crate::ends::{End, LARGE, LARGE_DEPTH, SMALL};
@@ -19,26 +19,44 @@ use crate::harness::Harness;
 /// Tells a copy of this program to be the peer, and of what.
 pub const ROLE: &str = "RDMA_BENCH_PEER";
 
+/// The lengths on both sides of each change in how a message travels.
+pub const SIZES: [usize; 7] = [4 << 10, 5 << 10, 16 << 10, 64 << 10, 256 << 10, 257 << 10, 512 << 10];
+
+/// How many small writes make one turn.
+const SMALL_WRITES: usize = 4096;
+
 pub fn run(harness: &mut Harness) {
     harness.c("round_trip/c", 1, c_round_trips);
     harness.rust("round_trip/managed", 1, || round_trips(false));
     harness.rust("round_trip/managed_directly", 1, || round_trips(true));
-    harness.rust("large/messages", 1, large_messages);
-    harness.rust("large/stream", 1, stream);
+    harness.rust("large/messages", 1, || one_way(LARGE));
+    harness.rust("large/stream", 1, || stream(LARGE, 1));
+    harness.rust("stream/small_writes", SMALL_WRITES, || stream(SMALL, SMALL_WRITES));
+    for len in SIZES {
+        harness.rust(&format!("large/{len}"), 1, || one_way(len));
+    }
+    harness.other("registrations/message", registrations);
 }
 
-struct Peer(Child);
+pub struct Peer(Child);
 
 impl Peer {
-    fn start(role: &str) -> Self {
-        let mut command = Command::new(env::current_exe().unwrap());
+    /// `prefix` is a command to run it behind.
+    fn start(role: &str, prefix: &[&str]) -> Self {
+        let mut command = Command::new("env");
+        command.args(prefix).arg(env::current_exe().unwrap());
         Self(command.env(ROLE, role).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
     }
 
-    fn connect(role: &str) -> (Self, Connection) {
-        let (mut peer, mut address) = (Self::start(role), String::new());
+    pub fn listening(role: &str, prefix: &[&str]) -> (Self, SocketAddr) {
+        let (mut peer, mut address) = (Self::start(role, prefix), String::new());
         BufReader::new(peer.0.stdout.as_mut().unwrap()).read_line(&mut address).unwrap();
-        (peer, block_on(Connection::connect(address.trim().parse::<SocketAddr>().unwrap())).unwrap())
+        (peer, address.trim().parse().unwrap())
+    }
+
+    fn connect(role: &str) -> (Self, Connection) {
+        let (peer, address) = Self::listening(role, &[]);
+        (peer, block_on(Connection::connect(address)).unwrap())
     }
 }
 
@@ -65,7 +83,7 @@ fn c_end(mut input: impl Read, mut output: impl Write) -> Baseline {
 }
 
 fn c_round_trips() -> impl FnMut(u64) {
-    let mut peer = Peer::start("c");
+    let mut peer = Peer::start("c", &[]);
     let mut workload = c_end(peer.0.stdout.take().unwrap(), peer.0.stdin.take().unwrap()).workload("ping");
     move |count| {
         let _ = &peer;
@@ -87,13 +105,13 @@ fn round_trips(directly: bool) -> impl FnMut(u64) {
     }
 }
 
-/// Each finishes when the peer has fetched it. As many are under way as C has WRITEs.
-fn large_messages() -> impl FnMut(u64) {
+/// As many are under way as C has WRITEs.
+fn one_way(len: usize) -> impl FnMut(u64) {
     let (peer, connection) = Peer::connect("sink");
     move |count| {
         let (_peer, left) = (&peer, Cell::new(count));
         block_on(join_all([(); LARGE_DEPTH].map(async |()| {
-            let mut buffer = connection.pool().with_capacity(LARGE).unwrap();
+            let mut buffer = connection.pool().with_capacity(len).unwrap();
             buffer.select(..);
             while left.replace(left.get().saturating_sub(1)) != 0 {
                 buffer = connection.send(buffer).await.unwrap();
@@ -102,14 +120,30 @@ fn large_messages() -> impl FnMut(u64) {
     }
 }
 
-/// A run announces its length, and lasts until the peer says that it has read it all.
-fn stream() -> impl FnMut(u64) {
+/// The registrations of both ends for a warm message of 256 KiB. Soft-RoCE numbers them all in one series.
+fn registrations() -> f64 {
+    const COUNT: u64 = 32;
+    let resources = Resources::open().unwrap();
+    let number =
+        || Region::anonymous(resources.domain(), 1, Access::REMOTE_READ).unwrap().remote().key().0 >> 8;
+    let mut send = one_way(256 << 10);
+    send(COUNT);
+    let before = number();
+    send(COUNT);
+    let is_counted = resources.context().name().starts_with("rxe");
+    if is_counted { f64::from(number() - before - 1) / COUNT as f64 } else { f64::NAN }
+}
+
+/// A run announces its length, and lasts until the peer says that it has read it all. The peer reads as much at a
+/// time as this writes.
+fn stream(len: usize, writes: usize) -> impl FnMut(u64) {
     let (peer, connection) = Peer::connect("stream");
-    let (mut stream, bytes) = (ByteStream::new(connection), vec![1; LARGE]);
+    let (mut stream, bytes) = (ByteStream::new(connection), vec![1; len]);
     move |count| {
         let _ = &peer;
         block_on(async {
-            stream.write_all(&count.to_le_bytes()).await.unwrap();
+            let count = count * writes as u64;
+            stream.write_all([count, len as u64].map(u64::to_le_bytes).as_flattened()).await.unwrap();
             for _ in 0..count {
                 stream.write_all(&bytes).await.unwrap();
             }
@@ -124,15 +158,21 @@ pub async fn be_peer(role: &str) -> io::Result<()> {
         c_end(io::stdin(), io::stdout()).call("pong", u64::MAX);
     }
     let host = Resources::open()?.port().ip().expect("the port has an IP address");
-    let listener = Listener::bind((host, 0)).await?;
+    let options =
+        if role == "crowd shared" { Options::new().shared_receive_queue(256) } else { Options::new() };
+    let listener = Listener::bind_with((host, 0), &options).await?;
     println!("{}", listener.local_addr());
+    if role.starts_with("crowd") {
+        return crate::memory::serve_crowd(listener).await;
+    }
     let (connection, _) = listener.accept().await?;
     if role == "stream" {
-        let (mut stream, mut count, mut bytes) = (ByteStream::new(connection), [0; 8], vec![0; LARGE]);
+        let (mut stream, mut run, mut bytes) = (ByteStream::new(connection), [[0; 8]; 2], vec![0; LARGE]);
         loop {
-            stream.read_exact(&mut count).await?;
-            for _ in 0..u64::from_le_bytes(count) {
-                stream.read_exact(&mut bytes).await?;
+            stream.read_exact(run.as_flattened_mut()).await?;
+            let [count, len] = run.map(u64::from_le_bytes);
+            for _ in 0..count {
+                stream.read_exact(&mut bytes[..len as usize]).await?;
             }
             stream.write_all(&[0]).await?;
         }

@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use futures::channel::oneshot;
-use rdma_async::{Options, Reactor, Resources};
+use rdma_async::{Access, Options, Reactor, Region, Resources};
 use smol::LocalExecutor;
 use tokio::runtime::{self, Runtime};
 
 use crate::c::Baseline;
-use crate::ends::{End, LARGE, LARGE_DEPTH, SMALL, connection};
+use crate::ends::{End, LARGE, LARGE_DEPTH, SMALL, connection, connection_to};
 use crate::harness::Harness;
 
 pub fn run(harness: &mut Harness) {
@@ -28,6 +28,32 @@ pub fn run(harness: &mut Harness) {
         harness.rust(&format!("senders/{count}"), LONG_TURN, || from_tasks(Executor::AsyncIo, count, 4));
     }
     harness.c("large/c", 1, c("await_writes", LARGE, LARGE_DEPTH));
+    harness.c("large/reads_c", 1, c("await_reads", LARGE, LARGE_DEPTH));
+    for len in crate::messages::SIZES {
+        harness.c(&format!("large/{len}_c"), 1, c("await_writes", len, LARGE_DEPTH));
+    }
+    harness.c("large/pages_c", PAGES, c("write_pages", PAGES * PAGE_LEN, 64));
+    harness.rust("large/pages", PAGES, pages);
+}
+
+/// The shape of a paged transfer. `baseline.c` has the same.
+const PAGES: usize = 256;
+const PAGE_LEN: usize = 64 << 10;
+
+fn pages() -> impl FnMut(u64) {
+    let (connection, target) = connection_to(&Options::new(), PAGES * PAGE_LEN);
+    let region =
+        Region::anonymous(connection.resources().domain(), PAGES * PAGE_LEN, Access::empty()).unwrap();
+    let [ours, theirs] =
+        [7, 13].map(|step| Vec::from_iter((0..PAGES).map(|index| (index * step % PAGES) as u32)));
+    move |count| {
+        let (remote, _whole) = (target.memory.remote(), &target);
+        connection.resources().block_on(async {
+            for _ in 0..count {
+                connection.write_pages(PAGE_LEN, &region, &ours, remote, &theirs).await.unwrap();
+            }
+        });
+    }
 }
 
 /// The operations in a turn where they finish in bursts. A sample must span many of those.

@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::waiting::Driver;
+use super::Driver;
 
 const RUNNING: u8 = 0;
 const WOKEN: u8 = 1;
@@ -40,19 +40,19 @@ impl Wake for Signal {
 }
 
 /// A thread that stands in for the driver's reactor, until this is dropped.
-struct Attendant<'a> {
+struct BlockedThread<'a> {
     driver: &'a Driver,
     epoll: Epoll,
     signal: Arc<Signal>,
 }
 
-impl<'a> Attendant<'a> {
+impl<'a> BlockedThread<'a> {
     fn new(driver: &'a Driver) -> nix::Result<Self> {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        epoll.add(driver.channel(), EpollEvent::new(EpollFlags::EPOLLIN, CHANNEL))?;
+        epoll.add(&driver.channel, EpollEvent::new(EpollFlags::EPOLLIN, CHANNEL))?;
         epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
-        driver.lock().attendants += 1;
+        driver.with(|locked| locked.guard.sleep.add_blocked_thread());
         Ok(Self { driver, epoll, signal: Arc::new(Signal { state: RUNNING.into(), bell }) })
     }
 
@@ -61,6 +61,7 @@ impl<'a> Attendant<'a> {
     fn wait(&self) {
         let Signal { state, bell } = &*self.signal;
         loop {
+            // A waker that comes after this finds `SLEEPING`, and rings. One that came before has left `WOKEN`.
             let sleeps = state.compare_exchange(RUNNING, SLEEPING, SeqCst, SeqCst).is_ok();
             let mut events = [EpollEvent::empty(); 2];
             let count = match self
@@ -74,9 +75,9 @@ impl<'a> Attendant<'a> {
             for event in &events[..count] {
                 if event.data() == BELL {
                     let _ = bell.read();
-                } else if !self.driver.on_event() {
+                } else if !self.take_event() {
                     // A failed channel would stay ready for ever.
-                    let _ = self.epoll.delete(self.driver.channel());
+                    let _ = self.epoll.delete(&self.driver.channel);
                 }
             }
             if state.swap(RUNNING, SeqCst) == WOKEN {
@@ -84,25 +85,33 @@ impl<'a> Attendant<'a> {
             }
         }
     }
+
+    /// Tells whether the queue still works.
+    fn take_event(&self) -> bool {
+        self.driver.with(|locked| {
+            locked.on_readable(false);
+            locked.guard.failure.is_none()
+        })
+    }
 }
 
-impl Drop for Attendant<'_> {
+impl Drop for BlockedThread<'_> {
     fn drop(&mut self) {
-        self.driver.lock().attendants -= 1;
-        self.driver.keep_listening();
+        // If tasks still sleep, unlocking hands the channel back to the reactor.
+        self.driver.with(|locked| locked.guard.sleep.remove_blocked_thread());
     }
 }
 
 impl Driver {
     pub(crate) fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
         // With no descriptors to spare, the reactor keeps its job.
-        let Ok(attendant) = Attendant::new(self) else { return async_io::block_on(future) };
-        let (waker, mut future) = (Waker::from(attendant.signal.clone()), pin!(future));
+        let Ok(thread) = BlockedThread::new(self) else { return async_io::block_on(future) };
+        let (waker, mut future) = (Waker::from(thread.signal.clone()), pin!(future));
         loop {
             if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
                 return output;
             }
-            attendant.wait();
+            thread.wait();
         }
     }
 }

@@ -2,296 +2,323 @@
 
 use std::task::Waker;
 
-use rdma_core_safe::state::Any;
-use rdma_core_safe::transport::Transport;
-use rdma_core_safe::{BufferPool, QueuePair, Request, Result};
+use rdma_core_safe::transport::{Rc, Transport};
+use rdma_core_safe::{
+    BufferPool, Error, ErrorKind, Failed, QueuePair, QueuePairKey, RemoteRegion, Request, Result,
+};
 
-use super::lane::{Flow, Post, Refused};
-use super::state::{DETACHED, State, TRANSFER, tag, transfer_of};
-use super::transfers::{Outcome, Owner, Place};
-use crate::wake::{Ticket, Wakeups};
+use super::batch::Batch;
+use super::locked::Locked;
+use super::read_guard::Verb;
+use super::send_queue::{Flow, Work};
+use super::tag::{Kind, Tag};
+use super::transfers::Outcome;
+use crate::lists::Ticket;
 
-/// A lane, with what its owner needs in order to post.
+/// A pair's index, with what its owner needs in order to post.
 pub(crate) struct Sender<T> {
-    pub(crate) lane: usize,
-    pub(crate) queue_pair: QueuePair<T, Any>,
+    pub(crate) pair: usize,
+    key: QueuePairKey<T>,
+    pub(crate) inline_len: usize,
     pub(crate) pool: BufferPool,
 }
 
-/// Makes it unsignalled, unless the lane's guard must hear when it ends.
-#[inline(always)]
+impl<T: Transport> Sender<T> {
+    pub(crate) fn new<S>(pair: usize, queue_pair: &QueuePair<T, S>, pool: BufferPool) -> Self {
+        Self { pair, key: queue_pair.key(), inline_len: queue_pair.capacities().inline_len, pool }
+    }
+}
+
+/// Makes it unsignalled, unless the read guard must hear when it ends.
+#[inline]
 fn quietly<T: Transport>(request: Request<'_, T>) -> Request<'_, T> {
     if request.is_fenced() { request } else { request.unsignalled() }
 }
 
-impl State {
-    /// Posts a request, or queues it behind those that wait for room. Returns its key.
-    pub(crate) fn submit<T: Transport>(
-        &mut self,
-        sender: &Sender<T>,
-        request: Request<'_, T>,
-        wakeups: &mut Wakeups,
-    ) -> usize {
-        let key = self.add_transfer(sender.lane);
-        self.enqueue(sender, request, tag(TRANSFER, sender.lane, key), wakeups);
+impl Locked<'_> {
+    /// Posts a request, or parks it behind those that wait for room. Returns its transfer's key.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn submit<T: Transport>(&mut self, sender: &Sender<T>, request: Request<'_, T>) -> usize {
+        let key = self.guard.tables.transfers.insert(sender.pair);
+        self.post_or_park(sender, request, Tag::new(Kind::Transfer, sender.pair, key));
         key
     }
 
-    /// Whether a request may go straight to the device.
-    #[inline(always)]
-    pub(crate) fn can_post<T: Transport>(&self, sender: &Sender<T>, request: &Request<'_, T>) -> bool {
-        let lane = &self.lanes[sender.lane];
-        lane.is_clear()
-            && lane.guard.admits(request, lane.posted)
-            && request.borrowed_len() <= sender.queue_pair.capacities().inline_len
+    /// As `submit`, for an unsignalled request whose failure only shows as the pair's.
+    #[inline]
+    pub(crate) fn submit_detached<T: Transport>(&mut self, sender: &Sender<T>, request: Request<'_, T>) {
+        self.post_or_park(sender, quietly(request), Tag::new(Kind::Detached, sender.pair, 0));
     }
 
-    /// As `submit`, for an unsignalled request whose failure only shows as the lane's.
+    /// As `submit_detached`, for valid SENDs, which then share a doorbell.
+    pub(crate) fn submit_chain(&mut self, sender: &Sender<Rc>, chain: &mut Vec<Request<'static, Rc>>) {
+        if chain.len() == 1 || self.flow(sender.pair) == Flow::Stopped {
+            return chain.drain(..).for_each(|request| self.submit_detached(sender, request));
+        }
+        let ((pair, mut scope), tag) = (self.pair(sender.pair), Tag::new(Kind::Detached, sender.pair, 0));
+        chain.drain(..).for_each(|request| {
+            pair.sends.park(scope.tables, tag, Work::Request(quietly(request).erase_transport()))
+        });
+        pair.unpark(&mut scope);
+    }
+
+    /// How many SENDs would go straight to the device.
     #[inline]
-    pub(crate) fn submit_detached<T: Transport>(
+    pub(crate) fn send_room(&mut self, index: usize) -> usize {
+        let (pair, scope) = self.pair(index);
+        pair.sends.room(scope.queues)
+    }
+
+    /// Whether a request would go straight to the device.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn can_post<T>(&mut self, sender: &Sender<T>, request: &Request<'_, T>) -> bool {
+        let (pair, scope) = self.pair(sender.pair);
+        request.borrowed_len() <= sender.inline_len && pair.sends.is_clear(scope.queues, request)
+    }
+
+    /// Posts a detached request after [`can_post`](Self::can_post), and reports a refusal to the caller.
+    #[inline]
+    pub(crate) fn post_detached<T: Transport>(
         &mut self,
         sender: &Sender<T>,
         request: Request<'_, T>,
-        wakeups: &mut Wakeups,
-    ) {
-        self.enqueue(sender, quietly(request), tag(DETACHED, sender.lane, 0), wakeups);
-    }
-
-    /// Posts an unsignalled request after [`can_post`](Self::can_post). Nobody awaits it.
-    #[inline]
-    pub(crate) fn post_unsignalled<T: Transport>(
-        &mut self,
-        sender: &Sender<T>,
-        request: Request<'_, T>,
-        wakeups: &mut Wakeups,
     ) -> Result<()> {
-        let post = Post::on(&sender.queue_pair, quietly(request), tag(DETACHED, sender.lane, 0));
-        let failed = post.result.is_err();
-        match post.result {
-            Err(invalid) if sender.queue_pair.send_room() != 0 => return Err(invalid.into()),
-            _ => self.count_post(sender.lane, post, wakeups),
-        }
-        if failed { Err(self.lanes[sender.lane].refusal()) } else { Ok(()) }
+        let (pair, mut scope) = self.pair(sender.pair);
+        let posted =
+            pair.post(&mut scope, sender.key, quietly(request), Tag::new(Kind::Detached, sender.pair, 0));
+        posted.map_err(|refused| {
+            let (error, buffer) = refused.into_parts();
+            scope.wakeups.recycle(buffer);
+            error
+        })?;
+        if pair.sends.flow() == Flow::Open { Ok(()) } else { Err(pair.health.refusal()) }
     }
 
-    /// Whether only a further request can show that a lane's last sends have finished.
-    pub(crate) fn ends_quietly(&self, index: usize) -> bool {
-        self.lanes[index].posted != 0 && self.lanes[index].ends_quietly
-    }
-
-    #[inline(always)]
-    fn enqueue<T: Transport>(
-        &mut self,
-        sender: &Sender<T>,
-        request: Request<'_, T>,
-        tag: u64,
-        wakeups: &mut Wakeups,
-    ) {
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn post_or_park<T: Transport>(&mut self, sender: &Sender<T>, request: Request<'_, T>, tag: Tag) {
         if !self.can_post(sender, &request) {
-            return self.park(sender, request, tag, wakeups);
+            return self.copy_and_submit(sender, request, tag);
         }
-        self.count_post(sender.lane, Post::on(&sender.queue_pair, request, tag), wakeups);
-    }
-
-    /// The tag of the transfer that is added next.
-    #[inline(always)]
-    pub(super) fn next_tag(&self, lane: usize) -> u64 {
-        tag(TRANSFER, lane, self.transfers.next_key())
-    }
-
-    #[inline(always)]
-    pub(super) fn add_transfer(&mut self, lane: usize) -> usize {
-        self.lanes[lane].transfers += 1;
-        self.transfers.insert(lane)
-    }
-
-    #[inline(always)]
-    pub(super) fn count_post(&mut self, index: usize, post: Post, wakeups: &mut Wakeups) {
-        if let Err(refused) = post.result {
-            return self.post_failed(index, post.tag, refused, wakeups);
+        let (pair, mut scope) = self.pair(sender.pair);
+        if let Err(refused) = pair.post(&mut scope, sender.key, request, tag) {
+            pair.refuse(&mut scope, tag, refused);
         }
-        let lane = &mut self.lanes[index];
-        lane.guard.note(post.verb, lane.posted);
-        lane.ends_quietly = transfer_of(post.tag).is_none();
-        lane.posted += 1;
     }
 
+    /// Submits a request that cannot be posted as it is, or not now.
     #[inline(never)]
-    fn park<T: Transport>(
-        &mut self,
-        sender: &Sender<T>,
-        request: Request<'_, T>,
-        tag: u64,
-        wakeups: &mut Wakeups,
-    ) {
-        let lane = &mut self.lanes[sender.lane];
-        if lane.flow == Flow::Stopped {
-            let refused = Refused::new(lane.refusal(), request.into_buffer());
-            return self.refuse(sender.lane, tag, refused, wakeups);
-        }
-        match request.into_owned(&sender.pool) {
-            Ok(request) => {
-                self.last_serial += 1;
-                self.sleepers += 1;
-                lane.park(self.last_serial, tag, request);
-                if let Some(key) = transfer_of(tag) {
-                    (self.transfers[key].place, self.transfers[key].serial) =
-                        (Place::Parked, self.last_serial);
-                }
-                self.unpark(sender.lane, wakeups);
+    fn copy_and_submit<T: Transport>(&mut self, sender: &Sender<T>, request: Request<'_, T>, tag: Tag) {
+        let owned = match (request.borrowed_len(), self.flow(sender.pair)) {
+            (0, _) => request.into_owned(&sender.pool),
+            (_, Flow::Stopped) => Err(self.guard.pairs[sender.pair].health.refusal()),
+            // The pool may have to register memory for the copy.
+            _ => self.unlocked(|| request.into_owned(&sender.pool)),
+        };
+        let result = owned.map_err(|error| Failed::new(error, None)).and_then(|request| {
+            if self.can_post(sender, &request) {
+                let (pair, mut scope) = self.pair(sender.pair);
+                return pair.post(&mut scope, sender.key, request, tag);
             }
-            Err(error) => self.refuse(sender.lane, tag, Refused::new(error, None), wakeups),
-        }
-    }
-
-    /// Posts waiting requests, oldest first, while there is room.
-    #[inline(never)]
-    pub(super) fn unpark(&mut self, index: usize, wakeups: &mut Wakeups) {
-        loop {
-            let lane = &mut self.lanes[index];
-            let outlet = lane.outlet.as_mut().filter(|_| lane.flow == Flow::Open && lane.posted < lane.depth);
-            let Some(outlet) = outlet.filter(|_| lane.parked != 0) else {
-                if lane.posted + lane.parked == 0 {
-                    self.sleepers -= lane.closers.wake(wakeups);
-                }
-                return;
-            };
-            let Some(post) = outlet.post_next(lane.guard, lane.posted) else {
-                // A marker is a READ itself, so it too must stay clear of a fence.
-                if lane.ends_quietly && !lane.guard.has_fence(lane.posted) {
-                    let marker = outlet.post_marker(tag(DETACHED, index, 0));
-                    self.count_post(index, marker, wakeups);
-                    self.lanes[index].ends_quietly = false;
-                }
-                return;
-            };
-            lane.parked -= 1;
-            self.sleepers -= 1;
-            if let Some(key) = transfer_of(post.tag) {
-                self.transfers[key].place = Place::Posted;
+            let checked = self.guard.split().0.check_send(sender.key, &request);
+            let remote = request.remote().unwrap_or_default();
+            match checked.and_then(|()| self.prepare_to_park(sender, Verb::of(&request), remote)) {
+                Ok(()) => self.park(sender.pair, tag, Work::Request(request.erase_transport())),
+                Err(error) => return Err(Failed::new(error, request.into_buffer())),
             }
-            self.count_post(index, post, wakeups);
-        }
+            Ok(())
+        });
+        let (pair, mut scope) = self.pair(sender.pair);
+        result.unwrap_or_else(|refused| pair.refuse(&mut scope, tag, refused));
     }
 
-    /// Lets a held lane's sends go.
-    pub(crate) fn release(&mut self, index: usize, wakeups: &mut Wakeups) {
-        if self.lanes[index].flow == Flow::Held {
-            self.lanes[index].flow = Flow::Open;
-            self.unpark(index, wakeups);
-        }
-    }
-
-    #[cold]
-    fn post_failed(&mut self, index: usize, tag: u64, refused: Refused, wakeups: &mut Wakeups) {
-        let lane = &mut self.lanes[index];
-        if lane.outlet.as_ref().is_some_and(|outlet| outlet.takes_sends()) {
-            return self.refuse(index, tag, refused, wakeups);
-        }
-        // The queue pair has failed, or the device may have kept the request despite refusing it.
-        // So its key stays taken.
-        let (error, buffer) = refused.into_parts();
-        let error = lane.explain(error);
-        lane.undelivered = true;
-        if let Some(key) = transfer_of(tag) {
-            self.fail_early(key, Refused::new(error, buffer), wakeups);
-        }
-        self.end(index, wakeups);
-    }
-
-    /// Fails a request that never reached the device.
-    #[cold]
-    fn refuse(&mut self, index: usize, tag: u64, refused: Refused, wakeups: &mut Wakeups) {
-        match transfer_of(tag) {
-            Some(key) => self.fail(key, refused, wakeups),
-            None => {
-                let lane = &mut self.lanes[index];
-                lane.undelivered = true;
-                // A lane that is already stopped ends once its last messages are in.
-                if lane.flow != Flow::Stopped {
-                    lane.explain(refused.into());
-                    self.end(index, wakeups);
-                }
+    /// Checks a whole batch, and then starts it. Returns its transfer's key.
+    pub(crate) fn submit_batch(&mut self, sender: &Sender<Rc>, mut batch: Batch) -> usize {
+        let key = self.guard.tables.transfers.insert(sender.pair);
+        *self.guard.tables.transfers.batch_posted(key) = 0;
+        let (tag, queues) = (Tag::new(Kind::Transfer, sender.pair, key), self.guard.split().0);
+        let checked = batch.samples().try_for_each(|sample| queues.check_send(sender.key, &sample));
+        let verb = Verb::of_batch(batch.operation());
+        match checked.and_then(|()| self.prepare_to_park(sender, verb, batch.first_remote())) {
+            Ok(()) => self.park(sender.pair, tag, Work::Batch(batch)),
+            Err(error) => {
+                let (pair, mut scope) = self.pair(sender.pair);
+                batch.finish(scope.wakeups);
+                pair.refuse(&mut scope, tag, Failed::new(error, None));
             }
         }
+        key
     }
 
-    #[inline(always)]
-    pub(crate) fn is_answered(&self, key: usize) -> bool {
-        self.transfers[key].owner == Owner::Answered
+    /// Fails if the pair has stopped. Otherwise it makes sure that parked work will get its turn.
+    ///
+    /// A READ that waits for unsignalled sends would wait for ever. So a signalled READ of its first byte goes
+    /// before it, as a marker. An empty one will not do: after that, Soft-RoCE fails any earlier READ that it
+    /// must repeat.
+    fn prepare_to_park<T>(&mut self, sender: &Sender<T>, verb: Verb, remote: RemoteRegion) -> Result<()> {
+        let needs_marker = |this: &mut Self| {
+            let (pair, scope) = this.pair(sender.pair);
+            pair.sends.flow() != Flow::Stopped
+                && !remote.is_empty()
+                && pair.sends.needs_marker(scope.queues, verb)
+        };
+        let byte = needs_marker(self).then(|| self.unlocked(|| sender.pool.zeroed(1))).transpose()?;
+        if self.flow(sender.pair) == Flow::Stopped {
+            self.wakeups.recycle(byte);
+            return Err(self.guard.pairs[sender.pair].health.refusal());
+        }
+        if let Some(byte) = byte {
+            let marker = Work::Request(Request::read(byte, remote).erase_transport());
+            let (pair, scope) = self.pair(sender.pair);
+            pair.sends.park(scope.tables, Tag::new(Kind::Detached, sender.pair, 0), marker);
+        }
+        Ok(())
+    }
+
+    fn park(&mut self, index: usize, tag: Tag, work: Work) {
+        let (pair, mut scope) = self.pair(index);
+        pair.sends.park(scope.tables, tag, work);
+        pair.unpark(&mut scope);
     }
 
     /// Takes a transfer's outcome if it has one, after which its key is void.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn collect(&mut self, key: usize) -> Option<Outcome> {
-        let transfer = &mut self.transfers[key];
-        if transfer.owner != Owner::Answered {
-            return None;
-        }
-        let (error, buffer) = (transfer.error.take(), transfer.buffer.take());
-        match transfer.place {
-            Place::Back => self.remove_transfer(key),
-            _ => transfer.owner = Owner::Gone,
-        }
-        Some(match error {
-            None => Ok(buffer),
-            Some(error) => Err(Refused::new(error, buffer)),
-        })
+        self.guard.tables.transfers.collect(key)
     }
 
-    /// Wakes `waker` when an unfinished transfer has its outcome.
-    pub(crate) fn watch_transfer(&mut self, key: usize, waker: &Waker) {
-        match &mut self.transfers[key].waker {
-            Some(old) => old.clone_from(waker),
-            none => {
-                *none = Some(waker.clone());
-                self.sleepers += 1;
-            }
-        }
+    /// How many requests a batch has posted so far.
+    pub(crate) fn batch_posted(&mut self, key: usize) -> usize {
+        *self.guard.tables.transfers.batch_posted(key) as usize
     }
 
-    /// As `watch_transfer`, for one that may have been refused at once.
-    pub(crate) fn watch_or_wake(&mut self, key: usize, waker: &Waker, wakeups: &mut Wakeups) {
-        match self.is_answered(key) {
-            true => wakeups.push(waker.clone()),
-            false => self.watch_transfer(key, waker),
-        }
+    /// As `collect`, for a batch.
+    pub(crate) fn collect_batch(&mut self, key: usize) -> Option<Result<()>> {
+        let posted = self.batch_posted(key);
+        Some(self.collect(key)?.map(drop).map_err(|failed| Error::from(failed).with_posted(posted)))
     }
 
-    /// Voids a transfer's key. If it still waits for room and `withdraw` is set, it is never posted.
-    ///
-    /// Returns its waker, to be dropped outside the lock.
-    pub(crate) fn abandon(&mut self, key: usize, withdraw: bool, wakeups: &mut Wakeups) -> Option<Waker> {
-        let transfer = &mut self.transfers[key];
-        let (index, waker) = (transfer.lane, transfer.waker.take());
-        self.sleepers -= usize::from(waker.is_some());
-        (transfer.owner, transfer.buffer, transfer.error) = (Owner::Gone, None, None);
-        match transfer.place {
-            Place::Parked if withdraw => {
-                let (lane, serial) = (&mut self.lanes[index], transfer.serial);
-                lane.outlet.iter_mut().for_each(|outlet| outlet.withdraw(serial));
-                lane.parked -= 1;
-                self.sleepers -= 1;
-                self.remove_transfer(key);
-                self.unpark(index, wakeups);
-            }
-            Place::Back => self.remove_transfer(key),
-            _ => {}
+    /// As `collect`, or else leaves `waker`, which is one of the library's own.
+    pub(crate) fn collect_or_watch(&mut self, key: usize, waker: &Waker) -> Option<Outcome> {
+        let outcome = self.collect(key);
+        if outcome.is_none() && !self.transfer_will_wake(key, waker) {
+            self.watch_transfer(key, waker.clone());
         }
-        waker
+        outcome
+    }
+
+    #[inline]
+    pub(crate) fn transfer_will_wake(&self, key: usize, waker: &Waker) -> bool {
+        self.guard.tables.transfers.will_wake(key, waker)
+    }
+
+    /// Wakes `waker` when a transfer has its outcome, which may be at once.
+    #[inline]
+    pub(crate) fn watch_transfer(&mut self, key: usize, waker: Waker) {
+        self.guard.tables.transfers.watch(key, waker, self.wakeups);
+    }
+
+    /// Voids a transfer's key. What is parked of it is never posted.
+    pub(crate) fn abandon(&mut self, index: usize, key: usize) {
+        let (pair, mut scope) = self.pair(index);
+        pair.sends.withdraw(&mut scope, key);
+        scope.tables.transfers.abandon(key, scope.wakeups);
+        // It may have been what held the others back.
+        pair.unpark(&mut scope);
     }
 
     /// Once nothing is left to send: whether all of it was delivered.
-    pub(crate) fn delivered(&self, index: usize) -> Option<Result<()>> {
-        let lane = &self.lanes[index];
-        (lane.posted + lane.parked == 0).then(|| if lane.undelivered { Err(lane.refusal()) } else { Ok(()) })
+    pub(crate) fn delivered(&mut self, index: usize) -> Option<Result<()>> {
+        // A failure may have left the ring, and still wait in the queue's backlog.
+        self.drain();
+        let (pair, scope) = self.pair(index);
+        let result = || if pair.sends.has_lost() { Err(pair.health.refusal()) } else { Ok(()) };
+        pair.sends.is_idle(scope.queues).then(result)
     }
 
-    pub(crate) fn watch_delivery(&mut self, index: usize, ticket: &mut Ticket, waker: &Waker) {
-        self.sleepers += usize::from(self.lanes[index].closers.register(ticket, waker));
+    /// Replaces the waker that is woken when nothing is left to send.
+    pub(crate) fn watch_delivery(&mut self, index: usize, ticket: &mut Ticket, waker: Option<Waker>) {
+        let (pair, scope) = self.pair(index);
+        let (waiters, closers) = (&mut scope.tables.waiters, &mut pair.sends.closers);
+        scope.wakeups.discard(ticket.0.and_then(|position| waiters.remove(closers, position)));
+        ticket.0 = waker.map(|waker| waiters.push_back(closers, waker));
     }
 
-    pub(crate) fn unwatch_delivery(&mut self, index: usize, ticket: &mut Ticket) -> Option<Waker> {
-        self.lanes[index].closers.remove(ticket).inspect(|_| self.sleepers -= 1)
+    /// Whether only a further request can show that the last sends have finished.
+    pub(crate) fn ends_unsignalled(&mut self, index: usize) -> bool {
+        let (pair, scope) = self.pair(index);
+        pair.sends.ends_unsignalled(scope.queues)
+    }
+
+    /// Whether the peer may lack something whose send has completed.
+    pub(crate) fn is_unconfirmed(&self, index: usize) -> bool {
+        self.guard.pairs[index].sends.guard.is_unconfirmed()
+    }
+
+    /// Submits a detached READ, which the peer answers only once it has all that came before.
+    pub(crate) fn confirm(&mut self, index: usize) -> Result<()> {
+        const NO_READS: Error = Error::from_static(
+            ErrorKind::Unsupported,
+            "cannot confirm delivery: on iWARP that takes a READ, and this connection's READ depth is 0",
+        );
+        if self.flow(index) == Flow::Stopped {
+            return Err(self.guard.pairs[index].health.refusal());
+        } else if !self.guard.pairs[index].sends.guard.can_read_on_iwarp() {
+            return Err(NO_READS);
+        }
+        self.park(
+            index,
+            Tag::new(Kind::Detached, index, 0),
+            Work::Request(Request::empty_read().erase_transport()),
+        );
+        Ok(())
+    }
+
+    /// Tells a pair the initiator depth that its handshake settled.
+    pub(crate) fn limit_reads(&mut self, index: usize, depth: u8) {
+        self.guard.pairs[index].sends.limit_reads(depth.into());
+    }
+
+    pub(crate) fn parked_detached(&self, index: usize) -> usize {
+        self.guard.pairs[index].sends.parked_detached()
+    }
+
+    pub(crate) fn flow(&self, index: usize) -> Flow {
+        self.guard.pairs[index].sends.flow()
+    }
+
+    /// Starts a pair's sends, or holds them, unless it has failed.
+    pub(crate) fn start(&mut self, index: usize, flow: Flow) {
+        if self.cause(index).is_none() {
+            self.guard.pairs[index].sends.set_flow(flow);
+        }
+    }
+
+    /// Lets a pair's held sends go.
+    pub(crate) fn release(&mut self, index: usize) {
+        let (pair, mut scope) = self.pair(index);
+        pair.release(&mut scope);
+    }
+
+    /// Stops a pair's sends, and makes `error` the explanation of the flushes to come.
+    pub(crate) fn stop(&mut self, index: usize, error: Error) {
+        self.guard.pairs[index].stop(error);
+    }
+
+    /// Why a pair has failed, if it has.
+    pub(crate) fn cause(&self, index: usize) -> Option<&Error> {
+        self.guard.pairs[index].health.cause()
+    }
+
+    /// Reports a stopped pair's cause to all who wait on it. Drain the queue first, or messages are lost.
+    pub(crate) fn end(&mut self, index: usize) {
+        let (pair, mut scope) = self.pair(index);
+        pair.end(&mut scope);
+    }
+
+    /// As `end`, and also fails the sends that the device still holds.
+    pub(crate) fn give_up(&mut self, index: usize) {
+        let (pair, mut scope) = self.pair(index);
+        pair.end(&mut scope);
+        pair.give_up(&mut scope);
     }
 }

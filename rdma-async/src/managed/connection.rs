@@ -3,22 +3,26 @@
 use std::alloc::Layout;
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
-use rdma_core_safe::{Access, Buffer, BufferPool, Error, ErrorKind, Failed, Result};
+use futures::stream::{self, Stream};
+use rdma_core_safe::{Access, Buffer, BufferPool, Error, ErrorKind, Result};
 
-use super::engine::{Session, Topic, Wait};
+use super::engine::{Engine, Opening, Topic};
 use super::handle::Handle;
-use super::loan::Loan;
+use super::memory::Real;
 use super::options::Options;
 use super::protocol::{Frame, Hello};
 use super::remote::{RemoteMemory, ask};
 use super::sending::Sending;
-use crate::{Data, Message, Resources, ToSocketAddrs};
+use super::session::Session;
+use super::waiting::Wait;
+use crate::{Data, Message, Resources, Stats, ToSocketAddrs};
 
 /// A connection to another user of this library: messages of any size, and memory lent both ways.
 ///
 /// Clones share it, and any number of tasks may use it at once. It serves the peer's requests by
-/// itself, even while nobody polls it. When the last clone, [`Loan`] and [`RemoteMemory`] are dropped,
+/// itself, even while nobody polls it. When the last clone, [`Loan`](super::Loan) and [`RemoteMemory`] are dropped,
 /// it closes in the background; call [`close`](Self::close) before the process exits.
 ///
 /// See the [module](super) for an example.
@@ -39,18 +43,24 @@ impl Connection {
     /// As [`connect`](Self::connect), with these options.
     pub async fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
         let own = options.hello()?;
-        let raw =
-            crate::Connection::connect_choosing(address, &options.for_raw(&own), options.choose_resources())
-                .await?;
+        let raw = crate::Connection::connect_choosing(address, &options.for_raw(&own), &|shared| {
+            options.choose_resources(shared)
+        })
+        .await?;
         let peer = Hello::decode(raw.peer_private_data()).map_err(|error| {
             let peer = raw.peer_addr().map_or("the server".into(), |peer| peer.to_string());
-            Error::new(error.kind(), format_args!("cannot connect to {peer}: {error}"))
+            raw.queue.locate(Error::new(error.kind(), format_args!("cannot connect to {peer}: {error}")))
         })?;
-        Ok(Self::start(raw, options, own, peer))
+        Ok(Self::start(raw, options, (own, peer), Opening::Ours))
     }
 
-    pub(super) fn start(raw: crate::Connection, options: &Options, own: Hello, peer: Hello) -> Self {
-        Self { session: Handle::new(Session::start(raw, options, own, peer)) }
+    pub(super) fn start(
+        raw: crate::Connection,
+        options: &Options,
+        hellos: (Hello, Hello),
+        opening: Opening,
+    ) -> Self {
+        Self { session: Handle::new(Session::start(raw, options, hellos, opening)) }
     }
 
     /// Options for further connections that share this one's device, completion queue, domain and pool.
@@ -74,7 +84,29 @@ impl Connection {
     /// Dropping it loses no message.
     #[inline]
     pub async fn recv(&self) -> Result<Message> {
-        Wait::new(&self.session, Topic::Receive).until(|machine, wakeups| machine.take_message(wakeups)).await
+        let taken = Wait::new(&self.session, Topic::Receive).until(|engine, shell| {
+            Some(engine.take_message(shell)?.inspect(|(buffer, _)| shell.io.stats.received.add(buffer.len())))
+        });
+        let ((buffer, immediate), full_len) = (taken.await?, self.session.frame_len);
+        let full_size =
+            (buffer.capacity() < full_len).then(|| (Arc::downgrade(&self.session.upkeep), full_len));
+        Ok(Message { buffer, immediate, written_len: None, full_size })
+    }
+
+    /// The messages that [`recv`](Self::recv) would return. It ends after the peer's last one, or after an error
+    /// that has ended the connection. It keeps the connection open, and cancelling `next` loses nothing.
+    pub fn messages(&self) -> impl Stream<Item = Result<Message>> + Send + Unpin + use<> {
+        Box::pin(stream::unfold(Some(self.clone()), async |connection| {
+            let connection = connection?;
+            match connection.recv().await {
+                Err(error) if error.kind() == ErrorKind::Closed => None,
+                Err(error) => {
+                    let lives = connection.session.update(|engine, _| engine.end_of_messages().is_none());
+                    Some((Err(error), lives.then_some(connection)))
+                }
+                message => Some((message, Some(connection))),
+            }
+        }))
     }
 
     /// Receives the immediate of the peer's next WRITE that has one. Its data is then in place.
@@ -83,37 +115,7 @@ impl Connection {
     ///
     /// Dropping it loses no immediate.
     pub async fn recv_immediate(&self) -> Result<u32> {
-        self.wait_for(|machine| machine.take_notice()).await
-    }
-
-    /// Lends the selected bytes of `buffer` to the peer, for the [lease term](Options::lease_term).
-    /// It waits while the peer holds its most leases.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping it lends nothing, and drops the buffer.
-    pub async fn lend(&self, buffer: Buffer, access: Access) -> Result<Loan, Failed<Option<Buffer>>> {
-        let access = access & Access::REMOTE;
-        let refusal = if !self.session.options.raw.access.contains(access) {
-            Some((ErrorKind::PermissionDenied, "cannot lend with rights that the connection's access lacks"))
-        } else {
-            (self.session.peer.max_leases == 0)
-                .then_some((ErrorKind::LimitExceeded, "cannot lend: the peer holds no leases"))
-        };
-        if let Some((kind, message)) = refusal {
-            return Err(Failed::new(Error::from_static(kind, message), Some(buffer)));
-        }
-        let mut exposed = Some(self.resources().expose(buffer, access).map_err(|failed| {
-            let (error, buffer) = failed.into_parts();
-            Failed::new(error, Some(buffer))
-        })?);
-        let lent = self.wait_for(|machine| {
-            let exposed = exposed.take_if(|_| machine.is_alive() && machine.lender.has_room())?;
-            let (grant, memory) = machine.lender.lend(exposed, access, None);
-            machine.outbox.push_back(Frame::Lend { request: 0, grant });
-            Some(Loan::new(self.session.clone(), grant.lease, memory))
-        });
-        lent.await.map_err(|error| Failed::new(error, exposed.and_then(|exposed| exposed.revoke().ok())))
+        self.wait_for(Engine::take_immediate).await
     }
 
     /// Receives the next memory that the peer [lends](Self::lend).
@@ -122,7 +124,7 @@ impl Connection {
     ///
     /// Dropping it loses no lease.
     pub async fn recv_lent(&self) -> Result<RemoteMemory> {
-        let lease = self.wait_for(|machine| machine.borrower.offered.pop_front()).await?;
+        let lease = self.wait_for(Engine::take_offered).await?;
         Ok(RemoteMemory::new(self.session.clone(), lease))
     }
 
@@ -158,35 +160,46 @@ impl Connection {
     }
 
     /// Receives the next memory of ours that the peer [hands back](RemoteMemory::hand_back), unless
-    /// a [`Loan`] takes it. What the peer had asked for counts against its cap until it is received.
+    /// a [`Loan`](super::Loan) takes it. What the peer had asked for counts against its cap until it is received.
     ///
     /// # Cancel safety
     ///
     /// Dropping it loses no buffer.
     pub async fn recv_handed_back(&self) -> Result<Buffer> {
-        self.wait_for(|machine| machine.lender.take_handed_back()).await
+        Wait::new(&self.session, Topic::Other).until(|engine, _| engine.take_handed_back()).await
     }
 
-    fn wait_for<R>(
-        &self,
-        mut take: impl FnMut(&mut super::engine::Machine) -> Option<R>,
-    ) -> impl Future<Output = Result<R>> {
-        Wait::new(&self.session, Topic::Other).until(move |machine, _| {
-            let found = take(machine);
-            machine.or_failure(found)
+    fn wait_for<R>(&self, take: fn(&mut Engine<Real>) -> Option<R>) -> impl Future<Output = Result<R>> {
+        Wait::new(&self.session, Topic::Other).until(move |engine, _| {
+            let found = take(engine);
+            engine.or_failure(found)
         })
     }
 
     /// Delivers all that was sent, ends all leases, and disconnects.
     ///
-    /// It gives up after the [timeout](crate::Options::timeout). If the peer closed first, it fails
-    /// only if messages were still waiting for room or to be fetched. If it is cancelled, closing goes
+    /// It gives up only if the peer takes nothing for the whole [timeout](crate::Options::timeout). If the
+    /// peer closed first, it fails only if messages had yet to reach it. If it is cancelled, closing goes
     /// on in the background.
     pub async fn close(&self) -> Result<()> {
-        self.session.update(|machine, wakeups| machine.close(self.session.deadline(), wakeups));
-        Wait::new(&self.session, Topic::Send)
-            .until(|machine, _| machine.finished().filter(|_| !machine.is_alive()))
-            .await
+        self.session.update(|engine, shell| engine.close(shell));
+        Wait::new(&self.session, Topic::Send).until(|engine, _| engine.closed()).await
+    }
+
+    /// Waits until the connection has ended, and returns why. That is [`Closed`](ErrorKind::Closed) if either
+    /// end has closed it in good order. Messages that had arrived can still be received.
+    pub async fn closed(&self) -> Error {
+        Wait::new(&self.session, Topic::Other).until(|engine, _| engine.failure().cloned()).await
+    }
+
+    /// What it has done so far, and what it is doing.
+    ///
+    /// This counts the program's messages and operations, and not the protocol's own frames. A stream's
+    /// writes count as sends, and what it takes in at once counts as a receive.
+    pub fn stats(&self) -> Stats {
+        let (stats, [in_flight, waiting, unread]) =
+            self.session.update(|engine, shell| (shell.io.stats, engine.load()));
+        Stats { in_flight, waiting, unread, registered_bytes: self.pool().registered_bytes(), ..stats }
     }
 
     /// The longest message that the peer takes.

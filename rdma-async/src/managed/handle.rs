@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::engine::Session;
+use super::session::Session;
 
 /// Shared by a connection's clones, loans and leases. Dropping the last one closes the session.
 #[derive(Clone)]

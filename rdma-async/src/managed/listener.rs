@@ -1,13 +1,15 @@
 //! Listening for managed connections.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use rdma_core_safe::{ErrorKind, Result};
 
 use super::connection::Connection;
+use super::engine::Opening;
 use super::options::Options;
 use super::protocol::Hello;
-use crate::{Incoming, ToSocketAddrs};
+use crate::{Incoming, ListenerStats, ToSocketAddrs};
 
 /// Accepts managed connections, as the [raw listener](crate::Listener) does raw ones.
 ///
@@ -53,6 +55,16 @@ impl Listener {
         Incoming::new(self, |listener| async { Ok(listener.accept().await?.0) })
     }
 
+    /// As [`incoming`](Self::incoming), for a stream that owns the listener.
+    pub fn into_incoming(self) -> Incoming<'static, Connection> {
+        Incoming::new(Arc::new(self), |listener| async move { Ok(listener.accept().await?.0) })
+    }
+
+    /// What it has done so far.
+    pub fn stats(&self) -> ListenerStats {
+        self.raw.stats()
+    }
+
     /// The next request, to accept with options of its own or to reject. Dropping the future loses none.
     pub async fn next_request(&self) -> Result<ConnectRequest> {
         loop {
@@ -90,8 +102,9 @@ impl ConnectRequest {
     /// Accepts, as [`crate::ConnectRequest::accept`] does.
     pub fn accept(self, options: &Options) -> Result<Connection> {
         let own = options.hello()?;
-        let raw = self.raw.accept_choosing(&options.for_raw(&own), options.choose_resources())?;
-        Ok(Connection::start(raw, options, own, self.peer))
+        let raw =
+            self.raw.accept_choosing(&options.for_raw(&own), &|shared| options.choose_resources(shared))?;
+        Ok(Connection::start(raw, options, (own, self.peer), Opening::Peers))
     }
 
     /// Rejects with up to 148 bytes of reason.

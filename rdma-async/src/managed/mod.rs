@@ -28,21 +28,32 @@
 mod connection;
 mod engine;
 mod handle;
+mod jobs;
+mod lent;
 mod listener;
 mod loan;
+mod memory;
+mod operation;
 mod options;
+mod outcomes;
 mod protocol;
 mod remote;
 mod sending;
+mod session;
+mod shell;
+mod sleepers;
 mod stream;
+#[cfg(feature = "tokio-io")]
+mod tokio_io;
+mod waiting;
 mod writing;
 
 pub use connection::Connection;
 pub use engine::LoanEnd;
 pub use listener::{ConnectRequest, Listener};
-pub use loan::Loan;
+pub use loan::{Loan, RegionLoan};
 pub use options::Options;
 pub use remote::RemoteMemory;
 pub use sending::Sending;
 pub use stream::ByteStream;
-pub use writing::Writing;
+pub use writing::{Batch, Writing};

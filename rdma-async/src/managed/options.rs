@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use rdma_core_safe::{Access, Error, ErrorKind, Result};
+use rdma_core_safe::{Access, Error, ErrorKind, Quirks, Result};
 
+use super::engine::{Opening, Settings};
+use super::memory::EAGER_LEN;
 use super::protocol::{Credits, HEADER_LEN, Hello};
 use crate::resources::{Provider, Resources};
 
@@ -23,15 +25,16 @@ const OTHER_WINDOWS: u16 = 8;
 pub struct Options {
     pub(super) raw: crate::Options,
     own_domain: Option<bool>,
+    shared_receives: Option<usize>,
     max_message_len: usize,
     small_message_len: usize,
     window: usize,
-    pub(super) prefetch: usize,
-    pub(super) lease_term: Duration,
+    prefetch: usize,
+    lease_term: Duration,
     max_leases: usize,
-    pub(super) max_requested_bytes: usize,
-    pub(super) max_requested_access: Access,
-    pub(super) keep_alive: Option<Duration>,
+    max_requested_bytes: usize,
+    max_requested_access: Access,
+    keep_alive: Option<Duration>,
 }
 
 impl Default for Options {
@@ -46,6 +49,7 @@ impl Options {
         Self {
             raw: crate::Options::new(),
             own_domain: None,
+            shared_receives: None,
             max_message_len: 64 << 20,
             small_message_len: 4096,
             window: 16,
@@ -59,10 +63,11 @@ impl Options {
     }
 
     /// Changes the settings of the raw connection beneath: its resources, access, timeout, retries
-    /// and so on. The managed layer chooses the private data and the receives, and uses no shared
-    /// receive queue.
+    /// and so on. The managed layer chooses the private data and the receives, and uses a shared
+    /// receive queue only if [told to](Self::shared_receive_queue).
     ///
-    /// Sending large messages needs [`Access::REMOTE_READ`], because the peer fetches them.
+    /// Without [`Access::REMOTE_READ`] the peer cannot fetch large messages. They are then copied, and those
+    /// that cannot be are refused: a region, or any for a first-release peer.
     pub fn raw(mut self, change: impl FnOnce(crate::Options) -> crate::Options) -> Self {
         self.raw = change(self.raw);
         self
@@ -73,6 +78,19 @@ impl Options {
     /// [`resources`](crate::Options::resources).
     pub fn own_domain(mut self, own: bool) -> Self {
         self.own_domain = Some(own);
+        self
+    }
+
+    /// Keeps `depth` receives posted for all the connections that are made from these options, instead of some
+    /// for each. An idle connection then pins no memory. 256 is enough for most servers.
+    ///
+    /// **The connections share a protection domain**, so each peer can reach what is lent or being sent to
+    /// another, if it guesses the key. One that asks for its [own domain](Self::own_domain) keeps its own
+    /// receives. So do those on a device that has no shared receive queues, and those on iWARP, which cannot make a
+    /// sender wait for a receive.
+    #[doc(alias = "SRQ")]
+    pub fn shared_receive_queue(mut self, depth: usize) -> Self {
+        self.shared_receives = Some(depth);
         self
     }
 
@@ -98,8 +116,8 @@ impl Options {
         self
     }
 
-    /// How many bytes of unread large messages to fetch ahead. One is fetched whatever its size. The
-    /// default is 4 MiB.
+    /// How many bytes of unread large messages to take in. One is taken whatever its size. It is also
+    /// the window of a stream, which is at least 64 KiB. The default is 4 MiB.
     pub fn prefetch(mut self, bytes: usize) -> Self {
         self.prefetch = bytes;
         self
@@ -131,8 +149,6 @@ impl Options {
 
     /// How often to check on the peer. After a whole period of silence it is pinged, and after two
     /// more the connection fails. The default is 10 seconds; `None` never checks.
-    ///
-    /// A ping queues behind transfers, so two periods must outlast all that either end starts at once.
     pub fn keep_alive(mut self, period: Option<Duration>) -> Self {
         self.keep_alive = period;
         self
@@ -144,25 +160,64 @@ impl Options {
             max_message_len: self.max_message_len.try_into().unwrap_or(u32::MAX),
             windows: [self.window.try_into().unwrap_or(u16::MAX), OTHER_WINDOWS, OTHER_WINDOWS],
             max_leases: self.max_leases.try_into().unwrap_or(u16::MAX),
+            byte_window: Some(self.prefetch.try_into().unwrap_or(u32::MAX)),
         };
         let invalid = |cause| Error::from_static(ErrorKind::InvalidInput, cause);
         if self.keep_alive.unwrap_or(Duration::MAX).min(self.lease_term) < Duration::from_millis(1) {
             return Err(invalid("the lease term and the keep-alive period must be at least 1 ms"));
+        }
+        if self.shared_receives == Some(0) {
+            return Err(invalid("a shared receive queue's depth must be at least 1"));
         }
         hello.check().map(|()| hello).map_err(invalid)
     }
 
     /// The raw connection's options, for an end that announces `hello`.
     pub(super) fn for_raw(&self, hello: &Hello) -> crate::Options {
-        let mut raw = self.raw.clone().private_data(&hello.encode());
-        raw.may_share_receives = false;
+        let mut raw = self.raw.clone().private_data(&hello.encode()).receive_into_regions(false);
+        raw.may_share_receives = self.shared_receives.is_some();
         raw.receive_depth(Credits::receives(hello.windows)).receive_len(HEADER_LEN + self.small_message_len)
     }
 
-    pub(super) fn choose_resources(&self) -> fn(Resources) -> Result<Resources> {
-        match self.own_domain.unwrap_or(matches!(self.raw.provider, Provider::OnDemand(..))) {
-            true => |shared| shared.with_own_domain(),
-            false => Ok,
+    /// The resources for a connection, given those that the raw options provide.
+    pub(super) fn choose_resources(&self, provided: Resources) -> Result<Resources> {
+        let device = provided.context();
+        let can_share = device.attributes().max_shared_receive_depth != 0
+            && device.quirks().retries_when_receiver_not_ready();
+        match (self.own_domain, self.shared_receives) {
+            (None | Some(false), Some(depth)) if can_share => {
+                provided.with_shared_receive_queue(depth, HEADER_LEN + self.small_message_len)
+            }
+            (None | Some(false), Some(_)) => Ok(provided),
+            (own, _) if own.unwrap_or(matches!(self.raw.provider, Provider::OnDemand(..))) => {
+                provided.with_own_domain()
+            }
+            _ => Ok(provided),
+        }
+    }
+
+    /// `opening` is this end's part on a transport where the client must speak first.
+    pub(super) fn settings(
+        &self,
+        (own, peer): (Hello, Hello),
+        quirks: &Quirks,
+        opening: Opening,
+    ) -> Settings {
+        Settings {
+            own,
+            peer,
+            prefetch: self.prefetch,
+            access: self.raw.access,
+            max_requested_bytes: self.max_requested_bytes,
+            max_requested_access: self.max_requested_access,
+            lease_term: self.lease_term,
+            keep_alive: self.keep_alive,
+            timeout: self.raw.timeout,
+            send_depth: self.raw.send_depth,
+            eager_len: EAGER_LEN,
+            carries_immediates: quirks.carries_immediates(),
+            completes_on_delivery: !quirks.sends_complete_before_delivery(),
+            opening: if quirks.client_speaks_first() { opening } else { Opening::Either },
         }
     }
 }

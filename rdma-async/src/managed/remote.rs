@@ -2,24 +2,29 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rdma_core_safe::{Access, Buffer, Failed, RemoteRegion, Request, Result};
+use rdma_core_safe::{Access, Buffer, Failed, Result, Span};
 
-use super::engine::{Answer, Lease, Session, Topic, Wait};
+use super::engine::{Answer, Lease, Topic};
 use super::handle::Handle;
+use super::memory::Verb;
+use super::operation::{Operation, Target};
 use super::protocol::Frame;
+use super::session::Session;
+use super::waiting::Wait;
 use super::writing::Writing;
 use crate::Data;
+use crate::time::Deadline;
 
 /// Memory that the peer has lent to us, for a term. Dropping it releases it.
 ///
 /// Each operation works on the bytes from `offset`. One that is out of bounds, lacks its right or
 /// comes after the term fails here, and the connection lives on. One that reaches the peer after it
 /// has revoked the key fails the whole connection, so [`renew`](Self::renew) in good time. The term is
-/// checked as an operation starts; leave time for those that are ahead of it.
+/// checked as each part of an operation is posted, so a long one can fail with some of its bytes moved.
 ///
-/// Cancelling an operation is as for [`Transfer`](crate::Transfer).
+/// Cancelling an operation is as for [`Writing`].
 pub struct RemoteMemory {
     session: Handle,
     lease: Arc<Lease>,
@@ -49,35 +54,33 @@ impl RemoteMemory {
     /// How much longer we may use it. That ends an eighth of the term early, or a second if less, to
     /// leave time for operations under way.
     pub fn remaining(&self) -> Duration {
-        self.lease.remaining()
+        self.lease.remaining(Instant::now())
     }
 
     /// Fills the selected bytes of `buffer`.
     pub async fn read(&self, buffer: Buffer, offset: u64) -> Result<Buffer, Failed<Option<Buffer>>> {
-        match self.region(offset, Access::REMOTE_READ) {
-            Ok(region) => self.session.raw.read(buffer, region).await,
-            Err(error) => Err(Failed::new(error, Some(buffer))),
-        }
+        Operation::read(&self.session, buffer, self.at(offset)).await
+    }
+
+    /// Fills a [`Span`] or a whole [`Region`](crate::Region).
+    pub async fn read_into<'a>(&self, span: impl Into<Span<'a>>, offset: u64) -> Result<()> {
+        Operation::read_into(&self.session, span.into(), self.at(offset)).await
     }
 
     /// Writes `data`. See [`Writing::immediate`] for telling the peer.
     pub fn write<'a, D: Data<'a>>(&'a self, data: D, offset: u64) -> Writing<'a, D::Returned> {
-        let request = match self.lease.grant.region.slice(offset..) {
-            Ok(region) => Ok(Request::write(data.into_payload(), region)),
-            Err(error) => Err(Failed::new(error, data.into_parts().ok())),
-        };
-        Writing::new(&self.session, &self.lease, request)
+        Writing::new(Operation::write(&self.session, data.into_parts(), self.at(offset)))
     }
 
     /// Replaces the `u64` at `offset`, which must be aligned to 8, with `new` if it equals `expected`.
     /// Returns the earlier value either way.
     pub async fn compare_and_swap(&self, offset: u64, expected: u64, new: u64) -> Result<u64> {
-        self.session.raw.compare_and_swap(self.region(offset, Access::REMOTE_ATOMIC)?, expected, new).await
+        Operation::atomic(&self.session, Verb::CompareAndSwap { expected, new }, self.at(offset)).await
     }
 
     /// Adds to the `u64` at `offset`, which must be aligned to 8, and returns the earlier value.
     pub async fn fetch_and_add(&self, offset: u64, addend: u64) -> Result<u64> {
-        self.session.raw.fetch_and_add(self.region(offset, Access::REMOTE_ATOMIC)?, addend).await
+        Operation::atomic(&self.session, Verb::FetchAndAdd(addend), self.at(offset)).await
     }
 
     /// Starts the term again. Fails with [`Expired`](crate::ErrorKind::Expired) if the owner has ended it.
@@ -93,16 +96,14 @@ impl RemoteMemory {
     /// If the term or the connection has ended, this fails and only releases it. It does not wait for
     /// the owner; [`close`](super::Connection::close) does.
     pub fn hand_back(mut self) -> Result<()> {
-        self.session.update(|machine, _| machine.or_failure(None)).unwrap_or(Ok(()))?;
-        self.lease.check(Access::empty())?;
+        self.session.update(|engine, _| engine.or_failure(None)).unwrap_or(Ok(()))?;
+        self.lease.check(Access::empty(), Instant::now())?;
         self.handed_back = true;
         Ok(())
     }
 
-    #[inline]
-    fn region(&self, offset: u64, right: Access) -> Result<RemoteRegion> {
-        self.lease.check(right)?;
-        self.lease.grant.region.slice(offset..)
+    fn at(&self, offset: u64) -> Target<'_> {
+        Target { region: self.lease.grant.region.slice(offset..), lease: Some(&self.lease) }
     }
 }
 
@@ -113,18 +114,18 @@ pub(super) async fn ask(session: &Session, step: &'static str, frame: impl Fn(u1
     impl Drop for Asked<'_> {
         fn drop(&mut self) {
             if let Some(key) = self.1 {
-                self.0.update(|machine, _| machine.borrower.abandon(key, &mut machine.outbox));
+                self.0.update_on_drop(|engine, _| engine.abandon_request(key));
             }
         }
     }
 
     let mut asked = Asked(session, None);
-    let answer = Wait::new(session, Topic::Other).until(|machine, _| {
-        asked.1 = asked.1.or_else(|| machine.borrower.ask(&frame, &mut machine.outbox));
-        let answer = asked.1.and_then(|key| machine.borrower.collect(key)).inspect(|_| asked.1 = None);
-        machine.or_failure(answer).map(Result::flatten)
+    let answer = Wait::new(session, Topic::Other).until(|engine, shell| {
+        asked.1 = asked.1.or_else(|| engine.ask(shell, &frame));
+        let answer = asked.1.and_then(|key| engine.take_answer(key)).inspect(|_| asked.1 = None);
+        engine.or_failure(answer).map(Result::flatten)
     });
-    session.deadline().limit(step, answer).await
+    Deadline::after(session.options.raw.timeout).limit(step, answer).await
 }
 
 impl fmt::Debug for RemoteMemory {
@@ -135,8 +136,6 @@ impl fmt::Debug for RemoteMemory {
 
 impl Drop for RemoteMemory {
     fn drop(&mut self) {
-        self.session.update(|machine, _| {
-            machine.borrower.release(&self.lease, self.handed_back, &mut machine.outbox)
-        });
+        self.session.update_on_drop(|engine, _| engine.release(&self.lease, self.handed_back));
     }
 }

@@ -2,21 +2,28 @@
 
 use std::marker::PhantomData;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::{fmt, mem};
 
-use rdma_core_safe::{Access, Buffer, Error, ErrorKind, Exposed, Failed, Result};
+use rdma_core_safe::{Buffer, Failed, Result};
+use smallvec::SmallVec;
 
-use super::engine::Session;
+use super::engine::Engine;
+use super::memory::Source;
+use super::session::Session;
+use super::shell::LONGEST_SPARE;
+use super::waiting::{Submitted, Withdraw};
 use crate::Returned;
-use crate::driver::{Outcome, Spin};
-use crate::raw::Borrowed;
+use crate::driver::Outcome;
+use crate::raw::Parts;
+
+const WITHDRAW: Withdraw = |engine, shell, position| Engine::withdraw_message(engine, shell, position);
 
 /// A message on its way, from [`Connection::send`](super::Connection::send). It yields `R`.
 ///
 /// Messages arrive in the order in which these were first polled. A small one is copied, and this
-/// finishes as soon as the peer has room for it. A large one finishes once the peer has fetched it:
-/// straight from a [`Buffer`], or from a copy of anything borrowed or chained.
+/// finishes as soon as the peer has room for it. A larger one finishes once the peer has it.
 ///
 /// # Cancel safety
 ///
@@ -26,34 +33,18 @@ use crate::raw::Borrowed;
 #[must_use = "futures do nothing unless you `.await` or poll them"]
 pub struct Sending<'a, R> {
     session: &'a Session,
-    spin: Spin,
-    /// The caller's buffer while it is not exposed, or the bytes that it lent us.
-    data: Result<Buffer, Borrowed<'a>>,
-    stage: Stage,
+    /// What is to be sent. A buffer stays here if the engine gets a copy of it.
+    data: Parts<'a>,
+    submitted: Option<Submitted<'a>>,
+    is_started: bool,
     immediate: Option<u32>,
     returned: PhantomData<fn() -> R>,
 }
 
-enum Stage {
-    New,
-    /// Its key among the outbound messages.
-    Queued(usize),
-    Finished,
-}
-
-const NOTHING: Result<Buffer, Borrowed<'_>> = Err(Borrowed::Bytes(&[]));
-
 impl<'a, R> Sending<'a, R> {
     #[inline]
-    pub(super) fn new(session: &'a Session, data: Result<Buffer, Borrowed<'a>>) -> Self {
-        Self {
-            session,
-            spin: Spin::default(),
-            data,
-            stage: Stage::New,
-            immediate: None,
-            returned: PhantomData,
-        }
+    pub(super) fn new(session: &'a Session, data: Parts<'a>) -> Self {
+        Self { session, data, submitted: None, is_started: false, immediate: None, returned: PhantomData }
     }
 
     /// Adds an immediate, which the peer finds in [`Message::immediate`](crate::Message::immediate).
@@ -64,119 +55,97 @@ impl<'a, R> Sending<'a, R> {
     }
 
     #[inline]
-    fn bytes(&self) -> Borrowed<'_> {
-        self.data.as_ref().map_or_else(|&borrowed| borrowed, Borrowed::Chain)
-    }
-
-    /// Gives the caller's buffer back: the one that we hold, or else the one that was exposed.
-    #[inline]
-    fn finish(&mut self, result: Result<()>, exposed: Option<Buffer>) -> Poll<Outcome> {
-        self.stage = Stage::Finished;
-        let buffer = mem::replace(&mut self.data, NOTHING).ok().or(exposed);
-        Poll::Ready(match result {
-            Ok(()) => Ok(buffer),
-            Err(error) => Err(Failed::new(error, buffer)),
+    fn poll_outcome(&mut self, context: &mut Context<'_>) -> Poll<Outcome> {
+        if !mem::replace(&mut self.is_started, true) {
+            match self.start() {
+                Ok(Some(submitted)) => self.submitted = Some(submitted),
+                finished => return Poll::Ready(self.finish(finished.map(drop), None)),
+            }
+        }
+        let submitted = self.submitted.as_mut().expect("a send was polled after it had finished");
+        Poll::Ready(match ready!(submitted.poll(context)).map_err(Failed::into_parts) {
+            Ok(buffer) => self.finish(Ok(()), buffer),
+            Err((error, buffer)) => self.finish(Err(error), buffer),
         })
     }
 
+    /// Gives the caller's buffer back: the one that is still here, or else the one that the engine had.
     #[inline]
-    fn poll_outcome(&mut self, context: &mut Context<'_>) -> Poll<Outcome> {
-        if let Stage::New = self.stage {
-            let (bytes, immediate) = (self.bytes(), self.immediate);
-            let started = match bytes.len() {
-                len if len <= self.session.small_len => self.session.update(|machine, wakeups| {
-                    machine.send_small(len, |out| bytes.copy_to(out), immediate, wakeups)
-                }),
-                _ => self.start_large().map(Some),
-            };
-            match started {
-                Ok(Some(key)) => self.stage = Stage::Queued(key),
-                finished => return self.finish(finished.map(drop), None),
-            }
-        }
-        self.poll_queued(context)
-    }
-
-    #[inline(never)]
-    fn start_large(&mut self) -> Result<usize> {
-        let exposed = self.expose()?;
-        Ok(self.session.update(|machine, _| machine.send_large(exposed, self.immediate)))
-    }
-
-    #[inline(never)]
-    fn poll_queued(&mut self, context: &mut Context<'_>) -> Poll<Outcome> {
-        let Stage::Queued(key) = self.stage else { panic!("a send was polled after it had finished") };
-        let outcome = ready!(
-            self.session.poll(&mut self.spin, context, |machine, _, waker| machine.outbound.poll(key, waker))
-        );
-        match outcome.map_err(Failed::into_parts) {
-            Ok(buffer) => self.finish(Ok(()), buffer),
-            Err((error, buffer)) => self.finish(Err(error), buffer),
+    fn finish(&mut self, result: Result<()>, returned: Option<Buffer>) -> Outcome {
+        let buffer = mem::take(&mut self.data).into_buffer().or(returned);
+        match result {
+            Ok(()) => Ok(buffer),
+            Err(error) => Err(Failed::new(error, buffer)),
         }
     }
 
-    /// Exposes the caller's buffer, or a copy of what is borrowed or chained.
-    fn expose(&mut self) -> Result<Exposed> {
-        let session = self.session;
-        check_large(session, self.bytes().len())?;
-        match mem::replace(&mut self.data, NOTHING) {
-            Ok(buffer) if buffer.segments().count() == 1 => {
-                session.raw.resources().expose(buffer, Access::REMOTE_READ).map_err(|failed| {
-                    let (error, buffer) = failed.into_parts();
-                    self.data = Ok(buffer);
-                    error
+    /// Returns `None` if that was all.
+    #[inline]
+    fn start(&mut self) -> Result<Option<Submitted<'a>>> {
+        match self.data.as_slice() {
+            Some(bytes) if bytes.len() <= self.session.small_len => self.start_small(bytes),
+            _ => self.start_other(),
+        }
+    }
+
+    #[inline]
+    fn start_small(&self, bytes: &[u8]) -> Result<Option<Submitted<'a>>> {
+        self.session.update(|engine, shell| {
+            let is_sent = engine.try_send(shell, bytes, self.immediate)?;
+            shell.io.stats.sent.add(bytes.len());
+            Ok((!is_sent).then(|| {
+                Submitted::new(self.session, shell, WITHDRAW, |_, id| {
+                    engine.queue_small(id, bytes, self.immediate)
                 })
-            }
+            }))
+        })
+    }
+
+    #[inline(never)]
+    fn start_other(&mut self) -> Result<Option<Submitted<'a>>> {
+        let (session, len, is_plain) = (self.session, self.data.len(), self.data.as_slice().is_some());
+        let is_span = matches!(self.data, Parts::Span(_));
+        if len == 0 || len <= session.small_len && !is_span {
+            let mut joined = SmallVec::<[u8; 4096]>::new();
+            self.data.for_each_slice(|bytes| joined.extend_from_slice(bytes));
+            return self.start_small(&joined);
+        }
+        // Nothing is copied for a message that is refused.
+        session.update(|engine, _| engine.check_long(len, !is_span))?;
+        let source = match mem::take(&mut self.data) {
+            Parts::Buffer(buffer) if is_plain => Source::Buffer(buffer.freeze()),
+            Parts::Shared(shared) if is_plain => Source::Buffer(shared.clone()),
+            #[cfg(feature = "bytes")]
+            Parts::Bytes(bytes) => Source::Bytes(bytes.clone()),
+            Parts::Span(span) => Source::Span(span.region().clone(), span.range()),
             other => {
                 self.data = other;
-                expose_copy(session, self.bytes())
+                session.copy(&self.data)
             }
-        }
-    }
-}
-
-fn check_large(session: &Session, len: usize) -> Result<()> {
-    let limit = session.peer.max_message_len;
-    if len > limit as usize {
-        let message = format_args!("cannot send a message of {len} bytes: the peer's limit is {limit}");
-        return Err(Error::new(ErrorKind::LimitExceeded, message));
-    }
-    if !session.options.raw.access.contains(Access::REMOTE_READ) {
-        let message =
-            "cannot send a large message: the peer fetches it, which this connection's access does not allow";
-        return Err(Error::from_static(ErrorKind::PermissionDenied, message));
-    }
-    Ok(())
-}
-
-pub(super) fn expose_copy(session: &Session, bytes: Borrowed<'_>) -> Result<Exposed> {
-    let mut copy = session.raw.pool().with_capacity(bytes.len())?;
-    copy.select(0..bytes.len());
-    bytes.copy_to(&mut copy);
-    Ok(session.raw.resources().expose(copy, Access::REMOTE_READ)?)
-}
-
-impl Borrowed<'_> {
-    #[inline]
-    fn len(self) -> usize {
-        match self {
-            Self::Bytes(bytes) => bytes.len(),
-            Self::Chain(chain) => chain.segments().map(|segment| segment.len()).sum(),
-        }
-    }
-
-    #[inline]
-    fn copy_to(self, mut out: &mut [u8]) {
-        match self {
-            Self::Bytes(bytes) => out.copy_from_slice(bytes),
-            Self::Chain(chain) => {
-                for segment in chain.segments() {
-                    let (part, rest) = out.split_at_mut(segment.len());
-                    part.copy_from_slice(segment);
-                    out = rest;
-                }
+        };
+        session.update(|engine, shell| {
+            if let Err(error) = engine.check_open() {
+                shell.recycle(source).into_iter().for_each(|buffer| self.data = Parts::Buffer(buffer));
+                return Err(error);
             }
-        }
+            shell.io.stats.sent.add(len);
+            Ok(Some(Submitted::new(session, shell, WITHDRAW, |shell, id| {
+                engine.queue_long(shell, Some(id), (source, len), self.immediate)
+            })))
+        })
+    }
+}
+
+impl Session {
+    /// Copies a long message to memory that is not registered.
+    pub(super) fn copy(&self, data: &Parts<'_>) -> Source {
+        let spare =
+            (data.len() <= LONGEST_SPARE).then(|| self.update(|_, shell| shell.io.spare_copies.pop()));
+        let mut copy = spare.flatten().unwrap_or_default();
+        copy.clear();
+        copy.reserve_exact(data.len());
+        data.for_each_slice(|bytes| copy.extend_from_slice(bytes));
+        Source::Heap(Arc::new(copy))
     }
 }
 
@@ -186,15 +155,6 @@ impl<R: Returned> Future for Sending<'_, R> {
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.get_mut().poll_outcome(context).map(R::from_outcome)
-    }
-}
-
-impl<R> Drop for Sending<'_, R> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Stage::Queued(key) = self.stage {
-            let _dropped_unlocked = self.session.update(|machine, _| machine.outbound.withdraw(key));
-        }
     }
 }
 

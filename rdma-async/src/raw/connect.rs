@@ -3,21 +3,24 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use futures::TryFutureExt;
 use rdma_core_safe::cm::{EventKind, Offer, Parameters, Service};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Error, ErrorKind, Result, Transition};
 
 use super::connection::{Connection, Details};
-use super::options::{Options, Tuning, maybe};
+use super::iwarp;
+use super::options::{Options, Tuning};
 use super::queue::Queue;
 use crate::cm::{Link, Notice, ToSocketAddrs, try_each};
 use crate::driver::Flow;
+use crate::maybe;
 use crate::resources::Resources;
 use crate::time::Deadline;
-use crate::wake::Wakeups;
+use crate::wake::in_background;
 
 /// Picks the resources for a connection, given those that the options provide.
-pub(crate) type Choose = fn(Resources) -> Result<Resources>;
+pub(crate) type Choose<'a> = &'a (dyn Fn(Resources) -> Result<Resources> + Sync);
 
 impl Connection<Rc> {
     /// Connects to a listener through the connection manager, with the default [`Options`].
@@ -25,8 +28,8 @@ impl Connection<Rc> {
     /// # Errors
     ///
     /// [`Refused`](ErrorKind::Refused), [`Rejected`](ErrorKind::Rejected),
-    /// [`Unreachable`](ErrorKind::Unreachable) or [`TimedOut`](ErrorKind::TimedOut). Loopback
-    /// addresses have no device; use the RDMA interface's own address instead.
+    /// [`Unreachable`](ErrorKind::Unreachable) or [`TimedOut`](ErrorKind::TimedOut). A loopback or
+    /// wildcard address stands for this machine's RDMA address.
     ///
     /// # Cancel safety
     ///
@@ -37,62 +40,86 @@ impl Connection<Rc> {
 
     /// As [`connect`](Self::connect), with these options.
     pub async fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
-        Self::connect_choosing(address, options, Ok).await
+        Self::connect_choosing(address, options, &Ok).await
     }
 
     pub(crate) async fn connect_choosing(
         address: impl ToSocketAddrs,
         options: &Options,
-        choose: Choose,
+        choose: Choose<'_>,
     ) -> Result<Self> {
         let deadline = Deadline::after(options.timeout);
-        try_each(address, deadline, |peer| Self::attempt(peer, options, choose, deadline)).await
+        let attempt =
+            |peer| Self::attempt(peer, options, choose, deadline).map_err(move |error| error.with_peer(peer));
+        try_each(address, deadline, attempt).await
     }
 
     async fn attempt(
         peer: SocketAddr,
         options: &Options,
-        choose: Choose,
+        choose: Choose<'_>,
         deadline: Deadline,
     ) -> Result<Self> {
-        let link = options.hub.link(Service::Connection)?;
-        link.resolve_address(options.source, peer, deadline).await?;
+        let mut link = options.origin().resolve(Service::Connection, peer, deadline).await?;
         let (queue, tuning) = prepare(&link, options, choose)?;
+        let is_iwarp = queue.resources.context().quirks().needs_connection_manager();
+        if is_iwarp {
+            link = iwarp::resolve_alone(&link, peer, deadline).await?;
+        }
         options.type_of_service.map_or(Ok(()), |value| link.id.set_type_of_service(value))?;
         tuning.ack_timeout.map_or(Ok(()), |timeout| link.id.set_ack_timeout(timeout))?;
         link.resolve_route(peer, deadline).await?;
 
-        link.id.connect(
-            &tuning.announce(Parameters::new(queue.queue_pair())).private_data(&options.private_data),
-        )?;
-        let EventKind::ConnectResponse(offer) =
-            deadline.limit(format!("connect to {peer}"), link.progress()).await?
+        let parameters = tuning.announce(Parameters::new(queue.queue_pair()));
+        let request = async move {
+            if is_iwarp {
+                return iwarp::request(link, queue, parameters, options.private_data.clone()).await;
+            }
+            link.id.connect(&parameters.private_data(&options.private_data))?;
+            let answer = link.progress().await?;
+            Ok((link, queue, answer))
+        };
+        let (link, queue, EventKind::ConnectResponse(offer)) =
+            deadline.limit(format!("connect to {peer}"), request).await?
         else {
             return Err(Error::new(
                 ErrorKind::Protocol,
                 format_args!("cannot connect to {peer}: its answer was out of order"),
             ));
         };
-        let tuning = agree(tuning, &offer);
+        let tuning = agree(tuning, &offer, &queue);
+        let tuning = tuning.with_route(&link.id)?;
         queue.modify(tuning.to_rtr(link.id.init_to_rtr()?))?;
         queue.modify(tuning.to_rts(link.id.rtr_to_rts()?))?;
         link.id.establish()?;
+        queue.trace(format_args!("connected to {peer}"));
         Ok(Self::watch(queue, link, options, offer))
     }
 
     /// Accepts at once. Sends are held until the client confirms, so no client can hold up a server.
-    pub(super) fn accept(link: Arc<Link>, offer: Offer, options: &Options, choose: Choose) -> Result<Self> {
+    pub(super) fn accept(
+        link: Arc<Link>,
+        offer: Offer,
+        options: &Options,
+        choose: Choose<'_>,
+    ) -> Result<Self> {
         let (queue, tuning) = prepare(&link, options, choose)?;
-        let tuning = agree(tuning, &offer);
-        queue.modify(maybe(
-            tuning.to_rtr(link.id.init_to_rtr()?),
-            options.type_of_service,
-            Transition::traffic_class,
-        ))?;
+        let tuning = agree(tuning, &offer, &queue);
+        let tuning = tuning.with_route(&link.id)?;
+        let edge =
+            maybe(tuning.to_rtr(link.id.init_to_rtr()?), options.type_of_service, Transition::traffic_class);
+        queue.modify(edge).inspect_err(|error| {
+            // The client has proposed an MTU above ours, and only it can put that right.
+            if error.kind() == ErrorKind::LimitExceeded {
+                let reason = error.to_string();
+                let _ = link.id.reject(&reason.as_bytes()[..reason.len().min(148)]);
+            }
+        })?;
         queue.modify_to_flow(tuning.to_rts(link.id.rtr_to_rts()?), Flow::Held)?;
         let connection = Self::watch(queue, link.clone(), options, offer);
         let peer = link.id.peer_addr().map_or("the client".into(), |peer| peer.to_string());
-        link.expect(
+        connection.queue.trace(format_args!("accepting {peer}"));
+        link.mailbox.expect(
             connection.resources().clock(),
             Deadline::after(options.timeout),
             format_args!("get a confirmation from {peer}"),
@@ -104,34 +131,32 @@ impl Connection<Rc> {
 
     /// Applies the link's events to the queue pair from now on, whether or not anybody waits.
     fn watch(queue: Arc<Queue<Rc>>, link: Arc<Link>, options: &Options, offer: Offer) -> Self {
-        let watched = Arc::downgrade(&queue);
-        link.observe(move |link, notice| {
-            let Some(queue) = watched.upgrade() else { return };
-            let mut wakeups = Wakeups::default();
-            let mut state = queue.driver().lock();
+        if let Some(peer) = link.id.peer_addr() {
+            queue.peer.get_or_init(|| peer.into());
+        }
+        let watched = (Arc::downgrade(&queue), Arc::downgrade(&link));
+        link.mailbox.observe(move |notice| {
+            let (Some(queue), Some(link)) = (watched.0.upgrade(), watched.1.upgrade()) else { return };
             match notice {
                 Notice::Progress(EventKind::Established) => {
-                    state.release(queue.lane(), &mut wakeups);
+                    queue.trace("connection confirmed");
+                    let has_ended = queue.driver().with(|locked| {
+                        locked.release(queue.pair());
+                        locked.cause(queue.pair()).is_some_and(|cause| cause.kind() != ErrorKind::Cancelled)
+                    });
                     // A disconnect from before the confirmation was never sent.
-                    if state.cause(queue.lane()).is_some_and(|cause| cause.kind() != ErrorKind::Cancelled) {
-                        drop(state);
+                    if has_ended {
                         let _ = link.id.disconnect();
                     }
                 }
                 Notice::Failed(error) => {
-                    // A peer that leaves before the confirmation does so by a rejection.
-                    if error.kind() == ErrorKind::Rejected {
-                        drop(state);
-                        return queue.shut_down(link.disconnected());
-                    }
-                    queue.driver().drain(&mut state, &mut wakeups);
-                    // A message is as good as the confirmation.
-                    if error.kind() != ErrorKind::TimedOut || state.flow(queue.lane()) == Flow::Held {
-                        drop(state);
-                        queue.shut_down(error);
-                        // This answers a disconnect, and fails harmlessly where there was none.
-                        let _ = link.id.disconnect();
-                    }
+                    // Stopping a queue pair takes firmware commands, and this is the reactor's thread.
+                    let (queue, link) = watched.clone();
+                    in_background(move || {
+                        if let (Some(queue), Some(link)) = (queue.upgrade(), link.upgrade()) {
+                            on_failure(&queue, &link, error);
+                        }
+                    });
                 }
                 _ => {}
             }
@@ -140,8 +165,25 @@ impl Connection<Rc> {
     }
 }
 
+fn on_failure(queue: &Queue<Rc>, link: &Link, error: Error) {
+    // A peer that leaves before the confirmation does so by a rejection.
+    if error.kind() == ErrorKind::Rejected {
+        return queue.shut_down(link.disconnected());
+    }
+    let flow = queue.driver().with(|locked| {
+        locked.drain();
+        locked.flow(queue.pair())
+    });
+    // A message is as good as the confirmation.
+    if error.kind() != ErrorKind::TimedOut || flow == Flow::Held {
+        queue.shut_down(error);
+        // This answers a disconnect, and fails harmlessly where there was none.
+        let _ = link.id.disconnect();
+    }
+}
+
 /// Makes the queue pair on the link's device, in INIT with its receives posted.
-fn prepare(link: &Link, options: &Options, choose: Choose) -> Result<(Arc<Queue<Rc>>, Tuning)> {
+fn prepare(link: &Link, options: &Options, choose: Choose<'_>) -> Result<(Arc<Queue<Rc>>, Tuning)> {
     let resources = choose(options.provider.get(link.id.device_name().as_deref())?)?;
     let tuning = options.tuning.with_defaults(&resources)?;
     let queue = Queue::new(resources, options)?;
@@ -149,8 +191,9 @@ fn prepare(link: &Link, options: &Options, choose: Choose) -> Result<(Arc<Queue<
     Ok((queue, tuning))
 }
 
-fn agree(mut tuning: Tuning, offer: &Offer) -> Tuning {
+fn agree(mut tuning: Tuning, offer: &Offer, queue: &Queue<Rc>) -> Tuning {
     tuning.initiator_depth = tuning.initiator_depth.min(Some(offer.initiator_depth));
     tuning.responder_depth = tuning.responder_depth.min(Some(offer.responder_depth));
+    queue.driver().with(|locked| locked.limit_reads(queue.pair(), tuning.initiator_depth.unwrap_or(0)));
     tuning
 }

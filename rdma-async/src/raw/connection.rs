@@ -6,20 +6,24 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::stream::{self, Stream};
 use rdma_core_safe::state::{Init, Known, Rtr, State};
 use rdma_core_safe::transport::{Connected, Rc};
 use rdma_core_safe::{
-    Buffer, BufferPool, Endpoint, Error, ErrorKind, Failed, QueuePairAttributes, QueuePairNumber,
-    RemoteRegion, Request, Result, Transition,
+    Buffer, BufferPool, Endpoint, Error, ErrorKind, Failed, FlushPlacement, QueuePairAttributes,
+    QueuePairNumber, RemoteRegion, Request, Result, Span, Transition,
 };
 
+use super::data::Data;
 use super::message::Message;
-use super::options::{Options, Tuning, maybe};
+use super::options::{Options, Tuning};
 use super::queue::Queue;
-use super::receive::{Delivery, Receive};
-use super::transfer::{Data, Transfer};
+use super::receive::{Receive, delivery, ending};
+use super::transfer::Transfer;
 use crate::cm::Link;
+use crate::maybe;
 use crate::resources::Resources;
+use crate::stats::Stats;
 use crate::time::Deadline;
 
 /// A connected queue pair, RC by default. Clones share it, and any number of tasks may use it at once.
@@ -75,7 +79,8 @@ impl<T: Connected> Connection<T> {
     ///
     /// Name its transport, as in `Connection::<Rc>::unconnected`. Exchange
     /// [`endpoint`](Self::endpoint)s with the peer, and call [`connect_to`](Self::connect_to). Nothing tells
-    /// such a connection that its peer has gone, until a send fails.
+    /// such a connection that its peer has gone, until a send fails. On iWARP both of those calls are
+    /// [`Unsupported`](ErrorKind::Unsupported).
     pub fn unconnected(options: &Options) -> Result<Self> {
         let queue = Queue::new(options.provider.get(None)?, options)?;
         queue.modify(Transition::reset_to_init(queue.resources.port(), options.access))?;
@@ -85,7 +90,8 @@ impl<T: Connected> Connection<T> {
     /// Moves an [`unconnected`](Self::unconnected) queue pair from INIT to RTS, with its options.
     ///
     /// A send that comes before the peer has done the same costs an ack timeout, or on UC is lost.
-    /// On RoCE this blocks for up to a second while the kernel looks for a peer that is new to it.
+    /// On RoCE this blocks for up to a second while the kernel looks for a peer that is new to it; see
+    /// [`connect_to_async`](Self::connect_to_async).
     pub fn connect_to(&self, peer: &Endpoint) -> Result<()> {
         let Details { tuning, type_of_service, .. } = *self.details;
         match (self as &dyn Any).downcast_ref::<Connection<Rc>>() {
@@ -100,6 +106,16 @@ impl<T: Connected> Connection<T> {
                 self.modify(Transition::rtr_to_rts())
             }
         }
+    }
+
+    /// As [`connect_to`](Self::connect_to), on a thread pool, so that the executor is not held up.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once it has been polled, the queue pair may be connected even if this is dropped.
+    pub async fn connect_to_async(&self, peer: &Endpoint) -> Result<()> {
+        let (this, peer) = (self.clone(), *peer);
+        blocking::unblock(move || this.connect_to(&peer)).await
     }
 
     /// Sends a message. See [`Transfer`] for its options and its cancel safety.
@@ -117,11 +133,14 @@ impl<T: Connected> Connection<T> {
     /// Receives the next message. After the last one of a peer that has closed or died, the error is
     /// [`Disconnected`](ErrorKind::Disconnected).
     ///
+    /// Once in 128 times it yields although a message is there, so that a busy loop lets other tasks run.
+    ///
     /// # Cancel safety
     ///
     /// Dropping it loses no message. If several tasks wait, each message goes to one of them.
     #[inline]
     pub async fn recv(&self) -> Result<Message> {
+        self.check_receives(false)?;
         Message::new(Receive::new(&self.queue).await?)
     }
 
@@ -132,16 +151,49 @@ impl<T: Connected> Connection<T> {
     ///
     /// After an [`unsignalled`](Transfer::unsignalled) send it must ask with an empty WRITE. If the
     /// peer's queue pair allows no WRITEs, make the last send an ordinary one instead.
+    ///
+    /// On iWARP it asks with an empty READ whether all has arrived. It fails if the peer leaves before it has
+    /// answered, since nothing then shows what it got. It can also fail if a Soft-iWARP peer is sending just then.
     pub async fn close(&self) -> Result<()> {
         let delivery = async {
-            if self.queue.driver().lock().ends_quietly(self.queue.lane()) {
+            if self.queue.driver().with(|locked| locked.ends_unsignalled(self.queue.pair())) {
                 self.write(b"", RemoteRegion::default()).await?;
             }
-            Delivery::new(&self.queue).await
+            delivery(&self.queue).await?;
+            let (driver, pair) = (self.queue.driver(), self.queue.pair());
+            if driver.with(|locked| locked.is_unconfirmed(pair)) {
+                driver.with(|locked| locked.confirm(pair))?;
+                delivery(&self.queue).await?;
+            }
+            Ok(())
         };
         let delivered = Deadline::after(self.details.timeout).limit("deliver what was sent", delivery).await;
         self.shut_down(Error::from_static(ErrorKind::Closed, "the connection was closed"));
-        delivered
+        delivered.map_err(|error| self.queue.locate(error))
+    }
+
+    /// Waits until the connection has ended, and returns why. Messages that had arrived can still be received.
+    pub async fn closed(&self) -> Error {
+        ending(&self.queue).await
+    }
+
+    /// The messages that [`recv`](Self::recv) would return. It ends when either end disconnects, and after any
+    /// other error that has ended the connection. It keeps the connection open, and cancelling `next` loses nothing.
+    pub fn messages(&self) -> impl Stream<Item = Result<Message>> + Send + Unpin + use<T> {
+        let state = Some(Self { queue: self.queue.clone(), details: self.details.clone() });
+        Box::pin(stream::unfold(state, |connection| async move {
+            let connection = connection?;
+            match connection.recv().await {
+                Err(error) if matches!(error.kind(), ErrorKind::Closed | ErrorKind::Disconnected) => None,
+                Err(error) if error.kind() != ErrorKind::OutOfResources => Some((Err(error), None)),
+                received => Some((received, Some(connection))),
+            }
+        }))
+    }
+
+    /// What it has done so far, and what it is doing.
+    pub fn stats(&self) -> Stats {
+        self.queue.stats()
     }
 
     pub(crate) fn shut_down(&self, error: Error) {
@@ -220,6 +272,13 @@ impl Connection<Rc> {
         Transfer::new(&self.queue, Ok(Request::read(buffer, remote)))
     }
 
+    /// Fills a [`Span`] or a whole [`Region`](crate::Region) from the start of `remote`. See [`Transfer`] for its
+    /// cancel safety.
+    #[inline]
+    pub fn read_into<'a>(&'a self, span: impl Into<Span<'a>>, remote: RemoteRegion) -> Transfer<'a, Rc, ()> {
+        Transfer::new(&self.queue, Ok(Request::read_into(span, remote)))
+    }
+
     /// Replaces the `u64` at the start of `remote` with `new` if it equals `expected`, and yields the
     /// earlier value either way. `remote` must be aligned to 8. See [`Transfer`] for its cancel safety.
     #[inline]
@@ -235,6 +294,19 @@ impl Connection<Rc> {
     #[inline]
     pub fn fetch_and_add(&self, remote: RemoteRegion, addend: u64) -> Transfer<'_, Rc, u64> {
         Transfer::new(&self.queue, self.word().map(|old| Request::fetch_and_add(old, remote, addend)))
+    }
+
+    /// Stores `value` in the `u64` at the start of `remote`, all at once and after the earlier WRITEs and flushes.
+    /// `remote` must be aligned to 8. This needs [`Options::atomic_writes`]. See [`Transfer`] for its cancel safety.
+    pub fn atomic_write(&self, remote: RemoteRegion, value: u64) -> Transfer<'_, Rc, ()> {
+        Transfer::new(&self.queue, Ok(Request::atomic_write(remote, value)))
+    }
+
+    /// Finishes once the earlier WRITEs to `remote` have got as far as `placement`. This needs
+    /// [`Options::flushes`]. See [`Transfer`] for its cancel safety.
+    #[doc(alias = "ibv_wr_flush")]
+    pub fn flush_remote(&self, remote: RemoteRegion, placement: FlushPlacement) -> Transfer<'_, Rc, ()> {
+        Transfer::new(&self.queue, Ok(Request::flush(remote, placement)))
     }
 
     #[inline]

@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rdma_core_safe::cm::{EventKind, Id, Parameters, Service};
@@ -14,15 +14,17 @@ use rdma_core_safe::{
     QueuePairNumber, Request, Result, Transition,
 };
 
+use super::data::Data;
 use super::listener::listen;
 use super::message::Message;
 use super::options::Options;
 use super::queue::Queue;
 use super::receive::Receive;
-use super::transfer::{Data, Transfer};
-use crate::cm::{Link, Notice, ToSocketAddrs, try_each};
-use crate::resources::Resources;
+use super::transfer::Transfer;
+use crate::cm::{Link, Listening, Notice, Origin, ToSocketAddrs, nearest, try_each};
+use crate::resources::{Provider, Resources};
 use crate::time::Deadline;
+use crate::wake::in_background;
 
 /// A UD queue pair: messages of up to one MTU, to any peer or group, which may be lost. Clones share it.
 ///
@@ -54,7 +56,7 @@ struct Details {
     port: Port,
     /// The key that we expect, and that senders are taken to expect too.
     queue_key: AtomicU32,
-    bound: Option<(Arc<Link>, SocketAddr)>,
+    bound: Option<Arc<Listening>>,
     groups: Mutex<Vec<IpAddr>>,
     options: Options,
 }
@@ -62,8 +64,8 @@ struct Details {
 impl DatagramSocket {
     /// Makes a socket that peers find by its [`endpoint`](Self::endpoint), or by hearing from it.
     pub fn unbound(options: &Options) -> Result<Self> {
-        let resources = options.provider.get(None)?;
-        Self::new(resources.port().clone(), resources, None, options)
+        let (resources, port) = place(None, options)?;
+        Self::new(port, resources, None, options)
     }
 
     /// Makes a socket that answers [`lookup`](Self::lookup)s of `address` by itself, with the default
@@ -81,25 +83,20 @@ impl DatagramSocket {
                 "a datagram socket's private data is limited to 136 bytes",
             ));
         }
-        let (link, address) = listen(address, Service::Datagram, options).await?;
-        let device = link.id.device_name();
-        let resources = options.provider.get(device.as_deref())?;
-        let port =
-            if device.is_some() { link.id.port(resources.context())? } else { resources.port().clone() };
-        let socket = Self::new(port, resources, Some((link.clone(), address)), options)?;
+        let (listening, link) = listen(address, Service::Datagram, options).await?;
+        let (resources, port) = place(Some(link), options)?;
+        let socket = Self::new(port.clone(), resources, Some(listening.clone()), options)?;
 
         let (queue, private_data) = (Arc::downgrade(&socket.queue), options.private_data.clone());
-        link.observe(move |_, notice| match (queue.upgrade(), notice) {
-            (Some(queue), Notice::Request(request, _))
-                if request.id.device_name().as_deref() == Some(queue.resources.context().name()) =>
-            {
-                if let Err(error) =
-                    request.id.accept(&Parameters::new(queue.queue_pair()).private_data(&private_data))
-                {
+        // This asks the device, so it is done once and here.
+        let parameters: Parameters<'static> = Parameters::new(socket.queue.queue_pair());
+        listening.mailbox.observe(move |notice| match notice {
+            Notice::Request(request, _) if request.id.is_on(&port) => {
+                if let Err(error) = request.id.accept(&parameters.private_data(&private_data)) {
                     tracing::debug!("{error}");
                 }
             }
-            (Some(queue), Notice::Failed(error)) => queue.shut_down(error),
+            Notice::Failed(error) => shut_down_in_background(&queue, error),
             _ => {}
         });
         Ok(socket)
@@ -108,9 +105,10 @@ impl DatagramSocket {
     fn new(
         port: Port,
         resources: Resources,
-        bound: Option<(Arc<Link>, SocketAddr)>,
+        bound: Option<Arc<Listening>>,
         options: &Options,
     ) -> Result<Self> {
+        let port = resources.context().refresh_port(&port)?;
         let queue = Queue::new(resources, options)?;
         queue.modify(Transition::reset_to_init(&port, options.queue_key))?;
         queue.modify(Transition::init_to_rtr_unconnected())?;
@@ -151,6 +149,11 @@ impl DatagramSocket {
         ))
     }
 
+    /// What it has done so far, and what it is doing. Datagrams that find no receive are lost unseen.
+    pub fn stats(&self) -> crate::Stats {
+        self.queue.stats()
+    }
+
     /// Prepares sending to an endpoint. Keep the result for each peer, by [`Endpoint::id`]: this runs
     /// on a thread pool, because the kernel can take a second to find a peer.
     ///
@@ -158,16 +161,19 @@ impl DatagramSocket {
     ///
     /// Dropping it has no effect on the socket.
     pub async fn destination(&self, endpoint: &Endpoint) -> Result<Destination> {
-        blocking::unblock(self.resolver(endpoint)).await
+        self.resolve(None, endpoint).await
     }
 
-    /// It blocks, unless the connection manager has just found the route.
-    fn resolver(&self, endpoint: &Endpoint) -> impl FnOnce() -> Result<Destination> + use<> {
-        let (domain, port, mut endpoint) =
-            (self.resources().domain().clone(), self.details.port.clone(), *endpoint);
+    /// Makes the destination from the address that the connection manager chose for `link`, or else our own.
+    async fn resolve(&self, link: Option<Arc<Link>>, endpoint: &Endpoint) -> Result<Destination> {
+        let (domain, own, mut endpoint) = (self.resources().domain().clone(), self.port().clone(), *endpoint);
         endpoint.path.traffic_class =
             self.details.options.type_of_service.unwrap_or(endpoint.path.traffic_class);
-        move || Destination::new(&domain, &port, &endpoint)
+        blocking::unblock(move || {
+            let port = link.map_or(Ok(own), |link| link.id.port(domain.context()))?;
+            Destination::new(&domain, &port, &endpoint)
+        })
+        .await
     }
 
     /// Finds the socket that is bound to `address`. Errors and cancel safety are as for
@@ -176,13 +182,15 @@ impl DatagramSocket {
         let options = &self.details.options;
         let deadline = Deadline::after(options.timeout);
         try_each(address, deadline, |peer| async move {
-            let link = options.hub.link(Service::Datagram)?;
-            link.resolve_address(self.source_towards(peer.ip()), peer, deadline).await?;
-            link.id.port(self.resources().context())?;
+            let (provider, source) =
+                (Provider::Given(self.resources().clone()), self.source_towards(peer.ip()));
+            let origin = Origin { provider: &provider, source };
+            let link = origin.resolve(Service::Datagram, peer, deadline).await?;
+            check_port(&link, self.port())?;
             link.resolve_route(peer, deadline).await?;
             link.id.connect(&Parameters::lookup().private_data(&options.private_data))?;
             match deadline.limit(format!("look up {peer}"), link.progress()).await? {
-                EventKind::ServiceFound { endpoint, .. } => self.resolver(&endpoint)(),
+                EventKind::ServiceFound { endpoint, .. } => self.resolve(Some(link), &endpoint).await,
                 _ => Err(Error::new(
                     ErrorKind::Protocol,
                     format_args!("cannot look up {peer}: its answer was out of order"),
@@ -204,12 +212,12 @@ impl DatagramSocket {
             ));
         }
         let options = &self.details.options;
-        let (link, deadline) = (options.hub.link(Service::Datagram)?, Deadline::after(options.timeout));
-        match self.source_towards(group) {
+        let (link, deadline) = (Link::new(Service::Datagram)?, Deadline::after(options.timeout));
+        match self.source_towards(group).or_else(|| nearest(self.resources().addresses(), group)) {
             Some(source) => link.id.bind((source, 0).into())?,
             None => link.resolve_address(None, (group, 0).into(), deadline).await?,
         }
-        link.id.port(self.resources().context())?;
+        check_port(&link, self.port())?;
         link.id.join_multicast(group)?;
         let EventKind::MulticastJoined(endpoint) =
             deadline.limit(format!("join {group}"), link.progress()).await?
@@ -219,7 +227,7 @@ impl DatagramSocket {
                 format_args!("cannot join {group}: the answer was out of order"),
             ));
         };
-        let destination = self.resolver(&endpoint)()?;
+        let destination = self.resolve(Some(link.clone()), &endpoint).await?;
         let mut groups = self.details.groups.lock();
         if groups.contains(&group) {
             return Err(Error::new(
@@ -231,30 +239,21 @@ impl DatagramSocket {
         groups.push(group);
         drop(groups);
         let queue = Arc::downgrade(&self.queue);
-        link.observe(move |_, notice| match (queue.upgrade(), notice) {
-            (Some(queue), Notice::Failed(error)) if error.kind() == ErrorKind::DeviceRemoved => {
-                queue.shut_down(error)
+        link.mailbox.observe(move |notice| match notice {
+            Notice::Failed(error) if error.kind() == ErrorKind::DeviceRemoved => {
+                shut_down_in_background(&queue, error)
             }
             _ => {}
         });
         Ok(Membership { socket: self.clone(), group, destination, _link: link })
     }
 
-    /// The local address that keeps the connection manager on this socket's device.
+    /// The local address that the program has chosen, if that can reach `peer`.
     fn source_towards(&self, peer: IpAddr) -> Option<IpAddr> {
-        let Details { port, options, .. } = &*self.details;
-        let own = port.gid().iter().chain(port.gids()).map(|entry| entry.gid.to_ip()).collect::<Vec<_>>();
-        let own = own.into_iter().filter(|_| port.link_layer() == LinkLayer::Ethernet);
-        let usable = |ip: &IpAddr| match ip {
-            IpAddr::V4(ip) => peer.is_ipv4() && !ip.is_unspecified(),
-            IpAddr::V6(ip) => peer.is_ipv6() && !ip.is_unspecified() && !ip.is_unicast_link_local(),
-        };
-        options
-            .source
-            .into_iter()
-            .chain(self.local_addr().map(|address| address.ip()))
-            .chain(own)
-            .find(usable)
+        let of_gid = self.resources().has_chosen_gid().then(|| self.details.port.ip()).flatten();
+        let chosen = [self.details.options.source, self.local_addr().map(|address| address.ip()), of_gid];
+        let is_usable = |ip: &IpAddr| !ip.is_unspecified() && ip.is_ipv4() == peer.to_canonical().is_ipv4();
+        chosen.into_iter().flatten().find(is_usable)
     }
 
     /// Takes an edge of the queue pair's state machine, as [`Connection::modify`](crate::Connection::modify) does.
@@ -283,7 +282,12 @@ impl DatagramSocket {
 
     /// The address that it is bound to, if it is.
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.details.bound.as_ref().map(|(_, address)| *address)
+        self.details.bound.as_ref().map(|listening| listening.address)
+    }
+
+    /// Its port, with its address and partition selected. After a RESET, give this to the edge to INIT.
+    pub fn port(&self) -> &Port {
+        &self.details.port
     }
 
     /// The longest datagram that it can send.
@@ -306,6 +310,44 @@ impl DatagramSocket {
     pub fn as_raw(&self) -> *mut std::ffi::c_void {
         self.queue.queue_pair().as_raw()
     }
+}
+
+/// The resources and the port of a new socket. An address decides them: the one that `bound` has, or
+/// the options' source, or on InfiniBand the port's own, which brings its partition.
+fn place(bound: Option<Arc<Link>>, options: &Options) -> Result<(Resources, Port)> {
+    let mut link = bound.filter(|link| link.id.device_name().is_some());
+    let bind = |address: IpAddr| {
+        let link = Link::new(Service::Datagram)?;
+        link.id.bind((address, 0).into()).map(|()| Some(link).filter(|link| link.id.device_name().is_some()))
+    };
+    if let (None, Some(source)) = (&link, options.source) {
+        link = bind(source)?;
+    }
+    let resources = options.provider.get(link.as_ref().and_then(|link| link.id.device_name()).as_deref())?;
+    let port = resources.port();
+    if link.is_none() && port.link_layer() == LinkLayer::InfiniBand && !resources.has_chosen_gid() {
+        link = port.ip().map_or(Ok(None), bind)?;
+    }
+    let port = link.map_or_else(|| Ok(port.clone()), |link| link.id.port(resources.context()))?;
+    Ok((resources, port))
+}
+
+/// Checks that a socket on `own` can use the route that the connection manager has found.
+fn check_port(link: &Link, own: &Port) -> Result<()> {
+    if link.id.is_on(own) {
+        return Ok(());
+    }
+    let device = link.id.device_name().unwrap_or_default();
+    let message = format_args!(
+        "cannot use a socket on {own}: the address is on {device}, in another port or partition; bind it to an address there"
+    );
+    Err(Error::new(ErrorKind::InvalidInput, message))
+}
+
+/// Stopping a queue pair takes firmware commands, and observers run on the reactor's thread.
+fn shut_down_in_background(queue: &Weak<Queue<Ud>>, error: Error) {
+    let queue = queue.clone();
+    in_background(move || queue.upgrade().map_or((), |queue| queue.shut_down(error)));
 }
 
 fn check_key(key: QueueKey) -> Result<()> {
@@ -348,6 +390,9 @@ impl fmt::Debug for Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
+        if !self.socket.queue.driver().is_ours() {
+            return;
+        }
         let mut groups = self.socket.details.groups.lock();
         groups.retain(|&group| group != self.group);
         if let Err(error) = self.socket.queue.queue_pair().detach_multicast(self.destination.endpoint()) {

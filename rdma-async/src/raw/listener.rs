@@ -1,10 +1,11 @@
 //! Listening for connections.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
+use std::{fmt, future};
 
 use futures::stream::{self, BoxStream, Stream, StreamExt};
 use rdma_core_safe::cm::{Offer, Service};
@@ -13,7 +14,8 @@ use rdma_core_safe::{Error, ErrorKind, Result};
 use super::connect::Choose;
 use super::connection::Connection;
 use super::options::Options;
-use crate::cm::{Link, Notice, ToSocketAddrs, try_each};
+use crate::cm::{Link, Listening, Notice, ToSocketAddrs, try_each};
+use crate::stats::{Accepts, ListenerStats};
 use crate::time::Deadline;
 
 /// Accepts RC connections through the connection manager.
@@ -36,27 +38,27 @@ use crate::time::Deadline;
 /// # Ok::<(), rdma_async::Error>(()) }).unwrap();
 /// ```
 pub struct Listener {
-    link: Arc<Link>,
-    address: SocketAddr,
+    listening: Arc<Listening>,
     options: Options,
+    accepts: Arc<Accepts>,
 }
 
 impl Listener {
     /// Listens with the default [`Options`]. A wildcard address covers every device, and port 0 picks
-    /// a free one. RDMA's ports are apart from TCP's.
+    /// a free one. RDMA's ports are apart from TCP's, except on Soft-iWARP.
     pub async fn bind(address: impl ToSocketAddrs) -> Result<Self> {
         Self::bind_with(address, &Options::new()).await
     }
 
     /// As [`bind`](Self::bind). [`accept`](Self::accept) gives each connection these options.
     pub async fn bind_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
-        let (link, address) = listen(address, Service::Connection, options).await?;
-        Ok(Self { link, address, options: options.clone() })
+        let (listening, _) = listen(address, Service::Connection, options).await?;
+        Ok(Self { listening, options: options.clone(), accepts: Arc::default() })
     }
 
     /// The address that it is bound to.
     pub fn local_addr(&self) -> SocketAddr {
-        self.address
+        self.listening.address
     }
 
     /// Accepts the next client that is still there, and returns it with its address.
@@ -82,6 +84,17 @@ impl Listener {
         Incoming::new(self, |listener| async { Ok(listener.accept().await?.0) })
     }
 
+    /// As [`incoming`](Self::incoming), for a stream that owns the listener.
+    pub fn into_incoming(self) -> Incoming<'static, Connection> {
+        Incoming::new(Arc::new(self), |listener| async move { Ok(listener.accept().await?.0) })
+    }
+
+    /// What it has done so far.
+    pub fn stats(&self) -> ListenerStats {
+        let (accepted, errors) = (self.accepts.accepted.load(Relaxed), self.accepts.errors.load(Relaxed));
+        ListenerStats { accepted, errors, ..self.listening.mailbox.stats() }
+    }
+
     /// The next request, to look at before accepting or rejecting it.
     ///
     /// # Cancel safety
@@ -89,12 +102,18 @@ impl Listener {
     /// Dropping it loses no request.
     pub async fn next_request(&self) -> Result<ConnectRequest> {
         loop {
-            match self.link.next().await {
+            match self.listening.mailbox.next().await {
                 Notice::Request(link, offer) => {
                     if let (Some(local), Some(peer), None) =
-                        (link.id.local_addr(), link.id.peer_addr(), link.failure())
+                        (link.id.local_addr(), link.id.peer_addr(), link.mailbox.failure())
                     {
-                        return Ok(ConnectRequest { link, offer, local, peer });
+                        return Ok(ConnectRequest {
+                            link,
+                            offer,
+                            local,
+                            peer,
+                            accepts: self.accepts.clone(),
+                        });
                     }
                 }
                 Notice::Failed(error) => return Err(error),
@@ -108,22 +127,14 @@ pub(super) async fn listen(
     address: impl ToSocketAddrs,
     service: Service,
     options: &Options,
-) -> Result<(Arc<Link>, SocketAddr)> {
-    try_each(address, Deadline::after(options.timeout), |address| async move {
-        let link = options.hub.link(service)?;
-        // As std::net does, so that a server can restart while its old connections linger.
-        link.id.set_reuse_address(true)?;
-        link.id.bind(address)?;
-        link.listen()?;
-        let address = link.id.local_addr().unwrap_or(address);
-        Ok((link, address))
-    })
-    .await
+) -> Result<(Arc<Listening>, Arc<Link>)> {
+    let start = |address| future::ready(Listening::start(service, address));
+    try_each(address, Deadline::after(options.timeout), start).await
 }
 
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Listener").field(&self.address).finish()
+        f.debug_tuple("Listener").field(&self.local_addr()).finish()
     }
 }
 
@@ -132,9 +143,9 @@ impl fmt::Debug for Listener {
 pub struct Incoming<'a, C>(BoxStream<'a, Result<C>>);
 
 impl<'a, C> Incoming<'a, C> {
-    pub(crate) fn new<L: Sync, F: Future<Output = Result<C>> + Send + 'a>(
-        listener: &'a L,
-        accept: fn(&'a L) -> F,
+    pub(crate) fn new<L: Clone + Send + 'a, F: Future<Output = Result<C>> + Send + 'a>(
+        listener: L,
+        accept: fn(L) -> F,
     ) -> Self {
         Self(stream::repeat(listener).then(accept).boxed())
     }
@@ -160,6 +171,7 @@ pub struct ConnectRequest {
     offer: Offer,
     local: SocketAddr,
     peer: SocketAddr,
+    accepts: Arc<Accepts>,
 }
 
 impl ConnectRequest {
@@ -183,11 +195,14 @@ impl ConnectRequest {
     ///
     /// If the client has already left, the error is [`Disconnected`](ErrorKind::Disconnected).
     pub fn accept(self, options: &Options) -> Result<Connection> {
-        self.accept_choosing(options, Ok)
+        self.accept_choosing(options, &Ok)
     }
 
-    pub(crate) fn accept_choosing(self, options: &Options, choose: Choose) -> Result<Connection> {
-        Connection::accept(self.link.clone(), self.offer, options, choose).map_err(|error| {
+    pub(crate) fn accept_choosing(self, options: &Options, choose: Choose<'_>) -> Result<Connection> {
+        let accepted = Connection::accept(self.link.clone(), self.offer, options, choose);
+        let count = if accepted.is_ok() { &self.accepts.accepted } else { &self.accepts.errors };
+        count.fetch_add(1, Relaxed);
+        accepted.map_err(|error| {
             // The kernel forgets a request as soon as its client gives up, before it tells us.
             match error.kind() == ErrorKind::InvalidState && self.link.id.init_to_rtr().is_err() {
                 true => Error::new(

@@ -1,10 +1,13 @@
 //! Received messages.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::Weak;
 
 use rdma_core_safe::{Buffer, Completion, Error, ErrorKind, Operation, Result};
 
-/// A received message, in the registered buffer that it arrived in. It derefs to its bytes.
+use crate::upkeep::Upkeep;
+
+/// A received message, in a registered buffer. It derefs to its bytes.
 ///
 /// Dropping it returns the buffer to the pool. Keeping it holds up nothing.
 #[derive(Debug)]
@@ -12,6 +15,9 @@ pub struct Message {
     pub(crate) buffer: Buffer,
     pub(crate) immediate: Option<u32>,
     pub(crate) written_len: Option<u32>,
+    /// A managed message has no more memory than it needs, so that a program can keep thousands. This is where
+    /// to get a buffer of a receive's size, and that size.
+    pub(crate) full_size: Option<(Weak<Upkeep>, usize)>,
 }
 
 impl Message {
@@ -24,7 +30,7 @@ impl Message {
         let buffer = completion
             .into_buffer()
             .ok_or(Error::from_static(ErrorKind::Other, "a receive came back with no buffer"))?;
-        Ok(Self { buffer, immediate, written_len })
+        Ok(Self { buffer, immediate, written_len, full_size: None })
     }
 
     /// The immediate, if it came with one.
@@ -39,10 +45,18 @@ impl Message {
         self.written_len.map(|len| len as usize)
     }
 
-    /// The buffer, with the message selected, ready to be sent on.
+    /// The buffer, with the message selected, ready to be sent on. It has room for any message that fits a
+    /// receive, unless memory is short or a managed connection has gone.
     #[inline]
     pub fn into_buffer(self) -> Buffer {
-        self.buffer
+        let Some(mut full) =
+            self.full_size.and_then(|(upkeep, len)| upkeep.upgrade()?.pool.with_capacity(len).ok())
+        else {
+            return self.buffer;
+        };
+        full.select(..self.buffer.len());
+        full.copy_from_slice(&self.buffer);
+        full
     }
 }
 
@@ -65,5 +79,13 @@ impl DerefMut for Message {
 impl AsRef<[u8]> for Message {
     fn as_ref(&self) -> &[u8] {
         self
+    }
+}
+
+/// The message's bytes, with no copy. Its buffer goes back to the pool with the last clone or slice.
+#[cfg(feature = "bytes")]
+impl From<Message> for bytes::Bytes {
+    fn from(message: Message) -> Self {
+        message.buffer.into()
     }
 }

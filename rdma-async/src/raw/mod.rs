@@ -1,21 +1,28 @@
 //! Raw connections and datagram sockets, which put nothing of ours on the wire.
 
+mod batch;
 mod connect;
 mod connection;
+mod counter;
+mod data;
 mod datagram;
+mod iwarp;
 mod listener;
 mod message;
 mod options;
+mod placed;
 mod queue;
 mod receive;
 mod transfer;
 
+pub use batch::Batch;
 pub use connection::Connection;
+pub use counter::ImmediateCounter;
+pub(crate) use data::sealed::Parts;
+pub use data::{Data, Returned};
 pub use datagram::{DatagramSocket, Membership};
 pub use listener::{ConnectRequest, Incoming, Listener};
 pub use message::Message;
 pub use options::Options;
-pub(crate) use options::maybe;
-pub(crate) use queue::Queue;
-pub(crate) use transfer::sealed::Borrowed;
-pub use transfer::{Data, Returned, Transfer};
+pub use placed::Placed;
+pub use transfer::Transfer;

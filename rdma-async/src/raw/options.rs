@@ -8,7 +8,8 @@ use rdma_core_safe::state::{Init, Rtr, Rts};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Access, AckTimeout, Mtu, QueueKey, Result, RetryCount, RnrTimer, Transition};
 
-use crate::cm::SharedHub;
+use crate::cm::Origin;
+use crate::maybe;
 use crate::reactor::Reactor;
 use crate::resources::{Provider, Resources, ResourcesBuilder};
 
@@ -16,7 +17,7 @@ use crate::resources::{Provider, Resources, ResourcesBuilder};
 /// [`DatagramSocket`](crate::DatagramSocket).
 ///
 /// All that is made from one value, or its clones, shares one set of [`Resources`] on each device,
-/// and one connection-manager descriptor. For a connection with its own, start from a new value.
+/// with their domain, pool and completion queue. For a connection with its own, start from a new value.
 ///
 /// ```
 /// use rdma_async::{AckTimeout, Options, RetryCount};
@@ -33,11 +34,10 @@ use crate::resources::{Provider, Resources, ResourcesBuilder};
 #[must_use]
 pub struct Options {
     pub(crate) provider: Provider,
-    pub(super) hub: SharedHub,
     pub(crate) timeout: Duration,
     pub(super) source: Option<IpAddr>,
     pub(super) private_data: Vec<u8>,
-    pub(super) send_depth: usize,
+    pub(crate) send_depth: usize,
     pub(super) send_segments: usize,
     pub(super) receive_depth: usize,
     pub(super) receive_len: usize,
@@ -48,6 +48,9 @@ pub struct Options {
     pub(super) tuning: Tuning,
     /// Whether to use the resources' shared receive queue.
     pub(crate) may_share_receives: bool,
+    pub(super) receives_into_regions: bool,
+    pub(super) atomic_writes: bool,
+    pub(super) flushes: bool,
 }
 
 /// The attributes of a connection's edges to RTR and RTS.
@@ -73,7 +76,6 @@ impl Options {
     pub fn new() -> Self {
         Self {
             provider: Provider::on_demand(Resources::builder()),
-            hub: SharedHub::default(),
             timeout: Duration::from_secs(10),
             source: None,
             private_data: Vec::new(),
@@ -87,10 +89,13 @@ impl Options {
             type_of_service: None,
             tuning: Tuning::default(),
             may_share_receives: true,
+            receives_into_regions: false,
+            atomic_writes: false,
+            flushes: false,
         }
     }
 
-    /// Uses these resources. An IP address must then be on their device.
+    /// Uses these resources. Connections then leave from an address of their device.
     pub fn resources(mut self, resources: &Resources) -> Self {
         self.provider = Provider::Given(resources.clone());
         self
@@ -143,8 +148,8 @@ impl Options {
         self
     }
 
-    /// How many messages can have arrived unread. Beyond that an RC sender waits, and other
-    /// transports lose messages. The default is 32.
+    /// How many messages can have arrived unread. Beyond that an RC sender waits, an iWARP connection
+    /// ends, and other transports lose messages. The default is 32.
     pub fn receive_depth(mut self, depth: usize) -> Self {
         self.receive_depth = depth;
         self
@@ -157,6 +162,13 @@ impl Options {
         self
     }
 
+    /// Makes a raw connection post no receives of its own. The program then gives it its own memory with
+    /// [`post_receive_into`](crate::Connection::post_receive_into), and uses `recv_placed` in place of `recv`.
+    pub fn receive_into_regions(mut self, enabled: bool) -> Self {
+        self.receives_into_regions = enabled;
+        self
+    }
+
     /// The longest payload to copy during the post. The default is 128 bytes, where the device can.
     pub fn inline_len(mut self, bytes: usize) -> Self {
         self.inline_len = Some(bytes);
@@ -164,9 +176,23 @@ impl Options {
     }
 
     /// What the peer may do to [exposed](Resources::expose) memory through this connection. The
-    /// default is whatever that memory allows.
+    /// default is whatever that memory allows, except for [flushes](Access::FLUSH_GLOBAL).
     pub fn access(mut self, access: Access) -> Self {
         self.access = access;
+        self
+    }
+
+    /// Lets RC connections [write atomically](crate::Connection::atomic_write). If the device or rdma-core lacks
+    /// that, making one is [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn atomic_writes(mut self, wanted: bool) -> Self {
+        self.atomic_writes = wanted;
+        self
+    }
+
+    /// Lets RC connections [flush the peer's memory](crate::Connection::flush_remote). If the device or rdma-core
+    /// lacks that, making one is [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn flushes(mut self, wanted: bool) -> Self {
+        self.flushes = wanted;
         self
     }
 
@@ -189,7 +215,8 @@ impl Options {
         self
     }
 
-    /// How long to wait for an acknowledgement. The default is 67 ms.
+    /// How long to wait for an acknowledgement. The default is the route's, from 67 ms to 4.3 s, and
+    /// on RoCE 0.5 to 2 s. Without the connection manager it is 67 ms.
     pub fn ack_timeout(mut self, timeout: AckTimeout) -> Self {
         self.tuning.ack_timeout = Some(timeout);
         self
@@ -224,13 +251,9 @@ impl Options {
         self.tuning.responder_depth = Some(depth);
         self
     }
-}
 
-/// Applies a builder method if its value is set.
-pub(crate) fn maybe<B, V>(builder: B, value: Option<V>, set: impl FnOnce(B, V) -> B) -> B {
-    match value {
-        Some(value) => set(builder, value),
-        None => builder,
+    pub(super) fn origin(&self) -> Origin<'_> {
+        Origin { provider: &self.provider, source: self.source }
     }
 }
 
@@ -240,9 +263,16 @@ impl Tuning {
         let device = resources.context().attributes();
         self.initiator_depth.get_or_insert(device.max_initiator_depth.min(16) as u8);
         self.responder_depth.get_or_insert(device.max_responder_depth.min(16) as u8);
-        self.ack_timeout.get_or_insert(AckTimeout::new(Duration::from_millis(67))?);
         self.retries.get_or_insert(RetryCount::new(6)?);
         self.rnr_retries.get_or_insert(RetryCount::new(7)?);
+        Ok(self)
+    }
+
+    /// Takes the route's ack timeout by default. On a server that is the client's word, so it is bounded.
+    pub(super) fn with_route(mut self, id: &Id) -> Result<Self> {
+        let (least, most) = (Duration::from_millis(67), Duration::from_secs(4));
+        let proposed = id.ack_timeout()?.duration().unwrap_or(most);
+        self.ack_timeout.get_or_insert(AckTimeout::new(proposed.clamp(least, most))?);
         Ok(self)
     }
 

@@ -1,40 +1,51 @@
-//! A queue pair with its lane in a driver, and the effect of each edge on those who wait.
+//! A queue pair with its place in a driver, and the effect of each edge on those who wait.
 
-use std::any::{Any, TypeId};
-use std::sync::Arc;
+use std::any::Any;
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock, Weak};
 
 use rdma_core_safe::state::{self, Known, State};
 use rdma_core_safe::transport::{Transport, Ud};
-use rdma_core_safe::{Error, ErrorKind, QueuePair, QueuePairBuilder, Result, Transition};
+use rdma_core_safe::{Error, ErrorKind, QueuePair, QueuePairBuilder, QueuePairState, Result, Transition};
 
-use super::options::{Options, maybe};
-use crate::driver::{Driver, Flow, Lane, Receives, Sender, Supply};
+use super::options::Options;
+use crate::driver::{Driver, Flow, Owner, Pair, ReceiveSource, Refill, Sender};
+use crate::maybe;
 use crate::resources::Resources;
-use crate::wake::Wakeups;
+use crate::stats::{Census, Stats};
 
 /// The largest datagram on any port.
 const LARGEST_MTU: usize = 4096;
 
 pub(crate) struct Queue<T> {
-    /// Dropped first, so that the lane holds the last handle of the queue pair.
-    pub(crate) sender: Sender<T>,
+    /// Dropped before `place`, so that the driver sees its last completions.
+    queue_pair: QueuePair<T, state::Any>,
     place: Place,
+    pub(crate) sender: Sender<T>,
+    /// Whether the program posts its receives.
+    pub(super) receives_into_regions: bool,
     pub(crate) resources: Resources,
+    /// For errors to name, once the connection manager has connected it.
+    pub(super) peer: OnceLock<Arc<SocketAddr>>,
 }
 
 struct Place {
     driver: Arc<Driver>,
-    lane: usize,
+    pair: usize,
+    /// With its key there.
+    census: (Arc<Census>, usize),
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.driver.remove_lane(self.lane);
+        match self.driver.is_ours() {
+            true => {
+                self.census.0.remove(self.census.1);
+                drop(self.driver.with(|locked| locked.remove_pair(self.pair)));
+            }
+            false => std::mem::forget(self.driver.clone()),
+        }
     }
-}
-
-fn same<A: 'static, B: 'static>() -> bool {
-    TypeId::of::<A>() == TypeId::of::<B>()
 }
 
 impl<T: Transport> Queue<T> {
@@ -46,28 +57,41 @@ impl<T: Transport> Queue<T> {
                 "the send and receive depths must be at least 1",
             ));
         }
-        let shared = resources.shared_receive_queue().filter(|_| options.may_share_receives);
-        let shared = shared.and_then(|queue| (queue as &dyn Any).downcast_ref());
-        let (queue_pair, driver) =
-            resources.with_room(options.send_depth.saturating_add(options.receive_depth), |completions| {
-                let builder = QueuePair::<T>::builder(resources.domain(), completions)
-                    .send_depth(options.send_depth)
-                    .send_segments(options.send_segments)
-                    .receive_depth(options.receive_depth);
-                let builder = maybe(builder, options.inline_len, QueuePairBuilder::inline_len);
-                maybe(builder, shared, QueuePairBuilder::shared_receive_queue).build()
-            })?;
-        let (queue_pair, pool, datagram) = (queue_pair.erase(), resources.pool().clone(), same::<T, Ud>());
-        let len = if datagram { Ud::HEADER_LEN + LARGEST_MTU } else { options.receive_len };
-        let receives = match shared {
-            Some(_) => Receives::Shared { quota: options.receive_depth },
-            None => Receives::Own(Supply::new(pool.clone(), len, options.receive_depth)),
+        let receives_into_regions = options.receives_into_regions && !T::DATAGRAM;
+        let shares = options.may_share_receives
+            && T::RELIABLE
+            && !receives_into_regions
+            && resources.shares_receives();
+        let entries = options.send_depth.saturating_add(if shares { 0 } else { options.receive_depth });
+        let (queue_pair, driver) = resources.with_room(entries, |driver| {
+            let shared = driver.shared_receive_queue().filter(|_| shares);
+            let shared = shared.and_then(|queue| (queue as &dyn Any).downcast_ref());
+            let builder = QueuePair::<T>::builder(resources.domain(), driver.completions())
+                .send_depth(options.send_depth)
+                .send_segments(options.send_segments)
+                .atomic_writes(options.atomic_writes && T::RELIABLE)
+                .flushes(options.flushes && T::RELIABLE)
+                .receive_depth(options.receive_depth);
+            let builder = maybe(builder, options.inline_len, QueuePairBuilder::inline_len);
+            maybe(builder, shared, QueuePairBuilder::shared_receive_queue).build()
+        })?;
+        let (queue_pair, pool) = (queue_pair.erase(), resources.pool().clone());
+        let source = if receives_into_regions {
+            ReceiveSource::Program
+        } else if shares {
+            ReceiveSource::Shared { quota: options.receive_depth }
+        } else {
+            let len = if T::DATAGRAM { Ud::HEADER_LEN + LARGEST_MTU } else { options.receive_len };
+            let (key, depth) = (queue_pair.key().into(), queue_pair.capacities().receive_depth);
+            ReceiveSource::Own(Refill { key, pool: pool.clone(), len, depth })
         };
-        let lane = driver.add_lane(Lane::new(queue_pair.clone(), pool.clone(), receives, datagram))?;
-        Ok(Arc::new(Self {
-            sender: Sender { lane, queue_pair, pool },
-            place: Place { driver, lane },
-            resources,
+        Ok(Arc::new_cyclic(|this: &Weak<Self>| {
+            let pair = driver
+                .with(|locked| locked.add_pair(|index| Pair::new(index, &queue_pair, source, this.clone())));
+            let census = (resources.census().clone(), resources.census().add(&driver, pair));
+            let sender = Sender::new(pair, &queue_pair, pool);
+            let (place, peer) = (Place { driver, pair, census }, OnceLock::new());
+            Self { queue_pair, place, sender, receives_into_regions, resources, peer }
         }))
     }
 
@@ -76,16 +100,27 @@ impl<T: Transport> Queue<T> {
         &self.place.driver
     }
 
+    /// Its index in the driver.
     #[inline]
-    pub(crate) fn lane(&self) -> usize {
-        self.sender.lane
+    pub(crate) fn pair(&self) -> usize {
+        self.sender.pair
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        Stats { registered_bytes: self.sender.pool.registered_bytes(), ..self.driver().stats(self.pair()) }
+    }
+
+    /// Names a state that it has entered.
+    pub(super) fn trace(&self, state: impl std::fmt::Display) {
+        let (device, queue_pair) = (self.resources.context().name(), self.queue_pair.number().get());
+        tracing::debug!(device, queue_pair, "{state}");
     }
 
     pub(super) fn queue_pair(&self) -> &QueuePair<T, state::Any> {
-        &self.sender.queue_pair
+        &self.queue_pair
     }
 
-    /// Takes an edge, and tells the lane what it means.
+    /// Takes an edge, and tells the driver what it means.
     pub(super) fn modify<From: State, To: Known>(&self, edge: Transition<T, From, To>) -> Result<()> {
         self.modify_to_flow(edge, Flow::Open)
     }
@@ -96,45 +131,99 @@ impl<T: Transport> Queue<T> {
         edge: Transition<T, From, To>,
         flow: Flow,
     ) -> Result<()> {
-        let stopped = match () {
-            () if same::<To, state::Reset>() => Some("the queue pair was reset"),
-            () if same::<To, state::Error>() => Some("the queue pair was moved to ERR"),
-            () => None,
-        };
-        if let Some(message) = stopped {
-            return self.stop(Error::from_static(ErrorKind::Cancelled, message), edge);
+        use QueuePairState::{Reset, Rtr, Sqe};
+        let stop = |message, edge| self.stop(Error::from_static(ErrorKind::Cancelled, message), edge);
+        match To::VALUE {
+            Some(Reset) => return stop("the queue pair was reset", edge),
+            Some(QueuePairState::Error) => return stop("the queue pair was moved to ERR", edge),
+            _ => self.queue_pair.modify(edge)?,
         }
-        self.queue_pair().modify(edge)?;
-        let mut wakeups = Wakeups::default();
-        let mut state = self.driver().lock();
-        if same::<From, state::Reset>() || same::<From, state::Sqe>() {
-            self.driver().drain(&mut state, &mut wakeups);
-            state.renew(self.lane(), same::<From, state::Reset>())?;
-        }
-        if same::<From, state::Rtr>() || same::<From, state::Sqe>() {
-            state.start(self.lane(), flow);
-        }
-        Ok(())
+        To::VALUE.into_iter().for_each(|state| self.trace(format_args!("queue pair in {state}")));
+        self.driver().with(|locked| {
+            if let Some(from @ (Reset | Sqe)) = From::VALUE {
+                locked.drain();
+                locked.renew(self.pair(), from == Reset)?;
+            }
+            if let Some(Rtr | Sqe) = From::VALUE {
+                locked.start(self.pair(), flow);
+            }
+            Ok(())
+        })
     }
 
     /// Takes an edge to ERR or RESET. All that is pending fails with `error`, after the messages
     /// that have arrived.
     fn stop<From: State, To: Known>(&self, error: Error, edge: Transition<T, From, To>) -> Result<()> {
-        self.driver().lock().stop(self.lane(), error);
-        let result = self.queue_pair().modify(edge);
-        let mut wakeups = Wakeups::default();
-        let mut state = self.driver().lock();
-        self.driver().drain(&mut state, &mut wakeups);
-        state.end(self.lane(), &mut wakeups);
+        let error = self.locate(error);
+        // First, so that nothing more is posted, and the flushes have their explanation.
+        self.driver().with(|locked| locked.stop(self.pair(), error));
+        let result = self.queue_pair.modify(edge);
+        To::VALUE
+            .filter(|_| result.is_ok())
+            .into_iter()
+            .for_each(|state| self.trace(format_args!("queue pair in {state}")));
+        // A RESET's cancellations raise no event, so nobody else would poll for them.
+        self.driver().with(|locked| {
+            locked.drain();
+            locked.end(self.pair());
+        });
         result
     }
 
     /// Fails it, because its connection has ended or its device is going.
     pub(crate) fn shut_down(&self, error: Error) {
-        let removed = error.kind() == ErrorKind::DeviceRemoved;
-        if removed || self.stop(error.clone(), Transition::to_error()).is_err() {
-            let mut wakeups = Wakeups::default();
-            self.driver().abort(&mut self.driver().lock(), self.lane(), &error, &mut wakeups);
+        if error.kind() == ErrorKind::DeviceRemoved
+            || self.stop(error.clone(), Transition::to_error()).is_err()
+        {
+            self.abort(error);
         }
+    }
+
+    /// Names its device and its peer in an error. That allocates nothing.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn locate(&self, error: Error) -> Error {
+        maybe(error.with_device(self.resources.context()), self.peer.get().cloned(), Error::with_peer)
+    }
+
+    /// A device that cannot be asked is taken to have failed it.
+    fn has_failed(&self) -> bool {
+        self.queue_pair.query().map_or(true, |real| real.state == QueuePairState::Error)
+    }
+}
+
+impl<T: Transport> Owner for Queue<T> {
+    fn flush_if_failed(&self) {
+        if self.has_failed()
+            && let Err(error) = self.queue_pair.modify(Transition::to_error())
+        {
+            tracing::debug!("{error}");
+        }
+    }
+
+    fn end_if_failed(&self, error: Error) {
+        // It may have been reset and reused since the event, or may be while it is asked.
+        let epoch = self.driver().with(|locked| locked.epoch(self.pair()));
+        if self.has_failed() {
+            self.driver().with(|locked| {
+                locked.drain();
+                if locked.epoch(self.pair()) == epoch {
+                    locked.stop(self.pair(), error);
+                    locked.end(self.pair());
+                }
+            });
+        }
+    }
+
+    /// A reset gets the buffers back if anything can. iWARP has none.
+    fn abort(&self, error: Error) {
+        let stopped = match self.resources.context().quirks().needs_connection_manager() {
+            true => self.stop(error, Transition::to_error()),
+            false => self.stop(error, Transition::to_reset()),
+        };
+        if let Err(error) = stopped {
+            tracing::warn!("{error}; its buffers stay posted until it is dropped");
+        }
+        self.driver().with(|locked| locked.give_up(self.pair()));
     }
 }

@@ -79,16 +79,24 @@ fn connecting_and_dropping_leaves_nothing_behind() {
     run(async {
         // First with resources that come and go, and then with some that outlive the connections.
         for lasting in [false, true] {
-            let options = if lasting { small().resources(&Resources::open().unwrap()) } else { small() };
-            // One lasting id keeps librdmacm's own device open, and the first round fills the pool.
+            let lasting = lasting.then(|| Resources::open().unwrap());
+            let options = lasting.as_ref().map_or_else(small, |lasting| small().resources(lasting));
+            // One lasting id keeps librdmacm's own device open.
             let _keeper = Listener::bind((host(), 0)).await.unwrap();
             let idle = Usage::now();
             for way in 0..2 * WAYS {
                 cycle(way, &options).await;
             }
-            let (before, heap) = (if lasting { settled(&idle).await } else { idle }, live_bytes());
+            let before = match &lasting {
+                Some(lasting) => settled(lasting, &idle).await,
+                None => idle.clone(),
+            };
+            let heap = live_bytes();
             for way in 0..scaled(WAYS / 2).max(2 * WAYS) {
                 cycle(way, &options).await;
+            }
+            if let Some(lasting) = &lasting {
+                settled(lasting, &idle).await;
             }
             before.is_restored().await;
             // The slack is for the reactor's tables, and the test harness's other thread.
@@ -97,10 +105,16 @@ fn connecting_and_dropping_leaves_nothing_behind() {
     });
 }
 
-/// The usage once the queue pairs and descriptors are as they were.
-async fn settled(idle: &Usage) -> Usage {
+/// The usage once the queue pairs and descriptors are as they were, and every buffer is back.
+///
+/// The pool is emptied, as its size depends on how far one connection's end overlapped the next one's start.
+async fn settled(lasting: &Resources, idle: &Usage) -> Usage {
     let key = |usage: &Usage| (usage.objects[2], usage.descriptors);
-    until(|| key(&Usage::now()) == key(idle)).await;
+    until(|| {
+        lasting.pool().trim();
+        lasting.pool().registered_bytes() == 0 && key(&Usage::now()) == key(idle)
+    })
+    .await;
     Usage::now()
 }
 

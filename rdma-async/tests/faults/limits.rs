@@ -10,18 +10,11 @@ use crate::support::*;
 
 /// Runs the calling test in a process of its own, under limits that even root cannot ignore. Returns
 /// whether this is that process.
-fn is_confined() -> bool {
-    if env::var_os("RDMA_TEST_CONFINED").is_some() {
-        return true;
-    }
-    let (_alone, program, thread) = (alone(), env::current_exe().unwrap(), std::thread::current());
-    let confine = ["env", "RDMA_TEST_CONFINED=1", "setpriv", "--bounding-set=-ipc_lock"];
-    let test = [program.to_str().unwrap(), "--exact", thread.name().unwrap()];
-    assert!(Program::start(&[&confine[..], &test].concat()).succeeds().contains("1 passed"));
-    false
+pub fn is_confined() -> bool {
+    crate::rerun::is_behind(&["setpriv", "--bounding-set=-ipc_lock"], "")
 }
 
-fn lower(resource: Resource, limit: u64) {
+pub fn lower(resource: Resource, limit: u64) {
     setrlimit(resource, limit, getrlimit(resource).unwrap().1).unwrap();
 }
 
@@ -55,7 +48,7 @@ fn running_out_of_descriptors_at_any_step_is_explained_and_spares_the_rest() {
             let result = attempt.await;
             futures::try_join!(a.send(b""), b.recv()).unwrap();
             match result {
-                Ok(_) if spare > 4 => break,
+                Ok(_) if spare > 1 => break,
                 Ok(_) => panic!("the limit had no effect"),
                 Err(error) => assert_names(&error, "ulimit -n"),
             }

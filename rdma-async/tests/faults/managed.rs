@@ -6,7 +6,6 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use futures::{AsyncReadExt, AsyncWriteExt, join, try_join};
 use rdma_async::managed::{ByteStream, Connection, Listener, LoanEnd, Options};
-use rdma_async::verbs::Status;
 use rdma_async::{Access, AckTimeout, ErrorKind};
 
 use crate::counting::live_bytes;
@@ -57,16 +56,32 @@ fn messages_leases_and_streams_survive_loss_duplication_and_reordering() {
         assert!(read == bytes);
         Ok(())
     };
-    // A large message's key goes once it is fetched, and Soft-RoCE fails on a late copy of that READ.
-    let excused = [&BAD_REPEAT[..], &[Status::Flushed]].concat();
+    // No message here is long enough to be fetched, so no READ can be repeated after its key has gone.
     run(async {
         let connect = async || across(&options).await;
-        let (a, b) = endure(&devices, (LOSSY, scaled(5), &excused), connect, round).await;
+        let (a, b) = endure(&devices, (LOSSY, scaled(5), &BAD_REPEAT), connect, round).await;
         // Half-closing ends a stream for good, so it comes last.
         let (mut from, mut to) = (ByteStream::new(a.clone()), ByteStream::new(b.clone()));
         pour(&mut from, &mut to, &pattern(200, 0), &mut support::rng()).await;
         // Nothing is left to retry when the test ends.
         devices.stop_losing();
+        try_join!(a.close(), b.close()).unwrap();
+    });
+}
+
+#[test]
+fn long_transfers_on_a_slow_link_outlast_every_deadline() {
+    let devices = TwoDevices::take();
+    run(async {
+        let period = Duration::from_secs(1);
+        let (a, b) =
+            across(&options().keep_alive(Some(period)).raw(|raw| raw.ack_timeout(ack_timeout(4000)))).await;
+        let (remote, bytes) = (a.request_memory(2 << 20, Access::REMOTE).await.unwrap(), pattern(2 << 20, 1));
+        // Each transfer takes over four periods, and keep-alive allows three of silence.
+        devices.netem("rate 4mbit");
+        remote.write(&bytes, 0).await.unwrap();
+        let (sent, received) = join!(a.send(&bytes), b.recv());
+        assert!(sent.and(received).unwrap()[..] == bytes);
         try_join!(a.close(), b.close()).unwrap();
     });
 }

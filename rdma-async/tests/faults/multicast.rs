@@ -43,11 +43,13 @@ fn mckey_in_both_roles() {
         let socket = socket_on("rxeb");
         let group = socket.join_multicast(GROUP).await.unwrap();
         let command = format!("mckey -m {GROUP} -b {}", TwoDevices::A);
-        // It exits without waiting for its sends, which loses the last of them.
-        Program::line(&format!("{command} -s -C 1000")).finishes().await;
+        // It would exit without waiting for its sends, which can lose all of them. It prints a line before
+        // them, and one after.
+        let sender = Program::held_after(&format!("{command} -s"), "joined");
         for _ in 0..10 {
             assert_eq!(soon(socket.recv_from()).await.unwrap().0.len(), 100);
         }
+        sender.succeeds();
 
         // It does not say when it has joined, and exits after ten datagrams.
         let send = async {

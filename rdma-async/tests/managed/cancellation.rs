@@ -11,6 +11,7 @@ use futures::{AsyncReadExt, AsyncWriteExt, join};
 use rdma_async::managed::{ByteStream, Connection, Listener};
 use rdma_async::{Access, ErrorKind};
 
+use crate::imitation::{Need, has};
 use crate::support::managed::{options, pair, works};
 use crate::support::*;
 
@@ -174,8 +175,10 @@ fn no_lease_or_buffer_is_lost() {
                 // Whatever is under way must not meet a revoked key.
                 fate.of(remote.renew()).await.transpose().unwrap();
                 fate.of(remote.write(&[1; 900], 16)).await.transpose().unwrap();
-                fate.of(remote.fetch_and_add(8, 1)).await.transpose().unwrap();
-                fate.of(remote.compare_and_swap(8, 1, 2)).await.transpose().unwrap();
+                if has(Need::Atomics) {
+                    fate.of(remote.fetch_and_add(8, 1)).await.transpose().unwrap();
+                    fate.of(remote.compare_and_swap(8, 1, 2)).await.transpose().unwrap();
+                }
                 fate.of(remote.read(zeros(&b), 0)).await.transpose().unwrap();
                 remote.hand_back().unwrap();
             }

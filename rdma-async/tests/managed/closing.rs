@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use futures::{join, try_join};
+use futures::stream::FuturesUnordered;
+use futures::{StreamExt, join, try_join};
 use rdma_async::{Access, ErrorKind};
 
 use crate::support::managed::{options, options_from, pair, pair_at, works};
@@ -95,5 +96,34 @@ fn messages_that_the_peer_never_takes_fail_the_close() {
                 assert_eq!(b.recv().await.unwrap_err().kind(), ErrorKind::Disconnected);
             }
         }
+    });
+}
+
+#[test]
+fn every_waiting_reader_hears_of_the_end_that_follows_the_last_message() {
+    run(async {
+        let (a, b) = pair(&options()).await;
+        // Each has a waker of its own, and none runs before the message and the end have both arrived.
+        let mut readers = FuturesUnordered::from_iter((0..8).map(|_| b.recv()));
+        assert!(poll_once(&mut readers.next()).is_pending());
+        try_join!(a.send(b"last"), a.close()).unwrap();
+        b.closed().await;
+        let first = b.recv().await.unwrap();
+        assert!(first[..] == *b"last" && readers.all(async |result| result.is_err()).await);
+    });
+}
+
+#[test]
+fn a_kept_message_does_not_keep_its_pool() {
+    if !is_own_process() {
+        return;
+    }
+    run(async {
+        let (a, b) = pair(&options()).await;
+        let (kept, ()) = try_join!(b.recv(), a.send(b"kept")).unwrap();
+        try_join!(a.close(), b.close()).unwrap();
+        drop((a, b));
+        until(|| Usage::now().locked_kib <= 16).await;
+        assert_eq!(&kept.into_buffer()[..], b"kept");
     });
 }

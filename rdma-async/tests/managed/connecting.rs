@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, join, try_join};
 use rdma_async::managed::{Connection, Listener, Options};
-use rdma_async::{Access, ErrorKind};
+use rdma_async::{Access, ErrorKind, Region};
 
 use crate::support::managed::{options, pair, pair_at, works};
 use crate::support::*;
@@ -42,6 +42,7 @@ fn bad_options_are_explained() {
         (Options::new().small_message_len(63), "small-message"),
         (Options::new().max_message_len(1 << 32), "longest message"),
         (Options::new().max_leases(4097), "leases"),
+        (Options::new().shared_receive_queue(0), "shared receive queue"),
         (Options::new().lease_term(Duration::ZERO), "lease term"),
         (Options::new().keep_alive(Some(Duration::ZERO)), "keep-alive"),
     ] {
@@ -91,10 +92,13 @@ fn a_further_connection_has_its_own_access_and_caps() {
         c.request_memory(100, Access::REMOTE_WRITE).await.unwrap();
 
         let buffer = || d.pool().zeroed(10_000).unwrap();
-        let (lent, sent) = (d.lend(buffer(), Access::REMOTE_READ).await, d.send(buffer()).await);
-        for (error, buffer) in [lent.unwrap_err().into_parts(), sent.unwrap_err().into_parts()] {
-            assert_eq!((error.kind(), buffer.is_some()), (ErrorKind::PermissionDenied, true));
-        }
+        let (error, buffer) = d.lend(buffer(), Access::REMOTE_READ).await.unwrap_err().into_parts();
+        assert_eq!((error.kind(), buffer.is_some()), (ErrorKind::PermissionDenied, true));
+        // A message that the peer may not fetch is copied, which a region cannot be.
+        let region = Region::anonymous(d.resources().domain(), 8, Access::empty()).unwrap();
+        assert_eq!(d.send(&region).await.unwrap_err().kind(), ErrorKind::PermissionDenied);
+        let bytes = pattern(300_000, 1);
+        assert!(try_join!(c.recv(), d.send(&bytes)).unwrap().0[..] == bytes);
         works(&c, &d).await;
     });
 }

@@ -2,6 +2,7 @@
 
 use rdma_async::{Access, ErrorKind, RetryCount};
 
+use crate::imitation::{Need, has, needs};
 use crate::peer::*;
 use crate::support::managed::options;
 use crate::support::{self, *};
@@ -57,6 +58,9 @@ fn sending_without_credit_ends_the_connection_and_keeps_what_came_before() {
         }
         assert_eq!(server.recv().await.unwrap_err().kind(), ErrorKind::Protocol);
 
+        if !has(Need::Immediates) {
+            return;
+        }
         let (peer, server) = Peer::with(&options()).await;
         let region = peer.request(8, 0, Access::REMOTE_WRITE).await.unwrap().region;
         for number in 0..9 {
@@ -126,6 +130,7 @@ fn asking_without_taking_the_answers_ends_the_connection() {
 
 #[test]
 fn giving_credit_without_receiving_ends_the_connection() {
+    needs!(LateReceives);
     run(async {
         // Inline frames and buffered ones are posted in different ways.
         for len in [1, 4096] {
@@ -156,5 +161,18 @@ fn giving_credit_without_fetching_exposes_at_most_64_messages() {
         }
         peer.settle().await;
         drop(sends);
+    });
+}
+
+#[test]
+fn a_body_that_stops_half_way_does_not_keep_its_buffer() {
+    run(async {
+        let hasty = options().raw(|raw| raw.timeout(std::time::Duration::from_secs(3)));
+        let (peer, server) = Peer::using(&[HELLO, BULK].concat(), support::options(), &hasty).await;
+        let byte = peer.raw.resources().expose(peer.raw.pool().zeroed(1).unwrap(), READ).unwrap();
+        peer.send(START, &(6u32 << 20).to_be_bytes()).await.unwrap();
+        peer.send(PIECE, &byte.remote().to_bytes()).await.unwrap();
+        assert!(server.closed().await.to_string().contains("no more of its message"));
+        until(|| server.pool().registered_bytes() - server.pool().idle_bytes() < 1 << 20).await;
     });
 }

@@ -10,6 +10,7 @@ use futures::try_join;
 use rdma_async::managed::{Connection, LoanEnd};
 use rdma_async::{Access, Buffer, ErrorKind};
 
+use crate::imitation::{Need, has, needs};
 use crate::peer::{LEND, Peer, REQUEST, nowhere};
 use crate::support::managed::{options, options_from, pair, pair_at, works};
 use crate::support::*;
@@ -21,6 +22,7 @@ fn zeros(connection: &Connection, len: usize) -> Buffer {
 }
 
 async fn every_operation_works_on_part_of_lent_memory(executor: Executor) {
+    needs!(Atomics);
     let (a, b) = pair(&options_from(executor.options())).await;
     let borrower = executor.spawn(async move {
         let remote = b.recv_lent().await.unwrap();
@@ -87,8 +89,10 @@ fn a_mistaken_operation_fails_alone() {
             }
         }
         assert_eq!(useless.fetch_and_add(0, 1).await.unwrap_err().kind(), denied);
-        assert_eq!(remote.fetch_and_add(16, 1).await.unwrap_err().kind(), limit);
-        assert_eq!(remote.compare_and_swap(4, 0, 1).await.unwrap_err().kind(), ErrorKind::InvalidInput);
+        if has(Need::Atomics) {
+            assert_eq!(remote.fetch_and_add(16, 1).await.unwrap_err().kind(), limit);
+            assert_eq!(remote.compare_and_swap(4, 0, 1).await.unwrap_err().kind(), ErrorKind::InvalidInput);
+        }
         assert_eq!(remote.write(zeros(&b, 8), 0).await.unwrap_err().error().kind(), ErrorKind::InvalidInput);
         assert_eq!(a.request_memory(0, Access::REMOTE).await.unwrap_err().kind(), ErrorKind::InvalidInput);
         let (error, buffer) = a.lend(zeros(&a, 0), Access::REMOTE).await.unwrap_err().into_parts();
@@ -232,5 +236,19 @@ fn many_requests_at_once_take_turns_and_dropping_releases_them() {
                 ErrorKind::LimitExceeded
             );
         }
+    });
+}
+
+#[test]
+fn a_request_does_not_pass_the_release_that_makes_room_for_it() {
+    run(async {
+        let (a, _b) = pair(&options().max_leases(2)).await;
+        let request = async || a.request_memory(1 << 20, Access::REMOTE).await;
+        let (busy, idle, bytes) = (request().await.unwrap(), request().await.unwrap(), vec![0; 1 << 20]);
+        try_join!(busy.write(&bytes, 0), async {
+            drop(idle);
+            request().await
+        })
+        .unwrap();
     });
 }

@@ -3,6 +3,8 @@
 #[allow(dead_code)]
 #[path = "../../examples/client.rs"]
 mod client;
+#[path = "../../../rdma-core-safe/tests/support/imitation.rs"]
+mod imitation;
 #[allow(dead_code)]
 #[path = "../../examples/server.rs"]
 mod server;
@@ -18,6 +20,9 @@ mod greed;
 mod lending;
 mod malformed;
 mod messages;
+mod observing;
 mod peer;
 mod reach;
+mod regions;
+mod sharing;
 mod stream;

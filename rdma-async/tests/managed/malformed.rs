@@ -7,6 +7,7 @@ use futures::join;
 use rdma_async::managed::{ByteStream, Connection, Listener};
 use rdma_async::{Access, ErrorKind};
 
+use crate::imitation::needs;
 use crate::peer::*;
 use crate::support::managed::{options, pair, works};
 use crate::support::{self, *};
@@ -55,7 +56,42 @@ fn a_bad_frame_ends_its_connection_alone() {
 }
 
 #[test]
+fn a_bad_frame_of_the_bulk_extension_ends_its_connection() {
+    let start = |len: u32| (START, len.to_be_bytes().to_vec());
+    let (part, piece) = (|len| (PART, vec![0; len]), |len| (PIECE, nowhere(len).to_vec()));
+    let cases = [
+        (vec![(LARGE, nowhere(8).to_vec())], "unknown kind 0x0200"),
+        (vec![start(0)], "empty body"),
+        (vec![start(1 << 20)], "but the limit is 100000"),
+        (vec![part(1)], "body of no message"),
+        (vec![start(8), part(9)], "its message's length"),
+        (vec![start(8), part(0)], "its message's length"),
+        (vec![start(8), piece(9)], "its message's length"),
+        (vec![start(8), part(8), start(8), part(1)], "does not keep to the byte window"),
+        (vec![start(99_000), part(1), piece(1)], "a piece after a part"),
+        (vec![start(8), part(1), (ABORT, vec![])], "cannot withdraw"),
+        (vec![(BYTES, vec![])], "does not keep to the byte window"),
+        (vec![(BYTES, vec![0; 4096]); 17], "does not keep to the byte window"),
+        (vec![(PROGRESS, vec![0, 0, 0, 1, 0, 0, 0, 0])], "more progress"),
+        (vec![(PROGRESS, vec![0, 0, 0, 0, 0, 0, 0, 1])], "more progress"),
+        (vec![(FINISH, vec![]), (BYTES, vec![0])], "after its last one"),
+        (vec![(NOTICE, vec![0; 4]); 9], "without a credit"),
+    ];
+    run(async {
+        let (server, own) = (options().max_message_len(100_000).prefetch(8), support::options());
+        for (frames, cause) in cases {
+            let (peer, server) = Peer::using(&[HELLO, BULK].concat(), own.clone(), &server).await;
+            for (kind, body) in frames {
+                let _ = peer.send(kind, &body).await;
+            }
+            assert_broken(&server, cause).await;
+        }
+    });
+}
+
+#[test]
 fn a_frame_that_is_too_big_or_a_message_that_is_not_there_fails_the_reader() {
+    needs!(Acknowledgements);
     run(async {
         for (kind, body, operation) in [(MESSAGE, &[0; 4097][..], "receive"), (LARGE, &nowhere(8), "READ")] {
             let (peer, server) = Peer::with(&options()).await;
@@ -161,10 +197,11 @@ fn a_server_of_another_protocol_or_version_is_named() {
 fn a_later_extension_of_the_hello_is_ignored_and_ours_ends_in_zeros() {
     run(async {
         let (peer, _server) =
-            Peer::using(&[HELLO, &[0xff; 32]].concat(), support::options(), &options()).await;
+            Peer::using(&[HELLO, &[0xfe; 32]].concat(), support::options(), &options()).await;
         peer.settle().await;
-        let (ours, rest) = peer.raw.peer_private_data().split_at(HELLO.len());
-        assert!(ours.starts_with(&HELLO[..8]) && rest.iter().all(|&byte| byte == 0));
+        let (ours, rest) = peer.raw.peer_private_data().split_at(HELLO.len() + 8);
+        assert!(ours.starts_with(&HELLO[..8]) && ours.ends_with(&[1, 0, 0, 0, 0, 0x40, 0, 0]));
+        assert!(rest.iter().all(|&byte| byte == 0));
     });
 }
 

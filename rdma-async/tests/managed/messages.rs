@@ -5,9 +5,12 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures::future::{join_all, try_join_all};
-use futures::{join, try_join};
+use futures::stream::FuturesUnordered;
+use futures::{StreamExt, join, try_join};
 use rdma_async::{Access, ErrorKind, Resources};
 
+use crate::imitation::{Need, has};
+use crate::peer::{BULK, CREDITS, HELLO, PART, Peer, START};
 use crate::stub::Stub;
 use crate::support::managed::{options, options_from, pair, pair_at, works};
 use crate::support::*;
@@ -15,14 +18,14 @@ use crate::support::*;
 on_every_executor!(messages_arrive_whole_and_in_order, tasks_share_a_connection);
 
 async fn messages_arrive_whole_and_in_order(executor: Executor) {
-    const LENS: [usize; 12] = [0, 1, 120, 121, 248, 249, 4095, 4096, 4097, 0, 100_000, 7];
+    const LENS: [usize; 13] = [0, 1, 120, 121, 248, 249, 4095, 4096, 4097, 0, 100_000, 300_000, 7];
     let message = |index: usize| {
         (
             pattern(LENS[index % LENS.len()], index as u64),
             (index % 5 < 2).then_some(0x0102_0300 + index as u32),
         )
     };
-    let (a, b) = pair(&options_from(executor.options()).max_message_len(100_000)).await;
+    let (a, b) = pair(&options_from(executor.options()).max_message_len(300_000)).await;
     let reader = executor.spawn(async move {
         for index in 0..60 {
             let received = b.recv().await.unwrap();
@@ -139,6 +142,11 @@ fn a_small_message_costs_one_work_request_and_waits_for_no_answer() {
     run(async {
         // The count is of both ends' requests.
         let (a, b) = pair(&options_from(options_on(&resources))).await;
+        if resources.context().quirks().client_speaks_first() {
+            // That is the opening ping, and its pong.
+            until(|| posted.load(Relaxed) == 2).await;
+            posted.store(0, Relaxed);
+        }
         for len in [0, 64, 4096].repeat(20) {
             for (from, to) in [(&a, &b), (&b, &a)] {
                 assert!(poll_once(&mut from.send(&vec![1; len])).is_ready());
@@ -215,7 +223,9 @@ fn full_windows_never_block_control_traffic() {
             loan.ended().await.unwrap();
             drop(b.request_memory(8, Access::REMOTE).await.unwrap());
             remote.renew().await.unwrap();
-            assert_eq!(remote.fetch_and_add(0, 1).await.unwrap(), round);
+            if has(Need::Atomics) {
+                assert_eq!(remote.fetch_and_add(0, 1).await.unwrap(), round);
+            }
         }
         let read = async {
             for value in 0..9 {
@@ -241,19 +251,104 @@ fn a_reader_with_no_memory_for_a_message_is_told_and_loses_nothing() {
 }
 
 #[test]
-fn keeping_messages_until_no_receive_can_be_posted_fails_the_connection_with_that_cause() {
+fn keeping_messages_until_no_memory_is_left_loses_nothing() {
     run(async {
         let large = || options().small_message_len(64 << 10).window(1);
-        let tight = large().raw(|raw| raw.resources_from(Resources::builder().pool_limit(8 << 20)));
-        let ((a, b), mut kept) = (pair_at(host(), &large(), &tight).await, Vec::new());
+        let tight = large().raw(|raw| raw.resources_from(Resources::builder().pool_limit(3 << 20)));
+        let ((a, b), mut kept, bytes) =
+            (pair_at(host(), &large(), &tight).await, Vec::new(), pattern(60_000, 1));
         let error = loop {
-            match futures::join!(a.send(b"more"), b.recv()).1 {
+            match futures::join!(a.send(&bytes), b.recv()).1 {
                 Ok(message) => kept.push(message),
                 Err(error) => break error,
             }
         };
         assert_eq!(error.kind(), ErrorKind::OutOfResources);
-        assert_eq!(b.send(b"late").await.unwrap_err().kind(), ErrorKind::OutOfResources);
+        drop(kept);
+        assert!(b.recv().await.unwrap()[..] == bytes);
+        works(&a, &b).await;
+    });
+}
+
+#[test]
+fn a_small_messages_buffer_has_room_for_any_small_answer() {
+    run(async {
+        let (a, b) = pair(&options()).await;
+        let buffer = try_join!(b.recv(), a.send(b"1")).unwrap().0.into_buffer();
+        assert!(buffer[..] == *b"1" && buffer.capacity() >= 4096);
+    });
+}
+
+#[test]
+fn a_message_of_up_to_256_kib_goes_in_frames_and_gets_no_key() {
+    run(async {
+        let (peer, server) = Peer::using(
+            &[HELLO, BULK].concat(),
+            crate::support::options().receive_len(5000).receive_depth(128),
+            &options(),
+        )
+        .await;
+        let sending = pending(server.send(server.pool().zeroed(256 << 10).unwrap()));
+        assert_eq!(peer.expect(START).await, (256u32 << 10).to_be_bytes());
+        let mut left = 256 << 10;
+        while left != 0 {
+            left -= peer.expect(PART).await.len();
+            peer.send(CREDITS, b"").await.unwrap();
+        }
+        if server.resources().context().quirks().sends_complete_before_delivery() {
+            peer.expect(crate::peer::PING).await;
+            peer.send(crate::peer::PONG, b"").await.unwrap();
+        }
+        sending.await.unwrap();
+    });
+}
+
+#[test]
+fn a_message_does_not_pass_a_write_that_was_started_before_it() {
+    run(async {
+        let (a, b) = pair(&options()).await;
+        let (bytes, mut last) = (pattern(1 << 20, 1), [0; 64]);
+        let loan = b.lend(b.pool().zeroed(bytes.len()).unwrap(), Access::REMOTE).await.unwrap();
+        let remote = a.recv_lent().await.unwrap();
+        let check = async { b.recv().await.and_then(|_| loan.read_at(&mut last, bytes.len() - 64)) };
+        try_join!(remote.write(&bytes, 0), a.send(b"written"), check).unwrap();
+        assert!(bytes.ends_with(&last));
+    });
+}
+
+#[test]
+fn cancelling_many_waiting_sends_leaves_none_behind() {
+    run(async {
+        let (a, b) = pair(&options().window(1)).await;
+        a.send(b"fills the window").await.unwrap();
+        let mut waiting = Vec::from_iter((0..grown(30_000)).map(|_| pending(a.send(b"never"))));
+        assert_eq!(a.stats().waiting, waiting.len());
+        // The newest first, which a search from the front would make quadratic.
+        while waiting.pop().is_some() {}
+        assert_eq!(a.stats().waiting, 0);
+        b.recv().await.unwrap();
+        works(&a, &b).await;
+    });
+}
+
+#[test]
+fn a_message_wakes_one_of_many_readers_and_a_forgotten_one_stalls_nobody() {
+    run(async {
+        let ((a, b), polls) = (pair(&options()).await, AtomicUsize::new(0));
+        std::mem::forget(pending(b.recv()));
+        let counted = || {
+            let (mut receive, polls) = (Box::pin(b.recv()), &polls);
+            std::future::poll_fn(move |context| {
+                polls.fetch_add(1, Relaxed);
+                receive.as_mut().poll(context)
+            })
+        };
+        let mut readers = FuturesUnordered::from_iter((0..1000).map(|_| counted()));
+        for _ in 0..200 {
+            try_join!(async { readers.next().await.unwrap() }, a.send(b"one")).unwrap();
+        }
+        // A reader that is late makes all the others look, which can happen a few times on a busy machine.
+        assert!(polls.load(Relaxed) < 200 * 1000 / 2, "{polls:?}");
     });
 }
 

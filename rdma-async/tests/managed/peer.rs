@@ -5,6 +5,7 @@ use std::cell::Cell;
 use rdma_async::managed::{self, Listener, Options};
 use rdma_async::{Access, Connection, ErrorKind, RemoteRegion, Result};
 
+use crate::imitation::{Need, has};
 use crate::support::{host, options};
 
 pub const MESSAGE: u8 = 1;
@@ -22,6 +23,16 @@ pub const REFUSE: u8 = 12;
 pub const RELEASE: u8 = 13;
 pub const REVOKED: u8 = 14;
 pub const CLOSE: u8 = 15;
+pub const START: u8 = 16;
+pub const PART: u8 = 17;
+pub const PIECE: u8 = 18;
+pub const ABORT: u8 = 19;
+pub const BYTES: u8 = 20;
+pub const PROGRESS: u8 = 21;
+pub const NOTICE: u8 = 23;
+
+/// What follows [`HELLO`] to announce the bulk extension.
+pub const BULK: &[u8] = b"\x01\0\0\0\x40\0\0\0";
 
 /// Version 1, with the highest limits there are.
 pub const HELLO: &[u8] = b"rdmamc\0\x01\0\x10\0\0\x40\0\0\0\x10\0\x10\0\x10\0\x10\0";
@@ -67,7 +78,9 @@ pub struct Peer {
 impl Peer {
     /// Connects to a managed server with these options, and returns both ends.
     pub async fn with(server: &Options) -> (Self, managed::Connection) {
-        Self::using(HELLO, options(), server).await
+        // Its hello promises more receives than it has, which only a device that waits for them forgives.
+        let own = if has(Need::LateReceives) { options() } else { options().receive_depth(128) };
+        Self::using(HELLO, own, server).await
     }
 
     pub async fn using(
@@ -79,6 +92,9 @@ impl Peer {
             (Listener::bind_with((host(), 0), server).await.unwrap(), own.private_data(hello));
         let connecting = Connection::connect_with(listener.local_addr(), &own);
         let (raw, (server, _)) = futures::try_join!(connecting, listener.accept()).unwrap();
+        if raw.resources().context().quirks().client_speaks_first() {
+            raw.send(&frame(CREDITS, [0; 3], b"")).await.unwrap();
+        }
         (Self { raw, owed: Cell::new(0) }, server)
     }
 
@@ -132,7 +148,23 @@ impl Peer {
     }
 
     pub async fn write(&self, region: RemoteRegion) -> Result<()> {
-        self.raw.write(&vec![0xee; region.len() as usize], region).await
+        self.raw.write(&vec![0xee; region.len() as usize], region).await?;
+        if !has(Need::Acknowledgements) {
+            self.read(RemoteRegion::default()).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Checks that the server's device refused a request of the peer's, and stopped its queue pair for that.
+///
+/// The server then disconnects, which can overtake the refusal. iWARP gives no reason at either end.
+pub async fn assert_denied<T: std::fmt::Debug>(server: &managed::Connection, result: Result<T>) {
+    use ErrorKind::{Cancelled, Disconnected, PermissionDenied};
+    let kinds = (result.unwrap_err().kind(), server.closed().await.kind());
+    match has(Need::Acknowledgements) {
+        true => assert!(matches!(kinds, (PermissionDenied | Disconnected, Cancelled)), "{kinds:?}"),
+        false => assert_eq!(kinds, (Disconnected, Disconnected)),
     }
 }
 

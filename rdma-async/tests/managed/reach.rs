@@ -3,15 +3,17 @@
 use std::time::Duration;
 
 use rdma_async::managed::LoanEnd;
-use rdma_async::{Access, ErrorKind, RemoteKey, RemoteRegion, Result};
+use rdma_async::{Access, RemoteKey, RemoteRegion};
 
+use crate::imitation::{self, Need, has, needs};
 use crate::peer::*;
 use crate::support::managed::{options, pair};
 use crate::support::*;
 
+/// Checks that a lease was of the memory at `address`. Of the real address, it keeps the offset in a huge page.
 #[track_caller]
-fn assert_denied<T: std::fmt::Debug>(result: Result<T>) {
-    assert_eq!(result.unwrap_err().kind(), ErrorKind::PermissionDenied);
+fn assert_same_memory(region: RemoteRegion, address: usize) {
+    assert_eq!(region.address() % (2 << 20), address as u64 % (2 << 20));
 }
 
 #[test]
@@ -23,17 +25,15 @@ fn no_byte_outside_a_loan_can_be_reached() {
                 let (peer, server) = Peer::with(&options()).await;
                 let mut buffer = server.pool().copy_from(&[1; 48]).unwrap();
                 buffer.select(16..32);
-                let local = RemoteKey(buffer.local_key().get());
+                let local = (buffer.as_ptr().addr() as u64, RemoteKey(buffer.local_key().get()));
                 let mut loan = server.lend(buffer, Access::REMOTE).await.unwrap();
                 let lent = peer.lent().await.region;
                 assert_eq!(peer.read(lent).await.unwrap(), [1; 16]);
-                let key = if pool_key { local } else { lent.key() };
-                let outside = RemoteRegion::new(lent.address().wrapping_add_signed(start), len, key).unwrap();
-                assert_denied(if writes {
-                    peer.write(outside).await
-                } else {
-                    peer.read(outside).await.map(drop)
-                });
+                let (address, key) = if pool_key { local } else { (lent.address(), lent.key()) };
+                let outside = RemoteRegion::new(address.wrapping_add_signed(start), len, key).unwrap();
+                let result =
+                    if writes { peer.write(outside).await } else { peer.read(outside).await.map(drop) };
+                assert_denied(&server, result).await;
                 let (mut buffer, end) = loan.ended().await.unwrap();
                 buffer.select(0..48);
                 assert_eq!((&buffer[..], end), (&[1; 48][..], LoanEnd::Disconnected));
@@ -45,16 +45,17 @@ fn no_byte_outside_a_loan_can_be_reached() {
 #[test]
 fn a_right_that_was_not_lent_cannot_be_used() {
     run(async {
-        for right in Access::REMOTE {
+        for right in imitation::remote_rights() {
             let (peer, server) = Peer::with(&options()).await;
             let mut loan =
                 server.lend(server.pool().zeroed(8).unwrap(), Access::REMOTE - right).await.unwrap();
             let region = peer.lent().await.region;
-            assert_denied(match right {
+            let result = match right {
                 Access::REMOTE_READ => peer.read(region).await.map(drop),
                 Access::REMOTE_WRITE => peer.write(region).await,
                 _ => peer.raw.fetch_and_add(region, 1).await.map(drop),
-            });
+            };
+            assert_denied(&server, result).await;
             assert_eq!(loan.ended().await.unwrap().0[..], [0; 8]);
         }
     });
@@ -67,7 +68,7 @@ fn a_key_is_useless_once_its_lease_has_ended() {
             let term = if way == "expired" { Duration::from_millis(1) } else { Duration::MAX };
             let (peer, server) = Peer::with(&options().lease_term(term)).await;
             // It keeps a second way into the domain, which outlives the first.
-            let (accomplice, _sibling) = Peer::with(&server.options()).await;
+            let (accomplice, sibling) = Peer::with(&server.options()).await;
             let mut loan = server.lend(server.pool().zeroed(64).unwrap(), Access::REMOTE).await.unwrap();
             let lease = peer.lent().await;
             match way {
@@ -80,7 +81,7 @@ fn a_key_is_useless_once_its_lease_has_ended() {
             buffer.fill(1);
             let written = accomplice.write(lease.region).await;
             assert_eq!(buffer[..], [1; 64], "{way}");
-            assert_denied(written);
+            assert_denied(&sibling, written).await;
         }
     });
 }
@@ -95,12 +96,39 @@ fn requested_memory_is_out_of_reach_before_the_pool_reuses_it() {
                 Duration::MAX => peer.release(&lease, false).await,
                 _ => drop(peer.expect(REVOKED).await),
             }
-            peer.settle().await;
+            // Memory is granted only once that of ended leases has gone.
+            peer.request(1, 0, Access::REMOTE).await.unwrap();
             let reused = server.pool().copy_from(&[1; 1000]).unwrap();
-            assert_eq!(reused.as_ptr().addr() as u64, lease.region.address());
+            assert_same_memory(lease.region, reused.as_ptr().addr());
             let written = peer.write(lease.region).await;
             assert_eq!(reused[..], [1; 1000]);
-            assert_denied(written);
+            assert_denied(&server, written).await;
+        }
+    });
+}
+
+#[test]
+fn a_late_write_cannot_land_in_the_next_lease_though_it_has_the_same_key() {
+    needs!(KeyReuse);
+    run(async {
+        for requested in [false, true] {
+            // A key goes back to its context, so on this one no other test can take it.
+            let own = rdma_async::Resources::open().unwrap();
+            let (peer, server) = Peer::with(&options().raw(|raw| raw.resources(&own))).await;
+            let lease = async || match requested {
+                true => peer.request(1000, 0, Access::REMOTE).await.unwrap(),
+                false => {
+                    server.lend(server.pool().zeroed(1000).unwrap(), Access::REMOTE).await.unwrap();
+                    peer.lent().await
+                }
+            };
+            let ended = lease().await;
+            peer.release(&ended, true).await;
+            let address = server.recv_handed_back().await.unwrap().as_ptr().addr();
+            let next = lease().await;
+            assert_same_memory(next.region, address);
+            assert_eq!(next.region.key(), ended.region.key());
+            assert_denied(&server, peer.write(ended.region).await).await;
         }
     });
 }
@@ -114,12 +142,12 @@ fn a_large_message_can_only_be_read_and_only_until_it_is_fetched() {
             let region = RemoteRegion::from_bytes(&peer.expect(LARGE).await).unwrap();
             assert_eq!(peer.read(region).await.unwrap(), [1; 5000]);
             if writes {
-                assert_denied(peer.write(region).await);
+                assert_denied(&server, peer.write(region).await).await;
                 assert_eq!(sending.await.unwrap_err().into_parts().1.unwrap()[..], [1; 5000]);
             } else {
                 peer.send(FETCHED, &1u32.to_be_bytes()).await.unwrap();
                 let _buffer = sending.await.unwrap();
-                assert_denied(peer.read(region).await);
+                assert_denied(&server, peer.read(region).await).await;
             }
         }
     });
@@ -134,9 +162,12 @@ fn another_connections_loan_is_in_reach_only_through_a_shared_domain() {
         let _loan = lender.lend(lender.pool().copy_from(b"secret").unwrap(), Access::REMOTE).await.unwrap();
         let region = owner.lent().await.region;
         let blind = first.options().raw(|raw| raw.access(Access::empty()));
-        for apart in [defaults, first.options().own_domain(true), blind] {
-            let (stranger, _server) = Peer::with(&apart).await;
-            assert_denied(stranger.read(region).await);
+        for apart in [defaults, first.options().own_domain(true)]
+            .into_iter()
+            .chain(has(Need::AccessFence).then_some(blind))
+        {
+            let (stranger, server) = Peer::with(&apart).await;
+            assert_denied(&server, stranger.read(region).await).await;
         }
         let (neighbour, _server) = Peer::with(&first.options()).await;
         assert_eq!(neighbour.read(region).await.unwrap(), b"secret");
@@ -150,7 +181,7 @@ fn fresh_memory_holds_no_stale_data() {
         for len in [1, 1000, 100_000] {
             let stale = server.pool().copy_from(&vec![0xaa; len]).unwrap().as_ptr().addr();
             let region = peer.request(len as u64, 0, Access::REMOTE_READ).await.unwrap().region;
-            assert_eq!(region.address(), stale as u64);
+            assert_same_memory(region, stale);
             assert!(peer.read(region).await.unwrap() == vec![0; len]);
         }
     });

@@ -1,8 +1,10 @@
 //! Byte streams.
 
 use std::convert::Infallible;
-use std::io;
+use std::io::{self, IoSlice};
+use std::time::Duration;
 
+use async_io::Timer;
 use futures::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, join, try_join};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
@@ -70,15 +72,108 @@ fn reads_join_messages_and_an_empty_one_is_not_the_end() {
 #[test]
 fn a_writer_waits_for_its_reader_and_hears_if_that_leaves() {
     run(async {
-        let ((mut a, b), chunk) = (streams(&options().prefetch(0)).await, vec![1; 20_000]);
-        // One is fetched, and four wait for that.
-        for _ in 0..5 {
-            a.write_all(&chunk).await.unwrap();
-        }
-        let blocked = pending(a.write_all(&chunk));
+        let ((mut a, b), chunk) = (streams(&options().prefetch(0)).await, vec![1; 5 << 20]);
+        // The reader's window takes one long write, and 4 MiB wait for that.
+        a.write_all(&chunk).await.unwrap();
+        let blocked = pending(a.write_all(&chunk[..5]));
         drop(b);
         assert_eq!(blocked.await.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
         assert_eq!(a.close().await.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+    });
+}
+
+#[test]
+fn many_small_requests_can_be_written_before_any_echo_is_read() {
+    run(async {
+        let ((mut client, server), count) = (streams(&options()).await, grown(10_000));
+        let echo = async {
+            let (mut server, mut request) = (server, [0; 5]);
+            for _ in 0..count {
+                server.read_exact(&mut request).await?;
+                server.write_all(&request).await?;
+            }
+            Ok::<_, io::Error>(())
+        };
+        let (requests, mut echoes) = (pattern(5 * count, 1), Vec::new());
+        let ask = async {
+            for request in requests.chunks(5) {
+                client.write_all(request).await?;
+            }
+            client.read_to_end(&mut echoes).await
+        };
+        try_join!(echo, ask).unwrap();
+        assert!(echoes == requests);
+    });
+}
+
+#[test]
+fn small_writes_are_gathered_and_go_out_with_no_flush() {
+    run(async {
+        let (a, b) = pair(&options()).await;
+        let (mut a, mut messages, mut received) = (ByteStream::new(a), 0, 0);
+        for _ in 0..1000 {
+            a.write_all(&[1; 64]).await.unwrap();
+        }
+        while received != 64_000 {
+            (received, messages) = (received + b.recv().await.unwrap().len(), messages + 1);
+        }
+        assert!(messages < 500, "{messages}");
+    });
+}
+
+#[test]
+fn a_vectored_write_takes_all_its_slices() {
+    run(async {
+        let ((mut a, mut b), long) = (streams(&options()).await, pattern(300_000, 1));
+        let slices = [&b"head"[..], b"", b"body", &long].map(IoSlice::new);
+        // A long slice is left for a write of its own.
+        assert_eq!(a.write_vectored(&slices).await.unwrap(), 8);
+        assert_eq!(a.write_vectored(&slices[3..]).await.unwrap(), long.len());
+        let mut read = Vec::new();
+        try_join!(a.close(), b.read_to_end(&mut read)).unwrap();
+        assert!(read == [b"headbody", &long[..]].concat());
+    });
+}
+
+#[test]
+fn a_dropped_stream_loses_nothing_to_a_slow_reader() {
+    // The soak has the default timeout, and a reader that takes 256 KiB a second.
+    let (timeout, pause) = if scaled(1) == 1 { (3000, 50) } else { (10_000, 250) };
+    run(async {
+        let hasty = options().raw(|raw| raw.timeout(Duration::from_millis(timeout))).prefetch(0);
+        let ((mut a, mut b), bytes) =
+            (streams(&hasty).await, pattern(if scaled(1) == 1 { 5 << 20 } else { 80 << 20 }, 1));
+        let write = async {
+            a.write_all(&bytes).await?;
+            a.flush().await.map(|()| drop(a))
+        };
+        let read = async {
+            for expected in bytes.chunks(64 << 10) {
+                let mut piece = vec![0; expected.len()];
+                b.read_exact(&mut piece).await?;
+                assert!(piece == expected);
+                Timer::after(Duration::from_millis(pause)).await;
+            }
+            b.read(&mut [0]).await
+        };
+        assert_eq!(try_join!(write, read).unwrap().1, 0);
+    });
+}
+
+#[test]
+fn a_pool_that_cannot_grow_slows_a_stream_and_does_not_end_it() {
+    run(async {
+        // It has its receives and two more frames. The stream outlasts the timeout several times over.
+        let tight = rdma_async::Resources::builder().pool_limit(184 << 10);
+        let tight = options().raw(|raw| raw.resources_from(tight).timeout(Duration::from_secs(2)));
+        let (a, b) = crate::support::managed::pair_at(host(), &tight, &options()).await;
+        let (mut a, mut b, mut bytes) = (ByteStream::new(a), ByteStream::new(b), vec![0; 40_000]);
+        let start = std::time::Instant::now();
+        while start.elapsed() < Duration::from_secs(5) {
+            try_join!(a.write_all(&[1; 40_000]), b.read_exact(&mut bytes)).unwrap();
+            Timer::after(Duration::from_millis(100)).await;
+        }
+        assert!(a.get_ref().pool().stats().errors != 0);
     });
 }
 

@@ -10,6 +10,7 @@ use rdma_async::{
     Access, Buffer, BufferPool, Connection, DatagramSocket, ErrorKind, Listener, Resources, Transition,
 };
 
+use crate::imitation::{Need, has, needs};
 use crate::support::*;
 
 const LEN: usize = 4096;
@@ -53,6 +54,7 @@ impl Canaries {
 
 #[test]
 fn the_buffers_of_dropped_futures_stay_out_of_use_until_the_device_has_finished() {
+    needs!(LateReceives);
     run(async {
         let (a, b) = pair(&options().receive_depth(1)).await;
         let source = b.resources().expose(b.pool().copy_from(&[1; LEN]).unwrap(), Access::REMOTE).unwrap();
@@ -66,7 +68,7 @@ fn the_buffers_of_dropped_futures_stay_out_of_use_until_the_device_has_finished(
         b.recv().await.unwrap();
         assert!(b.recv().await.unwrap()[..] == [2; LEN], "the device read released memory");
         b.send(&[3; LEN]).await.unwrap();
-        a.fetch_and_add(source.remote(), 0).await.unwrap();
+        a.read(a.pool().zeroed(8).unwrap(), source.remote()).await.unwrap();
         assert_eq!(a.recv().await.unwrap()[..], [3; LEN]);
         canaries.check();
     });
@@ -80,7 +82,9 @@ async fn send_unreliably(a: &Connection, remote: rdma_async::RemoteRegion, mut r
         let result = match rng.u8(..6) {
             0 => mistreat(&mut rng, a.read(buffer(), remote)).await.map(|read| read.is_ok()),
             1 => mistreat(&mut rng, a.write(buffer(), remote)).await.map(|write| write.is_ok()),
-            2 => mistreat(&mut rng, a.fetch_and_add(remote, 1)).await.map(|add| add.is_ok()),
+            2 if has(Need::Atomics) => {
+                mistreat(&mut rng, a.fetch_and_add(remote, 1)).await.map(|add| add.is_ok())
+            }
             _ => {
                 let sent = mistreat(&mut rng, a.send(buffer()).immediate(number)).await;
                 sent.map(|sent| sent.is_ok()).inspect(|_| confirmed.push(number))
@@ -100,6 +104,7 @@ async fn send_unreliably(a: &Connection, remote: rdma_async::RemoteRegion, mut r
 
 #[test]
 fn cancelled_sends_arrive_whole_and_in_order_or_not_at_all() {
+    needs!(Immediates);
     let (mut rng, options) = (rng(), options().send_depth(2).receive_depth(2));
     thread::scope(|scope| {
         for _ in 0..3 {
@@ -127,9 +132,11 @@ fn cancelled_sends_arrive_whole_and_in_order_or_not_at_all() {
 
 #[test]
 fn cancelled_receives_lose_nothing() {
+    needs!(Immediates);
     let (mut rng, count) = (rng(), scaled(300) as u32);
     let shared = options().resources_from(Resources::builder().shared_receive_queue(2, 64));
-    for options in [options().receive_depth(2), shared] {
+    for options in [options().receive_depth(2)].into_iter().chain(has(Need::SharedReceives).then_some(shared))
+    {
         let (a, b) = rc_pair(&options, &options);
         thread::scope(|scope| {
             scope.spawn(|| (0..count).for_each(|number| run(a.send(b"").immediate(number)).unwrap()));
@@ -147,7 +154,8 @@ fn cancelled_receives_lose_nothing() {
 }
 
 #[test]
-fn cancelled_datagram_receives_and_accepts_lose_nothing() {
+fn cancelled_datagram_receives_lose_nothing() {
+    needs!(Ud);
     let mut rng = rng();
     run(async {
         let (a, b, to_b) = ud_pair(&options());
@@ -158,7 +166,14 @@ fn cancelled_datagram_receives_and_accepts_lose_nothing() {
             let received = if let Some(received) = received { received } else { b.recv_from().await };
             assert_eq!(received.unwrap().0.immediate(), Some(number));
         }
-        let options = options().resources(a.resources());
+    });
+}
+
+#[test]
+fn cancelled_accepts_lose_nothing() {
+    let mut rng = rng();
+    run(async {
+        let options = options_on(&Resources::open().unwrap());
         let listener = Listener::bind_with((host(), 0), &options).await.unwrap();
         for _ in 0..scaled(5) {
             let accept = async {
@@ -183,7 +198,7 @@ fn handles_drop_in_any_order_from_any_thread_with_work_in_flight() {
         let own = if rng.bool() { resources.clone() } else { resources.with_own_completion_queue().unwrap() };
         let options = options_on(&own).send_depth(4).receive_depth(2);
         let (a, b) = run(pair(&options));
-        let socket = DatagramSocket::unbound(&options).unwrap();
+        let socket = has(Need::Ud).then(|| DatagramSocket::unbound(&options).unwrap());
         let memory = own.expose(own.pool().copy_from(&[1; LEN]).unwrap(), Access::REMOTE).unwrap();
         for _ in 0..6 {
             let mut read = a.read(a.pool().zeroed(LEN).unwrap(), memory.remote());
@@ -198,7 +213,10 @@ fn handles_drop_in_any_order_from_any_thread_with_work_in_flight() {
         let mut steps =
             vec![dropping(a), dropping(b), dropping(socket), dropping(memory), dropping(own.events())];
         steps.extend([dropping(options), dropping(own)]);
-        steps.push(Box::new(move || steered.modify(Transition::to_reset()).unwrap()));
+        steps.push(Box::new(move || {
+            let refusal = steered.modify(Transition::to_reset()).err().map(|error| error.kind());
+            assert_eq!(refusal, (!has(Need::Reset)).then_some(ErrorKind::Unsupported));
+        }));
         steps.push(Box::new(move || drop(closed.close().now_or_never())));
         rng.shuffle(&mut steps);
         let halves = [steps.split_off(4), steps].map(|steps| {
@@ -215,6 +233,7 @@ fn handles_drop_in_any_order_from_any_thread_with_work_in_flight() {
 
 #[test]
 fn a_cancelled_close_leaves_the_connection_open() {
+    needs!(LateReceives);
     run(async {
         let (a, b) = pair(&options().receive_depth(1)).await;
         a.send(b"1").await.unwrap();

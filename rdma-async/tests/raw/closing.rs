@@ -6,12 +6,14 @@ use futures::join;
 use nix::libc::{EIO, ENOMEM};
 use rdma_async::{Connection, ErrorKind, Listener, QueuePairState, Resources};
 
+use crate::imitation::{Need, has, needs};
 use crate::stub::Stub;
 use crate::support::*;
 
 on_every_executor!(closing_delivers_what_was_sent, a_dropped_peer_resolves_every_future);
 
 async fn closing_delivers_what_was_sent(executor: Executor) {
+    needs!(Immediates);
     let (a, b) = pair(&executor.options().send_depth(2).receive_depth(2)).await;
     for number in 0..20 {
         let mut send = a.send(&[0; 4096]).immediate(number);
@@ -31,7 +33,41 @@ async fn closing_delivers_what_was_sent(executor: Executor) {
 }
 
 #[test]
+fn errors_of_connecting_failing_and_ending_give_the_peer_and_the_device() {
+    run(async {
+        let (a, b) = pair(&options()).await;
+        let (peer, device) = (a.peer_addr().unwrap(), a.resources().context().name());
+        let check = |error: &rdma_async::Error, kind, peer| {
+            assert_eq!(
+                (error.kind(), error.peer(), error.device()),
+                (kind, Some(peer), Some(device)),
+                "{error}"
+            );
+        };
+        drop(b);
+        check(&a.recv().await.unwrap_err(), ErrorKind::Disconnected, peer);
+        check(&a.send(b"").await.unwrap_err(), ErrorKind::Disconnected, peer);
+
+        if has(Need::Acknowledgements) {
+            let (c, _d) = pair(&options()).await;
+            let nowhere = rdma_async::RemoteRegion::new(8, 1, rdma_async::RemoteKey(0xbad)).unwrap();
+            check(
+                &c.write(b"x", nowhere).await.unwrap_err(),
+                ErrorKind::PermissionDenied,
+                c.peer_addr().unwrap(),
+            );
+            check(&c.recv().await.unwrap_err(), ErrorKind::PermissionDenied, c.peer_addr().unwrap());
+        }
+
+        // A listener that has been dropped leaves a port on which nobody listens.
+        let nobody = Listener::bind((host(), 0)).await.unwrap().local_addr();
+        check(&Connection::connect(nobody).await.unwrap_err(), ErrorKind::Refused, nobody);
+    });
+}
+
+#[test]
 fn closing_gives_up_on_a_peer_that_never_reads() {
+    needs!(LateReceives);
     run(async {
         let listener = Listener::bind_with((host(), 0), &options().receive_depth(1)).await.unwrap();
         let options = options().timeout(Duration::from_secs(3));
@@ -61,6 +97,7 @@ fn a_server_that_closes_before_the_confirmation_is_still_heard() {
 }
 
 async fn a_dropped_peer_resolves_every_future(executor: Executor) {
+    needs!(LateReceives);
     let patient = executor.options().ack_timeout(rdma_async::AckTimeout::NEVER);
     let (a, b) = pair(&patient.send_depth(1).receive_depth(1)).await;
     b.send(b"last words").await.unwrap();
@@ -79,6 +116,7 @@ async fn a_dropped_peer_resolves_every_future(executor: Executor) {
 
 #[test]
 fn a_killed_peer_fails_the_pending_receive_and_the_next_send() {
+    needs!(AtomicRight);
     run(async {
         let listener = Listener::bind_with((host(), 0), &options()).await.unwrap();
         let (ip, port) = (host().to_string(), listener.local_addr().port().to_string());
@@ -93,6 +131,7 @@ fn a_killed_peer_fails_the_pending_receive_and_the_next_send() {
 
 #[test]
 fn a_completion_queue_that_fails_resolves_every_future() {
+    needs!(LateReceives);
     for arming in [false, true] {
         run(async {
             let resources = Resources::open().unwrap();
@@ -104,8 +143,9 @@ fn a_completion_queue_that_fails_resolves_every_future() {
                 a.send(b"fills it").await.unwrap();
             }
             let break_polling = async { stub.on_poll(|_| -1) };
-            let (first, second, receive, (), last) =
-                join!(a.send(b"1"), a.send(b"2"), a.recv(), break_polling, a.send(b"3"));
+            // A receive polls the queue before it sleeps, and so meets the failure.
+            let (first, second, last, (), receive) =
+                join!(a.send(b"1"), a.send(b"2"), a.send(b"3"), break_polling, a.recv());
             assert!(arming || first.is_err());
             for error in [second.unwrap_err(), receive.unwrap_err(), last.unwrap_err()] {
                 assert_eq!(error.kind(), ErrorKind::DeviceRemoved);
@@ -116,6 +156,7 @@ fn a_completion_queue_that_fails_resolves_every_future() {
 
 #[test]
 fn a_refused_post_returns_its_buffer_and_spares_the_connection() {
+    needs!(LateReceives);
     run(async {
         let resources = Resources::open().unwrap();
         let stub = Stub::new(resources.context());

@@ -10,6 +10,7 @@ use rdma_async::{
     ToSocketAddrs,
 };
 
+use crate::imitation::{Need, has, needs};
 use crate::support::*;
 
 on_every_executor!(one_port_serves_many_clients, datagram_sockets_find_each_other);
@@ -44,8 +45,8 @@ fn addresses_take_every_usual_form() {
         reaches(&listener, format!("{v4}:{port}"), host()).await;
         // Only the system's resolver understands this name, and it needs no name server for it.
         reaches(&listener, (v4.to_bits().to_string(), port), host()).await;
-        let loopback_first = [(Ipv4Addr::LOCALHOST, port).into(), SocketAddr::from((v4, port))];
-        reaches(&listener, &loopback_first[..], host()).await;
+        let refused_first = [1, port].map(|port| SocketAddr::from((v4, port)));
+        reaches(&listener, &refused_first[..], host()).await;
         for bound in [v6, Ipv6Addr::UNSPECIFIED.into()] {
             let listener = Listener::bind((bound, 0)).await.unwrap();
             reaches(&listener, format!("[{v6}]:{}", listener.local_addr().port()), v6).await;
@@ -57,17 +58,30 @@ fn addresses_take_every_usual_form() {
 fn bad_addresses_are_explained() {
     run(async {
         let ours = host().to_string();
-        for (address, kind, hint) in [
-            ("localhost:1", ErrorKind::AddressNotAvailable, ours.as_str()),
-            ("[::1]:1", ErrorKind::AddressNotAvailable, "loopback"),
-            ("no port", ErrorKind::InvalidInput, "HOST:PORT"),
+        for (result, kind, hint) in [
+            (Listener::bind("localhost:1").await.map(drop), ErrorKind::AddressNotAvailable, ours.as_str()),
+            (Listener::bind("[::1]:1").await.map(drop), ErrorKind::AddressNotAvailable, "loopback"),
+            (Listener::bind("no port").await.map(drop), ErrorKind::InvalidInput, "HOST:PORT"),
+            (Connection::connect("no port").await.map(drop), ErrorKind::InvalidInput, "HOST:PORT"),
+            (Connection::connect("127.0.0.1:1").await.map(drop), ErrorKind::Refused, ours.as_str()),
         ] {
-            for error in
-                [Connection::connect(address).await.unwrap_err(), Listener::bind(address).await.unwrap_err()]
-            {
-                assert!(error.kind() == kind && error.to_string().contains(hint), "{error:?}");
-            }
+            let error = result.unwrap_err();
+            assert!(error.kind() == kind && error.to_string().contains(hint), "{error:?}");
         }
+    });
+}
+
+#[test]
+fn a_loopback_address_reaches_this_machines_wildcard_listener() {
+    run(async {
+        let listener = Listener::bind((Ipv4Addr::UNSPECIFIED, 0)).await.unwrap();
+        let port = listener.local_addr().port();
+        for name in ["localhost", "127.0.0.1", "0.0.0.0"] {
+            reaches(&listener, (name, port), host()).await;
+        }
+        let listener = Listener::bind((Ipv6Addr::UNSPECIFIED, 0)).await.unwrap();
+        reaches(&listener, (Ipv6Addr::LOCALHOST, listener.local_addr().port()), host_v6()).await;
+        reaches(&listener, (Ipv4Addr::LOCALHOST, listener.local_addr().port()), host()).await;
     });
 }
 
@@ -142,6 +156,7 @@ fn a_rejected_client_gets_the_reason_and_can_try_again() {
 
 #[test]
 fn each_side_gets_its_own_options() {
+    needs!(Endpoints);
     let milliseconds = Duration::from_millis;
     let settings = |n: u8| {
         let (ack, rnr) = (milliseconds(300 * u64::from(n)), milliseconds(n.into()));
@@ -162,11 +177,14 @@ fn each_side_gets_its_own_options() {
         {
             let real = end.query().unwrap();
             assert_eq!((real.ack_timeout, real.retries, real.rnr_timer), settings(n));
+            // Within an InfiniBand subnet, packets have no header to carry the class.
+            let class = if has(Need::Roce) { n * 16 } else { 0 };
             assert_eq!(
                 (real.rnr_retries, real.mtu, real.path.traffic_class),
-                (real.retries, Some(mtu), n * 16)
+                (real.retries, Some(mtu), class)
             );
-            assert_eq!((real.access, (real.initiator_depth, real.responder_depth)), (access, depths));
+            assert_eq!((real.initiator_depth, real.responder_depth), depths);
+            assert!(real.access.contains(access) && (real.access == access || !has(Need::AccessFence)));
         }
         a.send(&[7; 2000]).await.unwrap();
         assert_eq!(b.recv().await.unwrap()[..], [7; 2000]);
@@ -196,6 +214,7 @@ fn an_unanswered_request_times_out_and_holds_up_nobody() {
 
 #[test]
 fn accepting_a_client_that_has_left_ends_in_disconnected() {
+    needs!(Acknowledgements);
     run(async {
         let (listener, address) = listener().await;
         for accept_first in [false, true] {
@@ -217,6 +236,7 @@ fn accepting_a_client_that_has_left_ends_in_disconnected() {
 
 #[test]
 fn a_client_that_never_confirms_times_out_alone() {
+    needs!(Endpoints);
     run(async {
         let (listener, address) = listener().await;
         let channel = EventChannel::new().unwrap();
@@ -240,6 +260,7 @@ fn a_client_that_never_confirms_times_out_alone() {
 }
 
 async fn datagram_sockets_find_each_other(executor: Executor) {
+    needs!(Ud);
     for ip in [host(), host_v6()] {
         let server = DatagramSocket::bind_with((ip, 0), &executor.options()).await.unwrap();
         let (client, address) =

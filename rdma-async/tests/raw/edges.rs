@@ -7,6 +7,7 @@ use rdma_async::{
     Resources, Transition,
 };
 
+use crate::imitation::needs;
 use crate::stub::Stub;
 use crate::support::*;
 
@@ -22,6 +23,7 @@ fn reconnect(a: &Connection, b: &Connection) {
 }
 
 async fn err_and_reset_resolve_all_and_the_queue_pair_is_reusable(executor: Executor) {
+    needs!(Reset);
     let options = executor.options().send_depth(2).receive_depth(1);
     let (a, b) = rc_pair(&options, &options);
     for reset in [false, true, false, true] {
@@ -50,6 +52,7 @@ async fn err_and_reset_resolve_all_and_the_queue_pair_is_reusable(executor: Exec
 
 #[test]
 fn futures_from_before_a_reset_never_see_what_comes_after() {
+    needs!(Reset);
     run(async {
         let (a, b) = rc_pair(&options().receive_depth(1), &options());
         let receive = pending(b.recv());
@@ -65,8 +68,10 @@ fn futures_from_before_a_reset_never_see_what_comes_after() {
 
 #[test]
 fn sends_wait_in_sqd_and_its_event_names_the_queue_pair() {
+    needs!(Drain);
     run(async {
-        let (a, b) = pair(&options().send_depth(1)).await;
+        // On a context of its own, the other tests raise no events.
+        let (a, b) = pair(&options_on(&Resources::open().unwrap()).send_depth(1)).await;
         let mut streams = [a.resources().events(), a.resources().events()];
         a.modify(Transition::rts_to_sqd().notify_when_drained()).unwrap();
         let sends = [pending(a.send(b"1")), pending(a.send(b"2"))];
@@ -96,6 +101,7 @@ async fn trespass(a: &Connection, b: &Connection) {
 
 #[test]
 fn revoking_access_fences_the_peer_until_both_reconnect() {
+    needs!(AccessFence, Reset);
     run(async {
         let (a, b) = pair(&options()).await;
         for _ in 0..2 {
@@ -110,6 +116,7 @@ fn revoking_access_fences_the_peer_until_both_reconnect() {
 
 #[test]
 fn a_queue_pair_that_fails_with_no_receive_posted_still_ends_its_receives() {
+    needs!(AccessFence);
     run(async {
         let (a, b) = rc_pair(&options(), &options().receive_depth(2));
         futures::try_join!(a.send(b"1"), a.send(b"2")).unwrap();
@@ -121,6 +128,7 @@ fn a_queue_pair_that_fails_with_no_receive_posted_still_ends_its_receives() {
 
 #[test]
 fn a_silent_failure_is_found_by_a_receiver_that_slept_between_the_last_messages() {
+    needs!(AccessFence);
     run(async {
         let resources = Resources::open().unwrap();
         let stub = Stub::new(resources.context());
@@ -144,6 +152,7 @@ fn a_silent_failure_is_found_by_a_receiver_that_slept_between_the_last_messages(
 
 #[test]
 fn a_silent_failure_is_found_after_receives_could_not_be_replaced() {
+    needs!(AccessFence);
     run(async {
         let resources = Resources::open().unwrap();
         let stub = Stub::new(resources.context());
@@ -161,6 +170,7 @@ fn a_silent_failure_is_found_after_receives_could_not_be_replaced() {
 
 #[test]
 fn a_queue_pair_that_fails_on_a_shared_receive_queue_ends_its_receives() {
+    needs!(SharedReceives, AccessFence, Reset);
     run(async {
         let shared = options().resources_from(Resources::builder().shared_receive_queue(4, 64));
         let (a, b) = rc_pair(&options(), &shared);
@@ -180,6 +190,7 @@ fn a_queue_pair_that_fails_on_a_shared_receive_queue_ends_its_receives() {
 
 #[test]
 fn an_event_about_a_failure_spares_the_queue_pair_once_reused() {
+    needs!(SharedReceives, Reset);
     run(async {
         let shared = options().resources_from(Resources::builder().shared_receive_queue(4, 64));
         let (a, b) = rc_pair(&options(), &shared);
@@ -193,6 +204,7 @@ fn an_event_about_a_failure_spares_the_queue_pair_once_reused() {
 
 #[test]
 fn an_illegal_edge_names_both_states_and_changes_nothing() {
+    needs!(Endpoints);
     run(async {
         let (a, b): (Connection, Connection) =
             (Connection::unconnected(&options()).unwrap(), Connection::unconnected(&options()).unwrap());
@@ -208,12 +220,13 @@ fn an_illegal_edge_names_both_states_and_changes_nothing() {
 
 #[test]
 fn a_datagram_socket_is_reusable_with_another_key() {
+    needs!(Ud, Reset);
     run(async {
         let (a, b, _) = ud_pair(&Options::new());
         let receive = pending(b.recv_from());
         b.modify(Transition::to_reset()).unwrap();
         assert_eq!(receive.await.unwrap_err().kind(), ErrorKind::Cancelled);
-        b.modify(Transition::reset_to_init(b.resources().port(), QueueKey(5))).unwrap();
+        b.modify(Transition::reset_to_init(b.port(), QueueKey(5))).unwrap();
         b.modify(Transition::init_to_rtr_unconnected()).unwrap();
         b.modify(Transition::rtr_to_rts()).unwrap();
         a.send_to(b"again", &a.destination(&b.endpoint().unwrap()).await.unwrap()).await.unwrap();

@@ -7,6 +7,7 @@ use futures::future::try_join_all;
 use futures::stream::{FuturesUnordered, StreamExt};
 use rdma_async::{Access, Connection, ErrorKind, Resources, RetryCount};
 
+use crate::imitation::{Need, has, needs, needs_no};
 use crate::support::*;
 
 on_every_executor!(a_thousand_sends_on_a_queue_four_deep_go_in_order, a_shared_receive_queue_serves_many);
@@ -20,6 +21,7 @@ async fn numbers(connection: &Connection, count: usize) -> Vec<u32> {
 }
 
 async fn a_thousand_sends_on_a_queue_four_deep_go_in_order(executor: Executor) {
+    needs!(Immediates);
     let (a, b) = pair(&executor.options().send_depth(4)).await;
     let reader = executor.spawn(async move { (numbers(&b, 1000).await, b) });
     // Lengths on both sides of the inline limit take different paths.
@@ -32,6 +34,7 @@ async fn a_thousand_sends_on_a_queue_four_deep_go_in_order(executor: Executor) {
 
 #[test]
 fn a_cancelled_sender_passes_its_turn_on() {
+    needs!(Immediates);
     run(async {
         let (a, b) = pair(&options().send_depth(1).receive_depth(1)).await;
         a.send(b"").immediate(0).await.unwrap();
@@ -45,6 +48,7 @@ fn a_cancelled_sender_passes_its_turn_on() {
 
 #[test]
 fn a_send_waits_for_a_late_receive() {
+    needs!(LateReceives);
     run(async {
         let (a, b) = pair(&options().receive_depth(1)).await;
         // Code 0 would make each retry wait 655 ms.
@@ -59,6 +63,7 @@ fn a_send_waits_for_a_late_receive() {
 
 #[test]
 fn finite_retries_name_a_receiver_that_is_never_ready() {
+    needs!(LateReceives);
     run(async {
         let (a, _b) = pair(&options().receive_depth(1).rnr_retries(RetryCount::new(2).unwrap())).await;
         a.send(b"fills it").await.unwrap();
@@ -73,6 +78,7 @@ fn finite_retries_name_a_receiver_that_is_never_ready() {
 
 #[test]
 fn an_oversize_message_fails_both_ends_after_the_earlier_ones() {
+    needs!(Acknowledgements);
     run(async {
         let (a, b) = pair(&options().receive_len(16)).await;
         a.send(&[1; 16]).await.unwrap();
@@ -84,13 +90,15 @@ fn an_oversize_message_fails_both_ends_after_the_earlier_ones() {
 
 #[test]
 fn impossible_queue_sizes_are_refused() {
+    let empty_shared =
+        if has(Need::SharedReceives) { ErrorKind::InvalidInput } else { ErrorKind::Unsupported };
     for (options, kind) in [
         (options().send_depth(0), ErrorKind::InvalidInput),
         (options().receive_depth(0), ErrorKind::InvalidInput),
         (options().send_depth(usize::MAX), ErrorKind::LimitExceeded),
         (options().receive_depth(usize::MAX), ErrorKind::LimitExceeded),
         (options().receive_len(usize::MAX), ErrorKind::LimitExceeded),
-        (options().resources_from(Resources::builder().shared_receive_queue(0, 64)), ErrorKind::InvalidInput),
+        (options().resources_from(Resources::builder().shared_receive_queue(0, 64)), empty_shared),
     ] {
         let refused: Result<Connection, _> = Connection::unconnected(&options);
         assert_eq!(refused.unwrap_err().kind(), kind, "{options:?}");
@@ -99,10 +107,13 @@ fn impossible_queue_sizes_are_refused() {
 
 #[test]
 fn queue_pairs_beyond_the_largest_completion_queue_get_another() {
+    needs_no!(Iwarp);
     run(async {
         let resources = Resources::open().unwrap();
-        let count = resources.context().attributes().max_completions / 8192 + 1;
-        let options = options_on(&resources).send_depth(4096).receive_depth(1);
+        let device = resources.context().attributes();
+        let depth = device.max_queue_depth.min(4096);
+        let count = device.max_completions / (2 * depth) + 1;
+        let options = options_on(&resources).send_depth(depth).receive_depth(1);
         for (a, b) in Vec::from_iter((0..count).map(|_| rc_pair(&options, &options))) {
             let (message, ()) = futures::try_join!(b.recv(), a.send(b"here")).unwrap();
             assert_eq!(&message[..], b"here");
@@ -111,7 +122,24 @@ fn queue_pairs_beyond_the_largest_completion_queue_get_another() {
 }
 
 #[test]
+fn queue_pairs_beyond_a_full_completion_queue_get_another_shared_receive_queue_too() {
+    needs_no!(Iwarp);
+    needs!(SharedReceives);
+    run(async {
+        let resources = Resources::builder().shared_receive_queue(2, 64).open().unwrap();
+        let count = resources.context().attributes().max_completions / 8192 + 1;
+        let options = options_on(&resources).send_depth(4096);
+        for (a, b) in Vec::from_iter((0..count).map(|_| rc_pair(&options, &options))) {
+            for _ in 0..3 {
+                assert_eq!(&futures::try_join!(b.recv(), a.send(b"here")).unwrap().0[..], b"here");
+            }
+        }
+    });
+}
+
+#[test]
 fn a_pool_at_its_limit_fails_a_receive_until_messages_are_dropped() {
+    needs!(LateReceives);
     run(async {
         let small = options().resources_from(Resources::builder().pool_limit(4 << 20));
         let (a, b) = rc_pair(&options(), &small.receive_len(1 << 20).receive_depth(1));
@@ -130,6 +158,7 @@ fn a_pool_at_its_limit_fails_a_receive_until_messages_are_dropped() {
 }
 
 async fn a_shared_receive_queue_serves_many(executor: Executor) {
+    needs!(SharedReceives, Immediates);
     let shared = executor.options().resources_from(executor.resources().shared_receive_queue(4, 64));
     let (mut tasks, client) = (Vec::new(), executor.options());
     for first in (0..800).step_by(100) {
@@ -148,6 +177,7 @@ async fn a_shared_receive_queue_serves_many(executor: Executor) {
 
 #[test]
 fn an_unread_connection_holds_shared_receives_only_beyond_its_depth_and_until_dropped() {
+    needs!(SharedReceives, LateReceives);
     run(async {
         let shared =
             options().resources_from(Resources::builder().shared_receive_queue(2, 64)).receive_depth(3);
@@ -167,6 +197,7 @@ fn an_unread_connection_holds_shared_receives_only_beyond_its_depth_and_until_dr
 
 #[test]
 fn a_shared_receive_queue_with_no_memory_tells_every_reader_and_refills_from_a_dropped_connection() {
+    needs!(SharedReceives, LateReceives);
     run(async {
         let tight = Resources::builder().pool_limit(4 << 20).shared_receive_queue(1, 1 << 20);
         let shared = options().resources_from(tight);
@@ -186,6 +217,7 @@ fn a_shared_receive_queue_with_no_memory_tells_every_reader_and_refills_from_a_d
 
 #[test]
 fn domains_and_completion_queues_are_shared_or_not_as_asked() {
+    needs!(Acknowledgements);
     run(async {
         let first = Resources::open().unwrap();
         let exposed = first.expose(first.pool().zeroed(8).unwrap(), Access::REMOTE).unwrap();
@@ -196,7 +228,7 @@ fn domains_and_completion_queues_are_shared_or_not_as_asked() {
         ] {
             let (a, b) = pair_at(host(), &options(), &options_on(&server)).await;
             assert_eq!(b.send(first.pool().zeroed(1000).unwrap()).await.is_ok(), reaches);
-            let denied = a.fetch_and_add(exposed.remote(), 1).await.err().map(|error| error.kind());
+            let denied = a.write(b"in reach", exposed.remote()).await.err().map(|error| error.kind());
             assert_eq!(denied, (!reaches).then_some(ErrorKind::PermissionDenied));
         }
         let (a, b) = pair(&options()).await;

@@ -4,6 +4,7 @@ use futures::future::{join_all, try_join_all};
 use rdma_async::transport::Connected;
 use rdma_async::{Access, Connection, DatagramSocket, ErrorKind, QueueKey};
 
+use crate::imitation::{Need, has, needs};
 use crate::support::*;
 
 on_every_executor!(
@@ -54,6 +55,7 @@ async fn sends_and_writes<T: Connected>(a: &Connection<T>, b: &Connection<T>) {
 }
 
 async fn rc_carries_every_verb(executor: Executor) {
+    needs!(Immediates);
     let (a, b) = pair(&executor.options().send_segments(2)).await;
     sends_and_writes(&a, &b).await;
     sends_and_writes(&b, &a).await;
@@ -67,6 +69,9 @@ async fn rc_carries_every_verb(executor: Executor) {
     written.unwrap();
     assert!(read.unwrap()[..] == bytes);
 
+    if !has(Need::Atomics) {
+        return assert_eq!(a.fetch_and_add(remote, 5).await.unwrap_err().kind(), ErrorKind::Unsupported);
+    }
     assert_eq!(a.fetch_and_add(remote, 5).await.unwrap(), 0);
     assert_eq!(a.compare_and_swap(remote, 4, 9).await.unwrap(), 5, "a failed swap yields the old value");
     assert_eq!(a.compare_and_swap(remote, 5, u64::MAX).await.unwrap(), 5);
@@ -77,12 +82,14 @@ async fn rc_carries_every_verb(executor: Executor) {
 }
 
 async fn uc_carries_sends_and_writes(executor: Executor) {
+    needs!(Uc);
     let options = executor.options().send_segments(2);
     let (a, b) = uc_pair(&options, &options);
     sends_and_writes(&a, &b).await;
 }
 
 async fn datagrams_arrive_exactly_and_can_be_answered(executor: Executor) {
+    needs!(Ud);
     let (a, b, to_b) = ud_pair(&executor.options().queue_key(QueueKey(77)));
     let mtu = a.max_message_len();
     let refused = a.send_to(a.pool().zeroed(mtu + 1).unwrap(), &to_b).await.unwrap_err();
@@ -106,6 +113,7 @@ async fn datagrams_arrive_exactly_and_can_be_answered(executor: Executor) {
 }
 
 async fn many_tasks_and_queue_pairs_share_one_completion_queue(executor: Executor) {
+    needs!(Atomics);
     // The queue has to grow, while it is in use.
     let resources = executor.resources().completion_capacity(4).open().unwrap();
     let options = options_on(&resources).send_depth(2).receive_depth(2);
@@ -127,6 +135,7 @@ async fn many_tasks_and_queue_pairs_share_one_completion_queue(executor: Executo
 }
 
 async fn tasks_that_share_a_connection_get_each_message_once(executor: Executor) {
+    needs!(Immediates);
     let (a, b) = pair(&executor.options()).await;
     let readers = [(); 4].map(|()| {
         let b = b.clone();

@@ -9,6 +9,7 @@ use std::{hint, mem, thread};
 use futures::future::join_all;
 use rdma_async::{Access, Connection, Resources};
 
+use crate::imitation::needs;
 use crate::stub::Stub;
 use crate::support::*;
 
@@ -32,8 +33,8 @@ async fn take_turns(end: &Connection, starts: bool, turns: u32, rng: &mut fastra
     for turn in 0..turns {
         jitter(rng);
         match (turn % 2 == 0) == starts {
-            true => end.send(b"").immediate(turn).await.unwrap(),
-            false => assert_eq!(end.recv().await.unwrap().immediate(), Some(turn)),
+            true => end.send(&turn.to_be_bytes()).await.unwrap(),
+            false => assert_eq!(end.recv().await.unwrap()[..], turn.to_be_bytes()),
         }
     }
 }
@@ -179,6 +180,7 @@ async fn a_completion_in_any_window_of_the_arming_sequence_is_noticed(executor: 
 }
 
 async fn futures_that_are_never_polled_again_stall_nobody(executor: Executor) {
+    needs!(LateReceives);
     let (a, b) = pair(&executor.options().send_depth(1).receive_depth(1)).await;
     a.send(b"0").await.unwrap();
     // The first to sleep on the queue, one that is posted, and one that is first in line for room.
@@ -199,13 +201,34 @@ async fn futures_that_are_never_polled_again_stall_nobody(executor: Executor) {
 async fn a_burst_longer_than_a_batch_wakes_its_last_task(executor: Executor) {
     let resources = executor.resources().open().unwrap();
     let options = options_on(&resources).receive_depth(200);
+    let (stub, is_open) = (Stub::new(resources.context()), Arc::new(AtomicBool::new(false)));
     let (flood, _unread) = rc_pair(&crate::support::options(), &options);
     let (a, b) = rc_pair(&crate::support::options(), &options);
-    for _ in 0..200 {
-        flood.send(b"").await.unwrap();
-    }
-    a.send(b"last").await.unwrap();
-    assert_eq!(&b.recv().await.unwrap()[..], b"last");
+    // The first event's poll is held up until the whole burst is in the queue, which raises no further event.
+    let (asleep, is_asleep) = futures::channel::oneshot::channel();
+    let receive = executor.spawn(async move {
+        futures::join!(b.recv(), async { asleep.send(()).unwrap() }).0.map(|message| message.to_vec())
+    });
+    is_asleep.await.unwrap();
+    let gate = is_open.clone();
+    stub.on_poll(move |poll| {
+        while !gate.load(SeqCst) {
+            thread::sleep(Duration::from_millis(1));
+        }
+        poll.forward()
+    });
+    // The held-up thread may be the executor's or the reactor's, so the burst needs neither.
+    thread::spawn(move || {
+        for (end, count) in [(&flood, 200), (&a, 1)] {
+            end.resources().block_on(async {
+                for _ in 0..count {
+                    end.send(b"last").await.unwrap();
+                }
+            });
+        }
+        is_open.store(true, SeqCst);
+    });
+    assert_eq!(receive.await.unwrap(), b"last");
 }
 
 async fn spinning_yields_and_then_sleeps(executor: Executor) {
@@ -230,6 +253,7 @@ async fn spinning_yields_and_then_sleeps(executor: Executor) {
 
 #[test]
 fn every_channel_event_is_consumed() {
+    needs!(Atomics);
     run(async {
         let resources = Resources::open().unwrap();
         let (stub, arms) = (Stub::new(resources.context()), Arc::new(AtomicUsize::new(0)));

@@ -23,14 +23,14 @@ use rdma_async::{AckTimeout, Connection, DatagramSocket, Destination, Listener, 
 pub use executors::Executor;
 pub(crate) use executors::on_every_executor;
 pub use link::TwoDevices;
-pub use system::{Program, Usage, alone, shell};
+pub use system::{Program, Usage, alone, is_own_process, shell};
 
 /// How long one step may take, on a busy host, before it counts as a hang.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
 fn address(fits: fn(&IpAddr) -> bool) -> IpAddr {
     let port = verbs::Context::open().unwrap().default_port().unwrap();
-    port.gids().iter().map(|entry| entry.gid.to_ip()).find(fits).expect("the device has such an address")
+    port.ips().into_iter().find(fits).expect("the device has such an address")
 }
 
 /// The default device's IPv4 address.
@@ -62,6 +62,11 @@ pub fn rng() -> fastrand::Rng {
 /// `cases` times `RDMA_TEST_SCALE`.
 pub fn scaled(cases: usize) -> usize {
     cases * variable("RDMA_TEST_SCALE", 1) as usize
+}
+
+/// `size`, or in a soak ten times that.
+pub fn grown(size: usize) -> usize {
+    size * scaled(1).min(10)
 }
 
 /// The limit on a whole test.
@@ -106,8 +111,12 @@ pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Optio
 }
 
 /// Waits for something that raises no event.
-pub async fn until(mut condition: impl FnMut() -> bool) {
-    soon(async {
+pub async fn until(condition: impl FnMut() -> bool) {
+    until_within(PATIENCE, condition).await
+}
+
+async fn until_within(limit: Duration, mut condition: impl FnMut() -> bool) {
+    within(limit, async {
         while !condition() {
             Timer::after(Duration::from_millis(5)).await;
         }
@@ -171,10 +180,20 @@ macro_rules! by_hand {
 }
 
 by_hand! {
-    /// An RC pair, joined without the connection manager.
-    rc_pair: Connection;
+    rc_pair_by_hand: Connection;
     /// A UC pair.
     uc_pair: Connection<Uc>;
+}
+
+/// An RC pair, joined without the connection manager where the device allows that.
+pub fn rc_pair(a: &Options, b: &Options) -> (Connection, Connection) {
+    static NEEDS_MANAGER: LazyLock<bool> =
+        LazyLock::new(|| verbs::Context::open().unwrap().quirks().needs_connection_manager());
+    if !*NEEDS_MANAGER {
+        return rc_pair_by_hand(a, b);
+    }
+    // Unlike the other executors, this one can run inside any.
+    async_io::block_on(pair_at(host(), a, b))
 }
 
 /// Two sockets, and the way from the first to the second.

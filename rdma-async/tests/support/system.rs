@@ -1,14 +1,27 @@
 //! Other programs, and what this process holds of the system.
 
-use std::io::{self, PipeReader, Read};
+use std::io::{self, BufRead, PipeReader, PipeWriter, Read};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{env, fs};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 /// Keeps out the other tests that call this.
 pub fn alone() -> MutexGuard<'static, ()> {
     static LOCK: Mutex<()> = Mutex::new(());
     LOCK.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether the current test has this process to itself. If not, runs it in one, and checks that it passes.
+pub fn is_own_process() -> bool {
+    if env::var_os("RDMA_TEST_RERUN").is_some() {
+        return true;
+    }
+    let (program, thread) = (env::current_exe().unwrap(), std::thread::current());
+    let words = ["env", "RDMA_TEST_RERUN=1", program.to_str().unwrap(), "--exact", thread.name().unwrap()];
+    assert!(Program::start(&words).succeeds().contains(" 1 passed"));
+    false
 }
 
 /// Runs a shell command that must succeed, and returns its output.
@@ -26,7 +39,23 @@ pub struct Program {
 
 impl Program {
     pub fn start(words: &[&str]) -> Self {
-        let (output, writer) = io::pipe().unwrap();
+        Self::start_on(words, io::pipe().unwrap())
+    }
+
+    /// Starts a C program that prints a line with `text`, and then stops at the second line after that one,
+    /// until [`succeeds`](Self::succeeds) lets it go on.
+    pub fn held_after(command: &str, text: &str) -> Self {
+        // Such a pipe holds one write.
+        let (output, writer) = nix::unistd::pipe2(OFlag::O_DIRECT | OFlag::O_CLOEXEC).unwrap();
+        fcntl(&writer, FcntlArg::F_SETPIPE_SZ(1)).unwrap();
+        let words = Vec::from_iter(["stdbuf", "-oL"].into_iter().chain(command.split(' ')));
+        let mut program = Self::start_on(&words, (output.into(), writer.into()));
+        let mut lines = io::BufReader::new(&mut program.output).lines();
+        assert!(super::bounded(|| lines.any(|line| line.unwrap().contains(text))), "{command} ended early");
+        program
+    }
+
+    fn start_on(words: &[&str], (output, writer): (PipeReader, PipeWriter)) -> Self {
         let child = Command::new(words[0])
             .args(&words[1..])
             .env("PATH", env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin")
@@ -51,8 +80,12 @@ impl Program {
     }
 
     /// As [`succeeds`](Self::succeeds), without blocking.
-    pub async fn finishes(mut self) -> String {
-        super::until(|| self.child.try_wait().unwrap().is_some()).await;
+    pub async fn finishes(self) -> String {
+        self.finishes_within(super::PATIENCE).await
+    }
+
+    pub async fn finishes_within(mut self, limit: std::time::Duration) -> String {
+        super::until_within(limit, || self.child.try_wait().unwrap().is_some()).await;
         self.succeeds()
     }
 

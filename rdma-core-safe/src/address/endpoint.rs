@@ -12,6 +12,7 @@ const VERSION: u8 = 1;
 /// Get your own from [`QueuePair::endpoint`](crate::QueuePair::endpoint) and pass it to the peer
 /// by any means. For a peer with a handshake of its own, fill one in with [`new`](Self::new).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Endpoint {
     /// The route to its port.

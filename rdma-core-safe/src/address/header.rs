@@ -6,17 +6,33 @@ use crate::device::Gid;
 
 pub(crate) const LEN: usize = 40;
 
-/// The sender's GID.
-///
-/// The header is an IPv6-style one, or 20 undefined bytes and an IPv4 header. As those bytes may
-/// look like the former, the IPv4 checksum decides in that case.
-pub(crate) fn source(header: &[u8; LEN]) -> Gid {
-    let ipv4 = &header[20..];
-    let sum: u32 = ipv4.chunks(2).map(|pair| u32::from(u16::from_be_bytes([pair[0], pair[1]]))).sum();
-    if ipv4[0] == 0x45 && (header[0] >> 4 != 6 || sum.is_multiple_of(0xffff)) {
-        IpAddr::V4(Ipv4Addr::new(ipv4[12], ipv4[13], ipv4[14], ipv4[15])).into()
-    } else {
-        Gid(std::array::from_fn(|index| header[8 + index]))
+/// The next-header values that follow an IPv6-style header: UDP on RoCE v2, and otherwise the transport.
+const UDP: u8 = 17;
+const TRANSPORT: u8 = 0x1b;
+
+/// What a datagram's header says of its way.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Header {
+    pub(crate) source: Gid,
+    pub(crate) destination: Gid,
+    /// Whether it came by RoCE v2, and not by RoCE v1 or InfiniBand.
+    pub(crate) is_over_udp: bool,
+}
+
+impl Header {
+    /// Reads an IPv6-style header, or 20 undefined bytes and an IPv4 header.
+    ///
+    /// Two IPv6 addresses can spell a whole IPv4 header, checksum and all, so the first 20 bytes decide.
+    /// Where a device leaves those alone, the first is the 0 that was put there as the receive was posted.
+    pub(crate) fn parse(bytes: &[u8; LEN]) -> Self {
+        let is_long = bytes[0] >> 4 == 6 && matches!(bytes[6], UDP | TRANSPORT);
+        if bytes[20] == 0x45 && !is_long {
+            let gid =
+                |at: usize| IpAddr::V4(Ipv4Addr::from(std::array::from_fn(|index| bytes[at + index]))).into();
+            return Self { source: gid(32), destination: gid(36), is_over_udp: true };
+        }
+        let gid = |at: usize| Gid(std::array::from_fn(|index| bytes[at + index]));
+        Self { source: gid(8), destination: gid(24), is_over_udp: bytes[6] == UDP }
     }
 }
 
@@ -30,15 +46,22 @@ mod tests {
         header[20..].copy_from_slice(&[
             0x45, 0, 0, 60, 0, 0, 0x40, 0, 64, 17, 0xb6, 0xa8, 192, 0, 2, 7, 192, 0, 2, 1,
         ]);
-        assert_eq!(source(&header), "192.0.2.7".parse().unwrap());
+        let (source, destination) = ("192.0.2.7".parse().unwrap(), "192.0.2.1".parse().unwrap());
+        assert_eq!(Header::parse(&header), Header { source, destination, is_over_udp: true });
     }
 
     #[test]
-    fn an_ipv6_source_that_looks_like_an_ipv4_header_stays_ipv6() {
-        let gid: Gid = "2001:db8::4500:1".parse().unwrap();
-        let mut header = [0; LEN];
-        header[0] = 0x60;
-        header[8..24].copy_from_slice(&gid.0);
-        assert_eq!(source(&header), gid);
+    fn ipv6_addresses_that_spell_an_ipv4_header_stay_ipv6() {
+        for (text, next) in
+            [("2001:db8::4500:1", UDP), ("2001:db8::4500:2423", UDP), ("fe80::4500:1", TRANSPORT)]
+        {
+            let (gid, mut header): (Gid, _) = (text.parse().unwrap(), [0; LEN]);
+            (header[0], header[6]) = (0x60, next);
+            header[8..].copy_from_slice([gid.0; 2].as_flattened());
+            assert_eq!(
+                Header::parse(&header),
+                Header { source: gid, destination: gid, is_over_udp: next == UDP }
+            );
+        }
     }
 }

@@ -1,6 +1,9 @@
 //! The route to a port, and its translation to an address vector.
 
-use crate::device::{Gid, GidEntry, LinkLayer, Port};
+use std::hash::{Hash, Hasher};
+
+use super::header::Header;
+use crate::device::{Gid, GidEntry, GidKind, LinkLayer, Port};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
 use crate::values::{FlowLabel, Lid, ServiceLevel};
@@ -9,7 +12,11 @@ use crate::values::{FlowLabel, Lid, ServiceLevel};
 ///
 /// Within an InfiniBand subnet the LID addresses the port. On RoCE, across subnets, and on ports
 /// that demand it, the GID does.
+///
+/// The path of a datagram's [sender](crate::Completion::sender) also remembers which of our addresses
+/// the datagram came to, so that an answer leaves from that one. Comparisons and serde ignore it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[doc(alias = "ibv_ah_attr")]
 #[non_exhaustive]
 pub struct Path {
@@ -25,6 +32,22 @@ pub struct Path {
     pub hop_limit: u8,
     /// The flow label. The default is 0.
     pub flow_label: FlowLabel,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    asked: Asked,
+}
+
+/// The local address that the peer used, and whether it did so by RoCE v2.
+#[derive(Clone, Copy, Debug, Default, Eq)]
+struct Asked(Option<(Gid, bool)>);
+
+impl PartialEq for Asked {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Hash for Asked {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
 impl Path {
@@ -37,7 +60,20 @@ impl Path {
             traffic_class: 0,
             hop_limit: 64,
             flow_label: FlowLabel(0),
+            asked: Asked(None),
         }
+    }
+
+    /// The way back to the sender of a datagram.
+    pub(crate) fn back(lid: Lid, header: &Header) -> Self {
+        Self { asked: Asked(Some((header.destination, header.is_over_udp))), ..Self::new(lid, header.source) }
+    }
+
+    /// The entry of `port`'s table that the peer sent to. A group's address is in no table.
+    pub(super) fn asked_entry(&self, port: &Port) -> Option<GidEntry> {
+        let asked = self.asked.0?;
+        let fitting = port.gids().iter().filter(|entry| (entry.gid, entry.kind == GidKind::RoceV2) == asked);
+        fitting.copied().min_by_key(GidEntry::rank)
     }
 
     pub(crate) fn from_raw(raw: &sys::ibv_ah_attr) -> Self {
@@ -94,12 +130,11 @@ fn unaddressable(port: &Port, missing: &str, remedy: &str) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::device::GidKind;
 
     fn vector(link_layer: u8, flags: u8, own: &str, lid: u16, peer: &str) -> Result<sys::ibv_ah_attr> {
         let mut raw: sys::ibv_port_attr = sys::zeroed();
         (raw.link_layer, raw.flags) = (link_layer, flags);
-        let entry = GidEntry { index: 3, gid: own.parse().unwrap(), kind: GidKind::InfiniBand };
+        let entry = GidEntry::made_up(3, own, GidKind::InfiniBand);
         let port = Port::from_raw("made-up".into(), 1, &raw, vec![entry]);
         Path::new(Lid(lid), peer.parse().unwrap()).to_raw(&port, port.gid())
     }

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::parameters::Parameters;
 use crate::error::{Error, ErrorKind, Result};
+use crate::process::Process;
 use crate::{sys, wait};
 
 /// librdmacm lets a second thread past its one-time set-up while the first is still in it.
@@ -27,6 +29,7 @@ struct Inner {
     raw: NonNull<sys::rdma_event_channel>,
     /// Held for every use of the channel's ids, because reading an event writes to its id.
     state: Mutex<State>,
+    process: Process,
 }
 
 #[derive(Debug, Default)]
@@ -35,6 +38,10 @@ pub(super) struct State {
     pub(super) device_removed: bool,
     /// The ids, by key, whose peer waits for an answer.
     pub(super) unanswered: HashMap<usize, Message>,
+    /// The iWARP clients, by key, that wait for their server's answer.
+    pub(super) connecting: HashMap<usize, Parameters<'static>>,
+    /// The initiator and responder depths in the latest offer to each id. On iWARP the kernel keeps none.
+    pub(super) offered_depths: HashMap<usize, (u8, u8)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +59,7 @@ impl EventChannel {
     /// Creates a channel, which takes one file descriptor.
     #[doc(alias = "rdma_create_event_channel")]
     pub fn new() -> Result<Self> {
+        crate::device::require(sys::Library::ConnectionManager, "open the connection manager")?;
         let created = {
             let _alone = FIRST_USE.lock();
             // SAFETY: the call has no preconditions.
@@ -61,7 +69,7 @@ impl EventChannel {
             Errno::ENODEV | Errno::ENOENT | Errno::EPERM => explain_absence(),
             errno => Error::os("open the connection manager", errno),
         })?;
-        let channel = Self(Arc::new(Inner { raw, state: Mutex::default() }));
+        let channel = Self(Arc::new(Inner { raw, state: Mutex::default(), process: Process::current() }));
         wait::set_nonblocking(channel.as_fd())?;
         Ok(channel)
     }
@@ -73,6 +81,10 @@ impl EventChannel {
 
     pub(super) fn raw(&self) -> *mut sys::rdma_event_channel {
         self.0.raw.as_ptr()
+    }
+
+    pub(super) fn process(&self) -> Process {
+        self.0.process
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {

@@ -8,7 +8,7 @@ use crate::queue_pair::Transition;
 use crate::state::{Init, QueuePairState, Reset, Rtr, Rts};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
 use crate::transport::Rc;
-use crate::values::QueueKey;
+use crate::values::{AckTimeout, QueueKey};
 
 impl Id {
     /// The key of every datagram service and group that the connection manager knows.
@@ -18,9 +18,17 @@ impl Id {
     /// The edge to INIT, on the port and partition of the id's address.
     #[doc(alias = "rdma_init_qp_attr")]
     pub fn reset_to_init(&self, context: &Context, access: Access) -> Result<Transition<Rc, Reset, Init>> {
-        let mut edge = Transition::<Rc, _, _>::reset_to_init(&self.port(context)?, access);
-        edge.0.raw.pkey_index = self.negotiated::<Reset, Init>(QueuePairState::Init)?.0.raw.pkey_index;
-        Ok(edge)
+        Ok(Transition::reset_to_init(&self.port(context)?, access))
+    }
+
+    /// The place of its partition in its port's table.
+    pub(super) fn partition_index(&self) -> Result<u16> {
+        Ok(self.negotiated::<Reset, Init>(QueuePairState::Init)?.0.raw.pkey_index)
+    }
+
+    /// The ack timeout that [`rtr_to_rts`](Self::rtr_to_rts) would set. On a server it is the client's choice.
+    pub fn ack_timeout(&self) -> Result<AckTimeout> {
+        Ok(AckTimeout(self.rtr_to_rts()?.0.raw.timeout & 31))
     }
 
     /// The edge to RTR, after the peer's request or response. Its RNR timer is this library's
@@ -40,6 +48,22 @@ impl Id {
     fn negotiated<From, To>(&self, state: QueuePairState) -> Result<Transition<Rc, From, To>> {
         let (mut edge, mut mask) = (Transition::new(), 0);
         edge.0.raw.qp_state = state as u32;
+        if self.is_iwarp() {
+            // The handshake settles only the READ depths.
+            if let Some((initiator, responder)) = self.offered_depths() {
+                let (raw, mask) = (&mut edge.0.raw, &mut edge.0.mask);
+                match state {
+                    QueuePairState::Rtr => {
+                        (raw.max_dest_rd_atomic, *mask) = (responder, *mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC)
+                    }
+                    QueuePairState::Rts => {
+                        (raw.max_rd_atomic, *mask) = (initiator, *mask | Mask::IBV_QP_MAX_QP_RD_ATOMIC)
+                    }
+                    _ => {}
+                }
+            }
+            return Ok(edge);
+        }
         self.call_on_device(&format!("get the attributes for {state}"), |raw| {
             // SAFETY: the id has a device, and both outputs are valid for the call.
             unsafe { sys::rdma_init_qp_attr(raw, &mut edge.0.raw, &mut mask) }

@@ -7,9 +7,10 @@ use std::{ptr, slice};
 
 use nix::errno::Errno;
 
+use super::addresses::usable_addresses;
 use super::channel::{EventChannel, Message, State};
-use super::id::{Id, IdKey, Service, peer_addr, service_of, usable_addresses};
-use super::parameters::Offer;
+use super::id::{Id, IdKey, NOTHING_LISTENS, Service, locate, peer_addr, service_of};
+use super::parameters::{Offer, REJECTION_LEN, REQUEST_LEN};
 use crate::address::{Endpoint, Path};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{self, rdma_cm_event_type as code};
@@ -52,7 +53,8 @@ pub enum EventKind {
     },
     /// The server accepted. Move the queue pair to RTS, and [`establish`](Id::establish).
     ConnectResponse(Offer),
-    /// The client completed the connection.
+    /// The client completed the connection. On iWARP this follows the accept at once, and the server
+    /// must still [wait for the client to speak](crate::Quirks::client_speaks_first).
     Established,
     /// A datagram service was found.
     #[non_exhaustive]
@@ -64,7 +66,8 @@ pub enum EventKind {
     },
     /// A group was joined. Attach a queue pair to this endpoint, or send to it.
     MulticastJoined(Endpoint),
-    /// The connection ended. The queue pair is still in RTS, with nothing flushed.
+    /// The connection ended. Except on iWARP, the queue pair is still in RTS with nothing flushed. Move it to
+    /// ERR to get every buffer back.
     Disconnected,
     /// The last connection's packets have died out, so its queue pair can be reused.
     TimeWaitEnded,
@@ -139,7 +142,7 @@ impl EventChannel {
                 // SAFETY: a request hands us a new id of this channel.
                 let id = unsafe { Id::adopt(raw.id, self, state) };
                 state.unanswered.insert(id.key().0, Message::Request);
-                EventKind::ConnectRequest { id, offer }
+                EventKind::ConnectRequest { id, offer: offer.padded(REQUEST_LEN) }
             }
             code::RDMA_CM_EVENT_CONNECT_RESPONSE => {
                 state.unanswered.insert(key.0, Message::Response);
@@ -148,7 +151,21 @@ impl EventChannel {
             code::RDMA_CM_EVENT_ESTABLISHED if service == Service::Datagram => {
                 EventKind::ServiceFound { endpoint: endpoint(), offer }
             }
-            code::RDMA_CM_EVENT_ESTABLISHED => EventKind::Established,
+            code::RDMA_CM_EVENT_ESTABLISHED => match state.connecting.remove(&key.0) {
+                // That is how an iWARP client hears the server's answer.
+                Some(asked) => {
+                    state.unanswered.insert(key.0, Message::Response);
+                    EventKind::ConnectResponse(asked.correct(offer))
+                }
+                None => EventKind::Established,
+            },
+            code::RDMA_CM_EVENT_REJECTED if state.connecting.remove(&key.0).is_some() => {
+                // iWARP gives an error number for a reason. A rejection with no data can look like a refusal.
+                let is_refused = raw.status == -(Errno::ECONNREFUSED as i32) && offer.private_data.is_empty();
+                let reason = if is_refused { NO_LISTENER } else { REJECTED_BY_PROGRAM };
+                failure(raw.event, reason, peer_addr(subject), offer.padded(REJECTION_LEN).private_data)
+                    .map_or(EventKind::Unknown, |error| EventKind::Failed(locate(error, subject)))
+            }
             code::RDMA_CM_EVENT_MULTICAST_JOIN => EventKind::MulticastJoined(endpoint()),
             code::RDMA_CM_EVENT_DISCONNECTED => EventKind::Disconnected,
             code::RDMA_CM_EVENT_TIMEWAIT_EXIT => EventKind::TimeWaitEnded,
@@ -158,8 +175,16 @@ impl EventChannel {
                 EventKind::DeviceRemoved
             }
             event => failure(event, raw.status, peer_addr(subject), offer.private_data)
-                .map_or(EventKind::Unknown, EventKind::Failed),
+                .map_or(EventKind::Unknown, |error| EventKind::Failed(locate(error, subject))),
         };
+        let offered = match &kind {
+            EventKind::ConnectRequest { id, offer } => Some((id.key(), offer)),
+            EventKind::ConnectResponse(offer) => Some((key, offer)),
+            _ => None,
+        };
+        state
+            .offered_depths
+            .extend(offered.map(|(key, offer)| (key.0, (offer.initiator_depth, offer.responder_depth))));
         Event { key, kind }
     }
 }
@@ -182,7 +207,7 @@ fn failure(event: u32, status: i32, peer: Option<SocketAddr>, data: Vec<u8>) -> 
         }
         (code::RDMA_CM_EVENT_REJECTED, NO_LISTENER)
         | (code::RDMA_CM_EVENT_UNREACHABLE, NO_DATAGRAM_SERVICE) => {
-            (ErrorKind::Refused, "connection refused, as nothing listens on that RDMA port".into())
+            (ErrorKind::Refused, NOTHING_LISTENS.into())
         }
         (code::RDMA_CM_EVENT_REJECTED, _) => (
             ErrorKind::Disconnected,
@@ -211,5 +236,6 @@ fn failure(event: u32, status: i32, peer: Option<SocketAddr>, data: Vec<u8>) -> 
         }
         _ => return None,
     };
-    Some(Error::new(kind, format_args!("cannot connect to {peer}: {cause}")))
+    let error = Error::new(kind, format_args!("cannot connect to {peer}: {cause}"));
+    Some(if status < 0 { error.caused_by(errno) } else { error })
 }

@@ -9,10 +9,11 @@ use nix::errno::Errno;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use parking_lot::Mutex;
 
+use super::addresses::{address_error, check_not_loopback, in_use, scoped};
 use super::channel::{EventChannel, Message, State};
-use super::parameters::{Parameters, check_private_data};
-use crate::device::{Context, Gid, Port, device_names};
-use crate::error::{Error, ErrorKind, Result, destroyed};
+use super::parameters::{Parameters, REJECTION_LEN, REQUEST_LEN, RESPONSE_LEN, check_private_data};
+use crate::device::{Context, Gid, LinkLayer, Port, interfaces};
+use crate::error::{DeviceName, Error, ErrorKind, Result, destroyed};
 use crate::sys;
 use crate::values::AckTimeout;
 
@@ -23,7 +24,10 @@ use crate::values::AckTimeout;
 /// is up. So it is as short as rdma-core's own tools have it.
 const RESOLVE_TIMEOUT: c_int = 2_000;
 
-/// What an [`Id`] is for. Each has port numbers of its own, apart from TCP's and UDP's.
+pub(super) const NOTHING_LISTENS: &str = "connection refused, as nothing listens on that RDMA port";
+
+/// What an [`Id`] is for. Each has port numbers of its own, apart from TCP's and UDP's, except that
+/// Soft-iWARP uses TCP's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[doc(alias = "rdma_port_space")]
 #[non_exhaustive]
@@ -102,10 +106,24 @@ impl Id {
     #[doc(alias = "rdma_bind_addr")]
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         check_not_loopback(address.ip())?;
-        let storage = SockaddrStorage::from(address);
+        let is_local =
+            || address.ip().is_unspecified() || interfaces::owner(address.ip().to_canonical()).is_some();
+        self.bind_quietly(address).map_err(|errno| {
+            match errno {
+                Errno::EADDRNOTAVAIL if address.port() != 0 && is_local() => {
+                    in_use(format_args!("bind to {address}"))
+                }
+                errno => address_error(format_args!("bind to {address}"), errno),
+            }
+            .caused_by(errno)
+        })
+    }
+
+    /// Binds without explaining a failure, since the explanation tries addresses itself.
+    pub(super) fn bind_quietly(&self, address: SocketAddr) -> Result<(), Errno> {
+        let storage = SockaddrStorage::from(scoped(address, None));
         // SAFETY: the address is valid for the call.
         self.call(|raw| unsafe { sys::rdma_bind_addr(raw, pointer(&storage)) })
-            .map_err(|errno| address_error(format_args!("bind to {address}"), errno))
     }
 
     /// Starts to deliver [`ConnectRequest`](super::EventKind::ConnectRequest)s. At most `backlog`
@@ -113,20 +131,30 @@ impl Id {
     #[doc(alias = "rdma_listen")]
     pub fn listen(&self, backlog: usize) -> Result<()> {
         // SAFETY: the id is alive.
-        self.call(|raw| unsafe { sys::rdma_listen(raw, backlog.try_into().unwrap_or(c_int::MAX)) })
-            .map_err(|errno| self.step_error("listen", errno))
+        self.call(|raw| unsafe { sys::rdma_listen(raw, backlog.try_into().unwrap_or(c_int::MAX)) }).map_err(
+            |errno| match (errno, self.local_addr()) {
+                (Errno::EADDRNOTAVAIL, Some(address)) => {
+                    in_use(format_args!("listen on {address}")).caused_by(errno)
+                }
+                _ => self.step_error("listen", errno),
+            },
+        )
     }
 
     /// Starts to find the device that reaches `peer`, from `source` if given.
     #[doc(alias = "rdma_resolve_addr")]
     pub fn resolve_address(&self, source: Option<SocketAddr>, peer: SocketAddr) -> Result<()> {
         source.iter().chain([&peer]).try_for_each(|address| check_not_loopback(address.ip()))?;
-        let (from, to) = (source.map(SockaddrStorage::from), SockaddrStorage::from(peer));
+        let from = source.map(|source| scoped(source, Some(peer)));
+        let (from, to) = (from.map(SockaddrStorage::from), SockaddrStorage::from(scoped(peer, from)));
         let from = from.as_ref().map_or(ptr::null_mut(), pointer);
         let origin = source.map(|source| format!(" from {}", source.ip())).unwrap_or_default();
         // SAFETY: the addresses are valid for the call.
-        self.call(|raw| unsafe { sys::rdma_resolve_addr(raw, from, pointer(&to), RESOLVE_TIMEOUT) })
-            .map_err(|errno| address_error(format_args!("resolve {peer}{origin}"), errno))
+        self.call(|raw| unsafe { sys::rdma_resolve_addr(raw, from, pointer(&to), RESOLVE_TIMEOUT) }).map_err(
+            |errno| {
+                address_error(format_args!("resolve {peer}{origin}"), errno).caused_by(errno).with_peer(peer)
+            },
+        )
     }
 
     /// Starts to find the route, once the address is resolved.
@@ -137,24 +165,34 @@ impl Id {
     }
 
     /// Sends the request to connect, or to look up a datagram service, once the route is resolved.
+    ///
+    /// On iWARP this may block, with its channel, while it makes a TCP connection, and may itself fail with
+    /// [`Refused`](ErrorKind::Refused). Until the answer has come, dropping the id or the queue pair blocks too.
     #[doc(alias = "rdma_connect")]
     pub fn connect(&self, parameters: &Parameters<'_>) -> Result<()> {
-        let mut parameters = parameters.to_raw("connect", self.limit(56, 180))?;
+        let mut offered = parameters.to_raw("connect", self.limit(REQUEST_LEN, 180))?;
+        if self.is_iwarp() {
+            self.channel.lock().connecting.entry(self.key.0).or_insert(parameters.without_private_data());
+        }
         // SAFETY: the id has a device, and the private data is within the library's buffer.
-        self.call_on_device("connect", |raw| unsafe { sys::rdma_connect(raw, &mut parameters) })
+        self.call_on_device("connect", |raw| unsafe { sys::rdma_connect(raw, &mut offered) })
     }
 
     /// Completes a connection on the client, once its queue pair is in RTS.
     #[doc(alias = "rdma_establish")]
     pub fn establish(&self) -> Result<()> {
-        // SAFETY: the id has a device.
-        self.answer("establish a connection", &[Message::Response], |raw| unsafe { sys::rdma_establish(raw) })
+        // iWARP has no third message, so the connection exists already.
+        let is_iwarp = self.is_iwarp();
+        self.answer("establish a connection", &[Message::Response], |raw| {
+            // SAFETY: the id has a device.
+            if is_iwarp { 0 } else { unsafe { sys::rdma_establish(raw) } }
+        })
     }
 
     /// Accepts the request that brought this id.
     #[doc(alias = "rdma_accept")]
     pub fn accept(&self, parameters: &Parameters<'_>) -> Result<()> {
-        let mut parameters = parameters.to_raw("accept", self.limit(196, 136))?;
+        let mut parameters = parameters.to_raw("accept", self.limit(RESPONSE_LEN, 136))?;
         // SAFETY: the id has a device, and the private data is within the library's buffer.
         self.answer("accept", &[Message::Request], |raw| unsafe { sys::rdma_accept(raw, &mut parameters) })
     }
@@ -162,15 +200,20 @@ impl Id {
     /// Rejects the request that brought this id, with up to 148 bytes of reason (136 for datagrams).
     #[doc(alias = "rdma_reject")]
     pub fn reject(&self, reason: &[u8]) -> Result<()> {
-        let len = check_private_data("reject", reason, self.limit(148, 136))?;
+        let len = check_private_data("reject", reason, self.limit(REJECTION_LEN, 136))?;
+        if self.is_iwarp() && self.channel.lock().unanswered.get(&self.key.0) == Some(&Message::Response) {
+            // It is too late to reject an iWARP server's answer.
+            // SAFETY: the id has a device.
+            return self.answer("reject", &[Message::Response], |raw| unsafe { sys::rdma_disconnect(raw) });
+        }
         // SAFETY: the id has a device, and the reason is within the library's buffer.
         self.answer("reject", &[Message::Request, Message::Response], |raw| unsafe {
             sys::rdma_reject(raw, reason.as_ptr().cast(), len)
         })
     }
 
-    /// Ends the connection, or answers the peer's ending it. The queue pair is left as it is, so
-    /// move that to ERR too.
+    /// Ends the connection, or answers the peer's ending it. Except on iWARP, the queue pair is left as
+    /// it is. Move that to ERR too, on every transport.
     #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(&self) -> Result<()> {
         // SAFETY: the id has a device.
@@ -229,11 +272,10 @@ impl Id {
 
     /// The name of its device, once it has one. Make the queue pair on any [`Context`] of that name.
     pub fn device_name(&self) -> Option<String> {
-        // SAFETY: the id keeps librdmacm's own context alive, and that its device.
-        self.read(|raw| unsafe { raw.verbs.as_ref().map(|verbs| sys::text(&(*verbs.device).name)) })
+        self.read(device_name)
     }
 
-    /// Its port on `context`, with the GID of its local address selected.
+    /// Its port on `context`, with the GID and the partition of its local address selected.
     pub fn port(&self, context: &Context) -> Result<Port> {
         let step = "use a connection-manager id";
         let device = self.device_name().ok_or_else(|| no_device(step))?;
@@ -242,9 +284,42 @@ impl Id {
                 format!("cannot {step} on {}: its address is on {device}; open that device", context.name());
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let port = context.port(self.read(|raw| raw.port_num))?;
-        let own = self.local_addr().and_then(|address| port.clone().with_gid(Gid::from(address.ip())).ok());
-        Ok(own.unwrap_or(port))
+        let mut port = context.port(self.port_number())?;
+        if port.link_layer() == LinkLayer::InfiniBand {
+            // SAFETY: the union has one member, which is plain data.
+            port.select(self.read(|raw| Gid::from_raw(unsafe { raw.route.addr.addr.ibaddr.sgid })), None);
+            port.partition_index = self.partition_index()?;
+        } else if let Some(address) = self.local_addr().filter(|_| port.is_roce()) {
+            let interface = match address {
+                SocketAddr::V6(address) if address.scope_id() != 0 => Some(address.scope_id()),
+                _ => None,
+            };
+            port.select(address.ip().into(), interface);
+        }
+        Ok(port)
+    }
+
+    /// Whether its address is on `port`, and in that port's partition. It asks the device nothing.
+    pub fn is_on(&self, port: &Port) -> bool {
+        self.device_name().as_deref() == Some(port.device())
+            && self.port_number() == port.number()
+            && (port.link_layer() != LinkLayer::InfiniBand
+                || self.partition_index().ok() == Some(port.partition_index))
+    }
+
+    pub(super) fn is_iwarp(&self) -> bool {
+        // SAFETY: the id keeps librdmacm's own context alive, and that its device.
+        let transport =
+            self.read(|raw| unsafe { raw.verbs.as_ref().map(|verbs| (*verbs.device).transport_type) });
+        transport == Some(sys::ibv_transport_type::IBV_TRANSPORT_IWARP)
+    }
+
+    pub(super) fn offered_depths(&self) -> Option<(u8, u8)> {
+        self.channel.lock().offered_depths.get(&self.key.0).copied()
+    }
+
+    pub(super) fn port_number(&self) -> u8 {
+        self.read(|raw| raw.port_num)
     }
 
     /// The `rdma_cm_id` pointer, valid while this handle lives. Its `context` field is in use.
@@ -307,15 +382,22 @@ impl Id {
             (Some(local), None) => format!(" on {local}"),
             (None, None) => String::new(),
         };
-        match errno {
+        let error = match errno {
             Errno::EINVAL => Error::new(
                 ErrorKind::InvalidState,
                 format_args!(
                     "cannot {step}{place}: the call is out of order, an argument is invalid, or the peer has gone"
                 ),
             ),
+            Errno::ECONNREFUSED => {
+                Error::new(ErrorKind::Refused, format_args!("cannot {step}{place}: {NOTHING_LISTENS}"))
+            }
+            Errno::ECONNRESET | Errno::EPIPE => {
+                Error::new(ErrorKind::Disconnected, format_args!("cannot {step}{place}: the peer has gone"))
+            }
             errno => Error::os(format_args!("{step}{place}"), errno),
-        }
+        };
+        self.read(|raw| locate(error.caused_by(errno), raw))
     }
 
     fn set_option<V>(&self, step: &str, name: c_int, mut value: V) -> Result<()> {
@@ -329,6 +411,20 @@ impl Id {
 
 pub(super) fn service_of(raw: &sys::rdma_cm_id) -> Service {
     if raw.ps == sys::rdma_port_space::RDMA_PS_TCP { Service::Connection } else { Service::Datagram }
+}
+
+/// Gives `error` the id's device and peer, as far as it has them.
+pub(super) fn locate(error: Error, raw: &sys::rdma_cm_id) -> Error {
+    let error = error.on(device_name(raw).map_or(DeviceName::NONE, |name| DeviceName::new(&name)));
+    match peer_addr(raw) {
+        Some(peer) => error.with_peer(peer),
+        None => error,
+    }
+}
+
+fn device_name(raw: &sys::rdma_cm_id) -> Option<String> {
+    // SAFETY: the id keeps librdmacm's own context alive, and that its device.
+    unsafe { raw.verbs.as_ref().map(|verbs| sys::text(&(*verbs.device).name)) }
 }
 
 fn local_addr(raw: &sys::rdma_cm_id) -> Option<SocketAddr> {
@@ -361,38 +457,6 @@ fn no_device(step: &str) -> Error {
     Error::new(ErrorKind::InvalidState, message)
 }
 
-/// Names the local addresses that do have a device.
-pub(super) fn usable_addresses() -> String {
-    let contexts =
-        device_names().unwrap_or_default().into_iter().filter_map(|name| Context::open_named(&name).ok());
-    let gids = contexts
-        .filter_map(|context| context.default_port().ok()?.gid())
-        .filter(|entry| !entry.gid.is_link_local());
-    match gids.map(|entry| entry.gid.to_ip().to_string()).collect::<Vec<_>>().join(" or ") {
-        none if none.is_empty() => "give the RDMA interface an IP address, and use that".into(),
-        some => format!("this machine's RDMA address is {some}"),
-    }
-}
-
-fn check_not_loopback(address: IpAddr) -> Result<()> {
-    if !address.to_canonical().is_loopback() {
-        return Ok(());
-    }
-    let message =
-        format!("cannot use {address}: loopback addresses have no RDMA device; {}", usable_addresses());
-    Err(Error::new(ErrorKind::AddressNotAvailable, message))
-}
-
-fn address_error(step: fmt::Arguments<'_>, errno: Errno) -> Error {
-    match errno {
-        Errno::ENODEV | Errno::EADDRNOTAVAIL => Error::new(
-            ErrorKind::AddressNotAvailable,
-            format_args!("cannot {step}: no RDMA device has that local address; {}", usable_addresses()),
-        ),
-        errno => Error::os(step, errno),
-    }
-}
-
 impl fmt::Debug for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Id").field("local", &self.local_addr()).field("peer", &self.peer_addr()).finish()
@@ -401,8 +465,13 @@ impl fmt::Debug for Id {
 
 impl Drop for Id {
     fn drop(&mut self) {
+        if !self.channel.process().is_current() {
+            return std::mem::forget(self.channel.clone());
+        }
         let mut state = self.channel.lock();
         state.unanswered.remove(&self.key.0);
+        state.connecting.remove(&self.key.0);
+        state.offered_depths.remove(&self.key.0);
         for group in self.groups.get_mut() {
             // SAFETY: the id has joined it. Even a failed call frees what the group's unread events point
             // to, so this is done only here, where destroying the id discards them under the same lock.

@@ -11,6 +11,8 @@
 //! | | [`reset_to_init`](Id::reset_to_init), post receives, [`init_to_rtr`](Id::init_to_rtr), [`rtr_to_rts`](Id::rtr_to_rts), [`accept`](Id::accept) |
 //! | [`EventKind::ConnectResponse`], [`init_to_rtr`](Id::init_to_rtr), [`rtr_to_rts`](Id::rtr_to_rts), [`establish`](Id::establish) | [`EventKind::Established`] |
 //!
+//! The same steps connect on iWARP, where they are the only way.
+//!
 //! ```
 //! use rdma_core_safe::{cm::*, transport::Rc, *};
 //!
@@ -54,6 +56,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod addresses;
 mod channel;
 mod edges;
 mod event;

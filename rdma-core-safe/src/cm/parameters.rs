@@ -6,6 +6,11 @@ use crate::sys;
 use crate::transport::Transport;
 use crate::values::{QueuePairNumber, RetryCount};
 
+/// The room for private data in each message of a connection.
+pub(super) const REQUEST_LEN: u8 = 56;
+pub(super) const RESPONSE_LEN: u8 = 196;
+pub(super) const REJECTION_LEN: u8 = 148;
+
 /// What to tell the peer in [`Id::connect`](super::Id::connect) or [`accept`](super::Id::accept).
 #[derive(Clone, Copy, Debug)]
 #[doc(alias = "rdma_conn_param")]
@@ -18,6 +23,8 @@ pub struct Parameters<'a> {
     responder_depth: u8,
     retries: RetryCount,
     rnr_retries: RetryCount,
+    /// Whether the device reports the answer's two depths in each other's place.
+    answer_is_swapped: bool,
 }
 
 impl<'a> Parameters<'a> {
@@ -29,6 +36,7 @@ impl<'a> Parameters<'a> {
             shared_receive_queue: queue_pair.uses_shared_receive_queue(),
             initiator_depth,
             responder_depth,
+            answer_is_swapped: queue_pair.domain().context().quirks().swaps_answered_depths,
             ..Self::lookup()
         }
     }
@@ -43,6 +51,7 @@ impl<'a> Parameters<'a> {
             responder_depth: 0,
             retries: RetryCount(6),
             rnr_retries: RetryCount(7),
+            answer_is_swapped: false,
         }
     }
 
@@ -77,6 +86,23 @@ impl<'a> Parameters<'a> {
         self
     }
 
+    /// What a client must remember in order to [read the answer](Self::correct).
+    pub(super) fn without_private_data(self) -> Parameters<'static> {
+        Parameters { private_data: &[], ..self }
+    }
+
+    /// Puts an iWARP server's answer to these parameters in the terms of the other transports.
+    pub(super) fn correct(self, mut answer: Offer) -> Offer {
+        if self.answer_is_swapped {
+            (answer.initiator_depth, answer.responder_depth) =
+                (answer.responder_depth, answer.initiator_depth);
+        }
+        // A server may answer with more than was asked, which the client's device has not made room for.
+        answer.initiator_depth = answer.initiator_depth.min(self.initiator_depth);
+        answer.responder_depth = answer.responder_depth.min(self.responder_depth);
+        answer.padded(RESPONSE_LEN)
+    }
+
     /// The C struct, which borrows the private data.
     pub(super) fn to_raw(self, step: &str, limit: u8) -> Result<sys::rdma_conn_param> {
         let mut raw: sys::rdma_conn_param = sys::zeroed();
@@ -107,4 +133,12 @@ pub struct Offer {
     pub initiator_depth: u8,
     /// The most READs and atomics that it will have outstanding.
     pub responder_depth: u8,
+}
+
+impl Offer {
+    /// iWARP delivers private data at its true length, and programs may count on the zeros that follow it.
+    pub(super) fn padded(mut self, len: u8) -> Self {
+        self.private_data.resize(self.private_data.len().max(len.into()), 0);
+        self
+    }
 }

@@ -19,8 +19,10 @@ pub struct DeviceAttributes {
     pub ports: u8,
     /// The number of interrupt vectors for completion events.
     pub completion_vectors: usize,
-    /// Whether it is an InfiniBand or RoCE device. This library makes no queue pairs on others.
+    /// Whether it is an InfiniBand or RoCE device.
     pub infiniband_transport: bool,
+    /// Whether it is an iWARP device. The library makes no queue pairs on a device that is neither.
+    pub iwarp_transport: bool,
     /// Whether the device has atomic operations.
     pub atomics: bool,
     /// Whether the device has memory windows of type 1.
@@ -59,7 +61,11 @@ impl DeviceAttributes {
         self.vendor_id == 0xff_ffff
     }
 
-    pub(super) fn from_raw(raw: &sys::ibv_device_attr, vectors: i32, infiniband_transport: bool) -> Self {
+    pub(super) fn from_raw(
+        raw: &sys::ibv_device_attr,
+        vectors: i32,
+        transport: sys::ibv_transport_type::Type,
+    ) -> Self {
         let count = |value: i32| usize::try_from(value).unwrap_or(0);
         let has = |flags: capability| raw.device_cap_flags & flags.0 != 0;
         Self {
@@ -69,7 +75,8 @@ impl DeviceAttributes {
             part_id: raw.vendor_part_id,
             ports: raw.phys_port_cnt,
             completion_vectors: count(vectors),
-            infiniband_transport,
+            infiniband_transport: transport == sys::ibv_transport_type::IBV_TRANSPORT_IB,
+            iwarp_transport: transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
             atomics: raw.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
             type_1_windows: has(capability::IBV_DEVICE_MEM_WINDOW),
             type_2_windows: has(capability::IBV_DEVICE_MEM_WINDOW_TYPE_2A)

@@ -5,17 +5,19 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::{fmt, slice};
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, open};
-use nix::sys::stat::Mode;
 
 use super::attributes::DeviceAttributes;
-use super::diagnosis::SetupProblem;
-use super::gid::GidEntry;
-use super::port::{Port, PortState};
-use crate::error::{Error, ErrorKind, Result, destroyed};
+use super::diagnosis::{SetupProblem, check_free_descriptor, require};
+use super::extended::ExtendedAttributes;
+use super::filler::Filler;
+use super::port::Port;
+use super::quirks::Quirks;
+use crate::error::{DeviceName, Error, ErrorKind, Result};
+use crate::process::Process;
 use crate::{sys, wait};
 
 struct DeviceList {
@@ -25,16 +27,15 @@ struct DeviceList {
 
 impl DeviceList {
     fn new() -> Result<Self> {
-        // Without a free descriptor, libibverbs reports that the kernel has no RDMA, or no device.
-        if let Err(errno @ (Errno::EMFILE | Errno::ENFILE)) = open("/", OFlag::O_CLOEXEC, Mode::empty()) {
-            return Err(Error::os("list the RDMA devices", errno));
-        }
+        let step = "list the RDMA devices";
+        check_free_descriptor(step)?;
+        require(sys::Library::Verbs, step)?;
         let mut len = 0;
         // SAFETY: `len` is valid for the call.
         match sys::pointer(|| unsafe { sys::ibv_get_device_list(&mut len) }) {
             Ok(list) => Ok(Self { list, len: len as usize }),
             Err(Errno::ENOSYS) => Err(SetupProblem::NoKernelSupport.to_error()),
-            Err(errno) => Err(Error::os("list the RDMA devices", errno)),
+            Err(errno) => Err(Error::os(step, errno)),
         }
     }
 
@@ -61,7 +62,10 @@ pub fn device_names() -> Result<Vec<String>> {
 
 /// Why this machine has no device with an active port; `None` if it has one, or for any other cause.
 pub fn diagnose() -> Option<SetupProblem> {
-    let names = device_names().unwrap_or_default();
+    let names = match device_names() {
+        Err(error) if error.kind() == ErrorKind::NoLibrary => return Some(SetupProblem::NoLibrary),
+        names => names.unwrap_or_default(),
+    };
     if names.is_empty() {
         return Some(SetupProblem::behind_empty_list(Path::new("/")));
     }
@@ -96,7 +100,14 @@ pub struct Context(Arc<Inner>);
 struct Inner {
     raw: NonNull<sys::ibv_context>,
     name: Arc<str>,
+    device: DeviceName,
     attributes: DeviceAttributes,
+    extended: ExtendedAttributes,
+    quirks: Quirks,
+    process: Process,
+    filler: Option<Filler>,
+    /// Counts the events that told of a change in a GID table.
+    address_changes: AtomicU32,
 }
 
 // SAFETY: libibverbs calls are thread-safe.
@@ -105,18 +116,27 @@ unsafe impl Send for Inner {}
 unsafe impl Sync for Inner {}
 
 impl Context {
-    /// Opens the first device that has an active port.
+    /// Opens the first device that has an active port with a routable address. Failing that, it opens
+    /// the one that comes nearest. An iWARP device comes after InfiniBand and RoCE, and a device on which
+    /// this library makes no queue pairs comes last.
     #[doc(alias = "ibv_open_device")]
     pub fn open() -> Result<Self> {
-        let mut failure = None;
+        let (mut failure, mut best) = (None, None);
         for (name, device) in DeviceList::new()?.iter() {
-            match Self::open_device(name, device).and_then(|context| context.default_port().map(|_| context))
-            {
-                Ok(context) => return Ok(context),
+            let opened = Self::open_device(name, device).and_then(|context| {
+                let device = context.attributes();
+                let family = (!device.infiniband_transport, !device.iwarp_transport);
+                Ok(((family, context.default_port()?.unfitness()), context))
+            });
+            match opened {
+                Ok((((false, _), 0), context)) => return Ok(context),
+                Ok(candidate) => best = best.into_iter().chain([candidate]).min_by_key(|each| each.0),
                 Err(error) => failure = failure.or(Some(error)),
             }
         }
-        Err(failure.unwrap_or_else(|| SetupProblem::behind_empty_list(Path::new("/")).to_error()))
+        let failure =
+            || failure.unwrap_or_else(|| SetupProblem::behind_empty_list(Path::new("/")).to_error());
+        best.map(|(_, context)| context).ok_or_else(failure)
     }
 
     /// Opens the device with this name, such as `mlx5_0`. Letter case matters only to break a tie.
@@ -135,20 +155,39 @@ impl Context {
     }
 
     fn open_device(name: String, device: *mut sys::ibv_device) -> Result<Self> {
+        let short_name = DeviceName::new(&name);
         // SAFETY: the caller's list keeps the device alive.
         let raw = sys::pointer(|| unsafe { sys::ibv_open_device(device) })
-            .map_err(|errno| Error::os(format_args!("open {name}"), errno))?;
-        let mut inner = Inner { raw, name: name.into(), attributes: DeviceAttributes::default() };
+            .map_err(|errno| Error::os(format_args!("open {name}"), errno).on(short_name))?;
+        let mut inner = Inner {
+            raw,
+            name: name.into(),
+            device: short_name,
+            attributes: DeviceAttributes::default(),
+            // SAFETY: the context was just opened.
+            extended: unsafe { ExtendedAttributes::query(raw.as_ptr()) },
+            quirks: Quirks::of(&DeviceAttributes::default()),
+            process: Process::current(),
+            filler: None,
+            address_changes: 0.into(),
+        };
         let mut attributes = sys::zeroed();
         // SAFETY: the context is open, and `attributes` is valid for the call.
         sys::returned(unsafe { sys::ibv_query_device(raw.as_ptr(), &mut attributes) })
-            .map_err(|errno| Error::os(format_args!("query {}", inner.name), errno))?;
+            .map_err(|errno| Error::os(format_args!("query {}", inner.name), errno).on(short_name))?;
         // SAFETY: both objects are alive, and these fields never change.
         let (vectors, transport) = unsafe { ((*raw.as_ptr()).num_comp_vectors, (*device).transport_type) };
-        let infiniband = transport == sys::ibv_transport_type::IBV_TRANSPORT_IB;
-        inner.attributes = DeviceAttributes::from_raw(&attributes, vectors, infiniband);
+        inner.attributes = DeviceAttributes::from_raw(&attributes, vectors, transport);
+        inner.quirks = Quirks::of(&inner.attributes).in_environment(&inner.attributes);
+        if inner.quirks.refuses_one_mapping {
+            // SAFETY: `inner` destroys it before it closes the context.
+            let filler = unsafe { Filler::new(raw.as_ptr()) };
+            inner.filler =
+                Some(filler.map_err(|errno| Error::os(format_args!("open {}", inner.name), errno))?);
+        }
         let context = Self(Arc::new(inner));
         wait::set_nonblocking(context.as_fd())?;
+        tracing::debug!(device = context.name(), firmware = context.attributes().firmware, "opened a device");
         Ok(context)
     }
 
@@ -162,52 +201,39 @@ impl Context {
         &self.0.attributes
     }
 
-    /// The first active port, with its best GID selected.
-    pub fn default_port(&self) -> Result<Port> {
-        for number in 1..=self.attributes().ports {
-            let port = self.port(number)?;
-            if port.state() == PortState::Active {
-                return Ok(port);
-            }
-        }
-        let problem = SetupProblem::PortDown;
-        let message = format!("cannot use {}: {problem}; {}", self.name(), problem.remedy());
-        Err(Error::new(ErrorKind::NoDevice, message))
+    /// The device's newer abilities, such as on-demand paging and its clock.
+    pub fn extended_attributes(&self) -> &ExtendedAttributes {
+        &self.0.extended
     }
 
-    /// The port with this number, in whatever state, with its best GID selected.
-    pub fn port(&self, number: u8) -> Result<Port> {
-        let (name, ports) = (self.name(), self.attributes().ports);
-        if !(1..=ports).contains(&number) {
-            let message = format_args!("cannot use {name} port {number}: its ports are 1 to {ports}");
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        Ok(Port::from_raw(self.0.name.clone(), number, &self.query_port(number)?, self.query_gids(number)?))
+    /// Where the device departs from the specification.
+    #[inline]
+    pub fn quirks(&self) -> &Quirks {
+        &self.0.quirks
     }
 
-    fn query_port(&self, number: u8) -> Result<sys::ibv_port_attr> {
-        let mut raw: sys::ibv_port_attr = sys::zeroed();
-        // SAFETY: the call fills a prefix of `raw`, which reaches past the link layer and flags.
-        sys::returned(unsafe { sys::ibv_query_port(self.raw(), number, (&raw mut raw).cast()) })
-            .map_err(|errno| Error::os(format_args!("query {} port {number}", self.name()), errno))?;
-        Ok(raw)
+    /// The process that opened it, which alone may destroy what was made on it.
+    pub(crate) fn process(&self) -> Process {
+        self.0.process
     }
 
-    fn query_gids(&self, number: u8) -> Result<Vec<GidEntry>> {
-        // The call reads the tables of all ports at once, and fails unless they all fit.
-        let mut slots = 0;
-        for port in 1..=self.attributes().ports {
-            slots += usize::try_from(self.query_port(port)?.gid_tbl_len).unwrap_or(0);
-        }
-        let mut table: Vec<sys::ibv_gid_entry> = (0..slots.max(1)).map(|_| sys::zeroed()).collect();
-        let size = size_of::<sys::ibv_gid_entry>();
-        // SAFETY: `table` has room for the number and size of entries that we state.
-        let filled =
-            unsafe { sys::_ibv_query_gid_table(self.raw(), table.as_mut_ptr(), table.len(), 0, size) };
-        sys::returned(filled.min(0) as i32)
-            .map_err(|errno| Error::os(format_args!("read the GID table of {}", self.name()), errno))?;
-        let ours = table.iter().take(filled as usize).filter(|entry| entry.port_num == u32::from(number));
-        Ok(ours.filter_map(GidEntry::from_raw).collect())
+    /// The name, in the form that errors carry.
+    pub(crate) fn device(&self) -> DeviceName {
+        self.0.device
+    }
+
+    pub(super) fn shared_name(&self) -> Arc<str> {
+        self.0.name.clone()
+    }
+
+    /// A number that changes whenever an event tells that a GID may have moved to another slot.
+    #[inline]
+    pub(crate) fn address_changes(&self) -> u32 {
+        self.0.address_changes.load(Relaxed)
+    }
+
+    pub(super) fn note_address_change(&self) {
+        self.0.address_changes.fetch_add(1, Relaxed);
     }
 
     /// The `ibv_context` pointer, valid while this handle lives.
@@ -217,6 +243,21 @@ impl Context {
 
     pub(crate) fn raw(&self) -> *mut sys::ibv_context {
         self.0.raw.as_ptr()
+    }
+
+    pub(crate) fn extended_verbs(&self) -> sys::extended::verbs_context {
+        // SAFETY: the context is open.
+        unsafe { sys::extended_verbs(self.raw()) }
+    }
+
+    /// The error for a step that this device is known not to do.
+    pub(crate) fn lacks(&self, step: &str) -> Error {
+        Error::unsupported(format_args!("{step} on {}", self.name())).with_device(self)
+    }
+
+    /// The error for a step that failed on this device.
+    pub(crate) fn refused(&self, step: &str, errno: Errno) -> Error {
+        Error::pinning(format_args!("{step} on {}", self.name()), errno).with_device(self)
     }
 
     /// Checks that `port` describes this device.
@@ -234,7 +275,14 @@ impl Context {
             return Ok(());
         }
         let message = format!("cannot have {what} of {value} on {}: the limit is {limit}", self.name());
-        Err(Error::new(ErrorKind::LimitExceeded, message))
+        Err(Error::new(ErrorKind::LimitExceeded, message).on(self.device()))
+    }
+}
+
+impl Error {
+    /// Names the device, for layers built on this library. It allocates nothing, and the message stays as it is.
+    pub fn with_device(self, context: &Context) -> Self {
+        self.on(context.device())
     }
 }
 
@@ -253,7 +301,11 @@ impl fmt::Debug for Context {
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        if let Some(filler) = self.filler.take() {
+            self.process.destroys("completion queue", || filler.destroy());
+        }
         // SAFETY: every child holds a handle, so none is left.
-        destroyed("device context", sys::minus_one(|| unsafe { sys::ibv_close_device(self.raw.as_ptr()) }));
+        let close = || sys::minus_one(|| unsafe { sys::ibv_close_device(self.raw.as_ptr()) });
+        self.process.destroys("device context", close);
     }
 }

@@ -3,7 +3,29 @@
 use std::fmt;
 use std::path::Path;
 
-use crate::error::{Error, ErrorKind};
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys;
+
+/// Makes sure that the functions of `library` can be called, on the way to `step`.
+pub(crate) fn require(library: sys::Library, step: &str) -> Result<()> {
+    sys::load(library).or_else(|cause| {
+        check_free_descriptor(step)?;
+        let message = format_args!("cannot {step}: {cause}; {}", SetupProblem::NoLibrary.remedy());
+        Err(Error::new(ErrorKind::NoLibrary, message))
+    })
+}
+
+/// Without a free descriptor, the library, the kernel's support and the devices all seem to be missing.
+pub(super) fn check_free_descriptor(step: &str) -> Result<()> {
+    match open("/", OFlag::O_CLOEXEC, Mode::empty()) {
+        Err(errno @ (Errno::EMFILE | Errno::ENFILE)) => Err(Error::os(step, errno)),
+        _ => Ok(()),
+    }
+}
 
 /// What stands between a program and a usable device. See [`diagnose`](crate::diagnose).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,6 +43,8 @@ pub enum SetupProblem {
     NoPermission,
     /// No port is active.
     PortDown,
+    /// libibverbs is missing or too old. Only a build without the `rdma-sys` feature starts without it.
+    NoLibrary,
 }
 
 impl SetupProblem {
@@ -45,6 +69,10 @@ impl SetupProblem {
             Self::PortDown => {
                 "see `rdma link`; bring the interface up with `ip link set eth0 up` and check the \
                  cable, or on InfiniBand start a subnet manager with `opensm`"
+            }
+            Self::NoLibrary => {
+                "install rdma-core 35 or newer with `apt install libibverbs1 librdmacm1 ibverbs-providers` \
+                 or `dnf install libibverbs librdmacm`"
             }
         }
     }
@@ -81,6 +109,7 @@ impl fmt::Display for SetupProblem {
             Self::NoProvider => "the kernel has a device, but no provider library is installed for it",
             Self::NoPermission => "this user may not open the device nodes",
             Self::PortDown => "every port is down",
+            Self::NoLibrary => "libibverbs is missing or too old",
         })
     }
 }

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::context::Context;
-use crate::error::{Error, Result, destroyed};
+use crate::error::{Error, Result};
 use crate::sys;
 
 /// The scope of memory keys: a queue pair, and its peer, reach only memory of the same domain.
@@ -33,6 +33,7 @@ impl ProtectionDomain {
         // SAFETY: the context is open.
         let raw = sys::pointer(|| unsafe { sys::ibv_alloc_pd(context.raw()) }).map_err(|errno| {
             Error::os(format_args!("allocate a protection domain on {}", context.name()), errno)
+                .with_device(context)
         })?;
         Ok(Self(Arc::new(Inner { raw, context: context.clone() })))
     }
@@ -61,7 +62,8 @@ impl ProtectionDomain {
 impl Drop for Inner {
     fn drop(&mut self) {
         // SAFETY: every child holds a handle, so none is left.
-        if !destroyed("protection domain", sys::returned(unsafe { sys::ibv_dealloc_pd(self.raw.as_ptr()) })) {
+        let destroy = || sys::returned(unsafe { sys::ibv_dealloc_pd(self.raw.as_ptr()) });
+        if !self.context.process().destroys("protection domain", destroy) {
             std::mem::forget(self.context.clone());
         }
     }

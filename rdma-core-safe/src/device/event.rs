@@ -135,7 +135,11 @@ impl Context {
         match sys::minus_one(|| unsafe { sys::ibv_get_async_event(self.raw(), event) }) {
             Ok(()) => {}
             Err(Errno::EAGAIN | Errno::EINTR) => return Ok(None),
-            Err(errno) => return Err(Error::os(format_args!("read an event of {}", self.name()), errno)),
+            Err(errno) => {
+                return Err(
+                    Error::os(format_args!("read an event of {}", self.name()), errno).with_device(self)
+                );
+            }
         }
         // SAFETY: the code tells which member of the union is set. That object is alive, because
         // its destroy call blocks until the event is acknowledged, which we do last and once.
@@ -150,7 +154,11 @@ impl Context {
                 _ => EventSubject::Device,
             };
             sys::ibv_ack_async_event(event);
-            Ok(Some(DeviceEvent { kind: DeviceEventKind::from_raw(code), subject }))
+            let kind = DeviceEventKind::from_raw(code);
+            if kind == DeviceEventKind::GidsChanged {
+                self.note_address_change();
+            }
+            Ok(Some(DeviceEvent { kind, subject }))
         }
     }
 }

@@ -110,6 +110,10 @@ pub struct GidEntry {
     pub gid: Gid,
     /// The protocol.
     pub kind: GidKind,
+    /// The index of its network interface, in that interface's own namespace; 0 on InfiniBand.
+    pub(crate) interface: u32,
+    /// Whether the address belongs to another network namespace. The table lists those of all.
+    pub(crate) is_foreign: bool,
 }
 
 impl GidEntry {
@@ -121,20 +125,33 @@ impl GidEntry {
             2 => GidKind::RoceV2,
             _ => GidKind::Unknown,
         };
-        let entry = Self { index: raw.gid_index.try_into().ok()?, gid: Gid::from_raw(raw.gid), kind };
-        (!entry.gid.is_unspecified()).then_some(entry)
+        let (index, gid) = (raw.gid_index.try_into().ok()?, Gid::from_raw(raw.gid));
+        let entry = Self { index, gid, kind, interface: raw.ndev_ifindex, is_foreign: false };
+        (!gid.is_unspecified()).then_some(entry)
+    }
+
+    /// Whether both stand for one address, whichever slot the kernel has given it.
+    pub(crate) fn is_same_address(&self, other: &Self) -> bool {
+        (self.gid, self.kind, self.interface) == (other.gid, other.kind, other.interface)
+    }
+
+    /// Sorts our own namespace's first, then RoCE v2, then routable addresses, then IPv4.
+    pub(crate) fn rank(&self) -> (bool, bool, bool, bool, u8) {
+        let Self { gid, index, is_foreign, .. } = *self;
+        match self.kind {
+            GidKind::InfiniBand => (false, false, false, false, index),
+            kind => (is_foreign, kind != GidKind::RoceV2, gid.is_link_local(), gid.to_ip().is_ipv6(), index),
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn made_up(index: u8, gid: &str, kind: GidKind) -> Self {
+        Self { index, gid: gid.parse().unwrap(), kind, interface: 0, is_foreign: false }
     }
 }
 
-/// Prefers RoCE v2, then a routable address, then IPv4, then the lowest index.
 pub(super) fn best(entries: impl Iterator<Item = GidEntry>) -> Option<GidEntry> {
-    entries.min_by_key(|entry| match entry.kind {
-        GidKind::InfiniBand => (false, false, false, entry.index),
-        kind => {
-            let gid = entry.gid;
-            (kind != GidKind::RoceV2, gid.is_link_local(), gid.to_ip().is_ipv6(), entry.index)
-        }
-    })
+    entries.min_by_key(GidEntry::rank)
 }
 
 #[cfg(test)]
@@ -143,8 +160,7 @@ mod tests {
     use super::*;
 
     fn choose(table: &[(u8, &str, GidKind)]) -> Option<u8> {
-        let entries =
-            table.iter().map(|&(index, gid, kind)| GidEntry { index, gid: gid.parse().unwrap(), kind });
+        let entries = table.iter().map(|&(index, gid, kind)| GidEntry::made_up(index, gid, kind));
         best(entries).map(|entry| entry.index)
     }
 

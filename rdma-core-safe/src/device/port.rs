@@ -1,7 +1,6 @@
 //! A port, with the GID that traffic leaves from.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::gid::{self, Gid, GidEntry};
@@ -41,7 +40,11 @@ pub enum LinkLayer {
 /// A snapshot of a port, with one of its GIDs selected as the source address.
 ///
 /// [`Context::default_port`](crate::Context::default_port) and [`Context::port`](crate::Context::port)
-/// select the best GID: RoCE v2 before v1, routable before link-local, IPv4 before IPv6.
+/// select the best GID: this network namespace's before another's, RoCE v2 before v1, routable before
+/// link-local, IPv4 before IPv6.
+///
+/// What is selected is the address, not its slot in the table. A queue pair or a destination that is
+/// given an old snapshot looks the address up again, and fails if the port no longer has it.
 #[derive(Clone, Debug)]
 #[doc(alias = "ibv_port_attr", alias = "ibv_query_port")]
 pub struct Port {
@@ -55,6 +58,10 @@ pub struct Port {
     requires_global_header: bool,
     gids: Arc<[GidEntry]>,
     selected: Option<GidEntry>,
+    /// The place in the port's P_Key table of the partition that queue pairs join by default.
+    pub(crate) partition_index: u16,
+    /// Whether it is an iWARP device's. Its only GID then stands for no IP address.
+    pub(super) is_iwarp: bool,
 }
 
 impl Port {
@@ -86,6 +93,8 @@ impl Port {
             requires_global_header: raw.flags & sys::PORT_GRH_REQUIRED != 0,
             selected: gid::best(gids.iter().copied()),
             gids: gids.into(),
+            partition_index: 0,
+            is_iwarp: false,
         }
     }
 
@@ -148,26 +157,72 @@ impl Port {
         self.selected
     }
 
-    /// The IP address that the selected GID stands for, by which the connection manager reaches this
-    /// port. `None` on InfiniBand, where that is the address of an IPoIB interface.
-    pub fn ip(&self) -> Option<IpAddr> {
-        self.selected.filter(|_| self.link_layer == LinkLayer::Ethernet).map(|entry| entry.gid.to_ip())
-    }
-
     pub(crate) fn device(&self) -> &str {
         &self.device
+    }
+
+    /// Whether its GIDs are IP addresses.
+    pub(crate) fn is_roce(&self) -> bool {
+        self.link_layer == LinkLayer::Ethernet && !self.is_iwarp
     }
 
     pub(crate) fn requires_global_header(&self) -> bool {
         self.requires_global_header || self.link_layer == LinkLayer::Ethernet
     }
 
-    /// The GID to reach `peer` from: the selected one, or the best of `peer`'s IP version.
+    /// Selects `gid` on this interface, or on any if none is given, and tells whether the port has it.
+    pub(crate) fn select(&mut self, gid: Gid, interface: Option<u32>) -> bool {
+        let fits =
+            |entry: &GidEntry| entry.gid == gid && interface.is_none_or(|index| index == entry.interface);
+        gid::best(self.gids.iter().copied().filter(fits)).map(|entry| self.selected = Some(entry)).is_some()
+    }
+
+    /// Takes over the choices that were made in an earlier snapshot. If its address is gone, none is
+    /// selected.
+    pub(super) fn with_choices_of(mut self, earlier: &Self) -> Self {
+        self.partition_index = earlier.partition_index;
+        if let Some(chosen) = earlier.selected {
+            // An interface that is deleted and made again has another index.
+            let alike = self.gids.iter().filter(|entry| (entry.gid, entry.kind) == (chosen.gid, chosen.kind));
+            self.selected =
+                alike.min_by_key(|entry| (!entry.is_same_address(&chosen), entry.is_foreign)).copied();
+        }
+        self
+    }
+
+    /// The GID to reach `peer` from: the selected one, or the best of `peer`'s IP version and scope.
     pub(crate) fn gid_towards(&self, peer: Gid) -> Option<GidEntry> {
         let same_version = |entry: &GidEntry| entry.gid.to_ip().is_ipv4() == peer.to_ip().is_ipv4();
-        self.selected
-            .filter(same_version)
-            .or_else(|| gid::best(self.gids.iter().copied().filter(same_version)))
+        self.selected.filter(same_version).or_else(|| {
+            let fitting = self.gids.iter().copied().filter(same_version);
+            fitting.min_by_key(|entry| (entry.gid.is_link_local() != peer.is_link_local(), entry.rank()))
+        })
+    }
+
+    /// How unfit it is to be the default: 0 if it has a routable address of ours.
+    pub(super) fn unfitness(&self) -> u8 {
+        match self.selected {
+            None => 3,
+            Some(entry) if entry.is_foreign => 2,
+            Some(entry) => u8::from(self.is_roce() && entry.gid.is_link_local()),
+        }
+    }
+
+    pub(crate) fn leaving_from(self, selected: Option<GidEntry>) -> Self {
+        Self { selected, ..self }
+    }
+
+    pub(crate) fn has_lost_address_of(&self, earlier: &Self) -> bool {
+        self.selected.is_none() && earlier.selected.is_some()
+    }
+
+    /// The error for a selected address that is gone.
+    #[cold]
+    pub(crate) fn lost_address(&self) -> Error {
+        let address = self.selected.map(|entry| entry.gid).unwrap_or_default().to_ip();
+        let message =
+            format_args!("{self} no longer has the address {address}; restore it, or choose another");
+        Error::new(ErrorKind::AddressNotAvailable, message)
     }
 
     pub(crate) fn no_gid(&self, cause: fmt::Arguments<'_>) -> Error {

@@ -1,5 +1,7 @@
 //! Access rights.
 
+use crate::device::{DeviceAttributes, ExtendedAttributes};
+
 bitflags::bitflags! {
     /// What may be done to memory, or through a queue pair.
     ///
@@ -28,12 +30,36 @@ impl Access {
     /// All three remote rights.
     pub const REMOTE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_READ).union(Self::REMOTE_ATOMIC);
 
+    /// A peer may [flush](crate::Request::flush) to global visibility.
+    ///
+    /// Few devices have the rights to flush, so [`all`](Self::all) and [`REMOTE`](Self::REMOTE) leave them out.
+    pub const FLUSH_GLOBAL: Self = Self::from_bits_retain(1 << 8);
+
+    /// A peer may flush to persistence. Of memory, only the persistent kind can have this right.
+    pub const FLUSH_PERSISTENT: Self = Self::from_bits_retain(1 << 9);
+
+    const FLUSH: Self = Self::FLUSH_GLOBAL.union(Self::FLUSH_PERSISTENT);
+
+    /// Every right that a peer can have.
+    pub(crate) const OF_PEERS: Self = Self::REMOTE.union(Self::FLUSH);
+
+    /// Whether it has a right to flush that the device lacks.
+    pub(crate) fn flushes_beyond(self, device: &ExtendedAttributes) -> bool {
+        (self.contains(Self::FLUSH_GLOBAL) && !device.global_flushes)
+            || (self.contains(Self::FLUSH_PERSISTENT) && !device.persistent_flushes)
+    }
+
     /// The flags to register with: unknown bits removed, and local write added where verbs need it.
     pub(crate) fn for_registration(self) -> Self {
-        let mut access = self & Self::all();
+        let mut access = self & (Self::all() | Self::FLUSH);
         if access.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC | Self::BIND_WINDOW) {
             access |= Self::LOCAL_WRITE;
         }
         access
+    }
+
+    /// Without the right to atomics if the device has none, since it would refuse the rest with it.
+    pub(crate) fn within(self, device: &DeviceAttributes) -> Self {
+        if device.atomics { self } else { self.difference(Self::REMOTE_ATOMIC) }
     }
 }

@@ -2,19 +2,39 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::{Bound, Deref, DerefMut, Range, RangeBounds};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::{fmt, io, slice};
 
-use parking_lot::Mutex;
-
-use super::region::LocalKey;
-use super::shelves::{Item, Shelves};
+use super::Leftover;
+use super::home::Home;
+use super::registration::LocalKey;
+use super::shelves::Item;
 use super::slab::{Chunk, Slab};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, Failed, Result};
 use crate::sys;
 
-pub(super) type Home = Mutex<Shelves<Box<Header>>>;
+#[cfg(feature = "bytes")]
+mod buf_mut;
+#[cfg(feature = "bytes")]
+mod into_bytes;
+mod parts;
+mod shared;
+
+pub use shared::SharedBuffer;
+
+/// Where a buffer's memory goes when it is dropped.
+pub(super) enum Origin {
+    Pool {
+        home: Arc<Home>,
+        class: usize,
+    },
+    Vector,
+    /// It was cut from this buffer, whose bytes nobody reaches but through its parts.
+    Part(Arc<Buffer>),
+    /// It is a read-only view of this shared buffer, and only ever lives in a `SharedBuffer` itself.
+    View(Arc<Buffer>),
+}
 
 /// The longest selection that is posted on a connection with no check of its length.
 pub(crate) const READY_LEN: u32 = 1 << 16;
@@ -38,7 +58,7 @@ pub(crate) struct Header {
     chunk: Chunk,
     /// Whether the chunk still holds the zeros that it was mapped with.
     fresh: bool,
-    home: Weak<Home>,
+    origin: Origin,
 }
 
 // SAFETY: a header is the only owner of its chunk's bytes, as a `Box<[u8]>` is.
@@ -49,8 +69,8 @@ unsafe impl Sync for Header {}
 impl Header {
     /// # Safety
     ///
-    /// `chunk` must lie in its slab and overlap no other chunk.
-    pub(super) unsafe fn new(chunk: Chunk, home: Weak<Home>) -> Box<Self> {
+    /// `chunk` must lie in its slab, and no other header may reach its bytes, unless both only read them.
+    pub(super) unsafe fn new(chunk: Chunk, origin: Origin) -> Box<Self> {
         let base = chunk.slab.start.as_ptr().wrapping_add(chunk.offset);
         let (key, domain) = (chunk.slab.region.local_key(), chunk.slab.region.domain().id());
         Box::new(Self {
@@ -65,12 +85,50 @@ impl Header {
             capacity: chunk.len,
             chunk,
             fresh: true,
-            home,
+            origin,
         })
     }
 
+    pub(super) fn home(&self) -> Option<&Arc<Home>> {
+        match &self.origin {
+            Origin::Pool { home, .. } => Some(home),
+            _ => None,
+        }
+    }
+
+    /// Sends its memory, and that of its chain, back where it came from.
+    #[inline]
+    fn recycle(self: Box<Self>) -> Option<Leftover> {
+        match (&self.origin, &self.next) {
+            // SAFETY: they are this header's.
+            (&Origin::Pool { ref home, class }, None) => unsafe { Home::put(Arc::as_ptr(home), class, self) },
+            _ => self.recycle_other(),
+        }
+    }
+
+    fn recycle_other(mut self: Box<Self>) -> Option<Leftover> {
+        if self.next.is_some() {
+            // A loop, because recursion would overflow the stack on a long chain.
+            let (mut rest, mut leftovers) = (self.next.take(), Vec::new());
+            while let Some(mut segment) = rest {
+                rest = segment.0.next.take();
+                leftovers.extend(segment.recycle());
+            }
+            leftovers.extend(self.recycle());
+            return (!leftovers.is_empty()).then(|| Leftover::new(leftovers));
+        }
+        match self.origin {
+            Origin::Part(whole) | Origin::View(whole) => {
+                // The whole must be the last to hold the slab.
+                drop(self.chunk);
+                Arc::into_inner(whole)?.recycle()
+            }
+            _ => Some(Leftover::new(self)),
+        }
+    }
+
     /// Every change of a live buffer's `data`, `len` or `next` ends here.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn select(&mut self, data: *mut u8, len: usize) {
         (self.data, self.len) = (data, len);
         self.ready.addr = data.expose_provenance() as u64;
@@ -86,23 +144,23 @@ impl Header {
     }
 
     /// The selection, if it is of `domain`, is the whole chain, and has 1 to [`READY_LEN`] bytes.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn ready(&self, domain: usize) -> Option<&sys::ibv_sge> {
         (self.ready_for == domain).then_some(&self.ready)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn next(&self) -> Option<&Self> {
         self.next.as_ref().map(Buffer::header)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn domain_id(&self) -> usize {
         self.domain
     }
 
     /// The selection or the whole capacity as a segment, with its true length.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn segment(&self, whole: bool) -> (sys::ibv_sge, usize) {
         let (start, len) = if whole { (self.base, self.capacity) } else { (self.data, self.len) };
         (sys::ibv_sge { addr: start.expose_provenance() as u64, length: len as u32, lkey: self.key.0 }, len)
@@ -149,7 +207,8 @@ impl Buffer {
         let slab = Slab::from_vec(domain, bytes)?;
         let len = slab.len;
         // SAFETY: this is the slab's only chunk, and is exactly as long.
-        let mut header = unsafe { Header::new(Chunk { slab: Arc::new(slab), offset: 0, len }, Weak::new()) };
+        let mut header =
+            unsafe { Header::new(Chunk { slab: Arc::new(slab), offset: 0, len }, Origin::Vector) };
         header.select(header.base, len);
         Ok(Self(ManuallyDrop::new(header)))
     }
@@ -158,7 +217,7 @@ impl Buffer {
     pub fn into_vec(mut self) -> Result<Vec<u8>, Failed<Self>> {
         let taken = match Arc::get_mut(&mut self.0.chunk.slab) {
             Some(slab) => slab.take_vec(),
-            None => Err(Error::invalid("the buffer is from a pool, not made from a vector")),
+            None => Err(Error::invalid("the buffer is from a pool or is a part, not a whole vector")),
         };
         taken.map_err(|error| Failed::new(error, self))
     }
@@ -200,21 +259,7 @@ impl Buffer {
     #[inline]
     #[track_caller]
     pub fn select(&mut self, range: impl RangeBounds<usize>) {
-        let capacity = self.capacity();
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let range = match range.end_bound() {
-            Bound::Included(end) => start..end.saturating_add(1),
-            Bound::Excluded(&end) => start..end,
-            Bound::Unbounded => start..capacity,
-        };
-        assert!(
-            range.start <= range.end && range.end <= capacity,
-            "cannot select {range:?} of {capacity} bytes"
-        );
+        let range = resolve(range, self.capacity());
         let data = self.0.base.wrapping_add(range.start);
         self.0.select(data, range.end - range.start);
     }
@@ -230,11 +275,7 @@ impl Buffer {
     /// A chain is posted, returned and dropped as one buffer. Every other method, and deref, sees
     /// only its first segment.
     pub fn chain(mut self, next: Self) -> Self {
-        let mut last = &mut self;
-        while last.0.next.is_some() {
-            last = last.0.next.as_mut().expect("it was just seen");
-        }
-        last.0.replace_next(Some(next));
+        self.last_segment().0.replace_next(Some(next));
         self
     }
 
@@ -262,13 +303,21 @@ impl Buffer {
         SharedBuffer(Arc::new(self))
     }
 
+    /// Drops it, but returns whatever of that would be slow: the deregistration of a vector, or of memory
+    /// that its pool no longer wants. Use it under a lock, or on a thread that must not block.
+    #[inline]
+    pub fn recycle(self) -> Option<Leftover> {
+        // SAFETY: its destructor does not run, so the header is taken once.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }.recycle()
+    }
+
     /// The key, for the [`raw`](crate::raw) path.
     #[inline]
     pub fn local_key(&self) -> LocalKey {
         self.0.key
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn header(&self) -> &Header {
         &self.0
     }
@@ -369,49 +418,27 @@ impl fmt::Debug for Buffer {
 }
 
 impl Drop for Buffer {
-    fn drop(&mut self) {
-        // A loop, because recursion would overflow the stack on a long chain.
-        let mut rest = self.0.next.take();
-        while let Some(mut segment) = rest {
-            rest = segment.0.next.take();
-        }
-        // SAFETY: this is the only place that takes it.
-        let header = unsafe { ManuallyDrop::take(&mut self.0) };
-        if let Some(home) = header.home.upgrade() {
-            let mut shelves = home.lock();
-            if shelves.put(header) {
-                let _idle = shelves.trim();
-                drop(shelves);
-            }
-        }
-    }
-}
-
-/// A read-only [`Buffer`] that many sends can use at once. Clones share it.
-#[derive(Clone, Debug)]
-pub struct SharedBuffer(Arc<Buffer>);
-
-impl SharedBuffer {
-    /// Gives the buffer back, unless a clone or a posted request still holds it.
-    pub fn thaw(self) -> Result<Buffer, Failed<Self>> {
-        Arc::try_unwrap(self.0).map_err(|shared| {
-            let message = "cannot thaw a buffer that is still shared";
-            Failed::new(Error::from_static(crate::error::ErrorKind::InvalidState, message), Self(shared))
-        })
-    }
-}
-
-impl AsRef<[u8]> for SharedBuffer {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
-impl Deref for SharedBuffer {
-    type Target = Buffer;
-
     #[inline]
-    fn deref(&self) -> &Buffer {
-        &self.0
+    fn drop(&mut self) {
+        // SAFETY: the buffer is never used again.
+        drop(unsafe { ManuallyDrop::take(&mut self.0) }.recycle());
     }
+}
+
+/// Resolves bounds against a length, and panics unless they are within it.
+#[inline]
+#[track_caller]
+fn resolve(range: impl RangeBounds<usize>, len: usize) -> Range<usize> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let range = match range.end_bound() {
+        Bound::Included(end) => start..end.saturating_add(1),
+        Bound::Excluded(&end) => start..end,
+        Bound::Unbounded => start..len,
+    };
+    assert!(range.start <= range.end && range.end <= len, "cannot select {range:?} of {len} bytes");
+    range
 }

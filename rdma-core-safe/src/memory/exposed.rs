@@ -1,16 +1,15 @@
 //! Memory that a peer may access.
 
 use std::ffi::c_void;
-use std::ops::Bound;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64, fence};
-use std::{fmt, slice};
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 
 use super::access::Access;
 use super::buffer::Buffer;
-use super::region::MemoryRegion;
-use super::remote::{RemoteRegion, within};
+use super::cells::Cells;
+use super::registration::MemoryRegion;
+use super::remote::RemoteRegion;
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Failed, Result};
 
@@ -35,7 +34,7 @@ pub struct Exposed(pub(super) Arc<Exposure>);
 pub(super) struct Exposure {
     pub(super) region: MemoryRegion,
     pub(super) access: Access,
-    start: *const AtomicU8,
+    start: *mut u8,
     /// `None` only once revoked.
     buffer: Option<Buffer>,
 }
@@ -51,12 +50,35 @@ impl Exposed {
     /// The buffer may be from any domain. This registers memory, which is a system call.
     #[doc(alias = "ibv_reg_mr")]
     pub fn new(domain: &ProtectionDomain, buffer: Buffer, access: Access) -> Result<Self, Failed<Buffer>> {
+        let address = buffer.data().expose_provenance() as u64;
+        Self::at(domain, buffer, address, access)
+    }
+
+    /// As [`new`](Self::new), but peers know it by an address that no recent exposure has had.
+    ///
+    /// A device may hand out a revoked key again at once, and a pool its newest buffer. A peer's late WRITE
+    /// to the earlier exposure would then land in the later one. With this, it is refused.
+    #[doc(alias = "iova")]
+    pub fn at_fresh_address(
+        domain: &ProtectionDomain,
+        buffer: Buffer,
+        access: Access,
+    ) -> Result<Self, Failed<Buffer>> {
+        let real = buffer.data().expose_provenance() as u64;
+        let address = fresh_address(domain, real, buffer.selected_len(), access);
+        Self::at(domain, buffer, address, access)
+    }
+
+    fn at(
+        domain: &ProtectionDomain,
+        buffer: Buffer,
+        address: u64,
+        access: Access,
+    ) -> Result<Self, Failed<Buffer>> {
         let start = buffer.data();
         // SAFETY: the exposure keeps the buffer until the region is gone, and never derefs it.
-        match unsafe { MemoryRegion::register(domain, start, buffer.selected_len(), access) } {
-            Ok(region) => {
-                Ok(Self(Arc::new(Exposure { region, access, start: start.cast(), buffer: Some(buffer) })))
-            }
+        match unsafe { MemoryRegion::register_at(domain, start, buffer.selected_len(), address, access) } {
+            Ok(region) => Ok(Self(Arc::new(Exposure { region, access, start, buffer: Some(buffer) }))),
             Err(error) => Err(Failed::new(error, buffer)),
         }
     }
@@ -80,72 +102,19 @@ impl Exposed {
     ///
     /// A concurrent write may be seen in part, but each aligned 8 bytes are read at once.
     pub fn read_at(&self, out: &mut [u8], offset: usize) -> Result<()> {
-        self.visit(offset, out.len(), |cell, at| match cell {
-            Cell::Byte(byte) => out[at] = byte.load(Relaxed),
-            Cell::Words(words) => {
-                for (word, out) in words.iter().zip(out[at..].as_chunks_mut().0) {
-                    *out = word.load(Relaxed).to_ne_bytes();
-                }
-            }
-            Cell::Part(word, skip, len) => {
-                out[at..][..len].copy_from_slice(&word.load(Relaxed).to_ne_bytes()[skip..][..len]);
-            }
-        })?;
-        fence(Acquire);
-        Ok(())
+        self.cells().read_at(out, offset)
     }
 
     /// Copies bytes in, at `offset`, after all earlier writes.
     ///
     /// A concurrent read may see a part of them, but each aligned 8 bytes are written at once.
     pub fn write_at(&self, bytes: &[u8], offset: usize) -> Result<()> {
-        fence(Release);
-        self.visit(offset, bytes.len(), |cell, at| match cell {
-            Cell::Byte(byte) => byte.store(bytes[at], Relaxed),
-            Cell::Words(words) => {
-                for (word, bytes) in words.iter().zip(bytes[at..].as_chunks().0) {
-                    word.store(u64::from_ne_bytes(*bytes), Relaxed);
-                }
-            }
-            Cell::Part(word, skip, len) => {
-                word.update(Relaxed, Relaxed, |old| {
-                    let mut merged = old.to_ne_bytes();
-                    merged[skip..][..len].copy_from_slice(&bytes[at..][..len]);
-                    u64::from_ne_bytes(merged)
-                });
-            }
-        })
+        self.cells().write_at(bytes, offset)
     }
 
-    /// Calls `each` with the cells that hold a range, and their positions in that range.
-    ///
-    /// Racing atomic accesses must be of one size, so a given byte is always reached the same way:
-    /// by its word if that word is wholly exposed, and singly otherwise.
-    fn visit(&self, offset: usize, len: usize, mut each: impl FnMut(Cell<'_>, usize)) -> Result<()> {
-        let (total, end) = (self.remote().len, offset.saturating_add(len));
-        within(Bound::Included(offset as u64), Bound::Excluded(end as u64), total)?;
-        // SAFETY: the buffer keeps these initialised bytes alive, and they are only used as atomics.
-        let bytes = unsafe { slice::from_raw_parts(self.0.start, total as usize) };
-        // SAFETY: any 8 aligned bytes are a valid `AtomicU64`; see above for the sizes.
-        let (head, words, _) = unsafe { bytes.align_to::<AtomicU64>() };
-        let in_words = head.len()..head.len() + 8 * words.len();
-        let mut at = offset;
-        while at < end {
-            let (cell, step) = if in_words.contains(&at) {
-                let (index, skip) = ((at - head.len()) / 8, (at - head.len()) % 8);
-                let left = end.min(in_words.end) - at;
-                if skip == 0 && left >= 8 {
-                    (Cell::Words(&words[index..][..left / 8]), left / 8 * 8)
-                } else {
-                    (Cell::Part(&words[index], skip, left.min(8 - skip)), left.min(8 - skip))
-                }
-            } else {
-                (Cell::Byte(&bytes[at]), 1)
-            };
-            each(cell, at - offset);
-            at += step;
-        }
-        Ok(())
+    fn cells(&self) -> Cells<'_> {
+        // SAFETY: the buffer keeps these initialised bytes alive, and they are only used as these cells.
+        unsafe { Cells::new(self.0.start, self.len()) }
     }
 
     /// Removes the key, and then gives the buffer back.
@@ -172,11 +141,19 @@ impl Exposed {
     }
 }
 
-enum Cell<'a> {
-    Byte(&'a AtomicU8),
-    Words(&'a [AtomicU64]),
-    /// A word, the bytes of it to skip, and the bytes to use.
-    Part(&'a AtomicU64, usize, usize),
+/// An address for `len` bytes that has the low 31 bits of `real`, since mlx4 takes those for an offset
+/// in its largest pages.
+///
+/// The ranges go round a space of 2⁶³ bytes, so one comes up again after two billion exposures.
+pub(super) fn fresh_address(domain: &ProtectionDomain, real: u64, len: usize, access: Access) -> u64 {
+    const UNIT: u64 = 1 << 31;
+    static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| fastrand::u64(..).into());
+    // Devices resolve a page fault by the address in the request.
+    if access.contains(Access::ON_DEMAND) || !domain.context().quirks().translates_addresses {
+        return real;
+    }
+    let slot = NEXT.fetch_add(len as u64 / UNIT + 2, Relaxed) % (1 << 32);
+    slot * UNIT + real % UNIT
 }
 
 impl fmt::Debug for Exposed {

@@ -5,17 +5,16 @@ use std::fmt;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::access::Access;
-use super::buffer::{Buffer, Header, Home};
-use super::shelves::{ALIGNMENT, Shelves, class};
+use super::buffer::{Buffer, Header, Origin};
+use super::home::Home;
+use super::mapping::HUGE_PAGE;
+use super::shelves::{ALIGNMENT, Cause, class};
 use super::slab::{Chunk, Slab};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Result, Size};
 
 const PAGE: usize = 4096;
-const HUGE_PAGE: usize = 2 << 20;
 const SMALLEST_SLAB: usize = 16 << 10;
 const LARGEST_SHARED_SLAB: usize = 2 << 20;
 const LARGEST_BUFFER: usize = isize::MAX as usize / 4;
@@ -34,9 +33,32 @@ const LARGEST_BUFFER: usize = isize::MAX as usize / 4;
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
-pub struct BufferPool {
-    shelves: Arc<Home>,
+pub struct BufferPool(Arc<Inner>);
+
+struct Inner {
+    home: Arc<Home>,
     settings: BufferPoolBuilder,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.home.close(self.settings.domain.context().process());
+    }
+}
+
+/// The state of a [`BufferPool`], from its [`stats`](BufferPool::stats).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// The bytes that it holds registered.
+    pub registered_bytes: usize,
+    /// Those of them that are ready to be handed out.
+    pub idle_bytes: usize,
+    /// How often it has registered more memory. In a warm pool this stands still.
+    pub registrations: u64,
+    /// How often it could not give a buffer.
+    pub errors: u64,
 }
 
 /// The settings of a [`BufferPool`].
@@ -68,9 +90,17 @@ impl BufferPoolBuilder {
         self
     }
 
+    /// Lets the device reorder its writes to the pool's memory, which some machines need for their full
+    /// bandwidth. A completion still proves that all has arrived. Seeing a later byte no longer does.
+    #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
+    pub fn relaxed_ordering(mut self, enabled: bool) -> Self {
+        self.access.set(Access::RELAXED_ORDERING, enabled);
+        self
+    }
+
     /// Makes the pool.
     pub fn build(self) -> BufferPool {
-        BufferPool { shelves: Arc::new(Mutex::new(Shelves::new())), settings: self }
+        BufferPool(Arc::new(Inner { home: Home::new(), settings: self }))
     }
 }
 
@@ -94,6 +124,13 @@ impl BufferPool {
     #[inline]
     pub fn with_capacity(&self, capacity: usize) -> Result<Buffer> {
         Ok(Buffer::from_header(self.take(capacity)?, capacity, 1, false))
+    }
+
+    /// As [`with_capacity`](Self::with_capacity), if one is idle. It never registers memory.
+    #[inline]
+    pub fn take_idle(&self, capacity: usize) -> Option<Buffer> {
+        let header = self.0.home.take(class(capacity.min(LARGEST_BUFFER)).0)?;
+        Some(Buffer::from_header(header, capacity, 1, false))
     }
 
     /// A buffer of `len` zeros, all selected.
@@ -122,27 +159,69 @@ impl BufferPool {
         Ok(buffer)
     }
 
+    /// A buffer that holds a copy of all that remains of `source`, which is how to send any `Buf`.
+    #[cfg(feature = "bytes")]
+    pub fn copy_from_buf(&self, mut source: impl bytes::Buf) -> Result<Buffer> {
+        let mut buffer = self.with_capacity(source.remaining())?;
+        buffer.select(..);
+        source.copy_to_slice(&mut buffer);
+        Ok(buffer)
+    }
+
     /// Gives slabs with no buffer in use back to the system.
     ///
-    /// The pool does this by itself when it cannot grow, and whenever 256 MiB more have become idle.
+    /// The pool does this by itself when it cannot grow, whenever 256 MiB more have become idle, and when
+    /// anything else in the process runs into the locked-memory limit.
     pub fn trim(&self) {
-        let idle = self.shelves.lock().trim();
+        let idle = self.0.home.lock().trim();
         drop(idle);
+    }
+
+    /// As [`trim`](Self::trim), but only for the slabs that have not been used since the last call of either.
+    /// Call it now and then to let a pool shrink to what its program needs.
+    pub fn trim_unused(&self) {
+        let unused = self.0.home.lock().trim_unused();
+        drop(unused);
+    }
+
+    /// Adds `count` idle buffers of `capacity` bytes with one registration, and no memory beyond that.
+    pub fn reserve(&self, capacity: usize, count: usize) -> Result<()> {
+        let len = capacity.max(ALIGNMENT).saturating_mul(count);
+        if len > LARGEST_BUFFER {
+            return Err(Error::limit(&"the size of the buffers", len as u64, LARGEST_BUFFER as u64));
+        }
+        if count != 0 {
+            let (class, size) = class(capacity);
+            drop(Buffer::from_header(
+                self.add_slab(class, size, size * count, Cause::Reservation)?,
+                0,
+                1,
+                false,
+            ));
+        }
+        Ok(())
     }
 
     /// The bytes that the pool holds registered.
     pub fn registered_bytes(&self) -> usize {
-        self.shelves.lock().registered
+        self.0.home.lock().registered
     }
 
     /// The bytes that are ready to be handed out.
     pub fn idle_bytes(&self) -> usize {
-        self.shelves.lock().idle()
+        self.0.home.lock().idle()
+    }
+
+    /// Its sizes, and how often it has had to grow.
+    pub fn stats(&self) -> PoolStats {
+        let shelves = self.0.home.lock();
+        let (registrations, errors) = (shelves.registrations, shelves.errors);
+        PoolStats { registered_bytes: shelves.registered, idle_bytes: shelves.idle(), registrations, errors }
     }
 
     /// The domain that the buffers belong to.
     pub fn domain(&self) -> &ProtectionDomain {
-        &self.settings.domain
+        &self.0.settings.domain
     }
 
     #[inline]
@@ -151,25 +230,28 @@ impl BufferPool {
             return Err(Error::limit(&"the buffer's size", len as u64, LARGEST_BUFFER as u64));
         }
         let (class, size) = class(len);
-        let header = self.shelves.lock().take(class);
+        let header = self.0.home.take(class);
         header.map_or_else(|| self.grow(class, size), Ok)
     }
 
-    /// Doubles a class, or failing that, makes room and adds the least that serves.
+    /// Doubles what a class has grown by, or failing that, makes room and adds the least that serves.
+    ///
+    /// Reserved buffers do not count, or the first one beyond a full receive queue would pin as much again.
     #[cold]
     fn grow(&self, class: usize, size: usize) -> Result<Box<Header>> {
-        let doubled = (self.shelves.lock().total(class) * size).clamp(SMALLEST_SLAB, LARGEST_SHARED_SLAB);
-        self.add_slab(class, size, doubled.max(size)).or_else(|_| {
+        let doubled = (self.0.home.lock().grown(class) * size)
+            .clamp(SMALLEST_SLAB.min(64 * size.min(PAGE)), LARGEST_SHARED_SLAB);
+        self.add_slab(class, size, doubled.max(size), Cause::Demand).or_else(|_| {
             self.trim();
-            self.add_slab(class, size, size)
+            self.add_slab(class, size, size, Cause::Demand).inspect_err(|_| self.0.home.lock().errors += 1)
         })
     }
 
-    fn add_slab(&self, class: usize, size: usize, len: usize) -> Result<Box<Header>> {
-        let BufferPoolBuilder { domain, limit, huge_pages, access } = &self.settings;
+    fn add_slab(&self, class: usize, size: usize, len: usize, cause: Cause) -> Result<Box<Header>> {
+        let BufferPoolBuilder { domain, limit, huge_pages, access } = &self.0.settings;
         let len = (len / size * size).next_multiple_of(if *huge_pages { HUGE_PAGE } else { PAGE });
         {
-            let mut shelves = self.shelves.lock();
+            let mut shelves = self.0.home.lock();
             if len > limit.saturating_sub(shelves.registered) {
                 let (len, limit) = (Size(len as u64), Size(*limit as u64));
                 let message = format_args!(
@@ -182,14 +264,15 @@ impl BufferPool {
         // Registering is slow, so the lock is not held.
         let slab =
             Slab::map(domain, NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN), *huge_pages, *access);
-        let mut shelves = self.shelves.lock();
+        let mut shelves = self.0.home.lock();
         let slab = Arc::new(slab.inspect_err(|_| shelves.registered -= len)?);
         let header = |index: usize| {
             let chunk = Chunk { slab: slab.clone(), offset: index * size, len: size };
             // SAFETY: each index below `len / size` is used once.
-            unsafe { Header::new(chunk, Arc::downgrade(&self.shelves)) }
+            unsafe { Header::new(chunk, Origin::Pool { home: self.0.home.clone(), class }) }
         };
-        shelves.expect(class, len / size);
+        shelves.registrations += 1;
+        shelves.expect(class, len / size, cause);
         for index in (1..len / size).rev() {
             shelves.put(header(index));
         }

@@ -1,223 +1,294 @@
-//! Memory registration, and its protection from `fork`.
+//! Registrations of memory that the program owns.
 
+use std::any::Any;
 use std::ffi::c_void;
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::ptr::NonNull;
+use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
+use std::{fmt, mem};
 
-use nix::errno::Errno;
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use parking_lot::RwLock;
-
+use super::Leftover;
 use super::access::Access;
-use super::remote::{RemoteKey, RemoteRegion};
+use super::backing::{Address, Backing};
+use super::registration::{LocalKey, MemoryRegion};
+use super::remote::{RemoteRegion, within};
 use crate::device::ProtectionDomain;
-use crate::error::{Error, ErrorKind, Failed, Result, Size, log_leak};
+use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::sys;
 
-/// `ibv_fork_init` sets up, without a lock, state that every registration reads.
-static FORK_STATE: RwLock<()> = RwLock::new(());
-
-/// Keeps registered memory out of child processes, so that `fork` cannot divert the device's writes.
+/// A registration of the program's own memory, which it keeps alive. Clones share it.
 ///
-/// Call it before registering any memory. Linux 5.12 and later need no protection, and this then
-/// succeeds at any time.
-#[doc(alias = "ibv_fork_init")]
-pub fn protect_from_fork() -> Result<()> {
-    if is_fork_protected() {
-        return Ok(());
-    }
-    let _alone = FORK_STATE.write();
-    // SAFETY: the lock keeps our registrations out.
-    sys::returned(unsafe { sys::ibv_fork_init() }).map_err(|errno| match errno {
-        Errno::EINVAL => Error::from_static(
-            ErrorKind::InvalidState,
-            "cannot protect from fork: memory is already registered; call this first",
-        ),
-        errno => Error::os("protect from fork", errno),
-    })
-}
-
-/// Whether `fork` is harmless, by [`protect_from_fork`] or by the kernel's own doing.
-#[doc(alias = "ibv_is_fork_initialized")]
-pub fn is_fork_protected() -> bool {
-    let _shared = FORK_STATE.read();
-    // SAFETY: the lock keeps `ibv_fork_init` out.
-    unsafe { sys::ibv_is_fork_initialized() != sys::IBV_FORK_DISABLED }
-}
-
-/// The key with which the local device reaches memory. It means nothing to a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[doc(alias = "lkey")]
-pub struct LocalKey(pub(crate) u32);
-
-impl LocalKey {
-    /// The number, for vendor extensions.
-    pub fn get(self) -> u32 {
-        self.0
-    }
-}
-
-/// A registration of memory that the caller manages, for the [`raw`](crate::raw) path.
+/// Any [`span`](Self::span) of it is the local side of a SEND, WRITE, READ or receive, with no copy and no
+/// further registration. Many requests may use it at once, and so may peers, if it was given remote
+/// rights. So it never yields a reference, and the library never touches it with the CPU while it moves
+/// data. It can be a GPU's memory.
 ///
-/// Safe code uses [`Buffer`](crate::Buffer) and [`Exposed`](crate::Exposed), which own their memory.
-#[derive(Debug)]
+/// ```
+/// # use rdma_core_safe::{transport::Rc, *};
+/// # let context = Context::open()?;
+/// # let domain = ProtectionDomain::new(&context)?;
+/// # let completions = CompletionQueue::new(&context)?;
+/// # let queue_pair = QueuePair::<Rc>::builder(&domain, &completions).build()?;
+/// # let queue_pair = queue_pair.modify(Transition::reset_to_init(&context.default_port()?, Access::REMOTE))?;
+/// # let itself = queue_pair.endpoint()?;
+/// # let queue_pair = queue_pair.modify(Transition::init_to_rtr(&itself))?.modify(Transition::rtr_to_rts())?;
+/// let source = Region::from_vec(&domain, b"the program's own".to_vec(), Access::empty())?;
+/// let target = Region::from_vec(&domain, vec![0; 3], Access::REMOTE_WRITE)?;
+///
+/// queue_pair.post_send(Request::write(source.span(14..)?, target.remote()), 0)?;
+/// let mut done = Vec::new();
+/// completions.wait(&mut done, None)?;
+/// done[0].result()?;
+/// assert_eq!(target.into_owner::<Vec<u8>>()?, b"own");
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
 #[doc(alias = "ibv_mr", alias = "MR")]
-pub struct MemoryRegion {
-    /// `None` once released.
-    raw: Option<NonNull<sys::ibv_mr>>,
-    local_key: LocalKey,
-    remote: RemoteRegion,
-    domain: ProtectionDomain,
+pub struct Region(Arc<Inner>);
+
+struct Inner {
+    /// The whole of it, as requests name it. A copy, so that the data path follows no pointer.
+    address: u64,
+    len: usize,
+    key: LocalKey,
+    domain: usize,
+    access: Access,
+    registration: MemoryRegion,
+    /// Where it starts in its backing.
+    offset: usize,
+    has_real_address: bool,
+    /// `None` only once the owner has been taken.
+    backing: Option<Arc<Backing>>,
 }
 
-// SAFETY: libibverbs calls are thread-safe.
-unsafe impl Send for MemoryRegion {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for MemoryRegion {}
+/// A range of a [`Region`], for one request. Making one costs only a check of its bounds.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    pub(crate) region: &'a Region,
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+}
 
-impl MemoryRegion {
-    /// Registers `len` bytes at `start`: host, GPU or, with [`Access::ON_DEMAND`], pageable memory.
-    ///
-    /// # Safety
-    ///
-    /// The memory must stay mapped until the region is deregistered. While `access` lets a peer or a
-    /// window write to it, no Rust reference to it may exist, other than to atomics or `UnsafeCell`s.
-    #[doc(alias = "ibv_reg_mr")]
-    pub unsafe fn register(
+impl<'a> Span<'a> {
+    /// Its place in its region.
+    #[inline]
+    pub fn range(&self) -> Range<usize> {
+        self.offset..self.offset + self.len
+    }
+
+    /// Registers just this range again, so that a peer can be given a key that reaches nothing else. Peers
+    /// know it by a [fresh address](crate::Exposed::at_fresh_address). Dropping the result removes the key.
+    pub fn register_at_fresh_address(&self, domain: &ProtectionDomain, access: Access) -> Result<Region> {
+        let place = (self.region.place(self.range()), Address::Fresh);
+        Region::register(domain, self.region.backing().clone(), place, access)
+    }
+
+    /// The region that it is a range of.
+    #[inline]
+    pub fn region(&self) -> &'a Region {
+        self.region
+    }
+}
+
+impl<'a> From<&'a Region> for Span<'a> {
+    #[inline]
+    fn from(region: &'a Region) -> Self {
+        Self { region, offset: 0, len: region.len() }
+    }
+}
+
+impl Region {
+    pub(super) fn register(
         domain: &ProtectionDomain,
-        start: *mut u8,
-        len: usize,
+        backing: Arc<Backing>,
+        place: (Range<usize>, Address),
         access: Access,
     ) -> Result<Self> {
-        let address = start.expose_provenance() as u64;
-        let manner = if access.contains(Access::ON_DEMAND) { " with on-demand paging" } else { "" };
-        Self::create(domain, address, len, access, manner, |flags| {
-            // SAFETY: the caller vouches for the memory.
-            unsafe { sys::ibv_reg_mr_iova2(domain.raw(), start.cast(), len, address, flags) }
-        })
+        let (offset, has_real_address) = (place.0.start, matches!(place.1, Address::Real));
+        let (registration, access) = backing.register(domain, place, access)?;
+        let (remote, key, domain) = (registration.remote(), registration.local_key(), domain.id());
+        let (address, len, backing) = (remote.address, remote.len as usize, Some(backing));
+        Ok(Self(Arc::new(Inner {
+            address,
+            len,
+            key,
+            domain,
+            access,
+            registration,
+            offset,
+            has_real_address,
+            backing,
+        })))
     }
 
-    /// Registers `len` bytes of a dma-buf from `offset`. Requests address its first byte as `address`.
+    /// Registers the same memory again: with another device or domain, or with other rights.
     ///
-    /// # Safety
-    ///
-    /// Whatever else uses the dma-buf must tolerate the access that `access` grants. `address` must
-    /// have the same offset in its page as `offset`.
-    #[doc(alias = "ibv_reg_dmabuf_mr")]
-    pub unsafe fn register_dma_buf(
-        domain: &ProtectionDomain,
-        dma_buf: BorrowedFd<'_>,
-        offset: u64,
-        len: usize,
-        address: u64,
-        access: Access,
-    ) -> Result<Self> {
-        Self::create(domain, address, len, access, " of a dma-buf", |flags| {
-            // SAFETY: the caller vouches for the memory, and the kernel takes its own reference.
-            unsafe {
-                sys::ibv_reg_dmabuf_mr(domain.raw(), offset, len, address, dma_buf.as_raw_fd(), flags as i32)
-            }
-        })
+    /// The memory lives until the last of these regions has gone.
+    pub fn register_with(&self, domain: &ProtectionDomain, access: Access) -> Result<Self> {
+        Self::register(domain, self.backing().clone(), (self.place(0..self.len()), Address::Real), access)
     }
 
-    fn create(
-        domain: &ProtectionDomain,
-        address: u64,
-        len: usize,
-        access: Access,
-        manner: &str,
-        register: impl FnOnce(u32) -> *mut sys::ibv_mr,
-    ) -> Result<Self> {
-        if len == 0 {
-            return Err(Error::invalid("cannot register 0 bytes"));
-        }
-        let mut remote = RemoteRegion::new(address, len as u64, RemoteKey(0))?;
-        let raw = {
-            let _shared = FORK_STATE.read();
-            sys::pointer(|| register(access.for_registration().bits()))
-        };
-        let raw = raw.map_err(|errno| match errno {
-            // Older kernels refuse on-demand paging so.
-            Errno::EINVAL if access.contains(Access::ON_DEMAND) => {
-                refusal(domain, len, manner, Errno::EOPNOTSUPP)
-            }
-            errno => refusal(domain, len, manner, errno),
-        })?;
-        // SAFETY: the region was just created, and nobody else has it.
-        let created = unsafe { raw.as_ref() };
-        remote.key = RemoteKey(created.rkey);
-        Ok(Self { raw: Some(raw), local_key: LocalKey(created.lkey), remote, domain: domain.clone() })
+    /// A range of it, or an error if that is out of bounds.
+    #[inline]
+    pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_>> {
+        let Range { start, end } = within_len(range, self.len())?;
+        Ok(Span { region: self, offset: start, len: end - start })
     }
 
-    /// The key for local requests.
-    pub fn local_key(&self) -> LocalKey {
-        self.local_key
-    }
-
-    /// The description to give to a peer.
+    /// The description to give to a peer, which can do only what [`access`](Self::access) allows.
+    /// A [slice](RemoteRegion::slice) of it has the same key, so it holds back only an honest peer.
     pub fn remote(&self) -> RemoteRegion {
-        self.remote
+        self.0.registration.remote()
     }
 
-    /// Removes the keys. Once this succeeds, the device no longer touches the memory.
+    /// What the local device and peers may do to it.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.0.access
+    }
+
+    /// The number of bytes.
+    #[inline]
+    #[expect(clippy::len_without_is_empty, reason = "it never is")]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Its protection domain.
+    pub fn domain(&self) -> &ProtectionDomain {
+        self.0.registration.domain()
+    }
+
+    /// Copies bytes out, as [`Exposed::read_at`](crate::Exposed::read_at) does. For a region that an
+    /// `unsafe` call made, this is [`Unsupported`](ErrorKind::Unsupported).
+    pub fn read_at(&self, out: &mut [u8], offset: usize) -> Result<()> {
+        self.backing().cells(false)?.read_at(out, self.start_of(offset, out.len())?)
+    }
+
+    /// Copies bytes in, as [`Exposed::write_at`](crate::Exposed::write_at) does. For a region that an
+    /// `unsafe` call made, this is [`Unsupported`](ErrorKind::Unsupported).
+    pub fn write_at(&self, bytes: &[u8], offset: usize) -> Result<()> {
+        self.backing().cells(true)?.write_at(bytes, self.start_of(offset, bytes.len())?)
+    }
+
+    /// Removes the keys, and then gives back the vector, boxed slice or owner that it was made from.
     ///
-    /// Dropping the region does the same, but can only log a failure.
+    /// # Errors
+    ///
+    /// [`InvalidState`](ErrorKind::InvalidState) while a clone, a request or another registration of the
+    /// memory is left, and [`InvalidInput`](ErrorKind::InvalidInput) if the owner is not a `T`.
     #[doc(alias = "ibv_dereg_mr")]
+    pub fn into_owner<T: Any>(mut self) -> Result<T, Failed<Self>> {
+        let busy = || {
+            let message =
+                "cannot take a region's memory while a clone, a request or another registration has it";
+            Error::from_static(ErrorKind::InvalidState, message)
+        };
+        let taken = Arc::get_mut(&mut self.0).ok_or_else(busy).and_then(|inner| {
+            if !inner.backing.as_mut().and_then(Arc::get_mut).ok_or_else(busy)?.is_owned_by::<T>() {
+                let message =
+                    format!("cannot take a region's owner: it is not a {}", std::any::type_name::<T>());
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
+            inner.registration.release()?;
+            inner.backing.take().and_then(Arc::into_inner).and_then(Backing::into_owner).ok_or_else(busy)
+        });
+        taken.map_err(|error| Failed::new(error, self))
+    }
+
+    /// Removes the keys, as dropping the last clone does, but reports a failure. Other registrations of the memory
+    /// stay. It fails with [`InvalidState`](ErrorKind::InvalidState) while a clone or a request is left.
     pub fn deregister(mut self) -> Result<(), Failed<Self>> {
-        self.release().map_err(|error| Failed::new(error, self))
+        let busy = Error::from_static(
+            ErrorKind::InvalidState,
+            "cannot deregister a region while a clone or a request has it",
+        );
+        let released = Arc::get_mut(&mut self.0).ok_or(busy).and_then(|inner| inner.registration.release());
+        released.map_err(|error| Failed::new(error, self))
+    }
+
+    /// The key, for the [`raw`](crate::raw) path.
+    #[inline]
+    pub fn local_key(&self) -> LocalKey {
+        self.0.key
     }
 
     /// The `ibv_mr` pointer, valid while this handle lives.
     pub fn as_raw(&self) -> *mut c_void {
-        self.raw.map_or(std::ptr::null_mut(), |raw| raw.as_ptr().cast())
+        self.0.registration.as_raw()
     }
 
-    pub(super) fn domain(&self) -> &ProtectionDomain {
-        &self.domain
+    fn backing(&self) -> &Arc<Backing> {
+        self.0.backing.as_ref().expect("a live region has its memory")
     }
 
-    pub(super) fn release(&mut self) -> Result<()> {
-        let Some(raw) = self.raw else { return Ok(()) };
-        let _shared = FORK_STATE.read();
-        // SAFETY: we own the region, and forget the pointer once it is freed.
-        sys::returned(unsafe { sys::ibv_dereg_mr(raw.as_ptr()) }).map_err(|errno| {
-            Error::os(
-                format_args!("deregister {} on {}", Size(self.remote.len), self.domain.context().name()),
-                errno,
-            )
-        })?;
-        self.raw = None;
-        Ok(())
+    /// Where a range of it lies in its backing.
+    fn place(&self, range: Range<usize>) -> Range<usize> {
+        self.0.offset + range.start..self.0.offset + range.end
     }
 
-    /// Releases the region for good, and tells whether its memory may be freed.
-    pub(super) fn release_or_leak(&mut self) -> bool {
-        let Err(error) = self.release() else { return true };
-        log_leak(format_args!("{error}"));
-        self.raw = None;
-        std::mem::forget(self.domain.clone());
-        false
+    /// Where `len` bytes at `offset` start in its backing, if they are within it.
+    fn start_of(&self, offset: usize, len: usize) -> Result<usize> {
+        Ok(self.place(within_len(offset..offset.saturating_add(len), self.len())?).start)
+    }
+
+    /// Whether the CPU may copy into it, through the address that requests name it by.
+    pub(crate) fn is_host_memory(&self) -> bool {
+        self.0.has_real_address && self.backing().cells(false).is_ok()
+    }
+
+    /// A range that is within it, as a segment for a queue of `domain`.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn segment(
+        &self,
+        offset: usize,
+        len: u32,
+        domain: usize,
+        is_written: bool,
+    ) -> Result<sys::ibv_sge> {
+        if self.0.domain != domain {
+            return Err(Error::invalid(
+                "cannot post a region of another protection domain; use `register_with`",
+            ));
+        }
+        if is_written && !self.0.access.contains(Access::LOCAL_WRITE) {
+            return Err(Error::invalid("cannot read or receive into a region that lacks LOCAL_WRITE"));
+        }
+        Ok(sys::ibv_sge { addr: self.0.address + offset as u64, length: len, lkey: self.0.key.0 })
+    }
+
+    /// Drops it, but returns the slow part of that if it is the last clone, as
+    /// [`Buffer::recycle`](crate::Buffer::recycle) does.
+    pub fn recycle(self) -> Option<Leftover> {
+        Arc::into_inner(self.0).map(Leftover::new)
     }
 }
 
-impl Drop for MemoryRegion {
+#[inline]
+pub(super) fn within_len(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let [start, end] = [range.start_bound(), range.end_bound()].map(|bound| bound.map(|&at| at as u64));
+    within(start, end, len as u64).map(|range| range.start as usize..range.end as usize)
+}
+
+/// Two regions are equal if one is a clone of the other.
+impl PartialEq for Region {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Region {}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("remote", &self.remote()).field("access", &self.access()).finish()
+    }
+}
+
+impl Drop for Inner {
     fn drop(&mut self) {
-        self.release_or_leak();
-    }
-}
-
-#[cold]
-fn refusal(domain: &ProtectionDomain, len: usize, manner: &str, errno: Errno) -> Error {
-    let step = format!("register {}{manner} on {}", Size(len as u64), domain.context().name());
-    match (errno, getrlimit(Resource::RLIMIT_MEMLOCK)) {
-        // The kernel says EPERM when the limit is 0.
-        (Errno::ENOMEM | Errno::EPERM, Ok((limit, _))) if limit != RLIM_INFINITY => Error::new(
-            ErrorKind::OutOfResources,
-            format_args!(
-                "cannot {step}: the locked-memory limit is {}; raise it with `ulimit -l` or LimitMEMLOCK=",
-                Size(limit)
-            ),
-        ),
-        _ => Error::os(step, errno),
+        if !self.registration.release_or_leak() {
+            mem::forget(self.backing.take());
+        }
     }
 }

@@ -7,6 +7,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// The key that a peer presents to reach memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[doc(alias = "rkey")]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(transparent))]
 pub struct RemoteKey(pub u32);
 
 /// Where some of a peer's memory is, and its key. It is plain data, and owns nothing.
@@ -32,6 +33,7 @@ impl RemoteRegion {
     pub const ENCODED_LEN: usize = 20;
 
     /// Describes `len` bytes at `address`. Fails if they would wrap around.
+    #[inline]
     pub fn new(address: u64, len: u64, key: RemoteKey) -> Result<Self> {
         match address.checked_add(len) {
             Some(_) => Ok(Self { address, len, key }),
@@ -40,11 +42,13 @@ impl RemoteRegion {
     }
 
     /// The address of the first byte, in the peer's terms.
+    #[inline]
     pub fn address(&self) -> u64 {
         self.address
     }
 
     /// The length in bytes.
+    #[inline]
     pub fn len(&self) -> u64 {
         self.len
     }

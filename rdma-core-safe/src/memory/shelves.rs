@@ -10,13 +10,13 @@ const TRIM_STEP: usize = 256 << 20;
 
 /// The index and size of the smallest class that holds `len` bytes, which must be below 2^62.
 ///
-/// There are four classes to each doubling, so at most a fifth of a large chunk is wasted.
+/// There are eight classes to each doubling, so at most a ninth of a large chunk is wasted.
 #[inline]
 pub(super) fn class(len: usize) -> (usize, usize) {
     let last = len.saturating_sub(1);
-    let shift = (last | 256).ilog2() as usize - 2;
+    let shift = (last | 512).ilog2() as usize - 3;
     let steps = last >> shift;
-    ((shift - 6) * 4 + steps, (steps + 1) << shift)
+    ((shift - 6) * 8 + steps, (steps + 1) << shift)
 }
 
 /// Something that stands on a shelf.
@@ -27,16 +27,32 @@ pub(super) trait Item {
     fn slab(&self) -> (usize, usize, usize);
 }
 
+/// Why a slab is added.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Cause {
+    /// The program asked for so many buffers.
+    Reservation,
+    /// A class ran out.
+    Demand,
+}
+
 struct Shelf<T> {
     free: Vec<T>,
     /// How many items of this class exist, free or not.
     total: usize,
+    /// How many of those were added because the class had run out, and not reserved.
+    grown: usize,
+    /// How many at the bottom of `free` have stayed there since the last `trim_unused`.
+    unused: usize,
 }
 
 pub(super) struct Shelves<T> {
     shelves: Vec<Shelf<T>>,
     /// The length of all slabs, and of those being made.
     pub(super) registered: usize,
+    /// How often a slab has been made, and how often that has failed.
+    pub(super) registrations: u64,
+    pub(super) errors: u64,
     idle: usize,
     /// The least that has been idle since the last trim.
     low_water: usize,
@@ -44,20 +60,22 @@ pub(super) struct Shelves<T> {
 
 impl<T: Item> Shelves<T> {
     pub(super) fn new() -> Self {
-        Self { shelves: Vec::new(), registered: 0, idle: 0, low_water: 0 }
+        Self { shelves: Vec::new(), registered: 0, registrations: 0, errors: 0, idle: 0, low_water: 0 }
     }
 
     pub(super) fn idle(&self) -> usize {
         self.idle
     }
 
-    pub(super) fn total(&self, class: usize) -> usize {
-        self.shelves.get(class).map_or(0, |shelf| shelf.total)
+    pub(super) fn grown(&self, class: usize) -> usize {
+        self.shelves.get(class).map_or(0, |shelf| shelf.grown)
     }
 
     #[inline]
     pub(super) fn take(&mut self, class: usize) -> Option<T> {
-        let item = self.shelves.get_mut(class)?.free.pop()?;
+        let shelf = self.shelves.get_mut(class)?;
+        let item = shelf.free.pop()?;
+        shelf.unused = shelf.unused.min(shelf.free.len());
         self.idle -= item.size();
         self.low_water = self.low_water.min(self.idle);
         Some(item)
@@ -72,22 +90,31 @@ impl<T: Item> Shelves<T> {
     }
 
     /// Counts `count` new items of a class, and makes room for all of them to be put.
-    pub(super) fn expect(&mut self, class: usize, count: usize) {
+    pub(super) fn expect(&mut self, class: usize, count: usize, cause: Cause) {
         if self.shelves.len() <= class {
-            self.shelves.resize_with(class + 1, || Shelf { free: Vec::new(), total: 0 });
+            self.shelves.resize_with(class + 1, || Shelf { free: Vec::new(), total: 0, grown: 0, unused: 0 });
         }
         let shelf = &mut self.shelves[class];
         shelf.total += count;
+        if cause == Cause::Demand {
+            shelf.grown += count;
+        }
         shelf.free.reserve(shelf.total - shelf.free.len());
     }
 
     /// Removes the items of every wholly idle slab, for the caller to drop outside its lock.
     #[cold]
     pub(super) fn trim(&mut self) -> Vec<T> {
+        self.shelves.iter_mut().for_each(|shelf| shelf.unused = shelf.free.len());
+        self.trim_unused()
+    }
+
+    /// As [`trim`](Self::trim), for the slabs that have been wholly idle since the last call of either.
+    pub(super) fn trim_unused(&mut self) -> Vec<T> {
         let mut removed = Vec::new();
         for shelf in &mut self.shelves {
             let mut idle_items = HashMap::new();
-            for item in &shelf.free {
+            for item in &shelf.free[..shelf.unused] {
                 let (slab, items, len) = item.slab();
                 let idle = idle_items.entry(slab).or_insert(0);
                 *idle += 1;
@@ -95,11 +122,15 @@ impl<T: Item> Shelves<T> {
                     self.registered -= len;
                 }
             }
-            for item in shelf.free.extract_if(.., |item| idle_items[&item.slab().0] == item.slab().1) {
+            for item in
+                shelf.free.extract_if(.., |item| idle_items.get(&item.slab().0) == Some(&item.slab().1))
+            {
                 self.idle -= item.size();
                 shelf.total -= 1;
                 removed.push(item);
             }
+            shelf.unused = shelf.free.len();
+            shelf.grown = shelf.grown.min(shelf.total);
         }
         self.low_water = self.idle;
         removed
@@ -115,7 +146,7 @@ mod tests {
         let mut previous = (0, 64);
         for len in 0..100_000 {
             let (index, size) = class(len);
-            assert!(size >= len && size % ALIGNMENT == 0 && size <= (len + 64).max(len * 5 / 4));
+            assert!(size >= len && size % ALIGNMENT == 0 && size <= (len + 64).max(len * 9 / 8));
             assert!((index, size) == previous || (index == previous.0 + 1 && len == previous.1 + 1));
             assert_eq!(class(size), (index, size));
             previous = (index, size);

@@ -5,13 +5,11 @@ use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use nix::errno::Errno;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
-
 use super::access::Access;
-use super::region::MemoryRegion;
+use super::mapping::Mapping;
+use super::registration::{MemoryRegion, keep_in_children};
 use crate::device::ProtectionDomain;
-use crate::error::{Error, ErrorKind, Failed, Result, Size, destroyed};
+use crate::error::{Error, Failed, Result};
 
 /// Initialised memory, registered for local use only.
 pub(super) struct Slab {
@@ -40,11 +38,12 @@ impl Slab {
         huge_pages: bool,
         access: Access,
     ) -> Result<Self> {
-        let mapping = Mapping::new(len, huge_pages)?;
+        let mapping = Mapping::anonymous(len, huge_pages)?;
         let (start, len) = (mapping.start, mapping.len);
-        let access = access.difference(Access::REMOTE | Access::BIND_WINDOW) | Access::LOCAL_WRITE;
+        let access = access.difference(Access::OF_PEERS | Access::BIND_WINDOW) | Access::LOCAL_WRITE;
         // SAFETY: the slab outlives its region, and neither a peer nor a window has any access.
         let region = unsafe { MemoryRegion::register(domain, start.as_ptr(), len, access)? };
+        keep_in_children(start.as_ptr(), len);
         Ok(Self { region, start, len, storage: ManuallyDrop::new(Storage::Mapped { _mapping: mapping }) })
     }
 
@@ -54,7 +53,10 @@ impl Slab {
         let start = unsafe { NonNull::new_unchecked(bytes.as_mut_ptr()) };
         // SAFETY: the slab keeps the vector untouched, and no peer has any access.
         match unsafe { MemoryRegion::register(domain, start.as_ptr(), len, Access::LOCAL_WRITE) } {
-            Ok(region) => Ok(Self { region, start, len, storage: ManuallyDrop::new(Storage::Vector(bytes)) }),
+            Ok(region) => {
+                keep_in_children(start.as_ptr(), len);
+                Ok(Self { region, start, len, storage: ManuallyDrop::new(Storage::Vector(bytes)) })
+            }
             Err(error) => Err(Failed::new(error, bytes)),
         }
     }
@@ -79,39 +81,9 @@ impl Drop for Slab {
 }
 
 /// A part of a slab that no other chunk overlaps.
+#[derive(Clone)]
 pub(super) struct Chunk {
     pub(super) slab: Arc<Slab>,
     pub(super) offset: usize,
     pub(super) len: usize,
-}
-
-struct Mapping {
-    start: NonNull<u8>,
-    len: usize,
-}
-
-impl Mapping {
-    fn new(len: NonZeroUsize, huge_pages: bool) -> Result<Self> {
-        let mut flags = MapFlags::MAP_PRIVATE;
-        flags.set(MapFlags::MAP_HUGETLB | MapFlags::MAP_HUGE_2MB, huge_pages);
-        let size = Size(len.get() as u64);
-        // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
-        match unsafe { mmap_anonymous(None, len, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, flags) } {
-            Ok(start) => Ok(Self { start: start.cast(), len: len.get() }),
-            Err(Errno::ENOMEM) if huge_pages => Err(Error::new(
-                ErrorKind::OutOfResources,
-                format_args!(
-                    "cannot map {size} of huge pages: too few are free; reserve more with `sysctl vm.nr_hugepages=N`"
-                ),
-            )),
-            Err(errno) => Err(Error::os(format_args!("map {size}"), errno)),
-        }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: we own the mapping, and every chunk of it holds its slab, so none is left.
-        destroyed("memory mapping", unsafe { munmap(self.start.cast(), self.len) });
-    }
 }

@@ -8,10 +8,11 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::Leftover;
 use super::access::Access;
 use super::exposed::{Exposed, Exposure};
 use crate::device::ProtectionDomain;
-use crate::error::{Error, ErrorKind, Result, destroyed};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
 
 /// The two kinds of [`MemoryWindow`].
@@ -79,8 +80,12 @@ impl PendingBind {
         Self(Some(window.clone()))
     }
 
-    pub(crate) fn succeed(mut self) {
-        self.0 = None;
+    /// Ends the bind. Its window is left over if nobody else has it.
+    pub(crate) fn finish(mut self, succeeded: bool) -> Option<Leftover> {
+        let window = self.0.take()?;
+        window.0.spoilt.fetch_or(!succeeded, Relaxed);
+        // It stays in its `Arc`, where its queue pair must still find it in order to be destroyed.
+        (Arc::strong_count(&window.0) == 1).then(|| Leftover::new(window))
     }
 }
 
@@ -131,8 +136,11 @@ impl MemoryWindow {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         // SAFETY: the domain is alive.
-        let raw = sys::pointer(|| unsafe { sys::operation!(domain.raw(), alloc_mw(code)) })
-            .map_err(|errno| Error::os(format_args!("allocate a type {code} window on {name}"), errno))?;
+        let raw =
+            sys::pointer(|| unsafe { sys::operation!(domain.raw(), alloc_mw(code)) }).map_err(|errno| {
+                Error::os(format_args!("allocate a type {code} window on {name}"), errno)
+                    .with_device(domain.context())
+            })?;
         let binding = Mutex::new(Binding { raw: Some(raw), owner: None });
         Ok(Self(Arc::new(Inner { kind, binding, spoilt: false.into(), memory: memory.0.clone() })))
     }
@@ -152,7 +160,7 @@ impl MemoryWindow {
         self.0.memory.region.domain()
     }
 
-    pub(crate) fn memory(&self) -> &super::region::MemoryRegion {
+    pub(crate) fn memory(&self) -> &super::registration::MemoryRegion {
         &self.0.memory.region
     }
 
@@ -186,8 +194,8 @@ impl Inner {
         let Some(raw) = self.binding.lock().raw.take() else { return };
         // SAFETY: no bind is outstanding. Each holds a handle, and the only queue pair that can
         // have posted one for a type 2 window is reset before it ends that.
-        let result = sys::returned(unsafe { sys::operation!(raw.as_ptr(), dealloc_mw()) });
-        if !destroyed("memory window", result) {
+        let destroy = || sys::returned(unsafe { sys::operation!(raw.as_ptr(), dealloc_mw()) });
+        if !self.memory.region.domain().context().process().destroys("memory window", destroy) {
             std::mem::forget(self.memory.clone());
         }
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 
 use crate::device::{Context, QueueId};
-use crate::error::{Error, Result, destroyed};
+use crate::error::{Error, Result};
 use crate::{sys, wait};
 
 /// Lets a program sleep until one of its completion queues has something. Clones share it.
@@ -63,6 +63,7 @@ impl CompletionChannel {
         let raw =
             sys::pointer(|| unsafe { sys::ibv_create_comp_channel(context.raw()) }).map_err(|errno| {
                 Error::os(format_args!("create a completion channel on {}", context.name()), errno)
+                    .with_device(context)
             })?;
         let channel = Self(Arc::new(Inner { raw, context: context.clone() }));
         wait::set_nonblocking(channel.as_fd())?;
@@ -116,8 +117,8 @@ impl AsFd for CompletionChannel {
 impl Drop for Inner {
     fn drop(&mut self) {
         // SAFETY: every queue holds a handle, so none is left.
-        let result = sys::returned(unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) });
-        if !destroyed("completion channel", result) {
+        let destroy = || sys::returned(unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) });
+        if !self.context.process().destroys("completion channel", destroy) {
             std::mem::forget(self.context.clone());
         }
     }

@@ -3,17 +3,19 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::attached::Attached;
 use super::channel::CompletionChannel;
+use super::extended_polling::{Extensions, Poller};
 use super::ring::Ring;
 use super::table::{BATCH, POLL_FAILED, Table};
-use crate::device::{Context, QueueId};
-use crate::error::{Error, ErrorKind, Result, destroyed};
+use crate::device::{Context, ProtectionDomain, QueueId, ThreadDomain, Timestamp};
+use crate::error::{Error, ErrorKind, Result};
 use crate::work::Completion;
 use crate::{raw, sys};
 
@@ -21,7 +23,7 @@ use crate::{raw, sys};
 ///
 /// It cannot overrun: each queue pair reserves room for its whole depth, and the queue grows to fit
 /// or refuses the queue pair. One lock covers it and the posting on its queue pairs, so give each
-/// busy thread a queue of its own.
+/// busy thread a queue of its own. An [`OwnedCompletionQueue`](crate::OwnedCompletionQueue) needs no lock.
 ///
 /// ```
 /// # use rdma_core_safe::{transport::Rc, *};
@@ -52,10 +54,12 @@ struct Inner {
     has_raw_backlog: Arc<AtomicBool>,
     raw: NonNull<sys::ibv_cq>,
     channel: Option<CompletionChannel>,
+    threads: Option<ThreadDomain>,
     context: Context,
 }
 
-// SAFETY: libibverbs calls are thread-safe.
+// SAFETY: libibverbs calls are thread-safe, unless the queue was made otherwise. Then its owner takes it to one
+// thread at a time; see `build_for_owner`.
 unsafe impl Send for Inner {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Inner {}
@@ -67,11 +71,20 @@ pub struct CompletionQueueBuilder {
     context: Context,
     capacity: usize,
     channel: Option<CompletionChannel>,
-    vector: usize,
+    vector: Option<usize>,
+    extensions: Extensions,
+    thread_domain: Option<ProtectionDomain>,
+}
+
+/// Hands out the interrupt vectors in turn. It starts anywhere, so that processes spread out too.
+fn next_vector(vectors: usize) -> usize {
+    static NEXT: LazyLock<AtomicUsize> = LazyLock::new(|| fastrand::usize(..).into());
+    NEXT.fetch_add(1, Relaxed) % vectors.max(1)
 }
 
 impl CompletionQueueBuilder {
-    /// The entries to start with. The default is 256. Set it in full for a device that cannot resize.
+    /// The entries to start with. The default is 256, or 4,096 on a device whose queues
+    /// [cannot grow](crate::Quirks::resizes_completion_queues).
     pub fn capacity(mut self, entries: usize) -> Self {
         self.capacity = entries;
         self
@@ -83,18 +96,58 @@ impl CompletionQueueBuilder {
         self
     }
 
-    /// The interrupt vector for its events. The default is 0.
+    /// The interrupt vector for its events. By default queues take the device's vectors in turn.
     #[doc(alias = "comp_vector")]
     pub fn vector(mut self, vector: usize) -> Self {
-        self.vector = vector;
+        self.vector = Some(vector);
+        self
+    }
+
+    /// Makes the device stamp completions with its [`Clock`](crate::Clock), for
+    /// [`poll_timed`](CompletionQueue::poll_timed). Where it cannot, building is
+    /// [`Unsupported`](ErrorKind::Unsupported).
+    #[doc(alias = "IBV_WC_EX_WITH_COMPLETION_TIMESTAMP")]
+    pub fn timestamps(mut self, wanted: bool) -> Self {
+        self.extensions.timestamps = wanted;
+        self
+    }
+
+    /// Lets the provider poll without its own lock, which some keep all the same. Only
+    /// [`build_owned`](Self::build_owned) accepts this, and is [`Unsupported`](ErrorKind::Unsupported) if the
+    /// provider has no such option.
+    #[doc(alias = "IBV_CREATE_CQ_ATTR_SINGLE_THREADED")]
+    pub fn single_threaded(mut self, wanted: bool) -> Self {
+        self.extensions.single_threaded = wanted;
+        self
+    }
+
+    /// As [`single_threaded`](Self::single_threaded), and lets the provider post without its locks too. All the
+    /// queue pairs and shared receive queues that are made on it must then be of `domain`.
+    #[doc(alias = "ibv_alloc_td", alias = "ibv_alloc_parent_domain")]
+    pub fn thread_domain(mut self, domain: &ProtectionDomain) -> Self {
+        self.thread_domain = Some(domain.clone());
         self
     }
 
     /// Creates the queue.
-    #[doc(alias = "ibv_create_cq")]
+    #[doc(alias = "ibv_create_cq", alias = "ibv_create_cq_ex")]
     pub fn build(self) -> Result<CompletionQueue> {
-        let Self { context, capacity, channel, vector } = self;
+        if self.extensions.single_threaded || self.thread_domain.is_some() {
+            return Err(Error::invalid(
+                "cannot share a completion queue that is for one thread; use `build_owned`",
+            ));
+        }
+        // SAFETY: the provider keeps its locks, so any thread may use it.
+        unsafe { self.build_for_owner() }
+    }
+
+    /// # Safety
+    ///
+    /// If it is single-threaded or has a thread domain, only one thread at a time may use it and its work queues.
+    pub(crate) unsafe fn build_for_owner(self) -> Result<CompletionQueue> {
+        let Self { context, capacity, channel, vector, mut extensions, thread_domain } = self;
         let device = context.attributes();
+        let vector = vector.or(channel.as_ref().map(|_| next_vector(device.completion_vectors))).unwrap_or(0);
         context.check_limit("a completion-queue capacity", capacity, device.max_completions)?;
         context.check_limit("a completion vector", vector, device.completion_vectors.saturating_sub(1))?;
         if channel.as_ref().is_some_and(|channel| channel.context().raw() != context.raw()) {
@@ -103,21 +156,41 @@ impl CompletionQueueBuilder {
             ));
         }
         let raw_channel = channel.as_ref().map_or(ptr::null_mut(), CompletionChannel::raw);
-        // SAFETY: the context and the channel are alive, and belong together.
-        let raw = sys::pointer(|| unsafe {
-            sys::ibv_create_cq(
-                context.raw(),
-                capacity.max(1) as i32,
-                ptr::null_mut(),
-                raw_channel,
-                vector as i32,
-            )
-        })
-        .map_err(|errno| Error::os(format_args!("create a completion queue on {}", context.name()), errno))?;
-        // SAFETY: the queue was just created, and the table does not outlive it.
-        let table = unsafe { Table::new(raw.as_ptr(), raw.as_ref().cqe as usize) };
+        let overstates = context.quirks().overstates_completion_queues;
+        let asked = if overstates { device.max_completions.min(2 * capacity) } else { capacity };
+        if thread_domain.as_ref().is_some_and(|domain| domain.context().raw() != context.raw()) {
+            return Err(Error::invalid("cannot create a completion queue: its domain is of another context"));
+        }
+        let threads = thread_domain.as_ref().map(ThreadDomain::new).transpose()?;
+        extensions.single_threaded |= threads.is_some();
+        let is_extended = extensions != Extensions::default();
+        // SAFETY: the context, the channel and the thread domain are alive, and belong together. The caller
+        // answers for the threads.
+        let raw = unsafe {
+            if is_extended {
+                extensions.create(&context, asked.max(1), raw_channel, vector, threads.as_ref())?
+            } else {
+                let (entries, vector) = (asked.max(1) as i32, vector as i32);
+                let create =
+                    || sys::ibv_create_cq(context.raw(), entries, ptr::null_mut(), raw_channel, vector);
+                crate::memory::with_locked_memory(|| sys::pointer(create))
+                    .map_err(|errno| context.refused("create a completion queue", errno))?
+            }
+        };
+        // SAFETY: the queue was just created. Some providers leave this field at 0.
+        let stated = unsafe { raw.as_ref() }.cqe as usize;
+        // SAFETY: the table does not outlive the queue.
+        let table =
+            unsafe { Table::new(raw.as_ptr(), if overstates { capacity } else { stated.max(capacity) }) };
         let (has_raw_backlog, table) = (table.has_raw_backlog.clone(), Mutex::new(table));
-        Ok(CompletionQueue(Arc::new(Inner { table, has_raw_backlog, raw, channel, context })))
+        let queue =
+            CompletionQueue(Arc::new(Inner { table, has_raw_backlog, raw, channel, threads, context }));
+        if is_extended {
+            // SAFETY: it was just made so, and the table does not outlive it.
+            let poller = unsafe { Poller::adapter(queue.raw(), extensions) };
+            queue.lock().adapt(poller.ok_or_else(|| queue.context().lacks(extensions.step()))?);
+        }
+        Ok(queue)
     }
 }
 
@@ -132,24 +205,41 @@ impl CompletionQueue {
 
     /// Starts from the default settings, with no channel.
     pub fn builder(context: &Context) -> CompletionQueueBuilder {
-        CompletionQueueBuilder { context: context.clone(), capacity: 256, channel: None, vector: 0 }
+        let capacity = if context.quirks().resizes_completion_queues() { 256 } else { 4096 };
+        let capacity = capacity.min(context.attributes().max_completions);
+        CompletionQueueBuilder {
+            context: context.clone(),
+            capacity,
+            channel: None,
+            vector: None,
+            extensions: Extensions::default(),
+            thread_domain: None,
+        }
     }
 
     /// Appends a batch of completions to `out` without waiting, and returns how many.
     ///
     /// It allocates only if `out` must grow, so keep one vector and drain it.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&self, out: &mut Vec<Completion>) -> Result<usize> {
         let mut table = self.lock();
-        match table.poll_quickly(out) {
-            Ok(true) => {
-                drop(table);
-                Ok(1)
-            }
-            Ok(false) => Ok(0),
-            Err(polled) => table.poll_on(polled, out).ok_or(POLL_FAILED),
+        let polled = table.poll(|_, completion| out.push(completion));
+        if !table.leftovers.is_empty() {
+            drop_leftovers(table);
         }
+        polled
+    }
+
+    /// As [`poll`](Self::poll), on a queue that was built with [`timestamps`](CompletionQueueBuilder::timestamps).
+    ///
+    /// A failure has no timestamp. An unsignalled send has that of the next signalled one, if that succeeded.
+    #[doc(alias = "ibv_wc_read_completion_ts")]
+    pub fn poll_timed(&self, out: &mut Vec<(Completion, Option<Timestamp>)>) -> Result<usize> {
+        let mut table = self.lock();
+        let polled = table.poll_timed(|_, completion, timestamp| out.push((completion, timestamp)));
+        drop_leftovers(table);
+        polled
     }
 
     /// As [`poll`](Self::poll), but sleeps until there is a completion or `timeout` has passed.
@@ -210,17 +300,18 @@ impl CompletionQueue {
     }
 
     /// As [`arm`](Self::arm), but only for a [solicited](crate::Request::solicited) message or a
-    /// failure. Soft-RoCE raises no event for flushes then.
+    /// failure. Soft-RoCE raises no event for flushes then, and Soft-iWARP raises one for any completion.
     pub fn arm_solicited(&self) -> Result<()> {
-        self.request_event(true)
+        self.request_event(!self.context().quirks().misses_solicited_events)
     }
 
     #[inline]
     fn request_event(&self, solicited_only: bool) -> Result<()> {
         self.channel().ok_or_else(no_channel)?;
         // SAFETY: the queue is alive.
-        sys::returned(unsafe { sys::operation!(self.raw(), req_notify_cq(solicited_only.into())) })
-            .map_err(|errno| Error::data_path(&"arm completion queue", self.id().0, errno))
+        sys::returned(unsafe { sys::operation!(self.raw(), req_notify_cq(solicited_only.into())) }).map_err(
+            |errno| Error::data_path(&"arm completion queue", self.id().0, errno).with_device(self.context()),
+        )
     }
 
     /// The number of entries.
@@ -234,6 +325,9 @@ impl CompletionQueue {
     }
 
     /// Changes the capacity to at least `entries`, which may not be fewer than are reserved.
+    ///
+    /// On [many devices](crate::Quirks::resizes_completion_queues) this is
+    /// [`Unsupported`](ErrorKind::Unsupported).
     #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&self, entries: usize) -> Result<()> {
         self.resize_locked(&mut self.lock(), entries)
@@ -247,10 +341,13 @@ impl CompletionQueue {
             let message = format!("cannot {step}: its queue pairs have reserved {}", table.reserved);
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
+        if !context.quirks().resizes_completion_queues() {
+            return Err(Error::unsupported(step).with_device(context));
+        }
         // SAFETY: the queue is alive, and the lock keeps other resizes from its `cqe` field.
         unsafe {
             sys::returned(sys::ibv_resize_cq(self.raw(), entries.max(1) as i32))
-                .map_err(|errno| Error::os(step, errno))?;
+                .map_err(|errno| Error::pinning(step, errno).with_device(context))?;
             table.capacity = (*self.raw()).cqe as usize;
         }
         Ok(())
@@ -278,18 +375,30 @@ impl CompletionQueue {
         self.raw().cast()
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn raw(&self) -> *mut sys::ibv_cq {
         self.0.raw.as_ptr()
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn lock(&self) -> MutexGuard<'_, Table> {
         self.0.table.lock()
     }
 
+    /// The table, for a caller that knows that nobody else can lock it.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn table(&self) -> *mut Table {
+        self.0.table.data_ptr()
+    }
+
+    /// What to create a work queue of `domain` in, if it completes here.
+    pub(crate) fn domain_for(&self, domain: &ProtectionDomain) -> Result<*mut sys::ibv_pd> {
+        self.0.threads.as_ref().map_or(Ok(domain.raw()), |threads| threads.standing_for(domain))
+    }
+
     /// Adds a ring, growing the queue if its depth does not fit.
-    pub(crate) fn attach(&self, ring: Ring) -> Result<Attached> {
+    pub(crate) fn attach(&self, mut ring: Ring) -> Result<Attached> {
+        ring.device = self.context().device();
         let mut table = self.lock();
         let needed = table.reserved + ring.depth();
         if needed > table.capacity {
@@ -303,8 +412,15 @@ impl CompletionQueue {
                 Error::new(kind, format_args!("{error}; use another completion queue, or shallower queues"))
             })?;
         }
-        Ok(Attached { index: table.insert(ring)?, queue: self.clone(), in_use: false })
+        Ok(Attached { index: table.insert(ring)?, queue: self.clone(), identity: 0, in_use: false })
     }
+}
+
+#[cold]
+pub(super) fn drop_leftovers(mut table: MutexGuard<'_, Table>) {
+    let leftovers = std::mem::take(&mut table.leftovers);
+    drop(table);
+    drop(leftovers);
 }
 
 #[cold]
@@ -313,32 +429,6 @@ fn no_channel() -> Error {
         ErrorKind::InvalidState,
         "cannot wait on a completion queue that was built without a channel",
     )
-}
-
-/// A ring's place in a completion queue. Dropping it removes the ring.
-pub(crate) struct Attached {
-    pub(crate) queue: CompletionQueue,
-    pub(crate) index: u32,
-    /// Set from the creation of the device's queue until its successful destruction. A ring that is
-    /// dropped in between is leaked with its completion queue, since the device may still use both.
-    pub(crate) in_use: bool,
-}
-
-impl Attached {
-    pub(crate) fn with_ring<R>(&self, use_ring: impl FnOnce(&mut Ring) -> R) -> R {
-        use_ring(self.queue.lock().ring(self.index))
-    }
-}
-
-impl Drop for Attached {
-    fn drop(&mut self) {
-        if self.in_use {
-            return std::mem::forget(self.queue.clone());
-        }
-        // SAFETY: the device's queue is not in use, so it is destroyed or was never created.
-        let ring = unsafe { self.queue.lock().remove(self.index) };
-        drop(ring);
-    }
 }
 
 impl fmt::Debug for CompletionQueue {
@@ -350,8 +440,9 @@ impl fmt::Debug for CompletionQueue {
 impl Drop for Inner {
     fn drop(&mut self) {
         // SAFETY: every ring holds a handle, so none is left, and we acknowledge each event at once.
-        if !destroyed("completion queue", sys::returned(unsafe { sys::ibv_destroy_cq(self.raw.as_ptr()) })) {
-            std::mem::forget((self.channel.take(), self.context.clone()));
+        let destroy = || sys::returned(unsafe { sys::ibv_destroy_cq(self.raw.as_ptr()) });
+        if !self.context.process().destroys("completion queue", destroy) {
+            std::mem::forget((self.channel.take(), self.threads.take(), self.context.clone()));
         }
     }
 }

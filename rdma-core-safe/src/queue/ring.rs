@@ -1,20 +1,30 @@
-//! The lifetime of a posted request: every place that takes or releases its memory is here.
+//! Our mirror of a device's queue, which owns the memory of posted requests.
+//!
+//! Memory is taken in here. Every place that releases it is in `release`, or in `iwarp`.
 
-use std::mem::{self, MaybeUninit};
+use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
+use std::{mem, ptr};
 
 use parking_lot::Mutex;
 
+use super::adapter::Adapter;
 use super::canary::Canary;
-use crate::address::Destination;
-use crate::error::{Error, ErrorKind};
-use crate::memory::{Buffer, PendingBind, SharedBuffer};
-use crate::raw;
-use crate::status::{CANCELLED, Operation};
-use crate::sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;
-use crate::sys::ibv_wc_status::{IBV_WC_BAD_RESP_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
-use crate::work::{Arrival, Cause, Completion, Limits, Outcome};
+use super::extended_posting::Poster;
+use super::kept::{HeldRegion, Kept};
+use super::staging::Entry;
+use crate::device::ProtectionDomain;
+use crate::error::{DeviceName, Error, ErrorKind};
+use crate::memory::{Buffer, Leftover, Region};
+use crate::status::Operation;
+use crate::work::{Cause, Limits};
+
+mod iwarp;
+mod release;
+
+use iwarp::Iwarp;
+pub(super) use release::Proof;
 
 /// A request's id is its ring's key, then 32 bits of sequence number. From the top, the key is a 1,
 /// which no raw id has, an epoch of 11 bits, and the ring's index in the table.
@@ -24,43 +34,13 @@ const SAFE: u64 = 1 << 63;
 /// Where the two rings of a queue pair keep its first failure.
 pub(crate) type Fault = Arc<Mutex<Option<Cause>>>;
 
-/// What a request keeps alive, besides a buffer of its own.
-#[derive(Default)]
-pub(crate) struct Kept {
-    pub(crate) _shared: Option<SharedBuffer>,
-    pub(crate) _destination: Option<Destination>,
-    pub(crate) bind: PendingBind,
-}
-
 /// A free slot holds no buffer.
 struct Slot {
     tag: u64,
     buffer: Option<Buffer>,
     operation: Operation,
-    /// Whether it holds a send with no canary, whose entry in `Ring::kept` is empty.
-    plain_send: bool,
-}
-
-impl Slot {
-    /// Empties it. This is the only place that lets go of a posted buffer.
-    #[inline(always)]
-    fn release(&mut self, queue_pair: u32, outcome: Outcome) -> Completion {
-        self.plain_send = false;
-        Completion {
-            tag: self.tag,
-            buffer: self.buffer.take(),
-            queue_pair,
-            operation: self.operation,
-            outcome,
-        }
-    }
-
-    /// The common case of [`Ring::complete`], for speed: the success of a plain send with this `id`.
-    #[inline(always)]
-    fn complete_send(&mut self, id: u64, raw: &raw::Completion, queue_pair: u32) -> Option<Completion> {
-        (raw.tag() == id && raw.is_success() && self.plain_send)
-            .then(|| self.release(queue_pair, Outcome::Sent))
-    }
+    /// Whether its entry in `Ring::kept` is empty, and it has no canary.
+    is_plain: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,10 +69,24 @@ pub(crate) struct Ring {
     slots: Box<[Slot]>,
     /// One less than that.
     mask: u32,
-    /// As long as `slots` on a send ring, and otherwise empty.
-    kept: Box<[Kept]>,
+    /// As long as `slots`. On a receive ring it is empty until a region is posted.
+    kept: Vec<Kept>,
+    /// The region of the latest sends that use one. It goes to `kept` once another region follows it.
+    latest: Option<HeldRegion>,
+    /// The id of the last request that `latest` covers, or else 0, which is no id.
+    latest_id: u64,
+    /// What released requests were the last to hold, until the table takes it.
+    pub(super) leftovers: Vec<Leftover>,
+    /// What to post to: the device's `ibv_qp` or `ibv_srq`, or `adapter`.
+    pub(crate) queue: *mut c_void,
+    adapter: Option<Adapter<Poster>>,
+    /// The number by which keys name it. It is never reused, and is 0 unless `queue` is alive.
+    pub(crate) identity: u64,
     /// The high half of its ids.
     key: u64,
+    /// `key` if a completion proves that all before it have finished, and otherwise what no completion for
+    /// this ring has. So the test for a stale completion also diverts those that come out of order.
+    ordered_key: u64,
     /// Requests `tail..head` are outstanding. On a shared ring only the difference has meaning.
     head: u32,
     tail: u32,
@@ -101,40 +95,63 @@ pub(crate) struct Ring {
     depth: u32,
     /// The positions of the latest run of unsignalled sends. It has ended unless it reaches `head`.
     quiet: Range<u32>,
+    /// The length at which such a run is ended.
+    longest_quiet: u32,
     pub(crate) limits: Limits,
     kind: Kind,
     gate: Gate,
     pub(crate) datagram: bool,
+    pub(crate) on_infiniband: bool,
     /// Set if the device's word on a READ cannot be trusted.
-    pub(crate) canary: Option<Canary>,
+    canary: Option<Canary>,
+    /// Set on the send ring of an iWARP device.
+    iwarp: Option<Box<Iwarp>>,
+    /// Whether either of those is set, so that READs need [`prepare_read`](Self::prepare_read).
+    pub(super) prepares_reads: bool,
     /// The queue pair's number.
     pub(crate) number: u32,
+    pub(crate) device: DeviceName,
     /// The free slots of a shared ring.
     free: Vec<u32>,
+    /// The queue pairs that are being made to fail, so that they give a shared receive back.
+    pub(crate) recovering: Vec<u32>,
     fault: Fault,
 }
 
 impl Ring {
     pub(crate) fn new(kind: Kind, depth: u32, datagram: bool, fault: Fault) -> Self {
-        let slot = || Slot { tag: 0, buffer: None, operation: Operation::Unknown, plain_send: false };
+        let slot = || Slot { tag: 0, buffer: None, operation: Operation::Unknown, is_plain: true };
         let len = depth.next_power_of_two();
         Self {
             slots: (0..len).map(|_| slot()).collect(),
             mask: len - 1,
             kept: (0..if kind == Kind::Send { len } else { 0 }).map(|_| Kept::default()).collect(),
+            latest: None,
+            latest_id: 0,
+            leftovers: Vec::new(),
+            queue: ptr::null_mut(),
+            adapter: None,
+            identity: 0,
             key: 0,
+            ordered_key: 0,
             head: 0,
             tail: 0,
             allowed: 0,
             depth,
             quiet: 0..0,
+            longest_quiet: depth.div_ceil(2),
             limits: Limits::default(),
             kind,
             gate: Gate::NotReady,
             datagram,
+            on_infiniband: false,
             canary: None,
+            iwarp: None,
+            prepares_reads: false,
             number: 0,
+            device: DeviceName::NONE,
             free: if kind == Kind::Shared { (0..depth).rev().collect() } else { Vec::new() },
+            recovering: Vec::new(),
             fault,
         }
     }
@@ -145,25 +162,58 @@ impl Ring {
         self.advance_epoch();
     }
 
-    fn advance_epoch(&mut self) {
-        self.key = self.key.wrapping_add(1 << (32 + INDEX_BITS)) | SAFE;
+    /// Sends its posts through an adapter, which lives as long as the ring.
+    pub(crate) fn adapt(&mut self, adapter: Adapter<Poster>) {
+        (self.queue, self.adapter) = (adapter.as_queue(), Some(adapter));
     }
 
+    fn advance_epoch(&mut self) {
+        self.key = self.key.wrapping_add(1 << (32 + INDEX_BITS)) | SAFE;
+        self.update_ordered_key();
+    }
+
+    fn update_ordered_key(&mut self) {
+        // A completion is routed by the index in its id, so it never has another.
+        self.ordered_key = self.key ^ u64::from(self.is_unordered()) << (31 + INDEX_BITS);
+    }
+
+    /// Makes a send ring allow for the quirks of its device.
+    pub(crate) fn allow_for_quirks(&mut self, domain: &ProtectionDomain) {
+        let quirks = domain.context().quirks();
+        self.canary = quirks.reads_may_be_cut_short().then(Canary::new);
+        self.iwarp = quirks.registers_read_destinations().then(|| Iwarp::new(domain, self.slots.len()));
+        self.prepares_reads = self.canary.is_some() || self.iwarp.is_some();
+        if self.is_unordered() {
+            self.longest_quiet = 1;
+        }
+        self.update_ordered_key();
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn kind(&self) -> Kind {
         self.kind
+    }
+
+    /// Makes it no deeper than the device's queue turned out to be, and returns by how much it shrank.
+    pub(super) fn shrink(&mut self, depth: u32) -> u32 {
+        let excess = self.depth.saturating_sub(depth);
+        self.depth -= excess;
+        self.longest_quiet = self.longest_quiet.min(self.depth.div_ceil(2));
+        self.free.retain(|&slot| slot < depth);
+        excess
     }
 
     pub(crate) fn depth(&self) -> usize {
         self.depth as usize
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn outstanding(&self) -> u32 {
         self.head.wrapping_sub(self.tail)
     }
 
     /// How many requests the ring takes now.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn room(&self) -> u32 {
         self.allowed.saturating_sub(self.outstanding())
     }
@@ -194,48 +244,54 @@ impl Ring {
             }
             (Gate::Broken, _) => (InvalidState, "the device refused an earlier post; reset the queue pair"),
             (Gate::Failed, _) => match *self.fault.lock() {
-                Some(cause) => return cause.to_error(self.number),
+                Some(cause) => return cause.to_error(self.number).on(self.device),
                 None => (InvalidState, "the queue pair is in the error state; reset and reconnect it"),
             },
         };
-        Error::from_static(kind, message)
+        Error::from_static(kind, message).on(self.device)
     }
 
     /// Whether the next send must be signalled. On hardware an unsignalled one holds its slot until a later
     /// one completes, so a full ring must always contain a signalled one.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn signal(&mut self, wanted: bool) -> bool {
         if wanted {
             return true;
         }
         let start = if self.quiet.end == self.head { self.quiet.start } else { self.head };
         let end = self.head.wrapping_add(1);
-        let signal = end.wrapping_sub(start) >= self.depth.div_ceil(2);
+        let signal = end.wrapping_sub(start) >= self.longest_quiet;
         self.quiet = if signal { end..end } else { start..end };
         signal
     }
 
     /// Notes that the newest send was signalled after all.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn signalled_newest(&mut self) {
         self.quiet = self.head..self.head;
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn slot(&mut self, position: u32) -> &mut Slot {
         // SAFETY: the mask is below the length of `slots`.
         unsafe { self.slots.get_unchecked_mut((position & self.mask) as usize) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn id(&self, position: u32) -> u64 {
         self.key | u64::from(position)
+    }
+
+    /// The id of the request that follows `skipped` more, unless the ring is shared.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn next_id(&self, skipped: u32) -> u64 {
+        self.id(self.head.wrapping_add(skipped))
     }
 
     /// Takes ownership of a request's memory, and returns its id. There must be [`room`](Self::room).
     ///
     /// `kind` is the ring's, as a constant.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn push(&mut self, kind: Kind, tag: u64, operation: Operation, buffer: Option<Buffer>) -> u64 {
         let position = if kind == Kind::Shared {
             self.free.pop().expect("a ring with room has a free slot")
@@ -243,192 +299,83 @@ impl Ring {
             self.head
         };
         self.head = self.head.wrapping_add(1);
-        let (id, plain_send) = (self.id(position), kind == Kind::Send);
         // The slot is free, so there is nothing to drop.
-        mem::forget(mem::replace(self.slot(position), Slot { tag, buffer, operation, plain_send }));
-        id
+        mem::forget(mem::replace(self.slot(position), Slot { tag, buffer, operation, is_plain: true }));
+        self.id(position)
     }
 
-    /// Keeps more alive for the send with this id.
-    #[inline(always)]
-    pub(crate) fn keep(&mut self, id: u64, kept: Kept) {
-        self.slot(id as u32).plain_send = false;
-        self.kept[(id as u32 & self.mask) as usize] = kept;
-    }
-
-    /// Marks the buffer of the READ with this id, which the device has yet to be given.
-    #[inline(never)]
-    pub(crate) fn plant(&mut self, canary: Canary, id: u64) {
-        let slot = self.slot(id as u32);
-        slot.plain_send &= !slot.buffer.as_mut().is_some_and(|buffer| canary.plant(id, buffer));
-    }
-
-    /// The true status of a request that the device has finished with.
-    fn verify(&mut self, id: u64, status: u32) -> u32 {
-        let (canary, slot) = (self.canary, self.slot(id as u32));
-        match (status, slot.operation, canary, &mut slot.buffer) {
-            (IBV_WC_SUCCESS, Operation::Read, Some(canary), Some(buffer)) => {
-                if canary.survives(id, buffer) {
-                    IBV_WC_BAD_RESP_ERR
-                } else {
-                    status
-                }
-            }
-            _ => status,
-        }
-    }
-
-    /// Takes back the newest request, which the device has certainly not queued.
-    #[cold]
-    pub(crate) fn withdraw(&mut self, id: u64) -> Completion {
-        self.head = self.head.wrapping_sub(1);
-        // It may have been the signalled one, so the next must be.
-        self.quiet = self.head.wrapping_sub(self.depth)..self.head;
-        if self.kind == Kind::Shared {
-            self.free.push(id as u32);
-        }
-        self.release_failed(id as u32, CANCELLED)
-    }
-
-    #[inline(always)]
-    fn release(&mut self, position: u32, queue_pair: u32, outcome: Outcome) -> Completion {
-        if self.kind == Kind::Send && !self.slot(position).plain_send {
-            self.let_go_of_kept(position, matches!(outcome, Outcome::Sent));
-        }
-        self.slot(position).release(queue_pair, outcome)
-    }
-
-    fn let_go_of_kept(&mut self, position: u32, succeeded: bool) {
-        let kept = mem::take(&mut self.kept[(position & self.mask) as usize]);
-        if succeeded {
-            kept.bind.succeed();
-        }
-    }
-
-    #[inline(always)]
-    fn release_received(&mut self, position: u32, raw: &raw::Completion) -> Completion {
-        let arrival = Arrival::new(raw, self.datagram);
-        let mut completion = self.release(position, raw.0.qp_num, Outcome::Received(arrival));
-        let mut len = raw.byte_len() as usize;
-        if raw.0.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
-            (completion.operation, len) = (Operation::ReceiveWrite, 0);
-        }
-        if let Some(buffer) = &mut completion.buffer {
-            buffer.received(arrival.header_len(), len);
-        }
-        completion
-    }
-
-    /// Gives a flushed request its cause, and a failed receive no length.
-    #[cold]
-    fn release_failed(&mut self, position: u32, status: u32) -> Completion {
-        let cause = self.fault.lock().filter(|_| matches!(status, IBV_WC_WR_FLUSH_ERR | CANCELLED));
-        let mut completion =
-            self.release(position, self.number, Outcome::Failed { status: status as u16, cause });
-        if let Some(buffer) = completion.buffer.as_mut().filter(|_| self.kind != Kind::Send) {
-            buffer.received(0, 0);
-        }
-        completion
-    }
-
-    /// Takes `raw` if it is the success of the oldest request, and that is a plain send.
-    #[inline(always)]
-    pub(super) fn complete_send(&mut self, raw: &raw::Completion) -> Option<Completion> {
-        let (position, id, number) = (self.tail, self.id(self.tail), self.number);
-        let completion = self.slot(position).complete_send(id, raw, number)?;
-        self.tail = position.wrapping_add(1);
-        Some(completion)
-    }
-
-    /// As that, for as many as follow in a row, up to the end of the ring. It fills that much of `out`.
-    #[inline(always)]
-    pub(super) fn complete_sends(
+    /// Takes in a chain of `len` sends that ends in one completion, and holds its regions. There must be room
+    /// for `len`, and no more regions than that.
+    ///
+    /// Only its first position's slot is used. The regions go where the following positions would keep theirs.
+    pub(super) fn push_chain(
         &mut self,
-        batch: &[raw::Completion],
-        out: &mut [MaybeUninit<Completion>],
-    ) -> usize {
-        let (first, number) = (self.id(self.tail), self.number);
-        let (slots, mut id) = (&mut self.slots[(self.tail & self.mask) as usize..], first);
-        for ((raw, slot), out) in batch.iter().zip(slots).zip(out) {
-            let Some(completion) = slot.complete_send(id, raw, number) else { break };
-            out.write(completion);
-            id = id.wrapping_add(1);
+        tag: u64,
+        operation: Operation,
+        len: u32,
+        regions: &[Option<&Region>],
+    ) {
+        // No run of requests on one region may span a chain, or `withdraw` would hand its region to the chain.
+        if let Some(earlier) = self.latest.take() {
+            let last_user = mem::take(&mut self.latest_id);
+            self.kept(last_user).region = Some(earlier);
         }
-        let count = id.wrapping_sub(first) as u32;
-        self.tail = self.tail.wrapping_add(count);
-        count as usize
+        let first = self.push(Kind::Send, tag, operation, None);
+        for (offset, region) in (0..).zip(regions.iter().flatten()) {
+            let id = self.id((first as u32).wrapping_add(offset));
+            self.kept(id).region = Some(HeldRegion { region: (*region).clone(), first: id });
+        }
+        let kept = self.kept(first);
+        (kept.followers, kept.further_regions) = (len - 1, regions.len() as u32 - 1);
+        self.head = self.head.wrapping_add(len - 1);
+        self.signalled_newest();
     }
 
-    /// Releases what a device's completion proves finished, if it is one of this ring and epoch.
-    #[inline(never)]
-    pub(super) fn complete(&mut self, raw: &raw::Completion, out: &mut Vec<Completion>) {
-        let position = raw.tag() as u32;
-        if raw.tag() != self.id(position) {
-            return;
-        }
-        if self.kind == Kind::Shared {
-            if position >= self.depth || self.slot(position).buffer.is_none() {
-                return;
-            }
-            self.free.push(position);
-        } else if position.wrapping_sub(self.tail) >= self.outstanding() {
-            return;
-        } else if position != self.tail {
-            self.pass_over(position, raw.0.status, out);
-        }
-        self.tail = self.tail.wrapping_add(1);
-        let status =
-            if self.kind == Kind::Send { self.verify(raw.tag(), raw.0.status) } else { raw.0.status };
-        out.push(match (status, self.kind) {
-            (IBV_WC_SUCCESS, Kind::Send) => self.release(position, self.number, Outcome::Sent),
-            (IBV_WC_SUCCESS, _) => self.release_received(position, raw),
-            (status, _) => {
-                self.record_failure(position, status);
-                Completion { queue_pair: raw.0.qp_num, ..self.release_failed(position, status) }
-            }
-        });
+    /// What the outstanding request with this id keeps alive.
+    pub(crate) fn kept(&mut self, id: u64) -> &mut Kept {
+        self.slot(id as u32).is_plain = false;
+        self.kept.resize_with(self.slots.len(), Kept::default);
+        &mut self.kept[(id as u32 & self.mask) as usize]
     }
 
-    /// A queue completes in order, and reports every failure. So what it passed over were unsignalled
-    /// sends that succeeded; behind a flush, we do not claim even that.
-    #[inline(never)]
-    fn pass_over(&mut self, position: u32, status: u32, out: &mut Vec<Completion>) {
-        while self.tail != position {
-            out.push(match (self.kind, status) {
-                (Kind::Send, IBV_WC_WR_FLUSH_ERR) => self.release_failed(self.tail, status),
-                (Kind::Send, _) => self.release(self.tail, self.number, Outcome::Sent),
-                _ => self.release_failed(self.tail, CANCELLED),
-            });
-            self.tail = self.tail.wrapping_add(1);
+    /// Keeps a region alive until the send with this id, which is the next, has finished.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn hold(&mut self, region: &Region, id: u64) {
+        // After 2³² requests the first one's id comes round again, and then it must start afresh.
+        if self.latest.as_ref().is_none_or(|held| held.region != *region || held.first == id) {
+            self.change_region(region, id);
+        }
+        self.latest_id = id;
+    }
+
+    fn change_region(&mut self, region: &Region, id: u64) {
+        if let Some(earlier) = self.latest.replace(HeldRegion { region: region.clone(), first: id }) {
+            self.kept(self.latest_id).region = Some(earlier);
         }
     }
 
-    #[cold]
-    fn record_failure(&mut self, position: u32, status: u32) {
-        let flushed = status == IBV_WC_WR_FLUSH_ERR;
-        // A shared queue outlives its queue pairs' failures, and UD may survive a bad receive.
-        if self.kind == Kind::Shared || (self.kind == Kind::Receive && self.datagram && !flushed) {
-            return;
+    /// Takes the region of which the request with this id is the last user.
+    fn take_region(&mut self, id: u64) -> Option<HeldRegion> {
+        if id == self.latest_id {
+            self.latest_id = 0;
+            return self.latest.take();
         }
-        self.set_gate(Gate::Failed);
-        if !flushed {
-            let cause = Cause { operation: self.slot(position).operation, status: status as u16 };
-            self.fault.lock().get_or_insert(cause);
-        }
+        self.kept.get_mut((id as u32 & self.mask) as usize)?.region.take()
     }
 
-    /// Cancels all that is outstanding, and disowns any completion that may still surface for it.
+    /// Gets the newest request, a READ, ready for a device with quirks. After an error, withdraw it.
     ///
     /// # Safety
     ///
-    /// The ring is not shared, and its queue pair has been reset since the last post.
-    pub(super) unsafe fn cancel_all(&mut self, out: &mut Vec<Completion>) {
-        while self.tail != self.head {
-            out.push(self.release_failed(self.tail, CANCELLED));
-            self.tail = self.tail.wrapping_add(1);
-        }
-        self.advance_epoch();
-        self.gate = Gate::NotReady;
-        self.allowed = 0;
+    /// `entry` holds that request's description, which the device has yet to be given.
+    #[inline(never)]
+    pub(super) unsafe fn prepare_read(&mut self, entry: *mut Entry, id: u64) -> Result<(), Error> {
+        let Some(canary) = self.canary else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.prepare_iwarp_read(entry, id) };
+        };
+        let slot = self.slot(id as u32);
+        slot.is_plain &= !slot.buffer.as_mut().is_some_and(|buffer| canary.plant(id, buffer));
+        Ok(())
     }
 }

@@ -6,12 +6,13 @@ use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::completion_queue::{Attached, CompletionQueue};
-use super::posting::{post_many, post_one};
+use super::attached::Attached;
+use super::completion_queue::CompletionQueue;
+use super::queues::ReceiveKey;
 use super::ring::{Fault, Gate, Kind, Ring};
 use crate::device::{ProtectionDomain, QueueId};
-use crate::error::{Error, Failed, Result, destroyed};
-use crate::memory::Buffer;
+use crate::error::{Error, Failed, Result};
+use crate::memory::{Buffer, Span};
 use crate::sys;
 use crate::transport::Transport;
 use crate::work::{Limits, MAX_LEN, MAX_SEGMENTS};
@@ -21,8 +22,8 @@ use crate::work::{Limits, MAX_LEN, MAX_SEGMENTS};
 /// They all complete on one [`CompletionQueue`], in any order, and
 /// [`Completion::queue_pair`](crate::Completion::queue_pair) tells for whom.
 ///
-/// A queue pair that is reset or dropped in the middle of a message may take that receive with it,
-/// unreported. Its buffer and its slot then stay taken until this queue is dropped.
+/// If a queue pair is reset or dropped in the middle of a message, that receive comes back as
+/// [`Flushed`](crate::Status::Flushed).
 ///
 /// ```
 /// # use rdma_core_safe::{transport::Rc, *};
@@ -66,7 +67,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
         let device = context.attributes();
         let step = format_args!("create a shared receive queue on {}", context.name());
         if device.max_shared_receive_depth == 0 {
-            return Err(Error::os(step, nix::errno::Errno::EOPNOTSUPP));
+            return Err(Error::unsupported(step).with_device(context));
         }
         if depth == 0 || completions.context().raw() != context.raw() {
             return Err(Error::invalid(
@@ -80,17 +81,28 @@ impl<T: Transport> SharedReceiveQueue<T> {
             device.max_shared_receive_segments.min(MAX_SEGMENTS),
         )?;
 
-        let mut ring = Ring::new(Kind::Shared, depth as u32, T::DATAGRAM, Fault::default());
-        ring.limits =
-            Limits { domain: domain.id(), len: MAX_LEN, segments: segments as u8, ..Limits::default() };
-        ring.set_gate(Gate::Open);
-        let mut ring = completions.attach(ring)?;
+        let raw_domain = completions.domain_for(domain)?;
+        let mut ring =
+            completions.attach(Ring::new(Kind::Shared, depth as u32, T::DATAGRAM, Fault::default()))?;
         let mut attributes: sys::ibv_srq_init_attr = sys::zeroed();
         (attributes.attr.max_wr, attributes.attr.max_sge) = (depth as u32, segments as u32);
         // SAFETY: the domain is alive, and `attributes` is valid for the call.
-        let raw = sys::pointer(|| unsafe { sys::ibv_create_srq(domain.raw(), &mut attributes) })
-            .map_err(|errno| Error::os(step, errno))?;
-        ring.in_use = true;
+        let create = || sys::pointer(|| unsafe { sys::ibv_create_srq(raw_domain, &mut attributes) });
+        let raw = crate::memory::with_locked_memory(create)
+            .map_err(|errno| Error::pinning(step, errno).with_device(context))?;
+        ring.start(raw.as_ptr().cast());
+        ring.fit(attributes.attr.max_wr);
+        ring.with_ring(|ring| {
+            let segments = segments.min(attributes.attr.max_sge as usize) as u8;
+            ring.limits = Limits {
+                domain: domain.id(),
+                len: MAX_LEN,
+                segments,
+                receives_by_cpu: context.quirks().receives_by_cpu,
+                ..Limits::default()
+            };
+            ring.set_gate(Gate::Open);
+        });
         Ok(Self(Arc::new(Inner { raw, ring, domain: domain.clone() }), PhantomData))
     }
 
@@ -99,7 +111,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn post_receive(&self, buffer: Buffer, tag: u64) -> Result<(), Failed<Option<Buffer>>> {
         // SAFETY: the queue is alive, and this is its ring.
-        unsafe { post_one(self.raw(), &self.0.ring, buffer, tag) }
+        unsafe { self.0.ring.post(buffer, tag) }
     }
 
     /// As [`QueuePair::post_receive_batch`](crate::QueuePair::post_receive_batch).
@@ -109,7 +121,13 @@ impl<T: Transport> SharedReceiveQueue<T> {
         buffers: impl IntoIterator<Item = (Buffer, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
         // SAFETY: the queue is alive, and this is its ring.
-        unsafe { post_many(self.raw(), &self.0.ring, buffers.into_iter()) }
+        unsafe { self.0.ring.post_all(buffers.into_iter()) }
+    }
+
+    /// As [`QueuePair::post_receive_into`](crate::QueuePair::post_receive_into).
+    pub fn post_receive_into<'a>(&self, span: impl Into<Span<'a>>, tag: u64) -> Result<()> {
+        // SAFETY: the queue is alive, and this is its ring.
+        Ok(unsafe { self.0.ring.post(span.into(), tag) }?)
     }
 
     /// Asks for one [`SharedReceiveLimitReached`](crate::DeviceEventKind::SharedReceiveLimitReached)
@@ -124,6 +142,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
         // SAFETY: the queue is alive, and `attributes` is valid for the call.
         sys::returned(unsafe { sys::ibv_modify_srq(self.raw(), &mut attributes, mask) }).map_err(|errno| {
             Error::os(format_args!("arm a shared receive queue on {}", context.name()), errno)
+                .with_device(context)
         })
     }
 }
@@ -132,6 +151,15 @@ impl<T> SharedReceiveQueue<T> {
     /// How many more receives it takes now.
     pub fn receive_room(&self) -> usize {
         self.0.ring.with_ring(|ring| ring.room() as usize)
+    }
+
+    /// The name by which [`Queues`](crate::Queues) knows it.
+    pub fn key(&self) -> ReceiveKey {
+        ReceiveKey(self.0.ring.identity)
+    }
+
+    pub(crate) fn ring(&self) -> &Attached {
+        &self.0.ring
     }
 
     pub(crate) fn domain(&self) -> &ProtectionDomain {
@@ -154,7 +182,7 @@ impl<T> SharedReceiveQueue<T> {
         self.raw().cast()
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn raw(&self) -> *mut sys::ibv_srq {
         self.0.raw.as_ptr()
     }
@@ -168,11 +196,12 @@ impl<T> fmt::Debug for SharedReceiveQueue<T> {
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        if self.domain.context().process().is_current() {
+            self.ring.withdraw_keys();
+        }
         // SAFETY: every queue pair holds a handle, so none is left.
-        self.ring.in_use = !destroyed(
-            "shared receive queue",
-            sys::returned(unsafe { sys::ibv_destroy_srq(self.raw.as_ptr()) }),
-        );
+        let destroy = || sys::returned(unsafe { sys::ibv_destroy_srq(self.raw.as_ptr()) });
+        self.ring.in_use = !self.domain.context().process().destroys("shared receive queue", destroy);
         if self.ring.in_use {
             std::mem::forget(self.domain.clone());
         }

@@ -46,13 +46,13 @@ impl Staging {
         this
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn single(&mut self) -> *mut Entry {
         &raw mut self.single
     }
 
     /// The first of [`CHAIN`] entries.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn chain(&mut self) -> *mut Entry {
         self.chain.as_ptr().cast()
     }
@@ -74,7 +74,7 @@ pub(crate) trait Link: sys::Plain {
     fn set_next(&mut self, next: *mut Self);
     fn signal(&mut self);
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn of(entry: *mut Entry) -> *mut Self {
         entry.wrapping_byte_add(Self::OFFSET).cast()
     }
@@ -84,7 +84,7 @@ pub(crate) trait Link: sys::Plain {
     /// # Safety
     ///
     /// `entry` must be one of a staging area, and unused for `'a`.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     unsafe fn in_entry<'a>(entry: *mut Entry) -> (&'a mut Self, &'a mut Segments) {
         // SAFETY: the caller's promise, and the two are different fields.
         unsafe { (&mut *Self::of(entry), &mut (*entry).segments) }
@@ -95,14 +95,14 @@ pub(crate) trait Link: sys::Plain {
     /// # Safety
     ///
     /// `entry` must be one of a chain's, and not in use.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     unsafe fn link(entry: *mut Entry) {
         // SAFETY: the caller's promise.
         unsafe { (*Self::of(entry)).set_next(Self::of(entry.add(1))) }
     }
 
     /// Makes it the last of a chain.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn finish(&mut self) {
         self.set_next(ptr::null_mut());
         self.signal();
@@ -115,11 +115,11 @@ impl Link for sys::ibv_send_wr {
     fn id(&self) -> u64 {
         self.wr_id
     }
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn set_next(&mut self, next: *mut Self) {
         self.next = next;
     }
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn signal(&mut self) {
         self.send_flags |= SIGNALLED;
     }
@@ -131,11 +131,11 @@ impl Link for sys::ibv_recv_wr {
     fn id(&self) -> u64 {
         self.wr_id
     }
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn set_next(&mut self, next: *mut Self) {
         self.next = next;
     }
     /// Receives always are.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn signal(&mut self) {}
 }

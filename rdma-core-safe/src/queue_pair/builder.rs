@@ -7,18 +7,20 @@ use std::sync::Arc;
 use nix::errno::Errno;
 
 use super::handle::{Capacities, Inner, QueuePair};
-use crate::device::{DeviceAttributes, ProtectionDomain};
-use crate::error::{Error, ErrorKind, Result};
-use crate::queue::canary::Canary;
+use crate::device::{Context, DeviceAttributes, ProtectionDomain};
+use crate::error::{Error, ErrorKind, Result, destroyed};
+use crate::queue::extended_posting::Poster;
 use crate::queue::ring::{Fault, Kind, Ring};
 use crate::queue::{CompletionQueue, SharedReceiveQueue};
 use crate::sys;
-use crate::transport::Transport;
+use crate::transport::sealed::Transport as _;
+use crate::transport::{Rc, Transport};
 use crate::values::QueuePairNumber;
-use crate::work::{Limits, MAX_LEN, MAX_SEGMENTS};
+use crate::work::{ExtendedVerbs, Limits, MAX_LEN, MAX_SEGMENTS};
 
-/// The inline lengths to try when none is asked for. Devices do not say which they support.
-const INLINE_LENS: [usize; 3] = [128, 32, 0];
+/// The inline lengths to try when none is asked for. Devices do not say which they support, and they
+/// refuse too much with any error number, or with none.
+const INLINE_LENS: [usize; 5] = [128, 96, 64, 32, 0];
 
 /// The settings of a [`QueuePair`].
 #[derive(Clone, Debug)]
@@ -26,20 +28,29 @@ const INLINE_LENS: [usize; 3] = [128, 32, 0];
 #[must_use]
 pub struct QueuePairBuilder<T> {
     domain: ProtectionDomain,
-    send_completions: CompletionQueue,
-    receive_completions: CompletionQueue,
+    send_completions: Option<CompletionQueue>,
+    receive_completions: Option<CompletionQueue>,
     shared: Option<SharedReceiveQueue<T>>,
     capacities: Capacities,
     inline_len: Option<usize>,
+    extended: ExtendedVerbs,
 }
 
 impl<T: Transport> QueuePair<T> {
     /// Starts from the default settings, with both queues completing on `completions`.
     pub fn builder(domain: &ProtectionDomain, completions: &CompletionQueue) -> QueuePairBuilder<T> {
-        QueuePairBuilder {
+        QueuePairBuilder { send_completions: Some(completions.clone()), ..QueuePairBuilder::new(domain) }
+    }
+}
+
+impl<T: Transport> QueuePairBuilder<T> {
+    /// Starts from the default settings, for
+    /// [`OwnedCompletionQueue::create_queue_pair`](crate::OwnedCompletionQueue::create_queue_pair).
+    pub fn new(domain: &ProtectionDomain) -> Self {
+        Self {
             domain: domain.clone(),
-            send_completions: completions.clone(),
-            receive_completions: completions.clone(),
+            send_completions: None,
+            receive_completions: None,
             shared: None,
             capacities: Capacities {
                 send_depth: 64,
@@ -49,11 +60,10 @@ impl<T: Transport> QueuePair<T> {
                 inline_len: 0,
             },
             inline_len: None,
+            extended: ExtendedVerbs::default(),
         }
     }
-}
 
-impl<T: Transport> QueuePairBuilder<T> {
     /// The most outstanding sends. The default is 64.
     pub fn send_depth(mut self, depth: usize) -> Self {
         self.capacities.send_depth = depth;
@@ -86,9 +96,25 @@ impl<T: Transport> QueuePairBuilder<T> {
         self
     }
 
+    /// Lets an RC queue pair post [atomic writes](crate::Request::atomic_write). If the device or rdma-core lacks
+    /// them, building is [`Unsupported`](ErrorKind::Unsupported).
+    #[doc(alias = "IBV_QP_EX_WITH_ATOMIC_WRITE", alias = "ibv_create_qp_ex")]
+    pub fn atomic_writes(mut self, wanted: bool) -> Self {
+        self.extended.atomic_writes = wanted;
+        self
+    }
+
+    /// Lets an RC queue pair post [flushes](crate::Request::flush). If the device or rdma-core lacks them, building
+    /// is [`Unsupported`](ErrorKind::Unsupported).
+    #[doc(alias = "IBV_QP_EX_WITH_FLUSH")]
+    pub fn flushes(mut self, wanted: bool) -> Self {
+        self.extended.flushes = wanted;
+        self
+    }
+
     /// Makes receives complete on another queue than sends.
     pub fn receive_completions(mut self, completions: &CompletionQueue) -> Self {
-        self.receive_completions = completions.clone();
+        self.receive_completions = Some(completions.clone());
         self
     }
 
@@ -101,66 +127,119 @@ impl<T: Transport> QueuePairBuilder<T> {
     /// Creates the queue pair, in RESET.
     #[doc(alias = "ibv_create_qp")]
     pub fn build(mut self) -> Result<QueuePair<T>> {
+        let message = "cannot create a queue pair with no completion queue; start from `QueuePair::builder`";
+        let completions = self.send_completions.take().ok_or_else(|| Error::invalid(message))?;
+        self.build_on(&completions)
+    }
+
+    /// Creates it on queues that nobody else may have a handle of.
+    pub(crate) fn build_privately(
+        self,
+        completions: &CompletionQueue,
+        shared: Option<SharedReceiveQueue<T>>,
+    ) -> Result<QueuePair<T>> {
+        if self.send_completions.is_some() || self.receive_completions.is_some() || self.shared.is_some() {
+            return Err(Error::invalid(
+                "an owned queue pair cannot use shared queues; start from `QueuePairBuilder::new`",
+            ));
+        }
+        Self { shared, ..self }.build_on(completions)
+    }
+
+    fn build_on(mut self, completions: &CompletionQueue) -> Result<QueuePair<T>> {
         if let Some(shared) = &self.shared {
-            self.receive_completions = shared.completions().clone();
+            self.receive_completions = Some(shared.completions().clone());
             self.capacities.receive_depth = 0;
         }
-        self.check()?;
+        let queues = [completions, self.receive_completions.as_ref().unwrap_or(completions)];
+        self.check(queues)?;
         let (mut capacities, fault) = (self.capacities, Fault::default());
         let ring = |kind, depth: usize| Ring::new(kind, depth as u32, T::DATAGRAM, fault.clone());
-        let mut sends = self.send_completions.attach(ring(Kind::Send, capacities.send_depth))?;
-        let mut receives = self.receive_completions.attach(ring(Kind::Receive, capacities.receive_depth))?;
+        let mut sends = queues[0].attach(ring(Kind::Send, capacities.send_depth))?;
+        let mut receives = queues[1].attach(ring(Kind::Receive, capacities.receive_depth))?;
 
-        let mut created = Err(Errno::EINVAL);
-        for &inline_len in self.inline_len.as_ref().map_or(&INLINE_LENS[..], std::slice::from_ref) {
+        let (context, mut created) = (self.domain.context(), Err(Errno::EINVAL));
+        let (device, quirks) = (context.attributes(), context.quirks());
+        let defaults = if quirks.copies_inline { &INLINE_LENS[..] } else { &[0] };
+        for &inline_len in self.inline_len.as_ref().map_or(defaults, std::slice::from_ref) {
             capacities.inline_len = inline_len;
-            created = self.create(&capacities);
-            if created != Err(Errno::EINVAL) {
+            created = self.create(queues, &capacities);
+            if created.is_ok() {
                 break;
             }
         }
-        let raw =
-            created.map_err(|errno| refusal(T::NAME, self.domain.context().name(), &capacities, errno))?;
+        let (raw, granted) = created.map_err(|errno| self.explain(queues, &capacities, errno))?;
+        sends.start(raw.as_ptr().cast());
+        receives.start(raw.as_ptr().cast());
+
+        // A device may grant less than was asked, and still succeed.
+        let at_most = |asked: usize, granted: u32| asked.min(granted as usize);
+        let inline_len = if quirks.copies_inline { granted.max_inline_data } else { 0 };
+        capacities.inline_len = at_most(capacities.inline_len, inline_len);
+        capacities.send_depth = sends.fit(granted.max_send_wr);
+        capacities.send_segments = at_most(capacities.send_segments, granted.max_send_sge.max(1));
+        if self.shared.is_none() {
+            capacities.receive_depth = receives.fit(granted.max_recv_wr);
+            capacities.receive_segments = at_most(capacities.receive_segments, granted.max_recv_sge.max(1));
+        }
         // SAFETY: the queue pair was just created, and nobody else has it.
         let number = unsafe { raw.as_ref() }.qp_num;
 
-        let device = self.domain.context().attributes();
+        sends.with_ring(|ring| ring.allow_for_quirks(&self.domain));
+        // A READ's response can name only one key.
+        let read_segments = if quirks.registers_read_destinations() { 1 } else { device.max_read_segments };
         for (attached, segments) in
-            [(&mut sends, capacities.send_segments), (&mut receives, capacities.receive_segments)]
+            [(&sends, capacities.send_segments), (&receives, capacities.receive_segments)]
         {
-            attached.in_use = true;
             attached.with_ring(|ring| {
                 ring.number = number;
-                ring.canary = device.is_soft_roce().then(Canary::new);
                 ring.limits = Limits {
                     domain: self.domain.id(),
                     len: MAX_LEN,
                     inline: capacities.inline_len as u32,
                     segments: segments as u8,
-                    read_segments: segments.min(device.max_read_segments) as u8,
+                    read_segments: segments.min(read_segments) as u8,
                     atomics: device.atomics,
+                    lacking_opcodes: lacking_opcodes(context),
+                    transport: T::CODE as u8,
+                    receives_by_cpu: quirks.receives_by_cpu,
+                    extended: self.extended,
                 };
             });
         }
         let (shared, domain, number, control) =
             (self.shared, self.domain, QueuePairNumber(number), Default::default());
-        let inner = Inner { raw, sends, receives, shared, domain, number, capacities, fault, control };
+        let inner = Inner {
+            raw,
+            transport: T::CODE,
+            sends,
+            receives,
+            shared,
+            domain,
+            number,
+            capacities,
+            fault,
+            control,
+        };
+        if self.extended != ExtendedVerbs::default() {
+            // SAFETY: it was just made with these verbs, and its ring takes no post once it is destroyed.
+            let poster = unsafe { Poster::adapter(raw.as_ptr(), self.extended) };
+            let poster = poster.ok_or_else(|| self.extended.unknown_to_provider(inner.domain.context()))?;
+            inner.sends.with_ring(|ring| ring.adapt(poster));
+        }
         Ok(QueuePair(Arc::new(inner), PhantomData))
     }
 
-    fn check(&self) -> Result<()> {
+    fn check(&self, queues: [&CompletionQueue; 2]) -> Result<()> {
         let context = self.domain.context();
         let (device, capacities) = (context.attributes(), &self.capacities);
         check_family(T::NAME, context.name(), device)?;
-        if [&self.send_completions, &self.receive_completions]
-            .iter()
-            .any(|queue| queue.context().raw() != context.raw())
-        {
+        if queues.iter().any(|queue| queue.context().raw() != context.raw()) {
             return Err(Error::invalid(
                 "cannot create a queue pair: its domain and its queues are of different contexts",
             ));
         }
-        if device.is_soft_roce()
+        if context.quirks().shares_within_domain
             && self.shared.as_ref().is_some_and(|shared| shared.domain().id() != self.domain.id())
         {
             return Err(Error::from_static(
@@ -168,6 +247,8 @@ impl<T: Transport> QueuePairBuilder<T> {
                 "cannot create a queue pair: Soft-RoCE needs its shared receive queue in the same domain",
             ));
         }
+        self.extended.check::<T>(context)?;
+        queues[0].domain_for(&self.domain)?;
         context.check_limit("a send depth", capacities.send_depth, device.max_queue_depth)?;
         context.check_limit("a receive depth", capacities.receive_depth, device.max_queue_depth)?;
         let segments = capacities.send_segments.max(capacities.receive_segments);
@@ -175,10 +256,15 @@ impl<T: Transport> QueuePairBuilder<T> {
         context.check_limit("an inline length", self.inline_len.unwrap_or(0), u16::MAX.into())
     }
 
-    fn create(&self, capacities: &Capacities) -> Result<ptr::NonNull<sys::ibv_qp>, Errno> {
+    /// Returns the queue pair with the capacities that the device granted.
+    fn create(
+        &self,
+        queues: [&CompletionQueue; 2],
+        capacities: &Capacities,
+    ) -> Result<(ptr::NonNull<sys::ibv_qp>, sys::ibv_qp_cap), Errno> {
         let mut raw: sys::ibv_qp_init_attr = sys::zeroed();
         raw.qp_type = T::CODE;
-        (raw.send_cq, raw.recv_cq) = (self.send_completions.raw(), self.receive_completions.raw());
+        (raw.send_cq, raw.recv_cq) = (queues[0].raw(), queues[1].raw());
         raw.srq = self.shared.as_ref().map_or(ptr::null_mut(), SharedReceiveQueue::raw);
         // Some providers cannot make an empty queue. Our ring still admits nothing.
         raw.cap.max_send_wr = capacities.send_depth.max(1) as u32;
@@ -188,36 +274,83 @@ impl<T: Transport> QueuePairBuilder<T> {
             raw.cap.max_recv_wr = capacities.receive_depth.max(1) as u32;
             raw.cap.max_recv_sge = capacities.receive_segments as u32;
         }
+        let domain = queues[0].domain_for(&self.domain).expect("`check` has asked the same");
         // SAFETY: the domain and the queues are alive, and are of one context.
-        sys::pointer(|| unsafe { sys::ibv_create_qp(self.domain.raw(), &mut raw) })
+        let created = crate::memory::with_locked_memory(|| unsafe {
+            match self.extended == ExtendedVerbs::default() {
+                true => sys::pointer(|| sys::ibv_create_qp(domain, &mut raw)),
+                false => self.extended.create(self.domain.context(), domain, &mut raw),
+            }
+        })?;
+        Ok((created, raw.cap))
+    }
+
+    /// Providers' error numbers do not tell a missing transport from sizes that are too large, so this
+    /// tries the smallest queue pair.
+    #[cold]
+    fn explain(&self, queues: [&CompletionQueue; 2], capacities: &Capacities, errno: Errno) -> Error {
+        if errno == Errno::EOPNOTSUPP && self.extended != ExtendedVerbs::default() {
+            return self.extended.unknown_to_provider(self.domain.context()).caused_by(errno);
+        }
+        let smallest = Capacities {
+            send_depth: 1,
+            receive_depth: 1,
+            send_segments: 1,
+            receive_segments: 1,
+            inline_len: 0,
+        };
+        let has_transport = self.create(queues, &smallest).is_ok_and(|(raw, _)| {
+            // SAFETY: it was just created, and nobody else has it.
+            destroyed("queue pair", sys::returned(unsafe { sys::ibv_destroy_qp(raw.as_ptr()) }));
+            true
+        });
+        refusal(T::NAME, self.domain.context().name(), capacities, errno, has_transport)
+            .caused_by(errno)
+            .with_device(self.domain.context())
     }
 }
 
-/// The rings rest on InfiniBand's rules. On iWARP, READ needs its destination to be remotely writable,
-/// which a `Buffer` must never be. EFA's provider lets requests complete in any order.
+/// The rings rest on the rules of InfiniBand and iWARP. EFA's provider lets requests complete in any order.
 fn check_family(transport: &str, name: &str, device: &DeviceAttributes) -> Result<()> {
-    if device.infiniband_transport {
-        return Ok(());
-    }
-    let message = format_args!(
-        "cannot create a queue pair with transport {transport} on {name}: iWARP and EFA are unsupported; \
-         use RoCE or InfiniBand"
-    );
+    let cause = match (device.infiniband_transport, device.iwarp_transport) {
+        (true, _) => return Ok(()),
+        (_, true) if transport == Rc::NAME => return Ok(()),
+        (_, true) => "it is unsupported on iWARP, which has only RC",
+        _ => "EFA and usNIC are unsupported; use InfiniBand, RoCE or iWARP",
+    };
+    let message = format_args!("cannot create a queue pair with transport {transport} on {name}: {cause}");
     Err(Error::new(ErrorKind::Unsupported, message))
 }
 
-fn refusal(transport: &str, device: &str, capacities: &Capacities, errno: Errno) -> Error {
+fn lacking_opcodes(context: &Context) -> u16 {
+    use sys::ibv_wr_opcode::{IBV_WR_LOCAL_INV, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND_WITH_IMM};
+    let (device, no_immediates) = (context.attributes(), u16::from(!context.quirks().carries_immediates()));
+    // Soft-iWARP's provider would drop such a request from the middle of a chain, and report success.
+    let no_invalidation = u16::from(device.iwarp_transport && !device.type_2_windows);
+    no_immediates << IBV_WR_SEND_WITH_IMM
+        | no_immediates << IBV_WR_RDMA_WRITE_WITH_IMM
+        | no_invalidation << IBV_WR_LOCAL_INV
+}
+
+fn refusal(
+    transport: &str,
+    device: &str,
+    capacities: &Capacities,
+    errno: Errno,
+    has_transport: bool,
+) -> Error {
     let step = format!("create a queue pair with transport {transport} on {device}");
     let Capacities { send_depth, send_segments, inline_len, .. } = capacities;
     match errno {
-        Errno::EINVAL => Error::new(
+        Errno::EINVAL | Errno::UnknownErrno if has_transport => Error::new(
             ErrorKind::LimitExceeded,
             format_args!(
-                "cannot {step}: it lacks that transport, or cannot hold {send_depth} sends of \
-                 {send_segments} segments and {inline_len} inline bytes; ask for less"
+                "cannot {step}: it cannot hold {send_depth} sends of {send_segments} segments and \
+                 {inline_len} inline bytes; ask for less"
             ),
         ),
-        errno => Error::os(step, errno),
+        Errno::EINVAL | Errno::UnknownErrno => Error::os(step, Errno::EOPNOTSUPP),
+        errno => Error::pinning(step, errno),
     }
 }
 
@@ -226,10 +359,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn iwarp_and_efa_are_refused_by_name() {
+    fn efa_is_refused_by_name() {
         let error = check_family("RC", "efa_0", &DeviceAttributes::default()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unsupported);
-        assert!(error.to_string().contains("transport RC on efa_0: iWARP and EFA"));
+        assert!(error.to_string().contains("transport RC on efa_0: EFA and usNIC are unsupported"));
     }
 
     #[test]
@@ -241,8 +374,10 @@ mod tests {
             receive_segments: 1,
             inline_len: 0,
         };
-        for errno in [Errno::EOPNOTSUPP, Errno::EINVAL] {
-            assert!(refusal("UC", "hns_0", &capacities, errno).to_string().contains("transport UC on hns_0"));
+        for errno in [Errno::EOPNOTSUPP, Errno::EINVAL, Errno::UnknownErrno] {
+            let error = refusal("UC", "hns_0", &capacities, errno, false);
+            assert_eq!(error.kind(), ErrorKind::Unsupported);
+            assert!(error.to_string().contains("transport UC on hns_0"));
         }
     }
 }

@@ -13,8 +13,8 @@ use crate::device::{Gid, Port, ProtectionDomain};
 use crate::error::{Error, ErrorKind, Result, destroyed};
 use crate::memory::OwnedWindow;
 use crate::queue::ring::Fault;
-use crate::queue::{Attached, CompletionQueue, SharedReceiveQueue};
-use crate::state::Any;
+use crate::queue::{Attached, CompletionQueue, QueuePairKey, ReceiveKey, SharedReceiveQueue};
+use crate::state::{Any, QueuePairState};
 use crate::sys;
 use crate::transport::Transport;
 use crate::values::{Lid, QueueKey, QueuePairNumber, SequenceNumber};
@@ -78,6 +78,8 @@ pub struct Capacities {
 
 pub(super) struct Inner<T> {
     pub(super) raw: NonNull<sys::ibv_qp>,
+    /// `T`'s code, which a destructor cannot ask of `T`.
+    pub(super) transport: u32,
     pub(super) sends: Attached,
     /// With a shared receive queue, a ring of depth 0.
     pub(super) receives: Attached,
@@ -100,9 +102,14 @@ unsafe impl<T: Send + Sync> Sync for Inner<T> {}
 pub(super) struct Control {
     pub(super) port: Option<Port>,
     pub(super) sequence: u32,
+    /// The peer's rights, as bits.
+    pub(super) access: u32,
     pub(super) queue_key: QueueKey,
     pub(super) responder_depth: Option<u8>,
     pub(super) peer_responder_depth: Option<u8>,
+    /// On iWARP, where the device is told of neither: the state of the last edge, and the READ depth.
+    pub(super) recalled_state: Option<QueuePairState>,
+    pub(super) initiator_depth: Option<u8>,
     pub(super) groups: Vec<(Gid, Lid)>,
     pub(super) windows: Vec<OwnedWindow>,
 }
@@ -119,6 +126,11 @@ impl<T> Inner<T> {
         READ_DEPTH.min(self.domain.context().attributes().max_initiator_depth) as u8
     }
 
+    /// The ring that its receives are posted to.
+    pub(super) fn receive_ring(&self) -> &Attached {
+        self.shared.as_ref().map_or(&self.receives, SharedReceiveQueue::ring)
+    }
+
     /// "QP 0x11 on rxe0".
     pub(super) fn name(&self) -> String {
         format!("QP {} on {}", self.number, self.domain.context().name())
@@ -132,8 +144,12 @@ impl<T: Transport, S> QueuePair<T, S> {
     }
 
     /// The description to give to the peer. It is new after each move from RESET to INIT, and there
-    /// is none in RESET.
+    /// is none in RESET, nor on [iWARP](crate::Quirks::needs_connection_manager).
     pub fn endpoint(&self) -> Result<Endpoint> {
+        if self.0.is_iwarp() {
+            let message = format_args!("{} has no endpoint: {}", self.0.name(), super::iwarp::BY_HAND);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let control = self.0.control.lock();
         let Some(port) = &control.port else {
             let message = format!("{} has no endpoint in RESET; move it to INIT first", self.0.name());
@@ -154,6 +170,12 @@ impl<T: Transport, S> QueuePair<T, S> {
     #[inline]
     pub fn capacities(&self) -> &Capacities {
         &self.0.capacities
+    }
+
+    /// The name by which [`Queues`](crate::Queues) knows it.
+    pub fn key(&self) -> QueuePairKey<T> {
+        let (sends, receives) = (self.0.sends.identity, ReceiveKey(self.0.receive_ring().identity));
+        QueuePairKey { sends, receives, number: self.number(), transport: PhantomData }
     }
 
     /// Its protection domain.
@@ -181,7 +203,7 @@ impl<T: Transport, S> QueuePair<T, S> {
         self.raw().cast()
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn raw(&self) -> *mut sys::ibv_qp {
         self.0.raw.as_ptr()
     }
@@ -209,6 +231,11 @@ impl<T: Transport, S> fmt::Debug for QueuePair<T, S> {
 
 impl<T> Drop for Inner<T> {
     fn drop(&mut self) {
+        if !self.domain.context().process().is_current() {
+            return self.leak();
+        }
+        self.sends.withdraw_keys();
+        self.receives.withdraw_keys();
         let raw = self.raw.as_ptr();
         for (gid, lid) in self.control.get_mut().groups.drain(..) {
             // SAFETY: the queue pair is alive, and the GID is valid for the call.
@@ -217,17 +244,22 @@ impl<T> Drop for Inner<T> {
                 sys::returned(unsafe { sys::ibv_detach_mcast(raw, &gid.to_raw(), lid.0) }),
             );
         }
-        // With a shared receive queue, the reset collects the receives that it took, which some
-        // providers would purge. With windows, it ends the outstanding binds.
-        let windows = std::mem::take(&mut self.control.get_mut().windows);
-        if (self.shared.is_some() || !windows.is_empty()) && self.stop().is_ok() {
-            windows.into_iter().for_each(OwnedWindow::end);
+        let Control { windows, port, .. } = std::mem::take(self.control.get_mut());
+        if !self.prepare_to_destroy(port.as_ref(), windows) {
+            return self.leak();
         }
         // SAFETY: this is the last handle, and we acknowledge each event at once.
         if destroyed("queue pair", sys::returned(unsafe { sys::ibv_destroy_qp(raw) })) {
             (self.sends.in_use, self.receives.in_use) = (false, false);
         } else {
-            std::mem::forget((self.shared.take(), self.domain.clone()));
+            self.leak();
         }
+    }
+}
+
+impl<T> Inner<T> {
+    /// Keeps its parents for good. Its rings stay too, since they are still marked as in use.
+    fn leak(&mut self) {
+        std::mem::forget((self.shared.take(), self.domain.clone(), std::mem::take(self.control.get_mut())));
     }
 }

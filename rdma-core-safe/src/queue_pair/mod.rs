@@ -2,11 +2,14 @@
 
 pub mod attribute;
 mod builder;
+mod extended;
 mod handle;
+mod iwarp;
 mod modify;
 mod multicast;
 mod post;
 mod query;
+mod stop;
 mod transition;
 
 pub use builder::QueuePairBuilder;

@@ -3,10 +3,12 @@
 use nix::errno::Errno;
 
 use super::handle::{Control, Inner, QueuePair};
+use super::iwarp;
 use super::query::QueuePairAttributes;
 use super::transition::{Changes, Transition};
 use crate::device::{LinkLayer, Port};
 use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::memory::Access;
 use crate::queue::ring::Gate;
 use crate::state::{Any, Known, QueuePairState, Starts, State};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
@@ -42,7 +44,8 @@ impl<T: Transport> QueuePair<T, Any> {
 
     /// Puts the state back into the type, if the device is in it.
     pub fn try_into_state<S: Known>(self) -> Result<QueuePair<T, S>, Failed<Self>> {
-        let error = match self.query() {
+        let real = self.0.query_or_recall(&self.0.control.lock());
+        let error = match real {
             Ok(real) if real.state == value::<S>() => return Ok(self.cast()),
             Ok(real) => Error::new(
                 ErrorKind::InvalidState,
@@ -60,6 +63,9 @@ fn value<S: Known>() -> QueuePairState {
 
 /// What the specification allows on an edge, and Linux refuses with no more than EINVAL.
 fn refused_by_linux<T: Transport>(changes: &Changes, from: QueuePairState) -> Option<&'static str> {
+    if (from, changes.raw.qp_state) == (Rts, Sqd as u32) {
+        return Some("draining is unsupported by this device; stop posting, and wait for the completions");
+    }
     if changes.alternate.as_ref().is_some_and(|(port, _)| port.link_layer() == LinkLayer::Ethernet) {
         return Some("alternate paths are unsupported on RoCE");
     }
@@ -73,14 +79,19 @@ impl<T: Transport> Inner<T> {
         if to == Reset {
             return self.reset(&mut control);
         }
-        let mut real = self.query()?;
+        let mut real = self.query_or_recall(&control)?;
+        if self.is_iwarp() && matches!(from, Some(Init | Rtr)) {
+            // The connection can have come and gone by now. That shows afterwards, as on other transports.
+            real.state = control.recalled_state.unwrap_or(Reset);
+        }
         if from == Some(Reset) && control.port.is_none() && real.state == QueuePairState::Error {
             // On Soft-RoCE, an access error that raced our RESET can undo it.
             self.reset(&mut control)?;
-            real = self.query()?;
+            real = self.query_or_recall(&control)?;
         }
         let refuse = |kind, cause: &dyn std::fmt::Display| {
             Error::new(kind, format_args!("cannot move {} from {} to {to}: {cause}", self.name(), real.state))
+                .with_device(self.domain.context())
         };
         match from {
             Some(from) if from != real.state => {
@@ -104,7 +115,27 @@ impl<T: Transport> Inner<T> {
             _ => {}
         }
 
-        if let Some(port) = changes.port.clone().or_else(|| control.port.clone()) {
+        if let Some(cause) = self.is_iwarp().then(|| iwarp::refusal(&changes, to)).flatten() {
+            return Err(refuse(ErrorKind::Unsupported, &cause));
+        }
+        let context = self.domain.context();
+        if changes.has(Mask::IBV_QP_ACCESS_FLAGS) {
+            let access = Access::from_bits_retain(changes.raw.qp_access_flags).within(context.attributes());
+            changes.raw.qp_access_flags = access.bits();
+            if access.flushes_beyond(context.extended_attributes()) {
+                return Err(refuse(ErrorKind::Unsupported, &"such flushes are unsupported by this device"));
+            }
+            if control.access & !access.bits() != 0 && !context.quirks().fences_by_access() {
+                let cause = "this device would ignore the loss of a right; revoke the memory, or move to ERR";
+                return Err(refuse(ErrorKind::Unsupported, &cause));
+            }
+        }
+        if let Some(mut port) = changes.port.clone().or_else(|| control.port.clone()) {
+            // The port's MTU and the slot of its address may have changed since the snapshot.
+            if changes.port.is_some() || changes.path.is_some() || changes.has(Mask::IBV_QP_AV) {
+                port = context.refresh_port(&port).map_err(|error| refuse(error.kind(), &error))?;
+                changes.port = Some(port.clone());
+            }
             self.add_defaults(&mut changes, &control, &port, &real, to);
             self.encode(&mut changes, &port).map_err(|error| refuse(error.kind(), &error))?;
         }
@@ -113,23 +144,25 @@ impl<T: Transport> Inner<T> {
             // First, because Soft-RoCE never flushes a receive that is posted after the verb.
             self.close_gates(Gate::Failed);
         }
-        self.verb(&mut changes.raw, changes.mask).map_err(|errno| {
+        let taken = match self.is_iwarp() {
+            true => self.take_iwarp_edge(&changes, &mut control, real.state, to),
+            false => self.verb(&mut changes.raw, changes.mask),
+        };
+        taken.map_err(|errno| {
             match refused_by_linux::<T>(&changes, real.state).filter(|_| errno == Errno::EINVAL) {
                 Some(cause) => refuse(ErrorKind::Unsupported, &cause),
                 None => Error::os(format_args!("move {} from {} to {to}", self.name(), real.state), errno),
             }
+            .caused_by(errno)
+            .with_device(self.domain.context())
         })?;
         self.record(changes, &mut control, real.state, to);
         Ok(())
     }
 
-    fn is_soft_roce(&self) -> bool {
-        self.domain.context().attributes().is_soft_roce()
-    }
-
     /// Soft-RoCE starts the sends that SQD held only at the next post. It counts a refused one too.
-    fn resume_soft_roce(&self) {
-        if !self.is_soft_roce() {
+    fn resume_held_sends(&self) {
+        if !self.domain.context().quirks().needs_post_to_resume {
             return;
         }
         let mut too_many = [sys::ibv_sge { addr: 0, length: 0, lkey: 0 }; 2 * MAX_SEGMENTS];
@@ -192,8 +225,13 @@ impl<T: Transport> Inner<T> {
             raw.max_dest_rd_atomic.into(),
             device.max_responder_depth,
         )?;
-        if let Some(mtu) = Mtu::from_code(raw.path_mtu) {
-            context.check_limit("an MTU", mtu.bytes(), port.mtu().bytes())?;
+        if let Some(mtu) = Mtu::from_code(raw.path_mtu).filter(|&mtu| mtu > port.mtu()) {
+            let message = format!(
+                "the path's MTU is {}, but the limit of {port} is {}",
+                mtu.bytes(),
+                port.mtu().bytes()
+            );
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
         if let Some(key) = changes.partition_key {
             // SAFETY: the context is open.
@@ -222,6 +260,9 @@ impl<T: Transport> Inner<T> {
         if changes.has(Mask::IBV_QP_QKEY) {
             control.queue_key = QueueKey(changes.raw.qkey);
         }
+        if changes.has(Mask::IBV_QP_ACCESS_FLAGS) {
+            control.access = changes.raw.qp_access_flags;
+        }
         if changes.has(Mask::IBV_QP_SQ_PSN) {
             control.sequence = changes.raw.sq_psn;
         }
@@ -231,6 +272,8 @@ impl<T: Transport> Inner<T> {
         if let Some(port) = changes.port {
             let len = if T::DATAGRAM { port.mtu().bytes() } else { port.max_message_len() };
             self.sends.with_ring(|ring| ring.limits.len = len.min(MAX_LEN as usize) as u32);
+            self.receive_ring()
+                .with_ring(|ring| ring.on_infiniband = port.link_layer() == LinkLayer::InfiniBand);
             control.port = Some(port);
         }
         match (from, to) {
@@ -246,24 +289,27 @@ impl<T: Transport> Inner<T> {
                 *self.fault.lock() = None;
                 self.sends.with_ring(|ring| ring.set_gate(Gate::Open));
             }
-            (Sqd, Rts) => self.resume_soft_roce(),
+            (Sqd, Rts) => self.resume_held_sends(),
+            (_, QueuePairState::Error) => control.port.iter().for_each(|port| self.after_error(port)),
             _ => {}
         }
     }
 
-    fn close_gates(&self, gate: Gate) {
-        self.sends.with_ring(|ring| ring.set_gate(gate));
-        self.receives.with_ring(|ring| ring.set_gate(gate));
-    }
-
     fn reset(&self, control: &mut Control) -> Result<()> {
         self.close_gates(Gate::NotReady);
-        // Soft-RoCE needs a second one, on empty queues. A flush that is under way can undo the first,
-        // and on Linux 6.12 the slots of outstanding sends would run again after the next RTS.
-        let stopped = self.stop().and_then(|()| if self.is_soft_roce() { self.stop() } else { Ok(()) });
-        if let Err(errno) = stopped {
+        if let Err(errno) = self.stop(control.port.as_ref()) {
             self.close_gates(Gate::Failed);
-            return Err(Error::os(format_args!("move {} to RESET", self.name()), errno));
+            control.recalled_state = control.recalled_state.and(Some(QueuePairState::Error));
+            return Err(match errno {
+                Errno::EOPNOTSUPP => Error::new(
+                    ErrorKind::Unsupported,
+                    format_args!(
+                        "cannot move {} to RESET: unsupported by this device; it is in ERR, so make a new one",
+                        self.name()
+                    ),
+                ),
+                errno => Error::os(format_args!("move {} to RESET", self.name()), errno),
+            }.caused_by(errno).with_device(self.domain.context()));
         }
         for attached in [&self.sends, &self.receives] {
             // SAFETY: the verb succeeded, and nothing was posted since: the gates were closed
@@ -271,32 +317,7 @@ impl<T: Transport> Inner<T> {
             unsafe { attached.queue.lock().reset(attached.index) };
         }
         *self.fault.lock() = None;
-        (control.port, control.responder_depth) = (None, None);
+        (control.port, control.responder_depth, control.access) = (None, None, 0);
         Ok(())
-    }
-}
-
-impl<T> Inner<T> {
-    /// Moves the device's queue pair to RESET, without losing a completion. The rings are left as they are.
-    pub(super) fn stop(&self) -> Result<(), Errno> {
-        let move_to = |state: QueuePairState| {
-            let mut raw: sys::ibv_qp_attr = sys::zeroed();
-            raw.qp_state = state as u32;
-            self.verb(&mut raw, Mask::IBV_QP_STATE)
-        };
-        if self.shared.is_some() {
-            // Stops it taking receives that the reset would strand. This fails in RESET, harmlessly.
-            let _ = move_to(QueuePairState::Error);
-        }
-        // Some providers purge the completions of a queue pair that is reset.
-        self.sends.queue.lock().drain();
-        self.receives.queue.lock().drain();
-        // While it drains, Soft-RoCE leaves SQD only for ERR.
-        move_to(Reset).or_else(|_| move_to(QueuePairState::Error).and_then(|()| move_to(Reset)))
-    }
-
-    fn verb(&self, raw: &mut sys::ibv_qp_attr, mask: Mask) -> Result<(), Errno> {
-        // SAFETY: the queue pair is alive, and `raw` is valid for the call.
-        sys::returned(unsafe { sys::ibv_modify_qp(self.raw.as_ptr(), raw, mask.0 as i32) })
     }
 }

@@ -17,8 +17,12 @@ impl<S> QueuePair<Ud, S> {
         let mut control = self.0.control.lock();
         if !control.groups.contains(&(gid, lid)) {
             // SAFETY: the queue pair is alive, and the GID is valid for the call.
-            sys::returned(unsafe { sys::ibv_attach_mcast(self.raw(), &gid.to_raw(), lid.0) })
-                .map_err(|errno| Error::os(format_args!("attach {} to group {gid}", self.0.name()), errno))?;
+            sys::returned(unsafe { sys::ibv_attach_mcast(self.raw(), &gid.to_raw(), lid.0) }).map_err(
+                |errno| {
+                    Error::os(format_args!("attach {} to group {gid}", self.0.name()), errno)
+                        .with_device(self.0.domain.context())
+                },
+            )?;
             control.groups.push((gid, lid));
         }
         Ok(())
@@ -30,8 +34,12 @@ impl<S> QueuePair<Ud, S> {
         let (gid, lid) = (group.path.gid, group.path.lid);
         let mut control = self.0.control.lock();
         // SAFETY: the queue pair is alive, and the GID is valid for the call.
-        sys::returned(unsafe { sys::ibv_detach_mcast(self.raw(), &gid.to_raw(), lid.0) })
-            .map_err(|errno| Error::os(format_args!("detach {} from group {gid}", self.0.name()), errno))?;
+        sys::returned(unsafe { sys::ibv_detach_mcast(self.raw(), &gid.to_raw(), lid.0) }).map_err(
+            |errno| {
+                Error::os(format_args!("detach {} from group {gid}", self.0.name()), errno)
+                    .with_device(self.0.domain.context())
+            },
+        )?;
         control.groups.retain(|&attached| attached != (gid, lid));
         Ok(())
     }

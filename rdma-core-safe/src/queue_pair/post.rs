@@ -6,10 +6,10 @@ use std::ptr;
 use super::handle::QueuePair;
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::{
-    Access, Buffer, MemoryWindow, OwnedWindow, PendingBind, RemoteKey, RemoteRegion, WindowKind,
+    Access, Buffer, MemoryWindow, OwnedWindow, PendingBind, RemoteKey, RemoteRegion, Span, WindowKind,
 };
-use crate::queue::posting::{post_error, post_many, post_one, refuse_one};
-use crate::queue::ring::{Kept, Kind};
+use crate::queue::posting::{post_error, refuse_one};
+use crate::queue::ring::Kind;
 use crate::queue::staging::{Link, SIGNALLED};
 use crate::state::{CanReceive, CanSend};
 use crate::status::Operation;
@@ -25,11 +25,11 @@ impl<T: Transport, S: CanSend> QueuePair<T, S> {
     /// [`QueueFull`](crate::ErrorKind::QueueFull), an invalid request, or the queue pair's earlier
     /// failure. The buffer comes back with the error. The exception is a device that fails the post
     /// and may yet run it: the buffer then comes back in a completion, at the latest after a RESET.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     #[doc(alias = "ibv_post_send")]
     pub fn post_send(&self, request: Request<'_, T>, tag: u64) -> Result<(), Failed<Option<Buffer>>> {
         // SAFETY: the queue pair is alive, and this is its send ring.
-        unsafe { post_one(self.raw(), &self.0.sends, request, tag) }
+        unsafe { self.0.sends.post(request, tag) }
     }
 
     /// Posts `(request, tag)` pairs with one doorbell for every 32, and returns how many it took.
@@ -41,14 +41,14 @@ impl<T: Transport, S: CanSend> QueuePair<T, S> {
     ///
     /// An invalid request's buffer comes back with the error, and those before it are posted.
     /// Requests that the device refuses come back at the next poll, ahead of any still outstanding, as
-    /// [`Cancelled`](crate::Status::Cancelled) completions.
-    #[inline(always)]
+    /// [`Cancelled`](crate::Status::Cancelled) completions. [`Error::posted`] says how many were posted.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post_send_batch<'a>(
         &self,
         requests: impl IntoIterator<Item = (Request<'a, T>, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
         // SAFETY: the queue pair is alive, and this is its send ring.
-        unsafe { post_many(self.raw(), &self.0.sends, requests.into_iter()) }
+        unsafe { self.0.sends.post_all(requests.into_iter()) }
     }
 
     /// How many more sends it takes now.
@@ -96,7 +96,7 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
             return shared.post_receive(buffer, tag);
         }
         // SAFETY: the queue pair is alive, and this is its receive ring.
-        unsafe { post_one(self.raw(), &self.0.receives, buffer, tag) }
+        unsafe { self.0.receives.post(buffer, tag) }
     }
 
     /// Posts `(buffer, tag)` pairs, as [`post_send_batch`](Self::post_send_batch) does requests.
@@ -109,7 +109,20 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
             return shared.post_receive_batch(buffers);
         }
         // SAFETY: the queue pair is alive, and this is its receive ring.
-        unsafe { post_many(self.raw(), &self.0.receives, buffers.into_iter()) }
+        unsafe { self.0.receives.post_all(buffers.into_iter()) }
+    }
+
+    /// Posts a [`Span`] or a whole [`Region`](crate::Region) for one incoming message, on RC or UC.
+    ///
+    /// The completion has no buffer, and [tells the length](crate::Completion::received_len).
+    ///
+    /// # Errors
+    ///
+    /// The providers of mlx5 and hns copy small messages with the CPU. There, a region that an `unsafe`
+    /// call made is [`Unsupported`](ErrorKind::Unsupported), unless `MLX5_SCATTER_TO_CQE=0` turns that off.
+    pub fn post_receive_into<'a>(&self, span: impl Into<Span<'a>>, tag: u64) -> Result<()> {
+        // SAFETY: the queue pair is alive and keeps a shared queue so, and this is the ring of its receives.
+        Ok(unsafe { self.0.receive_ring().post(span.into(), tag) }?)
     }
 
     /// How many more receives it takes now.
@@ -144,7 +157,7 @@ impl<T: Transport, S> QueuePair<T, S> {
     /// # Safety
     ///
     /// `first` must point to `len` requests that nothing else uses.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     unsafe fn post_raw<Raw: Link>(
         &self,
         first: *mut Raw,
@@ -162,7 +175,10 @@ impl<T: Transport, S> QueuePair<T, S> {
             0 => Ok(()),
             code => {
                 let queued = (0..len).find(|&index| first.wrapping_add(index) == bad);
-                Err(Failed::new(post_error::<Raw>(self.0.number.0, code), queued))
+                Err(Failed::new(
+                    post_error::<Raw>(self.0.number.0, code).with_device(self.0.domain.context()),
+                    queued,
+                ))
             }
         }
     }
@@ -218,7 +234,7 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
         }
         ring.signal(true);
         let id = ring.push(Kind::Send, tag, Operation::BindWindow, None);
-        ring.keep(id, Kept { bind: PendingBind::new(window), ..Kept::default() });
+        ring.kept(id).bind = PendingBind::new(window);
         // SAFETY: all three objects are alive and of one domain, the range is within the memory, and
         // the window keeps that exposed. We hold the lock of its key.
         let (code, named, new_key) = unsafe {

@@ -1,9 +1,9 @@
 //! Reading a queue pair's real state and attributes.
 
-use super::handle::{Inner, QueuePair};
+use super::handle::{Control, Inner, QueuePair};
 use super::transition::Migration;
 use crate::address::Path;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Access;
 use crate::state::QueuePairState;
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
@@ -60,8 +60,7 @@ impl<T: Transport, S> QueuePair<T, S> {
     /// Asks the device for the real state and attributes.
     #[doc(alias = "ibv_query_qp")]
     pub fn query(&self) -> Result<QueuePairAttributes> {
-        let _control = self.0.control.lock();
-        self.0.query()
+        self.0.query(&self.0.control.lock())
     }
 
     /// The initiator and responder depths that it has in RTS, or would get by default.
@@ -75,22 +74,49 @@ impl<T: Transport, S> QueuePair<T, S> {
 
 impl<T: Transport> Inner<T> {
     /// The caller holds `control`, because libibverbs stores the state that it reads.
-    pub(super) fn query(&self) -> Result<QueuePairAttributes> {
+    fn query(&self, control: &Control) -> Result<QueuePairAttributes> {
         let (mut raw, mut creation): (sys::ibv_qp_attr, _) = (sys::zeroed(), sys::zeroed());
         let mask = Mask((Mask::IBV_QP_DEST_QPN.0 << 1) - 1);
         // SAFETY: the queue pair is alive, and both outputs are valid for the call.
         sys::returned(unsafe {
             sys::ibv_query_qp(self.raw.as_ptr(), &mut raw, mask.0 as i32, &mut creation)
         })
-        .map_err(|errno| Error::os(format_args!("query {}", self.name()), errno))?;
+        .map_err(|errno| {
+            Error::os(format_args!("query {}", self.name()), errno).with_device(self.domain.context())
+        })?;
+        if self.domain.context().quirks().needs_fixed_responder_depth {
+            // That device rounds up.
+            raw.max_dest_rd_atomic =
+                control.responder_depth.filter(|&depth| depth != 0).map_or(0, u8::next_power_of_two);
+        }
+        let real = QueuePairAttributes::from_raw(&raw);
+        Ok(if self.is_iwarp() { self.recall_iwarp(real, control) } else { real })
+    }
+
+    /// As `query`. A device that cannot be asked is taken to be in the state of the last edge.
+    pub(super) fn query_or_recall(&self, control: &Control) -> Result<QueuePairAttributes> {
+        match self.query(control) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                let mut raw: sys::ibv_qp_attr = sys::zeroed();
+                // SAFETY: the queue pair is alive, and the caller's lock keeps this field's writers out.
+                raw.qp_state = unsafe { self.raw.as_ref() }.state;
+                Ok(QueuePairAttributes::from_raw(&raw))
+            }
+            result => result,
+        }
+    }
+}
+
+impl QueuePairAttributes {
+    fn from_raw(raw: &sys::ibv_qp_attr) -> Self {
         let state = QueuePairState::from_raw(raw.qp_state);
         let migrations = [Migration::Migrated, Migration::Rearm, Migration::Armed];
-        Ok(QueuePairAttributes {
+        Self {
             state,
             draining: state == QueuePairState::Sqd && raw.sq_draining != 0,
             port: raw.port_num,
             partition_index: raw.pkey_index,
-            access: Access::from_bits_truncate(raw.qp_access_flags) & Access::REMOTE,
+            access: Access::from_bits_retain(raw.qp_access_flags) & Access::OF_PEERS,
             queue_key: QueueKey(raw.qkey),
             peer: QueuePairNumber(raw.dest_qp_num & 0xff_ffff),
             path: Path::from_raw(&raw.ah_attr),
@@ -105,6 +131,6 @@ impl<T: Transport> Inner<T> {
             rnr_timer: RnrTimer(raw.min_rnr_timer & 31),
             initiator_depth: raw.max_rd_atomic,
             responder_depth: raw.max_dest_rd_atomic,
-        })
+        }
     }
 }

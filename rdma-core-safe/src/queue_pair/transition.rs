@@ -69,7 +69,9 @@ impl<T: Transport> Transition<T, Reset, Init> {
     ///
     /// `admission` is the peer's [`Access`] on RC and UC, and the [`QueueKey`] on UD.
     pub fn reset_to_init(port: &Port, admission: T::Admission) -> Self {
-        let edge = Self::new().on_port(port).with(Mask::IBV_QP_PKEY_INDEX, |_| {});
+        let edge = Self::new()
+            .on_port(port)
+            .with(Mask::IBV_QP_PKEY_INDEX, |raw| raw.pkey_index = port.partition_index);
         match T::DATAGRAM {
             true => edge.with(Mask::IBV_QP_QKEY, |raw| raw.qkey = admission.bits()),
             false => edge.with(Mask::IBV_QP_ACCESS_FLAGS, |raw| raw.qp_access_flags = admission.bits()),
@@ -141,7 +143,8 @@ plain_edges! {
     rtr_to_rts: Rtr > Rts;
     /// Changes attributes while traffic flows.
     rts_to_rts: Rts > Rts;
-    /// Starts to drain: sends that have begun finish, and later ones are held.
+    /// Starts to drain: sends that have begun finish, and later ones are held. On mlx5 and hns this edge
+    /// is [`Unsupported`](crate::ErrorKind::Unsupported).
     rts_to_sqd: Rts > Sqd;
     /// Changes attributes, once the drain has finished. On Soft-RoCE it starts the drain again.
     sqd_to_sqd: Sqd > Sqd;
@@ -153,7 +156,7 @@ plain_edges! {
     /// may still land afterwards.
     to_error: Any > Error;
     /// Stops the device and forgets the peer, from any state. Outstanding requests come back at the
-    /// next poll as [`Cancelled`](crate::Status::Cancelled).
+    /// next poll as [`Cancelled`](crate::Status::Cancelled). [Some devices](crate::Quirks::reuses_queue_pairs) cannot.
     to_reset: Any > Reset;
 }
 
@@ -166,7 +169,8 @@ impl<T: Transport, From, To> Transition<T, From, To> {
         self.on_port(port)
     }
 
-    /// The partition, which must be in the port's table. The default is the table's first.
+    /// The partition, which must be in the port's table. The default is the table's first, or that of
+    /// the address by which the connection manager found the port.
     #[doc(alias = "pkey_index")]
     pub fn partition_key(mut self, key: PartitionKey) -> Self
     where
@@ -177,6 +181,8 @@ impl<T: Transport, From, To> Transition<T, From, To> {
     }
 
     /// What the peer may do through this queue pair. A request without the right fails both ends.
+    ///
+    /// [Some devices](crate::Quirks::fences_by_access) cannot take a right away.
     #[doc(alias = "qp_access_flags")]
     pub fn access(self, access: Access) -> Self
     where

@@ -2,26 +2,28 @@
 
 use std::fmt;
 
-use crate::address::{Endpoint, Path, header};
+use crate::address::header::{self, Header};
+use crate::address::{Endpoint, Path};
 use crate::device::Gid;
-use crate::error::{Error, Failed, Result};
+use crate::error::{DeviceName, Error, Failed, Result};
 use crate::memory::{Buffer, RemoteKey};
 use crate::raw;
 use crate::status::{Operation, Status};
 use crate::sys::ibv_wc_flags as flag;
 use crate::values::{Lid, QueueKey, QueuePairNumber, ServiceLevel};
 
-/// The first real failure of a queue pair, which explains the flushes after it.
+/// A real failure. A queue pair's first one explains the flushes after it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Cause {
     pub(crate) operation: Operation,
     pub(crate) status: u16,
+    pub(crate) vendor_code: u32,
 }
 
 impl Cause {
     #[cold]
     pub(crate) fn to_error(self, queue_pair: u32) -> Error {
-        Error::work(self.operation, Status::from_raw(self.status.into()), queue_pair)
+        Error::work(self.operation, Status::from_raw(self.status.into()), self.vendor_code, queue_pair)
     }
 }
 
@@ -31,7 +33,7 @@ impl Cause {
 pub(crate) enum Outcome {
     Sent,
     Received(Arrival),
-    Failed { status: u16, cause: Option<Cause> },
+    Failed { status: u16, device: DeviceName, cause: Cause },
 }
 
 /// What the device says of a message. It is packed because completions are copied on the data path.
@@ -50,9 +52,11 @@ pub(crate) struct Arrival {
 }
 
 impl Arrival {
-    #[inline(always)]
-    pub(crate) fn new(raw: &raw::Completion, datagram: bool) -> Self {
-        let (source, source_lid) = (u32::from(raw.0.sl) << 24 | raw.0.src_qp & 0xff_ffff, raw.0.slid);
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn new(raw: &raw::Completion, datagram: bool, on_infiniband: bool) -> Self {
+        // On RoCE, providers put the packet's type in `sl`, and anything in `slid`.
+        let (level, source_lid) = if on_infiniband { (raw.0.sl, raw.0.slid) } else { (0, 0) };
+        let source = u32::from(level) << 24 | raw.0.src_qp & 0xff_ffff;
         Self {
             len: raw.byte_len(),
             word: raw.word(),
@@ -89,13 +93,21 @@ pub struct Completion {
     pub(crate) outcome: Outcome,
 }
 
+// Completions are copied on the data path.
+const _: () = assert!(size_of::<Completion>() <= 48);
+
 impl Completion {
     /// Describes the end of a raw request.
     pub(crate) fn of_raw(raw: &raw::Completion) -> Self {
         let operation = raw.operation();
         let outcome = match operation {
-            _ if !raw.is_success() => Outcome::Failed { status: raw.0.status as u16, cause: None },
-            Operation::Receive | Operation::ReceiveWrite => Outcome::Received(Arrival::new(raw, false)),
+            _ if !raw.is_success() => {
+                let cause = Cause { operation, status: raw.0.status as u16, vendor_code: raw.0.vendor_err };
+                Outcome::Failed { status: cause.status, device: DeviceName::NONE, cause }
+            }
+            Operation::Receive | Operation::ReceiveWrite => {
+                Outcome::Received(Arrival::new(raw, false, false))
+            }
             _ => Outcome::Sent,
         };
         Self { tag: raw.tag(), buffer: None, queue_pair: raw.0.qp_num, operation, outcome }
@@ -126,9 +138,7 @@ impl Completion {
     #[inline]
     pub fn result(&self) -> Result<()> {
         match self.outcome {
-            Outcome::Failed { status, cause } => {
-                Err(cause.unwrap_or(Cause { operation: self.operation, status }).to_error(self.queue_pair))
-            }
+            Outcome::Failed { device, cause, .. } => Err(cause.to_error(self.queue_pair).on(device)),
             _ => Ok(()),
         }
     }
@@ -179,23 +189,21 @@ impl Completion {
     /// Who sent a datagram. The wire does not say which key it expects, so supply that.
     pub fn sender(&self, queue_key: QueueKey) -> Option<Endpoint> {
         let arrival = self.arrival().filter(|arrival| arrival.datagram)?;
-        let gid = match arrival.has(flag::IBV_WC_GRH) {
-            true => header::source(self.buffer.as_ref()?.prefix()?),
-            false => Gid::default(),
+        let lid = Lid(arrival.source_lid);
+        let mut path = match arrival.has(flag::IBV_WC_GRH) {
+            true => Path::back(lid, &Header::parse(self.buffer.as_ref()?.prefix()?)),
+            false => Path::new(lid, Gid::default()),
         };
-        let mut path = Path::new(Lid(arrival.source_lid), gid);
         path.service_level = ServiceLevel((arrival.source >> 24) as u8 & 15);
         Some(Endpoint { queue_key, ..Endpoint::new(path, QueuePairNumber(arrival.source & 0xff_ffff)) })
     }
 
     /// Gives back the request's buffer, with the failure of [`result`](Self::result) if there was one.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn into_result(self) -> Result<Option<Buffer>, Failed<Option<Buffer>>> {
-        let Self { buffer, queue_pair, operation, outcome, .. } = self;
+        let Self { buffer, queue_pair, outcome, .. } = self;
         match outcome {
-            Outcome::Failed { status, cause } => {
-                Err(failure(cause.unwrap_or(Cause { operation, status }), queue_pair, buffer))
-            }
+            Outcome::Failed { device, cause, .. } => Err(failure(cause, device, queue_pair, buffer)),
             _ => Ok(buffer),
         }
     }
@@ -210,8 +218,13 @@ impl Completion {
 }
 
 #[cold]
-fn failure(cause: Cause, queue_pair: u32, buffer: Option<Buffer>) -> Failed<Option<Buffer>> {
-    Failed::new(cause.to_error(queue_pair), buffer)
+fn failure(
+    cause: Cause,
+    device: DeviceName,
+    queue_pair: u32,
+    buffer: Option<Buffer>,
+) -> Failed<Option<Buffer>> {
+    Failed::new(cause.to_error(queue_pair).on(device), buffer)
 }
 
 impl fmt::Debug for Completion {

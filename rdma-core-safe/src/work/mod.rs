@@ -6,5 +6,6 @@ mod segments;
 
 pub use completion::Completion;
 pub(crate) use completion::{Arrival, Cause, Outcome};
-pub use request::{Payload, Request};
+pub(crate) use request::ExtendedVerbs;
+pub use request::{FlushPlacement, Payload, Request};
 pub(crate) use segments::{Limits, MAX_LEN, MAX_SEGMENTS, Segments};

@@ -1,21 +1,27 @@
 //! Requests for a send queue.
 
+use std::borrow::Cow;
 use std::marker::PhantomData;
-use std::{hint, ptr};
 
-use super::segments::{Limits, Segments};
 use crate::address::Destination;
-use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Buffer, BufferPool, Header, RemoteKey, RemoteRegion, SharedBuffer};
+use crate::error::Result;
+use crate::memory::{Buffer, BufferPool, Leftover, Region, RemoteKey, RemoteRegion, SharedBuffer, Span};
 use crate::raw::with_immediate;
 use crate::status::Operation;
-use crate::sys::{self, ibv_send_flags as flag, ibv_wr_opcode as opcode};
-use crate::transport::{Connected, Rc, Transport, Ud};
+use crate::sys::{ibv_send_flags as flag, ibv_wr_opcode as opcode};
+use crate::transport::{Connected, Erased, Rc, Transport, Ud};
+
+mod describe;
+mod extended;
+
+pub(crate) use extended::ExtendedVerbs;
+pub use extended::FlushPlacement;
 
 /// The bytes of a SEND or WRITE. Make it with `into()`, from:
 ///
 /// - a [`Buffer`] or a chain of them, which the completion gives back;
 /// - a `&`[`SharedBuffer`], of which the queue keeps a clone;
+/// - a [`Span`] or a `&`[`Region`], of which the queue keeps the region alive;
 /// - a `&[u8]` or `&str`, which is copied during the post and must fit the queue pair's inline limit.
 #[derive(Debug)]
 pub struct Payload<'a>(Data<'a>);
@@ -25,6 +31,22 @@ enum Data<'a> {
     Owned(Buffer),
     Shared(SharedBuffer),
     Borrowed(&'a [u8]),
+    /// A region, with the offset and length of a range that is within it.
+    Span(Cow<'a, Region>, usize, usize),
+}
+
+impl<'a> From<Span<'a>> for Payload<'a> {
+    #[inline]
+    fn from(span: Span<'a>) -> Self {
+        Self(Data::Span(Cow::Borrowed(span.region), span.offset, span.len))
+    }
+}
+
+impl<'a> From<&'a Region> for Payload<'a> {
+    #[inline]
+    fn from(region: &'a Region) -> Self {
+        Span::from(region).into()
+    }
 }
 
 impl From<Buffer> for Payload<'_> {
@@ -71,6 +93,8 @@ impl<'a> From<&'a str> for Payload<'a> {
 
 /// Stands for a request that was given an option that its verb lacks.
 const MISMATCHED: u32 = u32::MAX;
+/// Stands for a datagram whose destination could not be made again after its port's addresses changed.
+const UNADDRESSED: u32 = MISMATCHED - 1;
 
 /// A request for the send queue of a queue pair with transport `T`.
 ///
@@ -108,7 +132,9 @@ pub struct Request<'a, T> {
     destination: Option<Destination>,
     pub(crate) operation: Operation,
     verb: Verb,
-    transport: PhantomData<T>,
+    /// The code of the transport that it was made for.
+    transport: u8,
+    marker: PhantomData<T>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -142,7 +168,7 @@ impl<'a, T: Connected> Request<'a, T> {
     }
 }
 
-impl Request<'_, Rc> {
+impl<'a> Request<'a, Rc> {
     /// A READ that fills the selected bytes of `buffer` from the start of `remote`. A buffer from
     /// [`with_capacity`](BufferPool::with_capacity) has none selected yet.
     ///
@@ -150,6 +176,21 @@ impl Request<'_, Rc> {
     #[inline]
     pub fn read(buffer: Buffer, remote: RemoteRegion) -> Self {
         Self::new(Operation::Read, opcode::IBV_WR_RDMA_READ, Data::Owned(buffer)).at(remote, [0; 2])
+    }
+
+    /// A READ that fills a [`Span`] or a whole [`Region`] from the start of `remote`.
+    #[inline]
+    pub fn read_into(span: impl Into<Span<'a>>, remote: RemoteRegion) -> Self {
+        Self::new(Operation::Read, opcode::IBV_WR_RDMA_READ, Payload::from(span.into()).0).at(remote, [0; 2])
+    }
+
+    /// A READ of nothing, which needs no memory at either end. The peer answers it only once it has all that
+    /// was posted before, so it confirms delivery where [a completion does not](crate::Quirks::sends_complete_before_delivery).
+    ///
+    /// A Soft-iWARP peer ends the connection if any empty READ arrives while it is sending.
+    #[inline]
+    pub fn empty_read() -> Self {
+        Self::new(Operation::Read, opcode::IBV_WR_RDMA_READ, Data::Borrowed(&[]))
     }
 
     /// Replaces the `u64` at the start of `remote` with `new` if it equals `expected`.
@@ -192,19 +233,26 @@ impl<'a> Request<'a, Ud> {
     /// A datagram of up to one MTU.
     #[inline]
     pub fn send_to(payload: impl Into<Payload<'a>>, destination: &Destination) -> Self {
+        let (destination, opcode) = match destination.current() {
+            Ok(current) => (current, opcode::IBV_WR_SEND),
+            Err(_) => (destination, UNADDRESSED),
+        };
         Self {
             destination: Some(destination.clone()),
-            ..Self::new(Operation::Send, opcode::IBV_WR_SEND, payload.into().0)
+            ..Self::new(Operation::Send, opcode, payload.into().0)
         }
     }
 }
 
-impl<T: Transport> Request<'_, T> {
+impl<'a, T: Transport> Request<'a, T> {
     /// Adds an immediate to a SEND or WRITE. It travels in network byte order, and makes a WRITE
     /// consume one of the peer's receives.
     #[inline]
     pub fn immediate(mut self, value: u32) -> Self {
-        self.verb.opcode = with_immediate(self.verb.opcode).unwrap_or(MISMATCHED);
+        self.verb.opcode = match self.verb.opcode {
+            UNADDRESSED => UNADDRESSED,
+            opcode => with_immediate(opcode).unwrap_or(MISMATCHED),
+        };
         self.verb.word = Some(value.to_be());
         self
     }
@@ -227,6 +275,16 @@ impl<T: Transport> Request<'_, T> {
         self
     }
 
+    /// Takes the transport out of its type, so that requests of all transports can wait in one line.
+    /// [`Queues`](crate::Queues) posts such a request, and refuses it on another transport.
+    #[inline]
+    pub fn erase_transport(self) -> Request<'a, Erased> {
+        let Self { data, destination, operation, verb, transport, .. } = self;
+        Request { data, destination, operation, verb, transport, marker: PhantomData }
+    }
+}
+
+impl<T> Request<'_, T> {
     /// Its verb.
     #[inline]
     pub fn operation(&self) -> Operation {
@@ -239,7 +297,7 @@ impl<T: Transport> Request<'_, T> {
         self.verb.flags & flag::IBV_SEND_FENCE.0 != 0
     }
 
-    /// The peer's memory, for a WRITE, READ or atomic.
+    /// The peer's memory, for a WRITE, READ, atomic or flush.
     pub fn remote(&self) -> Option<RemoteRegion> {
         (!matches!(self.operation, Operation::Send | Operation::Invalidate)).then_some(self.verb.remote)
     }
@@ -250,6 +308,7 @@ impl<T: Transport> Request<'_, T> {
             Data::Owned(chain) => chain.chain_len(),
             Data::Shared(chain) => chain.chain_len(),
             Data::Borrowed(bytes) => bytes.len(),
+            Data::Span(_, _, len) => *len,
         }
     }
 
@@ -270,14 +329,29 @@ impl<T: Transport> Request<'_, T> {
             Data::Shared(buffer) => Data::Shared(buffer),
             Data::Borrowed([]) => Data::Borrowed(&[]),
             Data::Borrowed(bytes) => Data::Owned(pool.copy_from(bytes)?),
+            Data::Span(region, offset, len) => Data::Span(Cow::Owned(region.into_owned()), offset, len),
         };
         Ok(Request {
             data,
             destination: self.destination,
             operation: self.operation,
             verb: self.verb,
-            transport: PhantomData,
+            transport: self.transport,
+            marker: PhantomData,
         })
+    }
+
+    /// As [`into_buffer`](Self::into_buffer), but what else it was the last to hold is left over, as by
+    /// [`Buffer::recycle`].
+    pub fn recycle(self) -> (Option<Buffer>, Option<Leftover>) {
+        let (buffer, memory) = match self.data {
+            Data::Owned(buffer) => (Some(buffer), None),
+            Data::Shared(shared) => (None, shared.recycle_if_last()),
+            Data::Span(Cow::Owned(region), ..) => (None, region.recycle()),
+            _ => (None, None),
+        };
+        let rest = (memory, self.destination.and_then(Destination::leftover));
+        (buffer, (rest.0.is_some() || rest.1.is_some()).then(|| Leftover::new(rest)))
     }
 
     /// Gives back the buffer of a request that will not be posted.
@@ -291,141 +365,40 @@ impl<T: Transport> Request<'_, T> {
 }
 
 impl<'a, T: Transport> Request<'a, T> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn new(operation: Operation, opcode: u32, data: Data<'a>) -> Self {
         let verb = Verb { opcode, flags: flag::IBV_SEND_SIGNALED.0, ..Verb::default() };
-        Self { data, destination: None, operation, verb, transport: PhantomData }
+        Self { data, destination: None, operation, verb, transport: T::CODE as u8, marker: PhantomData }
     }
+}
 
-    #[inline(always)]
+impl<T> Request<'_, T> {
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn at(mut self, remote: RemoteRegion, operands: [u64; 2]) -> Self {
         (self.verb.remote, self.verb.operands) = (remote, operands);
         self
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn is_signalled(&self) -> bool {
         self.verb.flags & flag::IBV_SEND_SIGNALED.0 != 0
     }
 
-    /// Gives up all that it owns.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn region(&self) -> Option<&Region> {
+        match &self.data {
+            Data::Span(region, ..) => Some(region),
+            _ => None,
+        }
+    }
+
+    /// Gives up all that it owns, but for a region.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn into_parts(self) -> (Option<Buffer>, Option<SharedBuffer>, Option<Destination>) {
         match self.data {
             Data::Owned(buffer) => (Some(buffer), None, self.destination),
             Data::Shared(shared) => (None, Some(shared), self.destination),
-            Data::Borrowed(_) => (None, None, self.destination),
+            Data::Borrowed(_) | Data::Span(..) => (None, None, self.destination),
         }
     }
-
-    /// Checks the request, and sets each field of `raw` that its verb reads, but for the id and the link.
-    #[inline(always)]
-    pub(crate) fn describe(
-        &self,
-        limits: &Limits,
-        raw: &mut sys::ibv_send_wr,
-        segments: &mut Segments,
-    ) -> Result<()> {
-        let Verb { opcode, flags, word, remote, operands } = self.verb;
-        if opcode == MISMATCHED {
-            return Err(Error::invalid(
-                "cannot post it: only a SEND or WRITE takes an immediate, and only a plain SEND invalidates",
-            ));
-        }
-        let buffer = match &self.data {
-            Data::Owned(buffer) => Ok(buffer.header()),
-            Data::Shared(buffer) => Ok(buffer.header()),
-            Data::Borrowed(bytes) => Err(*bytes),
-        };
-        // These two are neighbours, so setting them together takes one store.
-        (raw.num_sge, raw.opcode) = (1, opcode);
-        let len = match buffer {
-            Ok(buffer) => match limits.ready(buffer, T::DATAGRAM) {
-                Some(segment) => {
-                    raw.sg_list = ptr::from_ref(segment).cast_mut();
-                    segment.length.into()
-                }
-                None => describe_chain(buffer, self.operation, limits, raw, segments)?,
-            },
-            Err(bytes) if bytes.len() > limits.inline as usize => {
-                return Err(Error::limit(
-                    &"the inline payload's length",
-                    bytes.len() as u64,
-                    limits.inline.into(),
-                ));
-            }
-            Err(bytes) => {
-                limits.check_len(bytes.len())?;
-                let addr = bytes.as_ptr().expose_provenance() as u64;
-                segments[0] = sys::ibv_sge { addr, length: bytes.len() as u32, lkey: 0 };
-                (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), i32::from(!bytes.is_empty()));
-                bytes.len() as u64
-            }
-        };
-
-        match self.operation {
-            Operation::Write | Operation::Read => {
-                (raw.wr.rdma.remote_addr, raw.wr.rdma.rkey) = (remote.address, remote.key.0);
-            }
-            Operation::CompareAndSwap | Operation::FetchAndAdd => {
-                if !limits.atomics {
-                    return Err(Error::from_static(
-                        ErrorKind::Unsupported,
-                        "atomics are unsupported by this device",
-                    ));
-                }
-                if len != 8 || !remote.address.is_multiple_of(8) {
-                    return Err(Error::invalid(
-                        "an atomic needs 8 selected bytes, and a remote address aligned to 8",
-                    ));
-                }
-                let [compare_add, swap] = operands;
-                raw.wr.atomic =
-                    sys::atomic_t { remote_addr: remote.address, compare_add, swap, rkey: remote.key.0 };
-            }
-            _ => {}
-        }
-        if self.operation != Operation::Send && len > remote.len {
-            return Err(Error::limit(&"the length to access in the remote region", len, remote.len));
-        }
-        if T::DATAGRAM
-            && let Some(destination) = &self.destination
-        {
-            if destination.domain().id() != limits.domain {
-                return Err(Error::invalid("cannot send to a destination from another protection domain"));
-            }
-            raw.wr.ud = destination.to_raw();
-        }
-        // A borrowed payload is always inline, so the device never keeps its address.
-        let may_inline = matches!(self.operation, Operation::Send | Operation::Write);
-        raw.send_flags = if may_inline { flags | flag::IBV_SEND_INLINE.0 } else { flags };
-        if may_inline && len as u32 > limits.inline {
-            // Small requests are the ones whose cost shows.
-            hint::cold_path();
-            raw.send_flags = flags;
-        }
-        if let Some(word) = word {
-            raw.imm_data_invalidated_rkey_union.imm_data = word;
-        }
-        Ok(())
-    }
-}
-
-/// Lists the segments of a buffer that is not [ready](Limits::ready), and returns their length.
-#[cold]
-fn describe_chain(
-    first: &Header,
-    operation: Operation,
-    limits: &Limits,
-    raw: &mut sys::ibv_send_wr,
-    segments: &mut Segments,
-) -> Result<u64> {
-    let most = match operation {
-        Operation::Read => limits.read_segments,
-        Operation::CompareAndSwap | Operation::FetchAndAdd => 1,
-        _ => limits.segments,
-    };
-    let (count, len) = limits.gather(first, false, most, segments)?;
-    (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), count as i32);
-    Ok(len as u64)
 }

@@ -2,6 +2,7 @@
 
 use std::iter;
 
+use super::request::ExtendedVerbs;
 use crate::error::{Error, Result};
 use crate::memory::Header;
 use crate::sys;
@@ -25,11 +26,18 @@ pub(crate) struct Limits {
     pub(crate) segments: u8,
     pub(crate) read_segments: u8,
     pub(crate) atomics: bool,
+    /// A bit for each opcode with an immediate or a key to invalidate that the device lacks.
+    pub(crate) lacking_opcodes: u16,
+    /// The code of its queue pair's transport.
+    pub(crate) transport: u8,
+    /// Whether a receive needs memory that the CPU can reach.
+    pub(crate) receives_by_cpu: bool,
+    pub(crate) extended: ExtendedVerbs,
 }
 
 impl Limits {
     /// The selection of a buffer, if it needs no more checks and no list.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn ready<'a>(&self, buffer: &'a Header, datagram: bool) -> Option<&'a sys::ibv_sge> {
         buffer.ready(self.domain).filter(|segment| !datagram || segment.length <= self.len)
     }
@@ -37,7 +45,7 @@ impl Limits {
     /// Lists the selections, or the `whole` capacities, of a chain. Returns their number and length.
     ///
     /// Empty ones are left out, because some devices read a length of 0 as 2 GiB.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn gather(
         &self,
         first: &Header,
@@ -67,7 +75,7 @@ impl Limits {
         Ok((count, total))
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {
         if len > self.len as usize {
             return Err(Error::limit(&"the request's length", len as u64, self.len.into()));

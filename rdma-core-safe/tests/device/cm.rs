@@ -1,7 +1,7 @@
 //! The connection manager.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use rdma_core_safe::ErrorKind::*;
@@ -10,11 +10,17 @@ use rdma_core_safe::cm::*;
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::*;
 
+use crate::imitation::{Need, has, needs};
 use crate::support::cm::Side;
 use crate::support::*;
 
-const V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
-const V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1));
+/// The default device's address of one IP version.
+fn address(is_ipv4: bool) -> IpAddr {
+    Rig::new().port.ips().into_iter().find(|ip| ip.is_ipv4() == is_ipv4).unwrap()
+}
+
+static V4: LazyLock<IpAddr> = LazyLock::new(|| address(true));
+static V6: LazyLock<IpAddr> = LazyLock::new(|| address(false));
 
 fn padded(len: usize, limit: usize) -> Vec<u8> {
     [pattern(len), vec![0; limit - len]].concat()
@@ -24,7 +30,7 @@ fn padded(len: usize, limit: usize) -> Vec<u8> {
 fn a_connection_carries_private_data_options_and_messages() {
     let rig = Rig::new();
     let timeout = AckTimeout::new(Duration::from_secs(1)).unwrap();
-    for (address, asked, answered) in [(V4, 0, 0), (V6, 5, 5), (V4, 56, 196)] {
+    for (address, asked, answered) in [(*V4, 0, 0), (*V6, 5, 5), (*V4, 56, 196)] {
         let (server, client) = (Side::listening(Connection, address), Side::new(Connection));
         client.id.set_type_of_service(32).unwrap();
         client.id.set_ack_timeout(timeout).unwrap();
@@ -59,17 +65,25 @@ fn a_connection_carries_private_data_options_and_messages() {
 
         let EventKind::ConnectResponse(offer) = client.next() else { panic!("no response") };
         assert_eq!(offer.private_data, padded(answered, 196));
+        if has(Need::Iwarp) {
+            assert_eq!((offer.initiator_depth, offer.responder_depth), (2, 4));
+        }
         a.modify(client.id.init_to_rtr().unwrap()).unwrap();
         a.modify(client.id.rtr_to_rts().unwrap()).unwrap();
         client.id.establish().unwrap();
         let event = server.channel.wait(Some(PATIENCE)).unwrap().unwrap();
         assert!(matches!(event.kind, EventKind::Established) && event.key == id.key());
         let real = a.query().unwrap();
-        assert_eq!((real.path.traffic_class, real.ack_timeout, real.retries.get()), (32, timeout, 5));
-        assert_eq!(
-            (real.initiator_depth, real.responder_depth, real.rnr_timer.duration().as_micros()),
-            (2, 4, 640)
-        );
+        // Within an InfiniBand subnet, packets have no header to carry the class.
+        let class = if has(Need::Roce) { 32 } else { 0 };
+        // On iWARP those are TCP's business.
+        if !has(Need::Iwarp) {
+            assert_eq!((real.path.traffic_class, real.ack_timeout, real.retries.get()), (class, timeout, 5));
+            assert_eq!(
+                (real.initiator_depth, real.responder_depth, real.rnr_timer.duration().as_micros()),
+                (2, 4, 640)
+            );
+        }
         succeed(&a, Request::send(b"hello"));
         assert_eq!(payload(received(&b)), b"hello");
 
@@ -82,16 +96,18 @@ fn a_connection_carries_private_data_options_and_messages() {
 
 #[test]
 fn refused_and_rejected_are_different_errors() {
+    // Its requests name no queue pair.
+    needs!(Endpoints);
     for (service, limit) in [(Connection, 148), (Datagram, 136)] {
         let ask = |server: &Side| {
             let client = Side::new(service).towards(server.address());
             client.id.connect(&Parameters::lookup()).unwrap();
             client
         };
-        let closed = Side::bound(service, V4);
+        let closed = Side::bound(service, *V4);
         fails(ask(&closed).failure(), Refused, &closed.address().to_string());
 
-        let server = Side::listening(service, V4);
+        let server = Side::listening(service, *V4);
         let (client, (id, _)) = (ask(&server), server.request());
         fails(id.reject(&pattern(limit + 1)), LimitExceeded, &format!("the limit is {limit}"));
         id.reject(b"busy\x1b").unwrap();
@@ -107,7 +123,9 @@ fn refused_and_rejected_are_different_errors() {
 
 #[test]
 fn a_datagram_service_is_found_and_reached() {
-    let (rig, server) = (Rig::new(), Side::listening(Datagram, V4));
+    needs!(Ud);
+    let (mut rig, server) = (Rig::new(), Side::listening(Datagram, *V4));
+    rig.port = server.id.port(&rig.context).unwrap();
     let [a, b] = [(); 2].map(|()| rig.datagram(rig.builder(), Id::QUEUE_KEY));
     let client = Side::new(Datagram).towards(server.address());
     fails(
@@ -130,7 +148,7 @@ fn a_datagram_service_is_found_and_reached() {
 fn addresses_that_cannot_work_name_one_that_would() {
     let id = Side::new(Connection).id;
     for address in ["127.0.0.1:1", "[::1]:1", "192.0.2.99:1"] {
-        fails(id.bind(address.parse().unwrap()), AddressNotAvailable, "192.0.2.1");
+        fails(id.bind(address.parse().unwrap()), AddressNotAvailable, &V4.to_string());
     }
     fails(id.resolve_route(), InvalidState, "no device yet");
 }
@@ -142,24 +160,25 @@ fn options_let_ids_share_a_port() {
         set(&id, enabled).unwrap();
         id.bind(address).map(|()| id)
     };
-    let first = bind((V4, 0).into(), Id::set_reuse_address, true).unwrap();
+    let first = bind((*V4, 0).into(), Id::set_reuse_address, true).unwrap();
     bind(first.local_addr().unwrap(), Id::set_reuse_address, true).unwrap();
     fails(bind(first.local_addr().unwrap(), Id::set_reuse_address, false), AddressInUse, "in use");
     for only_v6 in [true, false] {
         let first = bind((Ipv6Addr::UNSPECIFIED, 0).into(), Id::set_only_v6, only_v6).unwrap();
-        let second = bind((V4, first.local_addr().unwrap().port()).into(), Id::set_only_v6, true);
+        let second = bind((*V4, first.local_addr().unwrap().port()).into(), Id::set_only_v6, true);
         assert_eq!(second.is_ok(), only_v6);
     }
 }
 
 #[test]
 fn no_order_of_calls_from_several_threads_crashes() {
+    needs!(Endpoints);
     let rig = Rig::new();
     let (end, group) = (end(rig.builder::<Rc>()), "239.1.2.3".parse().unwrap());
     let requests = Mutex::new(0);
     seeded(12, |random| {
         let service = [Connection, Connection, Datagram][random.usize(..3)];
-        let Side { id: listener, channel } = Side::listening(service, V4);
+        let Side { id: listener, channel } = Side::listening(service, *V4);
         let (address, new) =
             (listener.local_addr().unwrap(), || Arc::new(Id::new(&channel, service).unwrap()));
         let ids = [(); 3].map(|()| Mutex::new(new()));
@@ -167,7 +186,7 @@ fn no_order_of_calls_from_several_threads_crashes() {
             let place = &ids[random.usize(..3)];
             let (id, replace) = (place.lock().unwrap().clone(), |id| *place.lock().unwrap() = id);
             match random.u8(..28) {
-                0 => id.bind((V4, 0).into()),
+                0 => id.bind((*V4, 0).into()),
                 1 => id.listen(1),
                 2..5 => id.resolve_address(None, address),
                 5..8 => id.resolve_route(),

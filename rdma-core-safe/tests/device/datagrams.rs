@@ -3,6 +3,7 @@
 use rdma_core_safe::transport::Ud;
 use rdma_core_safe::*;
 
+use crate::imitation::needs;
 use crate::support::*;
 
 fn two(rig: &Rig) -> (End<Ud>, End<Ud>, Destination) {
@@ -13,6 +14,7 @@ fn two(rig: &Rig) -> (End<Ud>, End<Ud>, Destination) {
 
 #[test]
 fn payloads_up_to_the_mtu_arrive_without_the_header() {
+    needs!(Ud);
     let rig = Rig::new();
     let ((a, b, to_b), mtu) = (two(&rig), rig.port.mtu().bytes());
     for len in [0, 1, mtu] {
@@ -35,6 +37,7 @@ fn payloads_up_to_the_mtu_arrive_without_the_header() {
 
 #[test]
 fn a_sender_can_be_answered_over_either_ip_version() {
+    needs!(Ud, Roce);
     let mut rig = Rig::new();
     for entry in rig.port.gids().to_vec().into_iter().skip(1) {
         rig.port = rig.port.with_gid_index(entry.index).unwrap();
@@ -52,6 +55,7 @@ fn a_sender_can_be_answered_over_either_ip_version() {
 
 #[test]
 fn a_wrong_queue_key_is_dropped() {
+    needs!(Ud);
     let rig = Rig::new();
     let (a, b, to_b) = two(&rig);
     let mut wrong = *to_b.endpoint();
@@ -64,6 +68,7 @@ fn a_wrong_queue_key_is_dropped() {
 
 #[test]
 fn a_held_send_keeps_its_destination_alive() {
+    needs!(Ud, Drain);
     let rig = Rig::new();
     let (a, b, to_b) = two(&rig);
     b.post_receive(rig.zeros(64), 0).unwrap();
@@ -78,6 +83,7 @@ fn a_held_send_keeps_its_destination_alive() {
 
 #[test]
 fn a_chain_receives_the_payload_apart_from_the_header() {
+    needs!(Ud);
     let rig = Rig::new();
     let end = rig.datagram(rig.builder().receive_segments(2), KEY);
     let sender = rig.datagram(rig.builder(), KEY);

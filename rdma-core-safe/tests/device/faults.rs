@@ -8,6 +8,7 @@ use rdma_core_safe::ErrorKind::*;
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::*;
 
+use crate::imitation::{Need, has, needs};
 use crate::support::stub::Stub;
 use crate::support::*;
 
@@ -33,27 +34,27 @@ fn sorted(queue: &CompletionQueue, count: usize) -> Vec<Status> {
 #[test]
 fn a_refusal_that_names_the_request_gives_its_buffer_back() {
     let (rig, stub, a, _b) = stubbed();
-    let shared = SharedReceiveQueue::<Rc>::new(&rig.domain, &rig.queue(), 1, 1).unwrap();
+    let shared = has(Need::SharedReceives).then(|| rig.shared(1));
     for (code, kind) in [(ENOMEM, OutOfResources), (-EINVAL, InvalidInput), (-1, Other)] {
         stub.on_post_send(move |post| post.refuse_from(0, code));
         stub.on_post_receive(move |post| post.refuse_from(0, code));
         stub.on_post_shared_receive(move |post| post.refuse_from(0, code));
-        for result in [
-            a.post_send(write(&rig), 0),
-            a.post_receive(rig.zeros(1), 0),
-            shared.post_receive(rig.zeros(1), 0),
-        ] {
+        let own = [a.post_send(write(&rig), 0), a.post_receive(rig.zeros(1), 0)];
+        for result in own.into_iter().chain(shared.iter().map(|shared| shared.post_receive(rig.zeros(1), 0)))
+        {
             let (error, buffer) = result.unwrap_err().into_parts();
             assert_eq!((error.kind(), buffer.is_some()), (kind, true));
         }
     }
     stub.clear();
-    assert_eq!((a.send_room(), a.receive_room(), shared.receive_room()), (64, 64, 1));
+    assert_eq!((a.send_room(), a.receive_room()), (64, 64));
+    assert!(shared.is_none_or(|shared| shared.receive_room() == 1));
     succeed(&a, write(&rig));
 }
 
 #[test]
 fn a_refusal_that_names_nothing_keeps_the_buffer_until_it_is_proven_free() {
+    needs!(Reset);
     let (rig, stub, a, b) = stubbed();
     for queued in [true, false] {
         stub.on_post_send(move |post| if queued { post.forward() + EINVAL } else { EINVAL });
@@ -140,6 +141,7 @@ fn failures_to_poll_and_to_arm_are_errors() {
 
 #[test]
 fn the_immediate_is_found_whatever_other_flags_are_set() {
+    needs!(Immediates);
     let (rig, stub, a, b) = stubbed();
     for (flags, immediate) in [(2, Some(9)), (3, Some(9)), (6, Some(9)), (1, None)] {
         stub.on_poll(move |poll| {
@@ -156,6 +158,7 @@ fn the_immediate_is_found_whatever_other_flags_are_set() {
 
 #[test]
 fn the_move_to_error_releases_nothing_before_the_flush() {
+    needs!(LateReceives);
     let (rig, stub, a, _b) = stubbed();
     a.post_receive(rig.zeros(64), 0).unwrap();
     a.post_send(Request::send(rig.zeros(64)), 1).unwrap();
@@ -169,6 +172,7 @@ fn the_move_to_error_releases_nothing_before_the_flush() {
 
 #[test]
 fn a_stale_completion_releases_nothing() {
+    needs!(Reset);
     let rig = Rig::new();
     let (stub, queue, ids) = (Stub::new(&rig.context), rig.queue(), Arc::new(Mutex::new(Vec::new())));
     let record = ids.clone();
@@ -201,6 +205,7 @@ fn a_stale_completion_releases_nothing() {
 
 #[test]
 fn a_reset_delivers_what_had_already_arrived() {
+    needs!(Reset);
     let (rig, _stub, a, b) = stubbed();
     b.post_receive_batch((0..2).map(|tag| (rig.zeros(8), tag))).unwrap();
     succeed(&a, Request::send(b"kept"));
@@ -211,6 +216,7 @@ fn a_reset_delivers_what_had_already_arrived() {
 
 #[test]
 fn a_shared_receive_queue_that_refuses_without_naming_asks_to_be_replaced() {
+    needs!(SharedReceives);
     let (rig, stub, _a, _b) = stubbed();
     let shared = SharedReceiveQueue::<Rc>::new(&rig.domain, &rig.queue(), 2, 1).unwrap();
     stub.on_post_shared_receive(|_| EINVAL);
@@ -223,6 +229,7 @@ fn a_shared_receive_queue_that_refuses_without_naming_asks_to_be_replaced() {
 
 #[test]
 fn a_read_that_soft_roce_cuts_short_is_a_failure() {
+    needs!(SoftRoce);
     for chained in [false, true] {
         let rig = Rig::new();
         let (stub, (a, _b)) =

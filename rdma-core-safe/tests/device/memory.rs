@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use rdma_core_safe::ErrorKind::*;
 use rdma_core_safe::*;
 
+use crate::imitation::{Need, has, needs};
 use crate::support::*;
 
 #[test]
@@ -48,6 +49,17 @@ fn a_pool_keeps_to_its_limit_and_trims_only_idle_slabs() {
 }
 
 #[test]
+fn one_buffer_beyond_a_reservation_does_not_double_it() {
+    let pool = BufferPool::new(&Rig::new().domain);
+    pool.reserve(4096, 64).unwrap();
+    let mut held = Vec::from_iter((0..65).map(|_| pool.zeroed(4096).unwrap()));
+    assert_eq!(pool.registered_bytes(), (256 + 16) << 10);
+    // From there it grows by 16, 32, 64 and 128 KiB.
+    held.extend((65..128).map(|_| pool.zeroed(4096).unwrap()));
+    assert_eq!((pool.registered_bytes(), pool.stats().registrations), (512 << 10, 6));
+}
+
+#[test]
 fn a_buffer_outlives_its_pool_and_is_written_up_to_its_capacity() {
     let mut buffer = Rig::new().pool.with_capacity(5).unwrap();
     assert_eq!(buffer.write_all(b"too long").unwrap_err().kind(), std::io::ErrorKind::WriteZero);
@@ -72,13 +84,13 @@ fn a_callers_vector_is_used_in_place_and_comes_back() {
 fn on_demand_paging_and_dma_bufs_are_unsupported_by_name() {
     let rig = Rig::new();
     let pool = BufferPool::builder(&rig.domain).on_demand(true).build();
-    fails(pool.zeroed(1), Unsupported, "on-demand paging on rxe0: unsupported");
+    fails(pool.zeroed(1), Unsupported, &format!("on-demand paging on {}: unsupported", rig.context.name()));
     assert_eq!(pool.registered_bytes(), 0);
     let file = std::fs::File::open("/dev/zero").unwrap();
     // SAFETY: nothing else uses the file, and no peer gets any access.
     let region =
         unsafe { MemoryRegion::register_dma_buf(&rig.domain, file.as_fd(), 0, 4096, 0, Access::empty()) };
-    fails(region, Unsupported, "dma-buf on rxe0: unsupported");
+    fails(region, Unsupported, &format!("dma-buf on {}: unsupported", rig.context.name()));
 }
 
 #[test]
@@ -120,9 +132,19 @@ fn exposed_memory_is_copied_at_every_alignment() {
     }
 }
 
-/// Checks that a WRITE of one byte is denied, and reconnects.
+/// Checks that a WRITE of one byte is denied, and reconnects. Where that cannot be done, a new
+/// pair takes the blow.
 #[track_caller]
 fn denied(rig: &Rig, (a, b): &(End, End), remote: RemoteRegion) {
+    if !has(Need::Acknowledgements) {
+        let (a, _b) = rig.pair();
+        a.post_send(Request::write(b"!", remote), 0).unwrap();
+        return until(|| a.query().unwrap().state == QueuePairState::Error);
+    }
+    if !has(Need::Reset) {
+        let (a, _b) = rig.pair();
+        return assert_eq!(run(&a, Request::write(b"!", remote)).status(), Status::RemoteAccess);
+    }
     assert_eq!(run(a, Request::write(b"!", remote)).status(), Status::RemoteAccess);
     until(|| b.query().unwrap().state == QueuePairState::Error);
     rig.connect(a, b);
@@ -153,6 +175,9 @@ fn revoking_or_dropping_removes_the_key_before_the_memory_is_reused() {
         let exposed = rig.expose(64, Access::REMOTE);
         let remote = exposed.remote();
         succeed(&pair.0, Request::write(&[0], remote));
+        if !has(Need::Acknowledgements) {
+            succeed(&pair.0, Request::read(Buffer::from_vec(&rig.domain, vec![0]).unwrap(), remote));
+        }
         let reused = if revoke { exposed.revoke().unwrap() } else { (drop(exposed), rig.zeros(64)).1 };
         assert_eq!(reused.as_ptr().addr() as u64, remote.address());
         denied(&rig, &pair, remote);
@@ -173,6 +198,7 @@ fn bind((a, b): &(End, End), window: &MemoryWindow, exposed: &Exposed) -> Remote
 
 #[test]
 fn a_type_1_windows_key_ends_at_the_next_bind_or_its_drop() {
+    needs!(Type1Windows);
     let rig = Rig::new();
     let (pair, exposed) = (rig.pair(), rig.expose(64, Access::BIND_WINDOW));
     fails(MemoryWindow::new(&rig.expose(8, Access::REMOTE), WindowKind::Type1), InvalidInput, "BIND_WINDOW");
@@ -190,6 +216,7 @@ fn a_type_1_windows_key_ends_at_the_next_bind_or_its_drop() {
 
 #[test]
 fn a_type_2_window_is_invalidated_by_either_end() {
+    needs!(Type2Windows);
     let rig = Rig::new();
     let (pair, exposed) = (rig.pair(), rig.expose(64, Access::BIND_WINDOW));
     let ((a, b), window) = (&pair, MemoryWindow::new(&exposed, WindowKind::Type2).unwrap());
@@ -215,6 +242,7 @@ fn a_type_2_window_is_invalidated_by_either_end() {
 
 #[test]
 fn a_window_whose_bind_never_ran_is_refused_and_harms_no_queue_pair() {
+    needs!(Type1Windows, Type2Windows, Drain, Reset);
     let rig = Rig::new();
     let exposed = rig.expose(64, Access::BIND_WINDOW);
     for (kind, drops) in [(WindowKind::Type1, false), (WindowKind::Type2, false), (WindowKind::Type1, true)] {
@@ -234,6 +262,7 @@ fn a_window_whose_bind_never_ran_is_refused_and_harms_no_queue_pair() {
 
 #[test]
 fn a_refused_bind_leaves_the_window_free() {
+    needs!(Type2Windows);
     let rig = Rig::new();
     let (exposed, unready) = (rig.expose(64, Access::BIND_WINDOW), end(rig.builder::<transport::Rc>()));
     let window = MemoryWindow::new(&exposed, WindowKind::Type2).unwrap();

@@ -8,6 +8,7 @@ use rdma_core_safe::ErrorKind::*;
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::*;
 
+use crate::imitation::{self, needs, needs_no};
 use crate::support::stub::Stub;
 use crate::support::*;
 
@@ -91,6 +92,7 @@ fn a_full_queue_says_so_whatever_errno_holds() {
 
 #[test]
 fn a_completion_queue_grows_to_fit_and_loses_nothing() {
+    needs!(Resize, Drain);
     let rig = Rig::new();
     let channel = CompletionChannel::new(&rig.context).unwrap();
     let queue = CompletionQueue::builder(&rig.context).capacity(1).channel(&channel).build().unwrap();
@@ -117,11 +119,14 @@ fn a_completion_queue_grows_to_fit_and_loses_nothing() {
 
 #[test]
 fn a_completion_queue_that_cannot_grow_refuses_the_queue_pair() {
+    needs_no!(Iwarp);
     let rig = Rig::new();
     let (queue, most) = (rig.queue(), rig.context.attributes().max_completions);
-    let builder = QueuePair::<Rc>::builder(&rig.domain, &queue).send_depth(1).receive_depth(most);
+    let depth = most.min(rig.context.attributes().max_queue_depth);
+    let builder = QueuePair::<Rc>::builder(&rig.domain, &queue).send_depth(1).receive_depth(depth);
+    let fitting = Vec::from_iter((0..most / (depth + 1)).map(|_| end(builder.clone())));
     fails(builder.build(), LimitExceeded, "use another completion queue");
-    assert_eq!(queue.reserved(), 0);
+    assert_eq!(queue.reserved(), fitting.len() * (depth + 1));
 }
 
 #[test]
@@ -148,6 +153,7 @@ fn sharing(rig: &Rig) -> (SharedReceiveQueue<Rc>, [(End, End); 2]) {
 
 #[test]
 fn a_shared_receive_queue_serves_many_and_reports_its_limit() {
+    needs!(SharedReceives);
     let rig = Rig::new();
     let (shared, pairs) = sharing(&rig);
     fails(shared.post_receive(rig.zeros(64), 0), QueueFull, "full");
@@ -166,10 +172,11 @@ fn a_shared_receive_queue_serves_many_and_reports_its_limit() {
 
 #[test]
 fn a_shared_receive_queue_outlives_its_queue_pairs_failures() {
+    needs!(SharedReceives, Acknowledgements);
     let rig = Rig::new();
     let (shared, [(a, b), (c, d)]) = sharing(&rig);
     succeed(&a, Request::send(b"first"));
-    assert!(!run(&a, Request::send(&[0; 65])).is_success());
+    assert!(!run(&a, Request::send(rig.zeros(65))).is_success());
     drop((a, b));
     let done = take(shared.completions(), 2);
     assert_eq!((done[0].is_success(), done[1].is_success(), shared.receive_room()), (true, false, 2));
@@ -181,7 +188,8 @@ fn a_shared_receive_queue_outlives_its_queue_pairs_failures() {
 }
 
 #[test]
-fn a_shared_receive_that_is_cut_off_in_mid_message_is_flushed_or_kept() {
+fn a_shared_receive_that_is_cut_off_in_mid_message_is_recovered() {
+    needs!(SharedReceives, LateReceives);
     let rig = Rig::new();
     let shared = SharedReceiveQueue::<Rc>::new(&rig.domain, &rig.queue(), 2, 1).unwrap();
     let (a, b) = (end(rig.builder().send_segments(2)), end(rig.builder().shared_receive_queue(&shared)));
@@ -200,6 +208,8 @@ fn a_shared_receive_that_is_cut_off_in_mid_message_is_flushed_or_kept() {
 
     rig.connect(&a, &b);
     let flushed = ready(shared.completions()).len();
+    // An imitation keeps it as Soft-RoCE does, but the library takes it for a NIC, which would not.
+    assert!(flushed == 1 || imitation::name().is_some(), "the receive is stranded");
     assert_eq!((shared.receive_room(), rig.lent()), (flushed, (2 - flushed) * 16384));
     succeed(&a, Request::send(b"next"));
     assert_eq!(payload(received(&b)), b"next");
@@ -209,6 +219,7 @@ fn a_shared_receive_that_is_cut_off_in_mid_message_is_flushed_or_kept() {
 
 #[test]
 fn soft_roce_is_refused_a_shared_receive_queue_of_another_domain() {
+    needs!(SoftRoce);
     let rig = Rig::new();
     let other = ProtectionDomain::new(&rig.context).unwrap();
     let shared = SharedReceiveQueue::<Rc>::new(&other, &rig.queue(), 1, 1).unwrap();

@@ -8,6 +8,7 @@ use rdma_core_safe::QueuePairState::{Error as Failed, Init, Reset, Rtr, Rts, Sqd
 use rdma_core_safe::transport::{Rc, Transport, Uc, Ud};
 use rdma_core_safe::*;
 
+use crate::imitation::{self, Need, has, needs};
 use crate::support::*;
 
 /// What a walk does differently on each transport. The queue pair is its own peer.
@@ -121,6 +122,7 @@ fn walk<T: Walk>(rig: &Rig, random: &mut Rng) {
         };
         match result {
             Ok(()) => state = Some(next).filter(|_| legal).expect("an illegal edge was taken"),
+            _ if legal && next == Sqd && !has(Need::Drain) => fails(result, ErrorKind::Unsupported, "drain"),
             _ if legal && !drained => fails(result, ErrorKind::InvalidState, "draining"),
             _ if legal => result.unwrap(),
             _ => fails(result, ErrorKind::InvalidState, &format!("from {state} to {next}")),
@@ -140,8 +142,17 @@ fn walk<T: Walk>(rig: &Rig, random: &mut Rng) {
 
 #[test]
 fn random_edges_match_the_device_and_every_buffer_comes_back_once() {
+    needs!(Reset);
     let rig = Rig::new();
-    seeded(20, |random| [walk::<Rc>, walk::<Uc>, walk::<Ud>].iter().for_each(|walk| walk(&rig, random)));
+    seeded(20, |random| {
+        walk::<Rc>(&rig, random);
+        if has(Need::Uc) {
+            walk::<Uc>(&rig, random);
+        }
+        if has(Need::Ud) {
+            walk::<Ud>(&rig, random);
+        }
+    });
 }
 
 #[test]
@@ -150,15 +161,21 @@ fn handles_drop_in_any_order_under_traffic_and_released_memory_stays_untouched()
     seeded(25, |random| {
         let rig = Rig::new();
         let (pool, queue) = (rig.pool.clone(), rig.queue());
-        let shared = SharedReceiveQueue::<Rc>::new(&rig.domain, &queue, 64, 1).unwrap();
+        let shared = has(Need::SharedReceives)
+            .then(|| SharedReceiveQueue::<Rc>::new(&rig.domain, &queue, 64, 1).unwrap());
         let builder = QueuePair::builder(&rig.domain, &queue);
-        let ours = end(if random.bool() { builder.shared_receive_queue(&shared) } else { builder });
+        let ours = end(shared
+            .iter()
+            .filter(|_| random.bool())
+            .fold(builder, QueuePairBuilder::shared_receive_queue));
         let peer = end(outside.builder());
         rig.connect(&ours, &peer);
         let exposed = rig.expose(4096, Access::REMOTE | Access::BIND_WINDOW);
         let window =
-            MemoryWindow::new(&exposed, [WindowKind::Type1, WindowKind::Type2][random.usize(..2)]).unwrap();
-        ours.bind_window(&window, .., Access::REMOTE, 0).unwrap();
+            random.choice(imitation::window_kinds()).map(|kind| MemoryWindow::new(&exposed, kind).unwrap());
+        if let Some(window) = &window {
+            ours.bind_window(window, .., Access::REMOTE, 0).unwrap();
+        }
         let source = Exposed::new(&outside.domain, outside.bytes(&[0xee; 4096]), Access::REMOTE).unwrap();
         let (remote, noise) = (exposed.remote(), outside.bytes(&[0xee; 4096]).freeze());
         ours.post_receive_batch((0..16).map(|tag| (rig.zeros(4096), tag))).unwrap();

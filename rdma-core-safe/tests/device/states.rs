@@ -7,6 +7,7 @@ use rdma_core_safe::QueuePairState as Real;
 use rdma_core_safe::transport::{Rc, Transport, Uc, Ud};
 use rdma_core_safe::*;
 
+use crate::imitation::{self, Need, has, needs};
 use crate::support::*;
 
 const PARTITION: PartitionKey = PartitionKey(0xffff);
@@ -34,15 +35,32 @@ fn rnr(micros: u64) -> RnrTimer {
     RnrTimer::new(Duration::from_micros(micros)).unwrap()
 }
 
-fn path(mut path: Path, mark: u8) -> Path {
-    (path.traffic_class, path.flow_label) = (mark, FlowLabel::new(0xabcde).unwrap());
+/// What travels of a path. Within an InfiniBand subnet there is no global header.
+fn sent(path: Path) -> Path {
+    if has(Need::Roce) { path } else { Path::new(path.lid, Gid::default()) }
+}
+
+fn path(path: Path, mark: u8) -> Path {
+    let mut path = sent(path);
+    if has(Need::Roce) {
+        (path.traffic_class, path.flow_label) = (mark, FlowLabel::new(0xabcde).unwrap());
+    } else {
+        path.service_level = ServiceLevel::new(mark / 8).unwrap();
+    }
     path
+}
+
+/// These rights, or all of them on a device that cannot withhold any.
+fn rights(wanted: Access) -> Access {
+    if has(Need::AccessFence) { wanted } else { imitation::remote_rights() }
 }
 
 #[test]
 fn rc_takes_every_edge_with_its_attributes() {
+    needs!(Endpoints);
     let (rig, first) = (Rig::new(), SequenceNumber::new(0xff_ffff).unwrap());
-    let (read, write, mtu) = (Access::REMOTE_READ, Access::REMOTE_WRITE, Mtu::new(512).unwrap());
+    let (read, write, mtu) =
+        (rights(Access::REMOTE_READ), rights(Access::REMOTE_WRITE), Mtu::new(512).unwrap());
     let end = rig.builder::<Rc>().build().unwrap();
     step!(end, Transition::to_reset(), Reset);
     step!(end, Transition::reset_to_init(&rig.port, read).partition_key(PARTITION), Init, access: read, port: 1);
@@ -57,29 +75,42 @@ fn rc_takes_every_edge_with_its_attributes() {
         send_sequence: first, ack_timeout: ack(8), retries: count(2), rnr_retries: count(3), initiator_depth: 2,
         access: write, rnr_timer: rnr(40));
     let edge = Transition::rts_to_rts().access(Access::all()).rnr_timer(rnr(80)).migration(Migration::Rearm);
-    step!(end, edge, Rts, access: Access::REMOTE, rnr_timer: rnr(80), migration: Migration::Rearm, retries: count(2));
-    step!(end, Transition::rts_to_sqd().notify_when_drained(), Sqd);
-    assert_eq!(rig.event(DeviceEventKind::SendQueueDrained), EventSubject::QueuePair(end.number()));
-    let edge =
-        Transition::sqd_to_sqd().ack_timeout(AckTimeout::NEVER).retries(count(0)).rnr_retries(count(1));
-    let edge = edge.initiator_depth(8).responder_depth(8).path(path(peer.path, 16)).partition_key(PARTITION);
-    step!(end, edge.port(&rig.port), Sqd, ack_timeout: AckTimeout::NEVER, retries: count(0), rnr_retries: count(1),
+    step!(end, edge, Rts, access: imitation::remote_rights(), rnr_timer: rnr(80), migration: Migration::Rearm, retries: count(2));
+    let end = if has(Need::Drain) {
+        step!(end, Transition::rts_to_sqd().notify_when_drained(), Sqd);
+        assert_eq!(rig.event(DeviceEventKind::SendQueueDrained), EventSubject::QueuePair(end.number()));
+        let edge =
+            Transition::sqd_to_sqd().ack_timeout(AckTimeout::NEVER).retries(count(0)).rnr_retries(count(1));
+        let edge =
+            edge.initiator_depth(8).responder_depth(8).path(path(peer.path, 16)).partition_key(PARTITION);
+        step!(end, edge.port(&rig.port), Sqd, ack_timeout: AckTimeout::NEVER, retries: count(0), rnr_retries: count(1),
         initiator_depth: 8, responder_depth: 8, path: path(peer.path, 16));
-    step!(end, Transition::sqd_to_rts().access(read).rnr_timer(rnr(10)), Rts, access: read, rnr_timer: rnr(10));
+        step!(end, Transition::sqd_to_rts().access(read).rnr_timer(rnr(10)), Rts, access: read, rnr_timer: rnr(10));
+        end
+    } else {
+        end
+    };
     step!(end, Transition::to_error(), Error);
     step!(end, Transition::to_error(), Error);
-    step!(end, Transition::to_reset(), Reset);
-    step!(end, Transition::reset_to_init(&rig.port, Access::empty()), Init, access: Access::empty());
+    let end = if has(Need::Reset) {
+        step!(end, Transition::to_reset(), Reset);
+        end
+    } else {
+        rig.builder().build().unwrap()
+    };
+    let none = rights(Access::empty());
+    step!(end, Transition::reset_to_init(&rig.port, none), Init, access: none);
     let peer = end.endpoint().unwrap();
     assert_eq!(peer.responder_depth, Some(16));
     step!(end, Transition::init_to_rtr(&peer), Rtr, mtu: Some(rig.port.mtu()), rnr_timer: rnr(640),
-        responder_depth: 16, path: peer.path);
+        responder_depth: 16, path: sent(peer.path));
     step!(end, Transition::rtr_to_rts(), Rts, ack_timeout: ack(67), retries: count(6), rnr_retries: count(7),
         initiator_depth: 16, send_sequence: peer.sequence);
 }
 
 #[test]
 fn a_new_source_gid_in_sqd_applies_to_the_old_path() {
+    needs!(Drain, Roce);
     let rig = Rig::new();
     let (a, b) = rig.pair();
     a.modify(Transition::rts_to_sqd()).unwrap();
@@ -96,6 +127,7 @@ fn a_new_source_gid_in_sqd_applies_to_the_old_path() {
 
 #[test]
 fn uc_takes_every_edge_with_its_attributes() {
+    needs!(Uc, AccessFence);
     let (rig, none, write) = (Rig::new(), Access::empty(), Access::REMOTE_WRITE);
     let end = rig.builder::<Uc>().build().unwrap();
     step!(end, Transition::reset_to_init(&rig.port, write), Init, access: write);
@@ -105,17 +137,23 @@ fn uc_takes_every_edge_with_its_attributes() {
     step!(end, Transition::init_to_rtr(&peer).access(write), Rtr, mtu: peer.mtu, access: write, peer: end.number());
     step!(end, Transition::rtr_to_rts().access(none), Rts, access: none, send_sequence: peer.sequence);
     step!(end, Transition::rts_to_rts().access(write), Rts, access: write);
-    step!(end, Transition::rts_to_sqd(), Sqd);
-    let (error, end) = end.modify(Transition::sqd_to_sqd().path(peer.path)).unwrap_err().into_parts();
-    fails(Err::<(), _>(error), Unsupported, "path of a UC queue pair");
-    step!(end, Transition::sqd_to_sqd().access(none), Sqd, access: none);
-    step!(end, Transition::sqd_to_rts().access(write), Rts, access: write);
+    let end = if has(Need::Drain) {
+        step!(end, Transition::rts_to_sqd(), Sqd);
+        let (error, end) = end.modify(Transition::sqd_to_sqd().path(peer.path)).unwrap_err().into_parts();
+        fails(Err::<(), _>(error), Unsupported, "path of a UC queue pair");
+        step!(end, Transition::sqd_to_sqd().access(none), Sqd, access: none);
+        step!(end, Transition::sqd_to_rts().access(write), Rts, access: write);
+        end
+    } else {
+        end
+    };
     step!(end, Transition::to_error(), Error);
     step!(end, Transition::to_reset(), Reset);
 }
 
 #[test]
 fn ud_takes_every_edge_with_its_attributes() {
+    needs!(Ud);
     let (rig, key) = (Rig::new(), QueueKey);
     let end = rig.builder::<Ud>().build().unwrap();
     step!(end, Transition::reset_to_init(&rig.port, key(1)), Init, queue_key: key(1));
@@ -123,16 +161,24 @@ fn ud_takes_every_edge_with_its_attributes() {
     step!(end, Transition::init_to_rtr_unconnected().queue_key(key(3)).partition_key(PARTITION), Rtr, queue_key: key(3));
     step!(end, Transition::rtr_to_rts().queue_key(key(4)), Rts, queue_key: key(4));
     step!(end, Transition::rts_to_rts().queue_key(key(5)), Rts, queue_key: key(5));
-    step!(end, Transition::rts_to_sqd(), Sqd);
-    step!(end, Transition::sqd_to_sqd().queue_key(key(6)).partition_key(PARTITION), Sqd, queue_key: key(6));
-    step!(end, Transition::sqd_to_rts().queue_key(key(7)), Rts, queue_key: key(7));
-    assert_eq!(end.endpoint().unwrap().queue_key, key(7));
+    let end = if has(Need::Drain) {
+        step!(end, Transition::rts_to_sqd(), Sqd);
+        step!(end, Transition::sqd_to_sqd().queue_key(key(6)).partition_key(PARTITION), Sqd, queue_key: key(6));
+        step!(end, Transition::sqd_to_rts().queue_key(key(7)), Rts, queue_key: key(7));
+        assert_eq!(end.endpoint().unwrap().queue_key, key(7));
+        end
+    } else {
+        end
+    };
     step!(end, Transition::to_error(), Error);
-    step!(end, Transition::to_reset(), Reset);
+    if has(Need::Reset) {
+        step!(end, Transition::to_reset(), Reset);
+    }
 }
 
 #[test]
 fn a_refused_attribute_is_named_and_the_queue_pair_comes_back() {
+    needs!(Endpoints);
     let rig = Rig::new();
     let end = rig.builder::<Rc>().build().unwrap();
     let edge = || Transition::reset_to_init(&rig.port, Access::empty());
@@ -142,7 +188,9 @@ fn a_refused_attribute_is_named_and_the_queue_pair_comes_back() {
     let peer = end.endpoint().unwrap();
     let edge = || Transition::init_to_rtr(&peer);
     fails(end.modify(edge().responder_depth(255)), LimitExceeded, "responder depth of 255");
-    fails(end.modify(edge().alternate_path(&rig.port, peer.path, ack(1))), Unsupported, "unsupported");
+    if has(Need::Roce) {
+        fails(end.modify(edge().alternate_path(&rig.port, peer.path, ack(1))), Unsupported, "unsupported");
+    }
     let mut marked = peer.path;
     marked.service_level = ServiceLevel::new(3).unwrap();
     end.modify(edge().path(marked)).unwrap();
@@ -150,15 +198,24 @@ fn a_refused_attribute_is_named_and_the_queue_pair_comes_back() {
 
 #[test]
 fn the_erased_form_names_both_states_and_converts_back() {
+    needs!(Endpoints);
     let rig = Rig::new();
-    let end = end(rig.builder::<Uc>());
+    let end = end(rig.builder::<Rc>());
     fails(end.modify(Transition::rtr_to_rts()), InvalidState, "from RESET to RTS: this edge starts in RTR");
     fails(end.modify(Transition::to_error()), InvalidState, "from RESET to ERR");
     fails(end.post_receive(rig.zeros(1), 0), InvalidState, "INIT");
     end.modify(Transition::reset_to_init(&rig.port, Access::empty())).unwrap();
     fails(end.post_send(Request::send(b""), 0), InvalidState, "RTS");
     fails(end.post_send_batch([(Request::send(b""), 0)]), InvalidState, "RTS");
-    fails(end.modify(Transition::sqe_to_rts()), InvalidState, "from INIT to RTS: this edge starts in SQE");
+    if has(Need::Uc) {
+        let end = crate::support::end(rig.builder::<Uc>());
+        end.modify(Transition::reset_to_init(&rig.port, Access::empty())).unwrap();
+        fails(
+            end.modify(Transition::sqe_to_rts()),
+            InvalidState,
+            "from INIT to RTS: this edge starts in SQE",
+        );
+    }
     fails(end.clone().try_into_state::<state::Rts>(), InvalidState, "is in INIT, not RTS");
     end.try_into_state::<state::Init>().unwrap();
 }
@@ -175,15 +232,19 @@ fn held_in_sqd<T: Transport>(a: &End<T>, b: &End<T>, rig: &Rig, request: Request
 
 #[test]
 fn a_send_posted_in_sqd_runs_on_the_return_to_rts() {
+    needs!(Drain);
     let rig = Rig::new();
     let (a, b) = rig.pair();
     held_in_sqd(&a, &b, &rig, Request::send(b"held"));
-    let (a, b) = rig.pair_with::<Uc>(|builder| builder);
-    held_in_sqd(&a, &b, &rig, Request::send(b"held"));
+    if has(Need::Uc) {
+        let (a, b) = rig.pair_with::<Uc>(|builder| builder);
+        held_in_sqd(&a, &b, &rig, Request::send(b"held"));
+    }
 }
 
 #[test]
 fn revoked_access_fails_both_ends_with_the_first_cause_and_they_reconnect() {
+    needs!(AccessFence, Reset);
     let rig = Rig::new();
     let ((a, b), exposed) = (rig.pair(), rig.expose(4, Access::REMOTE));
     let write = |bytes| Request::write(rig.bytes(bytes), exposed.remote());
@@ -206,6 +267,7 @@ fn revoked_access_fails_both_ends_with_the_first_cause_and_they_reconnect() {
 
 #[test]
 fn flushed_and_cancelled_receives_report_their_operation_and_no_length() {
+    needs!(Reset);
     let rig = Rig::new();
     let (a, b) = rig.pair();
     for end in [&a, &b] {
@@ -224,8 +286,11 @@ fn flushed_and_cancelled_receives_report_their_operation_and_no_length() {
 
 #[test]
 fn receives_that_race_the_move_to_error_are_all_flushed() {
+    needs!(Reset);
     let rig = Rig::new();
-    let end = end(rig.builder::<Rc>().receive_depth(4096));
+    let channel = CompletionChannel::new(&rig.context).unwrap();
+    let queue = CompletionQueue::builder(&rig.context).capacity(8000).channel(&channel).build().unwrap();
+    let end = end(QueuePair::<Rc>::builder(&rig.domain, &queue).receive_depth(4096));
     seeded(20, |_| {
         end.modify(Transition::reset_to_init(&rig.port, Access::empty())).unwrap();
         let posted = std::thread::scope(|scope| {
@@ -242,6 +307,7 @@ fn receives_that_race_the_move_to_error_are_all_flushed() {
 
 #[test]
 fn a_late_receive_is_served_with_the_default_settings() {
+    needs!(LateReceives);
     let rig = Rig::new();
     let (a, b) = rig.pair();
     a.post_send(Request::send(b"early"), 0).unwrap();
@@ -253,6 +319,7 @@ fn a_late_receive_is_served_with_the_default_settings() {
 
 #[test]
 fn finite_retries_name_the_cause_and_give_the_buffer_back() {
+    needs!(Reset);
     let rig = Rig::new();
     let (a, b) = rig.pair();
     let attempt = |edge, kind, words| {
@@ -271,6 +338,7 @@ fn finite_retries_name_the_cause_and_give_the_buffer_back() {
 
 #[test]
 fn sends_that_a_reset_cancelled_do_not_run_after_reconnecting() {
+    needs!(Drain, Reset);
     let rig = Rig::new();
     let (a, b) = rig.pair();
     a.modify(Transition::rts_to_sqd()).unwrap();
@@ -278,8 +346,27 @@ fn sends_that_a_reset_cancelled_do_not_run_after_reconnecting() {
     rig.connect(&a, &b);
     assert_eq!(outcomes(&take(a.send_completions(), 3)), [0, 1, 2].map(|tag| (tag, Status::Cancelled)));
     // A wiped slot would run as an empty WRITE, which this refuses.
-    b.modify(Transition::rts_to_rts().access(Access::empty())).unwrap();
+    b.modify(Transition::rts_to_rts().access(rights(Access::empty()))).unwrap();
     b.post_receive(rig.zeros(8), 0).unwrap();
     succeed(&a, Request::send(b"new"));
     assert_eq!(payload(received(&b)), b"new");
+}
+
+/// Linux 6.1 crashes at the second depth if Soft-RoCE is told of it.
+#[test]
+fn the_responder_depth_can_be_raised_after_a_reset() {
+    needs!(SoftRoce);
+    let rig = Rig::new();
+    let ((a, b), exposed) = (rig.pair(), rig.expose(8, Access::REMOTE_READ));
+    for (asked, given) in [(0, 0), (3, 4), (128, 128)] {
+        b.modify(Transition::to_reset()).unwrap();
+        b.modify(Transition::reset_to_init(&rig.port, Access::REMOTE)).unwrap();
+        b.modify(Transition::init_to_rtr(&a.endpoint().unwrap()).responder_depth(asked)).unwrap();
+        assert_eq!(b.query().unwrap().responder_depth, given);
+    }
+    for end in [&a, &b] {
+        end.modify(Transition::to_reset()).unwrap();
+    }
+    rig.connect(&a, &b);
+    assert_eq!(succeed(&a, Request::read(rig.zeros(8), exposed.remote())).unwrap()[..], contents(&exposed));
 }

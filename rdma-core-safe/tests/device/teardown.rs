@@ -4,6 +4,7 @@ use rdma_core_safe::transport::Rc;
 use rdma_core_safe::*;
 use tracing::span::{Attributes, Id, Record};
 
+use crate::imitation::{self, Need, has, needs};
 use crate::support::*;
 
 const LEN: usize = 4096;
@@ -29,6 +30,7 @@ fn spares_the_pool(rig: &Rig, traffic: impl FnOnce()) {
 
 #[test]
 fn a_failed_reset_releases_nothing() {
+    needs!(Reset);
     let rig = Rig::new();
     let (a, b) = rig.pair();
     b.post_receive(rig.zeros(LEN), 0).unwrap();
@@ -41,11 +43,11 @@ fn a_failed_reset_releases_nothing() {
 
 #[test]
 fn a_queue_pair_that_cannot_be_destroyed_keeps_its_buffers_and_its_queues() {
-    for shares in [false, true] {
+    for shares in [false, has(Need::SharedReceives)] {
         let rig = Rig::new();
-        let shared = SharedReceiveQueue::<Rc>::new(&rig.domain, &rig.queue(), 1, 1).unwrap();
+        let shared = shares.then(|| rig.shared(1));
         let a = end(rig.builder::<Rc>());
-        let b = end(if shares { rig.builder().shared_receive_queue(&shared) } else { rig.builder() });
+        let b = end(shared.iter().fold(rig.builder(), QueuePairBuilder::shared_receive_queue));
         rig.connect(&a, &b);
         b.post_receive(rig.zeros(LEN), 0).unwrap();
         refusing(&rig, || drop(b));
@@ -57,6 +59,7 @@ fn a_queue_pair_that_cannot_be_destroyed_keeps_its_buffers_and_its_queues() {
 
 #[test]
 fn a_shared_receive_queue_that_cannot_be_destroyed_keeps_its_buffers() {
+    needs!(SharedReceives);
     let rig = Rig::new();
     let shared = SharedReceiveQueue::<Rc>::new(&rig.domain, &rig.queue(), 1, 1).unwrap();
     shared.post_receive(rig.zeros(LEN), 0).unwrap();
@@ -75,7 +78,7 @@ fn a_failed_deregistration_gives_the_handle_back_and_can_be_tried_again() {
 
 #[test]
 fn memory_whose_key_cannot_be_removed_is_never_reused() {
-    for kind in [None, Some(WindowKind::Type1), Some(WindowKind::Type2)] {
+    for kind in [None].into_iter().chain(imitation::window_kinds().into_iter().map(Some)) {
         let rig = Rig::new();
         let ((a, b), exposed) = (rig.pair(), rig.expose(LEN, Access::REMOTE | Access::BIND_WINDOW));
         let mut remote = exposed.remote();

@@ -7,6 +7,7 @@ use rdma_core_safe::transport::{Connected, Rc, Uc};
 use rdma_core_safe::*;
 use rdma_sys::ibv_send_flags as flag;
 
+use crate::imitation::{Need, has, needs, needs_no};
 use crate::support::stub::Stub;
 use crate::support::*;
 
@@ -51,11 +52,13 @@ fn sends_and_writes<T: Connected>() {
 
 #[test]
 fn rc_sends_and_writes_arrive_exactly() {
+    needs!(Immediates);
     sends_and_writes::<Rc>();
 }
 
 #[test]
 fn uc_sends_and_writes_arrive_exactly() {
+    needs!(Uc);
     sends_and_writes::<Uc>();
 }
 
@@ -75,6 +78,7 @@ fn a_read_fills_only_the_selection() {
 
 #[test]
 fn atomics_return_the_old_value_also_when_the_comparison_fails() {
+    needs!(Atomics);
     let rig = Rig::new();
     let ((a, _b), exposed) = (rig.pair(), rig.expose(8, Access::REMOTE_ATOMIC));
     let (word, remote) = (|| rig.zeros(8), exposed.remote());
@@ -91,17 +95,20 @@ fn invalid_requests_are_refused_with_their_buffers_and_harm_nothing() {
     let (rig, other) = (Rig::new(), Rig::new());
     let ((a, _b), exposed) = (rig.pair(), rig.expose(16, Access::REMOTE));
     let (word, remote) = (|| rig.zeros(8), exposed.remote());
-    for (request, kind, words) in [
-        (Request::write(rig.zeros(17), remote), LimitExceeded, "is 17, but the limit is 16"),
-        (Request::read(rig.zeros(17), remote), LimitExceeded, "is 17, but the limit is 16"),
+    let atomics = [
         (Request::fetch_and_add(word(), remote.slice(..7).unwrap(), 1), LimitExceeded, "limit is 7"),
         (Request::fetch_and_add(word(), remote.slice(1..).unwrap(), 1), InvalidInput, "aligned"),
         (Request::fetch_and_add(rig.zeros(4), remote, 1), InvalidInput, "8 selected bytes"),
+    ];
+    let others = [
+        (Request::write(rig.zeros(17), remote), LimitExceeded, "is 17, but the limit is 16"),
+        (Request::read(rig.zeros(17), remote), LimitExceeded, "is 17, but the limit is 16"),
         (Request::read(word(), remote).immediate(1), InvalidInput, "immediate"),
         (Request::send(word()).immediate(1).invalidating(remote.key()), InvalidInput, "plain SEND"),
         (Request::send(word().chain(word())), LimitExceeded, "segments is 2"),
         (Request::send(other.zeros(8)), InvalidInput, "another protection domain"),
-    ] {
+    ];
+    for (request, kind, words) in atomics.into_iter().filter(|_| has(Need::Atomics)).chain(others) {
         let (error, buffer) = a.post_send(request, 0).unwrap_err().into_parts();
         fails(Err::<(), _>(error), kind, words);
         assert!(buffer.is_some());
@@ -129,14 +136,18 @@ fn a_request_of_5_gib_is_refused_not_truncated() {
 
 #[test]
 fn borrowed_bytes_are_copied_during_the_post() {
+    needs!(LateReceives);
     let rig = Rig::new();
-    let (a, b) = rig.pair_with::<Rc>(|builder| builder.inline_len(512));
-    let mut bytes = pattern(512);
+    let longest = [512, 96].into_iter().find(|&len| rig.builder::<Rc>().inline_len(len).build().is_ok());
+    let (a, b) = rig.pair_with::<Rc>(|builder| builder.inline_len(longest.unwrap()));
+    let len = a.capacities().inline_len;
+    assert!(len == 512 || !has(Need::SoftRoce));
+    let mut bytes = pattern(len);
     // With no receive posted yet, the device has to send it again later.
     a.post_send(Request::send(&bytes[..]), 0).unwrap();
     bytes.fill(0);
-    b.post_receive(rig.zeros(512), 0).unwrap();
-    assert_eq!(payload(received(&b)), pattern(512));
+    b.post_receive(rig.zeros(len), 0).unwrap();
+    assert_eq!(payload(received(&b)), pattern(len));
     assert!(take(a.send_completions(), 1).remove(0).into_buffer().is_none());
 
     b.post_receive(rig.zeros(600), 0).unwrap();
@@ -147,16 +158,21 @@ fn borrowed_bytes_are_copied_during_the_post() {
 #[test]
 fn chains_are_gathered_and_scattered() {
     let rig = Rig::new();
-    let (a, b) = rig.pair_with::<Rc>(|builder| builder.send_segments(32).receive_segments(3));
+    let most = rig.context.attributes().max_segments.min(32);
+    let (a, b) = rig.pair_with::<Rc>(|builder| builder.send_segments(most).receive_segments(3));
     let chain = |parts: &mut dyn Iterator<Item = Buffer>| parts.reduce(Buffer::chain).unwrap();
     for part in [1, 100] {
-        let bytes = pattern(32 * part);
+        let bytes = pattern(most * part);
         b.post_receive(chain(&mut [3, 0, 4000, 9].into_iter().map(|len| rig.zeros(len))), 0).unwrap();
         let parts = chain(&mut bytes.chunks(part).map(|part| rig.bytes(part)));
         assert_eq!(payload(run(&a, Request::send(rig.zeros(0).chain(parts)))), bytes);
         let message = received(&b).into_buffer().unwrap();
         let parts: Vec<_> = message.segments().map(|part| &part[..]).collect();
         assert_eq!(parts, [&bytes[..3], &[], &bytes[3..], &[]]);
+    }
+    if has(Need::Iwarp) {
+        // There a READ has one segment.
+        return;
     }
     let exposed = Exposed::new(&rig.domain, rig.bytes(&pattern(300)), Access::REMOTE_READ).unwrap();
     let read = run(&a, Request::read(rig.zeros(100).chain(rig.zeros(200)), exposed.remote()));
@@ -184,8 +200,9 @@ fn a_batch_rings_once_for_every_32_and_stops_when_full() {
 #[test]
 fn a_batch_of_long_chains_keeps_each_requests_segments() {
     let rig = Rig::new();
-    let (a, b) = rig.pair_with::<Rc>(|builder| builder.send_segments(32).inline_len(0));
-    let messages = [32, 32, 1, 31, 2, 32].map(|len| pattern(len + len)[len..].to_vec());
+    let most = rig.context.attributes().max_segments.min(32);
+    let (a, b) = rig.pair_with::<Rc>(|builder| builder.send_segments(most).inline_len(0));
+    let messages = [most, most, 1, most - 1, 2, most].map(|len| pattern(len + len)[len..].to_vec());
     b.post_receive_batch((0..6).map(|tag| (rig.zeros(32), tag))).unwrap();
     let chain = |bytes: &Vec<u8>| bytes.chunks(1).map(|byte| rig.bytes(byte)).reduce(Buffer::chain).unwrap();
     a.post_send_batch(messages.iter().map(|bytes| (Request::send(chain(bytes)), 0))).unwrap();
@@ -194,6 +211,7 @@ fn a_batch_of_long_chains_keeps_each_requests_segments() {
 
 #[test]
 fn a_long_unsignalled_run_never_fills_the_queue() {
+    needs!(Unsignalled);
     for depth in [1, 2, 3, 16] {
         let rig = Rig::new();
         let stub = Stub::new(&rig.context);
@@ -220,6 +238,7 @@ fn a_long_unsignalled_run_never_fills_the_queue() {
 
 #[test]
 fn a_fenced_write_follows_a_read_and_options_reach_the_device() {
+    needs!(Unsignalled);
     let rig = Rig::new();
     let stub = Stub::new(&rig.context);
     let chains = record_flags(&stub);
@@ -237,6 +256,7 @@ fn a_fenced_write_follows_a_read_and_options_reach_the_device() {
 
 #[test]
 fn only_a_solicited_message_wakes_a_queue_armed_for_those() {
+    needs_no!(Iwarp);
     let rig = Rig::new();
     let (a, b) = rig.pair();
     let (queue, channel) = (b.receive_completions(), b.receive_completions().channel().unwrap());
@@ -251,6 +271,7 @@ fn only_a_solicited_message_wakes_a_queue_armed_for_those() {
 
 #[test]
 fn a_shared_buffer_goes_to_many_peers_and_thaws_only_afterwards() {
+    needs!(LateReceives);
     let rig = Rig::new();
     let (pairs, shared) = ([rig.pair(), rig.pair()], rig.bytes(&pattern(1000)).freeze());
     pairs.iter().for_each(|(a, _)| a.post_send(Request::send(&shared), 0).unwrap());
@@ -265,6 +286,7 @@ fn a_shared_buffer_goes_to_many_peers_and_thaws_only_afterwards() {
 
 #[test]
 fn the_raw_path_does_every_verb() {
+    needs!(Atomics);
     use raw::{ReceiveRequest, Segment, SendRequest};
     let rig = Rig::new();
     let ((a, b), exposed) = (rig.pair(), rig.expose(8, Access::REMOTE));

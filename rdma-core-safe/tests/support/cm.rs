@@ -4,7 +4,25 @@ use std::net::{IpAddr, SocketAddr};
 
 use rdma_core_safe::cm::*;
 
-use super::PATIENCE;
+use rdma_core_safe::Access;
+
+use super::{End, PATIENCE};
+
+/// Takes a client and a server from RESET to RTS, and returns their ids, which keep them connected.
+pub fn join(address: IpAddr, a: &End, b: &End) -> [Id; 2] {
+    let start = |id: &Id, end: &End| end.modify(id.reset_to_init(end.domain().context(), Access::REMOTE)?);
+    let finish =
+        |id: &Id, end: &End| end.modify(id.init_to_rtr()?).and_then(|()| end.modify(id.rtr_to_rts()?));
+    let server = Side::listening(Service::Connection, address);
+    let client = Side::new(Service::Connection).towards(server.address());
+    start(&client.id, a).and_then(|()| client.id.connect(&Parameters::new(a))).unwrap();
+    let (id, _) = server.request();
+    start(&id, b).and_then(|()| finish(&id, b)).and_then(|()| id.accept(&Parameters::new(b))).unwrap();
+    assert!(matches!(client.next(), EventKind::ConnectResponse(_)));
+    finish(&client.id, a).and_then(|()| client.id.establish()).unwrap();
+    assert!(matches!(server.next(), EventKind::Established));
+    [client.id, id]
+}
 
 /// An id with a channel of its own.
 pub struct Side {

@@ -7,6 +7,7 @@ pub mod stub;
 
 use std::fmt::Debug;
 use std::process::Command;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use rdma_core_safe::state::Any;
@@ -23,6 +24,8 @@ pub struct Rig {
     pub port: Port,
     pub domain: ProtectionDomain,
     pub pool: BufferPool,
+    /// What keeps its queue pairs connected, on a device that needs the connection manager.
+    ids: Mutex<Vec<rdma_core_safe::cm::Id>>,
 }
 
 /// A queue pair with a completion queue of its own.
@@ -35,7 +38,13 @@ impl Rig {
 
     pub fn on(context: Context) -> Self {
         let domain = ProtectionDomain::new(&context).unwrap();
-        Self { port: context.default_port().unwrap(), pool: BufferPool::new(&domain), domain, context }
+        Self {
+            port: context.default_port().unwrap(),
+            pool: BufferPool::new(&domain),
+            domain,
+            context,
+            ids: Mutex::default(),
+        }
     }
 
     pub fn queue(&self) -> CompletionQueue {
@@ -44,6 +53,10 @@ impl Rig {
 
     pub fn builder<T: Transport>(&self) -> QueuePairBuilder<T> {
         QueuePair::builder(&self.domain, &self.queue())
+    }
+
+    pub fn shared(&self, depth: usize) -> SharedReceiveQueue<Rc> {
+        SharedReceiveQueue::new(&self.domain, &self.queue(), depth, 1).unwrap()
     }
 
     pub fn pair(&self) -> (End, End) {
@@ -71,6 +84,12 @@ impl Rig {
     }
 
     pub fn connect<T: Connected>(&self, a: &End<T>, b: &End<T>) {
+        let reliable = |end| <dyn std::any::Any>::downcast_ref::<End>(end);
+        if self.context.quirks().needs_connection_manager()
+            && let (Some(a), Some(b)) = (reliable(a), reliable(b))
+        {
+            return self.ids.lock().unwrap().extend(cm::join(self.port.ip().unwrap(), a, b));
+        }
         self.introduce(a, b);
         for end in [a, b] {
             end.modify(Transition::rtr_to_rts()).unwrap();

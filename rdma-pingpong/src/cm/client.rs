@@ -25,7 +25,7 @@ pub(super) fn run(server: &str, plan: Plan, arguments: &Arguments) -> Result<()>
 
     let mut statistics = Statistics::new(arguments.each);
     let suspects = "the server has stopped, or is another program";
-    let elapsed = supervise(common, suspects, Some(connection.resources()), async |progress| {
+    let elapsed = supervise(common.schedule(), suspects, Some(connection.resources()), async |progress| {
         let mut elapsed = Duration::ZERO;
         for round in 0..common.iters {
             let time =
@@ -75,6 +75,9 @@ async fn connect(
     let stage = format!("handshake with {server}");
     if !connection.peer_private_data().starts_with(GREETING) {
         return Err(Failure::new(stage, "it is not cm-pingpong, so only --op send can work"));
+    }
+    if connection.resources().context().quirks().client_speaks_first() {
+        within(timeout, "the opening message to leave", connection.send(b"")).await.during(&stage)?;
     }
     let message = within(timeout, "the server's memory", connection.recv()).await.during(&stage)?;
     let region = RemoteRegion::from_bytes(&message).and_then(|region| region.slice(..plan.size as u64));

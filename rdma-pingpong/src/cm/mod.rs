@@ -14,6 +14,7 @@ const PROGRAM: &str = "cm-pingpong";
 
 /// Runs `cm-pingpong`.
 pub fn main() -> ExitCode {
+    crate::logging::start();
     let (arguments, plan) = Arguments::read();
     let outcome = match (&arguments.listen, &arguments.server) {
         (Some(address), _) => async_io::block_on(server::run(address, &arguments)),

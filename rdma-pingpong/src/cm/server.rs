@@ -121,6 +121,9 @@ async fn lend(connection: &Connection, plan: Plan, timeout: Duration) -> Result<
         _ => Access::REMOTE_ATOMIC,
     };
     let exposed = connection.resources().expose(memory, access)?;
+    if connection.resources().context().quirks().client_speaks_first() {
+        within(timeout, "the client's opening message", connection.recv()).await?;
+    }
     within(timeout, "the client to take the memory", connection.send(&exposed.remote().to_bytes())).await?;
     let nowhere = rdma_async::RemoteRegion::new(0, 0, rdma_async::RemoteKey(0))?;
     loop {

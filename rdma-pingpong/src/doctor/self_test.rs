@@ -1,10 +1,13 @@
 //! Moves checked data between two queue pairs on one port.
+//!
+//! This is the short test of every run. The long one, of `--self-test`, is in `suite`.
 
 use std::time::Duration;
 
 use rdma_async::{Access, Connection, Error, ErrorKind, Options, Resources};
 use rdma_core_safe::{Context, Port};
 
+use super::loopback;
 use crate::failure::{During, Result};
 use crate::pattern;
 use crate::watchdog::within;
@@ -24,11 +27,7 @@ pub(super) fn run(context: &Context, port: &Port) -> Result<()> {
 
 fn connected_pair(resources: Resources) -> Result<(Connection, Connection), Error> {
     let options = Options::new().resources(&resources).send_depth(1).receive_depth(1).receive_len(LEN);
-    let (near, far): (Connection, Connection) =
-        (Connection::unconnected(&options)?, Connection::unconnected(&options)?);
-    near.connect_to(&far.endpoint()?)?;
-    far.connect_to(&near.endpoint()?)?;
-    Ok((near, far))
+    async_io::block_on(loopback::connections(&resources, &options))
 }
 
 async fn send(near: &Connection, far: &Connection) -> Result<(), Error> {

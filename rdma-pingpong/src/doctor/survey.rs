@@ -38,6 +38,7 @@ fn kind(problem: SetupProblem) -> &'static str {
         SetupProblem::NoProvider => "no_provider",
         SetupProblem::NoPermission => "no_permission",
         SetupProblem::PortDown => "port_down",
+        SetupProblem::NoLibrary => "no_library",
         _ => "other",
     }
 }
@@ -57,6 +58,7 @@ fn device(name: &str) -> Value {
         "guid": format!("{:016x}", attributes.guid),
         "firmware": attributes.firmware,
         "atomics": attributes.atomics,
+        "iwarp": attributes.iwarp_transport,
         "limits": {
             "queue_pairs": attributes.max_queue_pairs,
             "queue_depth": attributes.max_queue_depth,

@@ -5,11 +5,11 @@ use serde_json::Value;
 
 use crate::failure::{Result, say};
 
-fn plain(value: &Value) -> String {
+pub(super) fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
 
-fn each(list: &Value, print: fn(&Value) -> Result<()>) -> Result<()> {
+pub(super) fn each(list: &Value, print: fn(&Value) -> Result<()>) -> Result<()> {
     list.as_array().into_iter().flatten().try_for_each(print)
 }
 
@@ -34,7 +34,8 @@ fn device(device: &Value) -> Result<()> {
         return say(format_args!("{name}: {error}"));
     }
     let atomics = if device["atomics"] == true { "with" } else { "without" };
-    say(format_args!("{name}: GUID {guid}, firmware {firmware}, {atomics} atomics\n  limits"))?;
+    let iwarp = if device["iwarp"] == true { ", iWARP" } else { "" };
+    say(format_args!("{name}: GUID {guid}, firmware {firmware}, {atomics} atomics{iwarp}\n  limits"))?;
     for (limit, value) in device["limits"].as_object().into_iter().flatten() {
         say(format_args!("    {:24}{value}", limit.replace('_', " ")))?;
     }

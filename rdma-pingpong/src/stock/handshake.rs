@@ -2,15 +2,12 @@
 //!
 //! The client sends its address, the server answers with its own, and the client says `done`.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::mpsc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rdma_core_safe::{Endpoint, Gid, Lid, Path, QueuePairNumber, SequenceNumber};
 
-use crate::failure::{During, Failure, Result};
+use crate::failure::{Failure, Result};
+use crate::tcp::Stream;
 
 const ADDRESS_LEN: usize = 52;
 const DONE: &[u8; 5] = b"done\0";
@@ -34,45 +31,24 @@ fn decode(bytes: &[u8; ADDRESS_LEN]) -> Option<Endpoint> {
 }
 
 pub(super) struct Handshake {
-    stream: TcpStream,
-    peer: SocketAddr,
+    stream: Stream,
     timeout: Duration,
-    /// What to suspect if the peer hangs up.
-    advice: &'static str,
 }
 
 impl Handshake {
     /// Waits, without limit, for one client on any address.
     pub(super) fn accept(port: u16, timeout: Duration) -> Result<Self> {
-        let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
-            .or_else(|error| match error.kind() {
-                ErrorKind::AddrInUse => Err(error),
-                _ => TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)),
-            })
-            .and_then(|listener| listener.accept());
-        let (stream, mut peer) = listener.during(format_args!("listening on TCP port {port}"))?;
-        peer.set_ip(peer.ip().to_canonical());
-        Ok(Self { stream, peer, timeout, advice: "see its output" })
+        Ok(Self { stream: Stream::accept(port, "see its output")?, timeout })
     }
 
     pub(super) fn connect(host: &str, port: u16, timeout: Duration) -> Result<Self> {
-        let stage = format!("connecting to {host} on TCP port {port}");
-        let mut error = io::Error::other("it has no address");
-        for peer in resolve(host, port, timeout).during(&stage)? {
-            let advice =
-                "see its output; on RoCE both ends need GIDs of one IP version, and a stock server needs -g";
-            match TcpStream::connect_timeout(&peer, timeout) {
-                Ok(stream) => return Ok(Self { stream, peer, timeout, advice }),
-                Err(latest) => error = latest,
-            }
-        }
         let advice =
-            if error.kind() == ErrorKind::ConnectionRefused { "; start the server first" } else { "" };
-        Err(Failure::new(stage, format_args!("{error}{advice}")))
+            "see its output; on RoCE both ends need GIDs of one IP version, and a stock server needs -g";
+        Ok(Self { stream: Stream::connect(host, port, timeout, advice)?, timeout })
     }
 
     pub(super) fn send_address(&mut self, endpoint: &Endpoint) -> Result<()> {
-        self.stream.write_all(encode(endpoint).as_bytes()).map_err(|error| self.failure(error))
+        self.stream.send(encode(endpoint).as_bytes())
     }
 
     pub(super) fn receive_address(&mut self) -> Result<Endpoint> {
@@ -81,7 +57,7 @@ impl Handshake {
     }
 
     pub(super) fn send_done(mut self) -> Result<()> {
-        self.stream.write_all(DONE).map_err(|error| self.failure(error))
+        self.stream.send(DONE)
     }
 
     pub(super) fn receive_done(mut self) -> Result<()> {
@@ -89,47 +65,14 @@ impl Handshake {
         if &bytes == DONE { Ok(()) } else { Err(self.unexpected(&bytes, "\"done\"")) }
     }
 
-    /// The timeout covers the whole message, however it is split.
     fn receive<const LEN: usize>(&mut self, what: &str) -> Result<[u8; LEN]> {
-        let (mut bytes, mut filled, deadline) = ([0; LEN], 0, Instant::now() + self.timeout);
-        while filled < LEN {
-            let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_micros(1));
-            let limited = self.stream.set_read_timeout(Some(left));
-            let cause = match limited.and_then(|()| self.stream.read(&mut bytes[filled..])) {
-                Ok(0) => format!("the peer hung up instead of sending {what}; {}", self.advice),
-                Ok(count) => {
-                    filled += count;
-                    continue;
-                }
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    format!("timed out after {:?} waiting for {what}", self.timeout)
-                }
-                Err(error) => error.to_string(),
-            };
-            return Err(match filled {
-                0 => self.failure(cause),
-                _ => self.failure(format!("{cause} (it sent only \"{}\")", bytes[..filled].escape_ascii())),
-            });
-        }
-        Ok(bytes)
+        let mut bytes = [0; LEN];
+        self.stream.receive(&mut bytes, what, self.timeout).map(|()| bytes)
     }
 
     fn unexpected(&self, bytes: &[u8], what: &str) -> Failure {
-        self.failure(format_args!("the peer sent \"{}\", which is not {what}", bytes.escape_ascii()))
+        self.stream.failure(format_args!("the peer sent \"{}\", which is not {what}", bytes.escape_ascii()))
     }
-
-    fn failure(&self, cause: impl std::fmt::Display) -> Failure {
-        Failure::new(format_args!("handshake with {}", self.peer), cause)
-    }
-}
-
-/// The system's resolver has no deadline, so it runs on a thread that can be left behind.
-fn resolve(host: &str, port: u16, timeout: Duration) -> io::Result<impl Iterator<Item = SocketAddr>> {
-    let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host).to_owned();
-    let (sender, receiver) = mpsc::channel();
-    thread::Builder::new().spawn(move || sender.send((host, port).to_socket_addrs()).is_ok())?;
-    receiver.recv_timeout(timeout).map_err(|_| io::Error::other("timed out looking up the name"))?
 }
 
 #[cfg(test)]

@@ -22,6 +22,7 @@ use crate::failure::exit_status;
 /// Runs `rc-pingpong`.
 pub fn rc_main() -> ExitCode {
     const PROGRAM: &str = "rc-pingpong";
+    crate::logging::start();
     let arguments = Arguments::for_rc(PROGRAM);
     let run = if arguments.events { run::<Connection> } else { run::<Idle<Rc>> };
     exit_status(PROGRAM, run(Kind::Rc, &arguments))
@@ -30,6 +31,7 @@ pub fn rc_main() -> ExitCode {
 /// Runs `ud-pingpong`.
 pub fn ud_main() -> ExitCode {
     const PROGRAM: &str = "ud-pingpong";
+    crate::logging::start();
     let arguments = Arguments::for_ud(PROGRAM);
     let run = if arguments.events { run::<DatagramSocket> } else { run::<Idle<Ud>> };
     exit_status(PROGRAM, run(Kind::Ud, &arguments))

@@ -1,7 +1,6 @@
 //! Links that poll without pause, by `rdma-core-safe` alone.
 
 use std::collections::VecDeque;
-use std::{future, thread};
 
 use rdma_core_safe::state::{Init, Rts};
 use rdma_core_safe::transport::{Rc, Transport, Ud};
@@ -12,13 +11,11 @@ use rdma_core_safe::{
 
 use super::arguments::Arguments;
 use super::link::{Link, QUEUE_KEY, Unconnected};
+use crate::spin::until_completion;
 use crate::watchdog::Progress;
 
 const SEND: u64 = 0;
 const RECEIVE: u64 = 1;
-
-/// Empty polls between offers of the CPU. A software device needs it to deliver anything.
-const POLLS_PER_YIELD: u32 = 1024;
 
 pub(super) struct Idle<T> {
     queue_pair: QueuePair<T, Init>,
@@ -117,18 +114,9 @@ impl<T: Transport, R> Poller<T, R> {
         Self { queue_pair, pool, receive_len, route, completions, arrived, sending: false }
     }
 
-    /// Spins until something completes. It is pending only once the watchdog has ended the run.
+    /// Waits until something completes, and takes note of it.
     async fn poll(&mut self, progress: &Progress) -> Result<()> {
-        let mut polls = 0u32;
-        while self.queue_pair.send_completions().poll(&mut self.completions)? == 0 {
-            polls = polls.wrapping_add(1);
-            if polls.is_multiple_of(POLLS_PER_YIELD) {
-                if progress.has_stalled() {
-                    return future::pending().await;
-                }
-                thread::yield_now();
-            }
-        }
+        until_completion(self.queue_pair.send_completions(), &mut self.completions, progress).await?;
         for completion in self.completions.drain(..) {
             completion.result()?;
             match completion.tag() {

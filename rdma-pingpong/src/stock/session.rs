@@ -1,6 +1,6 @@
 //! One run, from opening the device to the report.
 
-use rdma_core_safe::{Context, Endpoint, Gid, GidKind, LinkLayer, Port, PortState};
+use rdma_core_safe::{Context, Endpoint, Gid, LinkLayer, Port, PortState};
 use serde_json::{Value, json};
 
 use super::arguments::Arguments;
@@ -8,6 +8,7 @@ use super::handshake::Handshake;
 use super::link::{Link, QUEUE_KEY, Unconnected};
 use super::rounds::{ping, pong};
 use crate::failure::{During, Failure, Result, say};
+use crate::port;
 use crate::report::Report;
 use crate::statistics::Statistics;
 use crate::watchdog::supervise;
@@ -44,7 +45,7 @@ pub(super) fn run<U: Unconnected>(kind: Kind, arguments: &Arguments) -> Result<(
     };
     let mut statistics = Statistics::new(false);
     let resources = link.resources();
-    let elapsed = supervise(common, suspects, resources.as_ref(), async |progress| match host {
+    let elapsed = supervise(common.schedule(), suspects, resources.as_ref(), async |progress| match host {
         Some(_) => ping(&mut link, arguments, &mut statistics, progress).await,
         None => pong(&mut link, arguments, &mut statistics, progress).await,
     })?;
@@ -68,12 +69,7 @@ fn address_json(endpoint: &Endpoint) -> Value {
 
 impl<'a> Session<'a> {
     fn new(kind: Kind, arguments: &'a Arguments) -> rdma_core_safe::Result<Self> {
-        let device = arguments.ib_dev.as_deref().map_or_else(Context::open, Context::open_named)?;
-        let mut port =
-            arguments.ib_port.map_or_else(|| device.default_port(), |number| device.port(number))?;
-        if let Some(index) = arguments.gid_idx {
-            port = port.with_gid_index(index)?;
-        }
+        let (device, port) = port::open(arguments.ib_dev.as_deref(), arguments.ib_port, arguments.gid_idx)?;
         Ok(Self { kind, arguments, device, port })
     }
 
@@ -108,7 +104,7 @@ impl<'a> Session<'a> {
         let (mut unconnected, mut local) = self.open::<U>()?;
         let mut handshake = Handshake::accept(self.arguments.port, self.arguments.common.timeout)?;
         let remote = handshake.receive_address()?;
-        if let Some(index) = self.better_gid(remote.path.gid) {
+        if let (None, Some(index)) = (self.arguments.gid_idx, port::gid_like(&self.port, remote.path.gid)) {
             drop(unconnected);
             self.port = self.port.clone().with_gid_index(index).during(SET_UP)?;
             (unconnected, local) = self.open::<U>()?;
@@ -118,19 +114,6 @@ impl<'a> Session<'a> {
         handshake.send_address(&local)?;
         handshake.receive_done()?;
         Ok((link, local, remote))
-    }
-
-    /// A GID of the client's IP version and scope, if the default is not and the user named none.
-    fn better_gid(&self, peer: Gid) -> Option<u8> {
-        let scope = |gid: Gid| (gid.to_ip().is_ipv4(), gid.0[..2] == [0xfe, 0x80]);
-        if self.arguments.gid_idx.is_some()
-            || peer.is_unspecified()
-            || scope(self.port.gid()?.gid) == scope(peer)
-        {
-            return None;
-        }
-        let mut routable = self.port.gids().iter().filter(|entry| entry.kind == GidKind::RoceV2);
-        routable.find(|entry| scope(entry.gid) == scope(peer)).map(|entry| entry.index)
     }
 
     fn open<U: Unconnected>(&self) -> Result<(U, Endpoint)> {

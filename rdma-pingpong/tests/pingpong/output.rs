@@ -48,20 +48,28 @@ fn json_and_histograms_account_for_every_round_trip() {
     );
 }
 
-#[test]
-fn a_terminal_shows_progress() {
+#[track_caller]
+fn expect_progress(line: &str, units: &str) {
     let terminal = openpty(&Winsize { ws_row: 24, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
-    let (_server, port) = Process::serve("rc-pingpong -e -n 4000000000");
-    let mut client = command(&format!("rc-pingpong -e -n 4000000000 -p {port} localhost"));
+    let (_server, port) = Process::serve(&format!("{line} -n 4000000000"));
+    let mut client = command(&format!("{line} -n 4000000000 -p {port} localhost"));
     let mut client = client.env("TERM", "xterm").stderr(terminal.slave).spawn().unwrap();
+    let (progress, failure) =
+        (format!("/4000000000 {units}"), format!("{}: ", line.split(' ').next().unwrap()));
     let mut shown = Vec::new();
     let found =
         std::io::BufReader::new(File::from(terminal.master)).bytes().map_while(Result::ok).any(|byte| {
             shown.push(byte);
-            shown.ends_with(b"/4000000000 round trips") || shown.ends_with(b"rc-pingpong: ")
+            shown.ends_with(progress.as_bytes()) || shown.ends_with(failure.as_bytes())
         });
     client.kill().and_then(|()| client.wait()).unwrap();
-    assert!(found && shown.ends_with(b"round trips"), "{}", shown.escape_ascii());
+    assert!(found && shown.ends_with(units.as_bytes()), "{}", shown.escape_ascii());
+}
+
+#[test]
+fn a_terminal_shows_progress() {
+    expect_progress("rc-pingpong -e", "round trips");
+    expect_progress("rdma-bandwidth -s 64", "messages");
 }
 
 #[test]
@@ -71,4 +79,18 @@ fn a_closed_output_is_an_error_and_not_a_panic() {
     let output =
         command(&format!("rc-pingpong -p {} localhost", free_port())).stdout(writer).output().unwrap();
     assert_eq!(output.status.code(), Some(1), "{output:?}");
+}
+
+#[test]
+fn every_program_honours_rust_log() {
+    for program in ["rc-pingpong", "ud-pingpong", "cm-pingpong", "rdma-bandwidth"] {
+        // Nothing listens there, so each ends soon after it has opened the device.
+        let (host, port) = (default_gid().gid.to_ip(), free_port());
+        let line = match program {
+            "cm-pingpong" => format!("{program} {host}:{port}"),
+            _ => format!("{program} -p {port} --timeout=1 {host}"),
+        };
+        let output = command(&line).env("RUST_LOG", "debug").output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains("opened a device"), "{line}: {output:?}");
+    }
 }

@@ -20,11 +20,13 @@ pub fn command(line: &str) -> Command {
         "rc-pingpong" => Some(env!("CARGO_BIN_EXE_rc-pingpong")),
         "ud-pingpong" => Some(env!("CARGO_BIN_EXE_ud-pingpong")),
         "cm-pingpong" => Some(env!("CARGO_BIN_EXE_cm-pingpong")),
+        "rdma-bandwidth" => Some(env!("CARGO_BIN_EXE_rdma-bandwidth")),
         _ => None,
     };
-    let mut command = Command::new(ours.unwrap_or(name));
+    let doctor = (name == "rdma-doctor").then_some(env!("CARGO_BIN_EXE_rdma-doctor"));
+    let mut command = Command::new(ours.or(doctor).unwrap_or(name));
     command.args(ours.map(|_| PATIENCE)).args(words);
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.env_remove("RUST_LOG").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 
@@ -41,11 +43,12 @@ impl Process {
         Self { line: line.into(), stdout: BufReader::new(child.stdout.take().unwrap()), child }
     }
 
-    /// Starts a server on a free TCP port, and waits until it listens.
+    /// Starts a server on a free port, and waits until it listens. With `-R` that is the connection manager's.
     pub fn serve(line: &str) -> (Self, u16) {
         let port = free_port();
         let mut server = Self::start(&format!("{line} -p {port}"));
-        while !is_listening(port) {
+        let listens = if line.contains(" -R") { is_listening_by_rdma } else { is_listening };
+        while !listens(port) {
             assert!(server.child.try_wait().unwrap().is_none(), "{:?}", server.end());
             std::thread::yield_now();
         }
@@ -75,6 +78,14 @@ impl Process {
     pub fn succeeds(mut self) -> String {
         let (status, stdout, stderr) = self.end();
         assert_eq!((status, &*stderr), (Some(0), ""), "{}", self.line);
+        stdout
+    }
+
+    /// As `succeeds`, for perftest, which warns on standard error when it doubts the CPU's clock.
+    #[track_caller]
+    pub fn succeeds_with_warnings(mut self) -> String {
+        let (status, stdout, stderr) = self.end();
+        assert_eq!(status, Some(0), "{}: {stdout}{stderr}", self.line);
         stdout
     }
 
@@ -120,6 +131,11 @@ fn is_listening(port: u16) -> bool {
     })
 }
 
+fn is_listening_by_rdma(port: u16) -> bool {
+    let listeners = command("rdma resource show cm_id state LISTEN").output().unwrap();
+    String::from_utf8(listeners.stdout).unwrap().contains(&format!(":{port} "))
+}
+
 /// Starts a client of a TCP listener that the test holds.
 pub fn client_of_imitation(line: &str) -> (Process, std::net::TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -129,6 +145,10 @@ pub fn client_of_imitation(line: &str) -> (Process, std::net::TcpStream) {
 
 pub fn default_gid() -> GidEntry {
     Context::open().unwrap().default_port().unwrap().gid().unwrap()
+}
+
+pub fn default_ip() -> std::net::IpAddr {
+    Context::open().unwrap().default_port().unwrap().ip().unwrap()
 }
 
 /// Both transports, polling and sleeping.

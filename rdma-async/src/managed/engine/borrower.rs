@@ -21,14 +21,9 @@ pub(crate) struct Lease {
 impl Lease {
     /// Fails if the owner would refuse an access now, which would cost the connection.
     #[inline]
-    pub(crate) fn check(&self, right: Access) -> Result<()> {
-        if !self.grant.access.contains(right) {
-            return Err(Error::from_static(
-                ErrorKind::PermissionDenied,
-                "the memory was not lent with the right to do that",
-            ));
-        }
-        if self.remaining().is_zero() {
+    pub(crate) fn check(&self, right: Access, now: Instant) -> Result<()> {
+        self.check_right(right)?;
+        if self.remaining(now).is_zero() {
             return Err(Error::from_static(
                 ErrorKind::Expired,
                 "the lease has expired or was revoked; renew it sooner",
@@ -37,9 +32,17 @@ impl Lease {
         Ok(())
     }
 
+    pub(crate) fn check_right(&self, right: Access) -> Result<()> {
+        let denied = Error::from_static(
+            ErrorKind::PermissionDenied,
+            "the memory was not lent with the right to do that",
+        );
+        if self.grant.access.contains(right) { Ok(()) } else { Err(denied) }
+    }
+
     /// How much longer we may use it.
-    pub(crate) fn remaining(&self) -> Duration {
-        Duration::from_micros(self.ends.load(Relaxed)).saturating_sub(self.start.elapsed())
+    pub(crate) fn remaining(&self, now: Instant) -> Duration {
+        Duration::from_micros(self.ends.load(Relaxed)).saturating_sub(now - self.start)
     }
 
     /// Starts the term. We stop a little before the owner does, since an access that arrives late
@@ -61,11 +64,11 @@ struct Question {
     answer: Option<Answer>,
 }
 
-pub(crate) struct Borrower {
+pub(super) struct Borrower {
     held: HashMap<u32, Arc<Lease>>,
     most: usize,
     /// Lent unasked, and not yet taken by the program.
-    pub(crate) offered: VecDeque<Arc<Lease>>,
+    pub(super) offered: VecDeque<Arc<Lease>>,
     questions: Slab<Question>,
     /// The keys of the unanswered questions. A request's number is its place here plus 1, and is free
     /// again with its answer, so that a forgotten future holds none.
@@ -83,45 +86,47 @@ impl Borrower {
         }
     }
 
-    /// Queues a request, unless too many are unanswered, and returns its key.
-    pub(crate) fn ask(
-        &mut self,
-        frame: impl FnOnce(u16) -> Frame,
-        outbox: &mut VecDeque<Frame>,
-    ) -> Option<usize> {
+    /// Makes a request, unless too many are unanswered, and returns its key and frame.
+    pub(super) fn ask(&mut self, frame: impl FnOnce(u16) -> Frame, now: Instant) -> Option<(usize, Frame)> {
         (self.numbers.len() < MAX_REQUESTS).then(|| {
             let frame = frame(self.numbers.insert(self.questions.vacant_key()) as u16 + 1);
-            outbox.push_back(frame);
-            self.questions.insert(Question { frame, asked: Instant::now(), abandoned: false, answer: None })
+            (self.questions.insert(Question { frame, asked: now, abandoned: false, answer: None }), frame)
         })
     }
 
     /// Takes a request's answer, after which its key is void.
-    pub(crate) fn collect(&mut self, key: usize) -> Option<Answer> {
+    pub(super) fn collect(&mut self, key: usize) -> Option<Answer> {
         self.questions[key].answer.take().inspect(|_| _ = self.questions.remove(key))
     }
 
     /// Voids a request's key. Memory that is granted for it is released.
-    pub(crate) fn abandon(&mut self, key: usize, outbox: &mut VecDeque<Frame>) {
+    pub(super) fn abandon(&mut self, key: usize, outbox: &mut VecDeque<Frame>) {
         let question = &mut self.questions[key];
         question.abandoned = true;
         if let (Frame::Request { .. }, Some(Ok(lease))) = (question.frame, self.collect(key)) {
-            self.release(&lease, false, outbox);
+            outbox.push_back(self.release(lease.grant.lease, false));
         }
     }
 
-    pub(crate) fn release(&mut self, lease: &Lease, handed_back: bool, outbox: &mut VecDeque<Frame>) {
-        self.held.remove(&lease.grant.lease);
-        outbox.push_back(Frame::Release { lease: lease.grant.lease, handed_back });
+    /// Returns the frame that says so.
+    pub(super) fn release(&mut self, lease: u32, handed_back: bool) -> Frame {
+        self.held.remove(&lease);
+        Frame::Release { lease, handed_back }
     }
 
-    pub(super) fn on_lend(&mut self, request: u16, grant: Grant, outbox: &mut VecDeque<Frame>) -> Result<()> {
+    pub(super) fn on_lend(
+        &mut self,
+        request: u16,
+        grant: Grant,
+        outbox: &mut VecDeque<Frame>,
+        now: Instant,
+    ) -> Result<()> {
         if self.held.len() == self.most || self.held.contains_key(&grant.lease) {
             return Err(violation("it lent more than we hold, or one lease twice"));
         }
         // The owner's term began some time after we asked, however long its answer then took.
         let key = self.numbers.get(place_of(request));
-        let start = key.map_or_else(Instant::now, |&key| self.questions[key].asked);
+        let start = key.map_or(now, |&key| self.questions[key].asked);
         let lease = Arc::new(Lease { grant, start, ends: AtomicU64::new(0) });
         lease.run_from(lease.start);
         self.held.insert(grant.lease, lease.clone());
@@ -155,11 +160,17 @@ impl Borrower {
         reason: Refusal,
         outbox: &mut VecDeque<Frame>,
     ) -> Result<()> {
-        self.answer(request, outbox, |_, _| Some(Err(refusal(reason))))
+        self.answer(request, outbox, |held, question| {
+            // The owner's `Revoked` may come only later, once the key has gone.
+            if let Frame::Renew { lease, .. } = question.frame {
+                held.get(&lease).inspect(|lease| lease.ends.store(0, Relaxed));
+            }
+            Some(Err(refusal(reason)))
+        })
     }
 
     /// It may cross our release, so an unknown lease is no fault.
-    pub(super) fn on_revoked(&mut self, lease: u32) {
+    pub(super) fn on_revoked(&self, lease: u32) {
         self.held.get(&lease).inspect(|lease| lease.ends.store(0, Relaxed));
     }
 

@@ -16,9 +16,9 @@ pub(super) struct KeepAlive {
 }
 
 impl KeepAlive {
-    pub(super) fn new(period: Option<Duration>) -> Self {
+    pub(super) fn new(period: Option<Duration>, now: Instant) -> Self {
         let period = period.unwrap_or(Duration::MAX);
-        Self { period, next: Instant::now().checked_add(period), silence: 0 }
+        Self { period, next: now.checked_add(period), silence: 0 }
     }
 
     #[inline]

@@ -2,144 +2,150 @@
 
 use std::alloc::Layout;
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::RwLock;
-use rdma_core_safe::{Access, Buffer, Error, Exposed, Result};
+use rdma_core_safe::{Access, RemoteRegion, Result};
 use slab::Slab;
 
-use crate::managed::options::Options;
-use crate::managed::protocol::{Frame, Grant, Hello, Refusal, violation};
-use crate::resources::Resources;
+use super::host::{Host, Job, LoanEnd, Memory, Settings};
+use crate::managed::protocol::{Frame, Grant, MAX_REQUESTS, Refusal, violation};
 
-/// Why a [`Loan`](crate::managed::Loan) ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum LoanEnd {
-    /// The peer handed it back.
-    HandedBack,
-    /// The peer dropped it.
-    Released,
-    /// Its term ran out.
-    Expired,
-    /// The connection ended.
-    Disconnected,
-}
-
-/// Lent memory, shared with its `Loan` if there is one.
-pub(crate) struct Lent(pub(crate) RwLock<Memory>);
-
-pub(crate) struct Memory {
-    pub(crate) exposed: Option<Exposed>,
-    /// The buffer, once its key is revoked.
-    pub(crate) ended: Option<(Result<Buffer>, LoanEnd)>,
-    /// Whether a `Loan` may yet take the buffer. It changes only under the session's lock.
-    has_loan: bool,
-}
-
-impl Lent {
-    /// Revokes the key, and tells whether there was one.
-    fn end(&self, end: LoanEnd) -> bool {
-        let mut memory = self.0.write();
-        let Some(exposed) = memory.exposed.take() else { return false };
-        memory.ended = Some((exposed.revoke().map_err(Error::from), end));
-        true
-    }
-
-    /// Takes the buffer, if it was handed back and no `Loan` is there for it.
-    fn take_unclaimed(&self) -> Option<Buffer> {
-        let mut memory = self.0.write();
-        let has_loan = memory.has_loan;
-        memory.ended.take_if(|(_, end)| !has_loan && *end == LoanEnd::HandedBack)?.0.ok()
-    }
-}
-
-/// It stays until the peer releases it, even once revoked. That bounds what the peer must track.
-struct Entry {
-    memory: Arc<Lent>,
-    /// `None` once revoked, or if the term is endless.
+/// It stays until the peer has released it and its key has gone, so that its number means nothing else meanwhile.
+struct Entry<L> {
+    loan: L,
+    stage: Stage,
+    is_released: bool,
+    /// `None` if the term is endless.
     expires: Option<Instant>,
     /// What it counts against the peer's cap, if the peer asked for it.
     charge: Option<usize>,
 }
 
-pub(crate) struct Lender {
-    entries: Slab<Entry>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Running,
+    /// Its key is being revoked.
+    Ending,
+    Ended,
+}
+
+/// A request that is within the caps, and already counts against them.
+struct Request {
+    number: u16,
+    /// The refusals of the requests that came next. They keep their place, so that whoever is refused has already
+    /// been given all that counted against it.
+    refusals: Vec<Frame>,
+    layout: Layout,
+    access: Access,
+    charge: usize,
+}
+
+pub(super) struct Lender<M: Memory> {
+    entries: Slab<Entry<M::Loan>>,
+    /// Oldest first. If `is_granting`, a job is working on the first.
+    requests: VecDeque<Request>,
+    is_granting: bool,
     /// Handed back with no `Loan` to take it. It keeps its charge until the program does.
-    returned: VecDeque<(Buffer, Option<usize>)>,
+    returned: VecDeque<(M::Buffer, Option<usize>)>,
+    /// How many leases the peer holds, or has been promised.
+    held: usize,
+    /// How many keys are being revoked.
+    ending: usize,
     /// The bytes and the leases that the peer has asked for.
     charged: (usize, usize),
     caps: (usize, usize),
     cap_on_access: Access,
     peer_holds: usize,
     term: Duration,
-    /// No lease expires before this.
-    pub(super) next_expiry: Option<Instant>,
 }
 
-impl Lender {
-    pub(super) fn new(options: &Options, own: &Hello, peer: &Hello) -> Self {
+impl<M: Memory> Lender<M> {
+    pub(super) fn new(settings: &Settings) -> Self {
         Self {
             entries: Slab::new(),
+            requests: VecDeque::new(),
+            is_granting: false,
             returned: VecDeque::new(),
+            held: 0,
+            ending: 0,
             charged: (0, 0),
-            caps: (options.max_requested_bytes, own.max_leases.into()),
-            cap_on_access: options.max_requested_access & options.raw.access,
-            peer_holds: peer.max_leases.into(),
-            term: options.lease_term,
-            next_expiry: None,
+            caps: (settings.max_requested_bytes, settings.own.max_leases.into()),
+            cap_on_access: settings.max_requested_access & settings.access,
+            peer_holds: settings.peer.max_leases.into(),
+            term: settings.lease_term,
         }
     }
 
-    pub(crate) fn has_room(&self) -> bool {
-        self.entries.len() < self.peer_holds
+    pub(super) fn has_room(&self) -> bool {
+        self.held < self.peer_holds
     }
 
-    /// Starts a lease. There must be room. One with no `charge` gets a `Loan`.
-    pub(crate) fn lend(
+    /// Whether no key is being made or revoked.
+    pub(super) fn is_settled(&self) -> bool {
+        self.ending == 0 && !self.is_granting
+    }
+
+    /// Starts a lease that the peer has not asked for. There must be room.
+    pub(super) fn lend(
         &mut self,
-        exposed: Exposed,
+        host: &mut impl Host<M>,
+        loan: M::Loan,
+        region: RemoteRegion,
+        access: Access,
+    ) -> Grant {
+        self.held += 1;
+        self.start(host, loan, region, access, None)
+    }
+
+    fn start(
+        &mut self,
+        host: &mut impl Host<M>,
+        loan: M::Loan,
+        region: RemoteRegion,
         access: Access,
         charge: Option<usize>,
-    ) -> (Grant, Arc<Lent>) {
-        let (region, expires) = (exposed.remote(), self.new_expiry());
-        let memory = Memory { exposed: Some(exposed), ended: None, has_loan: charge.is_none() };
-        let memory = Arc::new(Lent(RwLock::new(memory)));
-        let lease = self.entries.insert(Entry { memory: memory.clone(), expires, charge }) as u32;
-        (
-            Grant {
-                lease,
-                access,
-                term_millis: self.term.as_millis().try_into().unwrap_or(u64::MAX),
-                region,
-            },
-            memory,
-        )
+    ) -> Grant {
+        let entry =
+            Entry { loan, stage: Stage::Running, is_released: false, expires: self.new_expiry(host), charge };
+        let term_millis = self.term.as_millis().try_into().unwrap_or(u64::MAX);
+        Grant { lease: self.entries.insert(entry) as u32, access, term_millis, region }
     }
 
-    fn new_expiry(&mut self) -> Option<Instant> {
-        let expires = Instant::now().checked_add(self.term);
-        self.next_expiry = self.next_expiry.or(expires);
-        expires
+    fn new_expiry(&self, host: &mut impl Host<M>) -> Option<Instant> {
+        host.now().checked_add(self.term).inspect(|&at| host.tick_at(at))
     }
 
-    /// Allocates and lends zeroed memory, within the caps.
-    pub(super) fn grant(
+    /// Returns the answer, if that is a refusal which can go at once.
+    pub(super) fn on_request(
         &mut self,
-        resources: &Resources,
-        len: u64,
-        align_log2: u8,
+        host: &mut impl Host<M>,
+        request: u16,
+        size: (u64, u8),
         access: Access,
-    ) -> Result<Grant, Refusal> {
+    ) -> Result<Option<Frame>> {
+        let Err(reason) = self.accept(host, request, size, access) else { return Ok(None) };
+        let refusal = Frame::Refuse { request, reason };
+        match self.requests.back_mut() {
+            None => return Ok(Some(refusal)),
+            Some(last) if last.refusals.len() < MAX_REQUESTS => last.refusals.push(refusal),
+            Some(_) => return Err(violation("it keeps asking, and takes no answers")),
+        }
+        Ok(None)
+    }
+
+    fn accept(
+        &mut self,
+        host: &mut impl Host<M>,
+        number: u16,
+        (len, align_log2): (u64, u8),
+        access: Access,
+    ) -> Result<(), Refusal> {
         if !self.cap_on_access.contains(access) {
             return Err(Refusal::Rights);
         }
         let align = 1usize.checked_shl(align_log2.into()).ok_or(Refusal::Bytes)?;
-        let layout = usize::try_from(len)
-            .ok()
-            .and_then(|len| Layout::from_size_align(len, align).ok())
-            .ok_or(Refusal::Bytes)?;
+        let layout = usize::try_from(len).ok().and_then(|len| Layout::from_size_align(len, align).ok());
+        let layout = layout.ok_or(Refusal::Bytes)?;
         // The pool pads for any alignment above its own.
         let charge = layout.size().saturating_add(align.saturating_sub(64));
         if len == 0 || charge > self.caps.0 - self.charged.0 {
@@ -148,48 +154,120 @@ impl Lender {
         if !self.has_room() || self.charged.1 == self.caps.1 {
             return Err(Refusal::Leases);
         }
-        let exposed =
-            resources.pool().zeroed_layout(layout).and_then(|buffer| Ok(resources.expose(buffer, access)?));
-        let exposed = exposed.map_err(|error| {
-            tracing::warn!("refusing a peer's request for memory: {error}");
-            Refusal::Memory
-        })?;
-        self.charged = (self.charged.0 + charge, self.charged.1 + 1);
-        Ok(self.lend(exposed, access, Some(charge)).0)
+        (self.charged, self.held) = ((self.charged.0 + charge, self.charged.1 + 1), self.held + 1);
+        self.requests.push_back(Request { number, refusals: Vec::new(), layout, access, charge });
+        self.grant_next(host);
+        Ok(())
+    }
+
+    /// A lease stops counting against the caps as soon as it ends. So this waits until its memory has really gone.
+    fn grant_next(&mut self, host: &mut impl Host<M>) {
+        if let Some(&Request { layout, access, .. }) = self.requests.front().filter(|_| self.is_settled()) {
+            self.is_granting = true;
+            host.start(Job::Grant { layout, access });
+        }
+    }
+
+    /// Queues the answer, unless the connection has ended meanwhile.
+    pub(super) fn on_granted(
+        &mut self,
+        host: &mut impl Host<M>,
+        memory: Option<(M::Loan, RemoteRegion)>,
+        outbox: &mut VecDeque<Frame>,
+    ) {
+        self.is_granting = false;
+        let Some(Request { number: request, refusals, access, charge, .. }) = self.requests.pop_front()
+        else {
+            let Some((loan, region)) = memory else { return };
+            let lease = self.start(host, loan, region, Access::empty(), None).lease;
+            return self.end(host, lease, LoanEnd::Disconnected);
+        };
+        let answer = match memory {
+            Some((loan, region)) => {
+                Frame::Lend { request, grant: self.start(host, loan, region, access, Some(charge)) }
+            }
+            None => {
+                self.discharge(Some(charge));
+                self.held -= 1;
+                Frame::Refuse { request, reason: Refusal::Memory }
+            }
+        };
+        outbox.extend([answer].into_iter().chain(refusals));
+        self.grant_next(host);
+    }
+
+    fn held_entry(&mut self, lease: u32) -> Option<&mut Entry<M::Loan>> {
+        self.entries.get_mut(lease as usize).filter(|entry| !entry.is_released)
     }
 
     /// Starts a lease's term again, and tells whether it was still running.
-    pub(super) fn renew(&mut self, lease: u32) -> Result<bool> {
-        let expires = self.new_expiry();
-        let entry = self
-            .entries
-            .get_mut(lease as usize)
-            .ok_or_else(|| violation("it renewed a lease that it does not hold"))?;
-        let running = entry.memory.0.read().exposed.is_some();
-        entry.expires = expires.filter(|_| running);
-        Ok(running)
+    pub(super) fn renew(&mut self, host: &mut impl Host<M>, lease: u32) -> Result<bool> {
+        let expires = self.new_expiry(host);
+        let entry =
+            self.held_entry(lease).ok_or_else(|| violation("it renewed a lease that it does not hold"))?;
+        entry.expires = expires;
+        Ok(entry.stage == Stage::Running)
     }
 
-    pub(super) fn release(&mut self, lease: u32, handed_back: bool) -> Result<()> {
-        let entry = self
-            .entries
-            .try_remove(lease as usize)
-            .ok_or_else(|| violation("it released a lease that it does not hold"))?;
-        entry.memory.end(if handed_back { LoanEnd::HandedBack } else { LoanEnd::Released });
-        match entry.memory.take_unclaimed() {
-            Some(buffer) => self.returned.push_back((buffer, entry.charge)),
-            None => self.discharge(entry.charge),
+    pub(super) fn release(&mut self, host: &mut impl Host<M>, lease: u32, handed_back: bool) -> Result<()> {
+        let entry =
+            self.held_entry(lease).ok_or_else(|| violation("it released a lease that it does not hold"))?;
+        entry.is_released = true;
+        let (stage, charge) =
+            (entry.stage, entry.charge.take_if(|_| !handed_back || entry.stage != Stage::Running));
+        self.discharge(charge);
+        self.held -= 1;
+        match stage {
+            Stage::Running => {
+                self.end(host, lease, if handed_back { LoanEnd::HandedBack } else { LoanEnd::Released })
+            }
+            Stage::Ending => {}
+            Stage::Ended => drop(self.entries.remove(lease as usize)),
         }
         Ok(())
     }
 
-    /// Notes that a `Loan` is gone, and tells whether it left a buffer that was handed back.
-    pub(crate) fn disclaim(&mut self, memory: &Lent) -> bool {
-        memory.0.write().has_loan = false;
-        memory.take_unclaimed().map(|buffer| self.returned.push_back((buffer, None))).is_some()
+    fn end(&mut self, host: &mut impl Host<M>, lease: u32, end: LoanEnd) {
+        let entry = &mut self.entries[lease as usize];
+        (entry.stage, self.ending) = (Stage::Ending, self.ending + 1);
+        host.start(Job::EndLease { lease, loan: entry.loan.clone(), end });
     }
 
-    pub(crate) fn take_handed_back(&mut self) -> Option<Buffer> {
+    /// Returns the frame that tells the peer, if that still holds the lease.
+    pub(super) fn on_ended(
+        &mut self,
+        host: &mut impl Host<M>,
+        lease: u32,
+        unclaimed: Option<M::Buffer>,
+    ) -> Option<Frame> {
+        self.ending -= 1;
+        self.grant_next(host);
+        let entry = &mut self.entries[lease as usize];
+        entry.stage = Stage::Ended;
+        if !entry.is_released {
+            return Some(Frame::Revoked { lease });
+        }
+        match (self.entries.remove(lease as usize).charge, unclaimed) {
+            (charge, Some(buffer)) => self.returned.push_back((buffer, charge)),
+            (charge, None) => self.discharge(charge),
+        }
+        None
+    }
+
+    /// Notes a key that the program has revoked itself. Returns the frame that tells the peer.
+    pub(super) fn on_revoked_early(&mut self, lease: u32, loan: &M::Loan) -> Option<Frame> {
+        let entry =
+            self.held_entry(lease).filter(|entry| entry.loan == *loan && entry.stage == Stage::Running)?;
+        entry.stage = Stage::Ended;
+        Some(Frame::Revoked { lease })
+    }
+
+    /// Takes a buffer that was handed back to a `Loan`, which has gone without it.
+    pub(super) fn on_unclaimed(&mut self, buffer: M::Buffer) {
+        self.returned.push_back((buffer, None));
+    }
+
+    pub(super) fn take_handed_back(&mut self) -> Option<M::Buffer> {
         let (buffer, charge) = self.returned.pop_front()?;
         self.discharge(charge);
         Some(buffer)
@@ -201,35 +279,27 @@ impl Lender {
         }
     }
 
-    /// Revokes a lease early, if it is still running.
-    pub(crate) fn revoke(&mut self, lease: u32, memory: &Lent, outbox: &mut VecDeque<Frame>) {
-        // A running lease has its entry, so the number cannot have been reused.
-        if memory.end(LoanEnd::Expired) {
-            self.entries[lease as usize].expires = None;
-            outbox.push_back(Frame::Revoked { lease });
-        }
+    fn running(&self) -> impl Iterator<Item = (u32, Option<Instant>)> {
+        let running = self.entries.iter().filter(|(_, entry)| entry.stage == Stage::Running);
+        running.map(|(lease, entry)| (lease as u32, entry.expires))
     }
 
-    pub(super) fn expire(&mut self, now: Instant, outbox: &mut VecDeque<Frame>) {
-        for (lease, entry) in &mut self.entries {
-            if entry.expires.take_if(|expires| *expires <= now).is_some()
-                && entry.memory.end(LoanEnd::Expired)
-            {
-                outbox.push_back(Frame::Revoked { lease: lease as u32 });
-                if entry.charge.is_some() {
-                    // Nobody can claim it, so it is freed now. Its count stays until the release.
-                    entry.memory.0.write().ended = None;
-                    self.charged.0 -= entry.charge.replace(0).unwrap_or(0);
-                }
-            }
+    pub(super) fn tick(&mut self, host: &mut impl Host<M>, now: Instant) {
+        for (lease, _) in
+            Vec::from_iter(self.running().filter(|(_, expires)| expires.is_some_and(|at| at <= now)))
+        {
+            self.end(host, lease, LoanEnd::Expired);
+            // Nobody can claim it, so its bytes count no more. The lease itself counts until its release.
+            self.charged.0 -= self.entries[lease as usize].charge.as_mut().map_or(0, std::mem::take);
         }
-        self.next_expiry = self.entries.iter().filter_map(|(_, entry)| entry.expires).min();
+        self.running().filter_map(|(_, expires)| expires).min().into_iter().for_each(|at| host.tick_at(at));
     }
 
     /// Revokes every lease.
-    pub(super) fn end_all(&mut self) {
-        self.entries.iter().for_each(|(_, entry)| _ = entry.memory.end(LoanEnd::Disconnected));
-        self.entries.clear();
-        self.next_expiry = None;
+    pub(super) fn fail(&mut self, host: &mut impl Host<M>) {
+        self.requests.clear();
+        for (lease, _) in Vec::from_iter(self.running()) {
+            self.end(host, lease, LoanEnd::Disconnected);
+        }
     }
 }

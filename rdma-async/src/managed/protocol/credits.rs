@@ -10,6 +10,7 @@ pub(crate) enum Class {
     Message,
     /// A WRITE with an immediate.
     Notice,
+    /// Freed as soon as the frame has been read. With the bulk extension, every frame but `Credits` costs one.
     Control,
 }
 

@@ -73,6 +73,27 @@ pub(crate) enum Frame {
     },
     /// As `Finish`; and its sender wants nothing more, and will disconnect.
     Close,
+
+    // The rest belong to the bulk extension.
+    /// A message of this length, whose body follows those of earlier ones.
+    Start(u32),
+    /// The payload is the next part of a body.
+    Part,
+    /// The next part of a body, for the receiver to READ.
+    Piece(RemoteRegion),
+    /// The message whose body would come next is withdrawn.
+    Abort,
+    /// The payload is bytes of a stream.
+    Bytes,
+    /// So many more bytes have been consumed by the program, and read from pieces.
+    Progress {
+        consumed: u32,
+        read: u32,
+    },
+    /// The immediate of the next message, on a device that carries none.
+    Immediate(u32),
+    /// The immediate of a WRITE that has been sent, on a device that carries none.
+    Notice(u32),
 }
 
 impl Frame {
@@ -80,14 +101,14 @@ impl Frame {
     #[inline]
     pub(crate) fn class(&self) -> Option<Class> {
         match self {
-            Self::Message | Self::Large(_) => Some(Class::Message),
+            Self::Message | Self::Large(_) | Self::Start(_) => Some(Class::Message),
             Self::Credits => None,
             _ => Some(Class::Control),
         }
     }
 
     /// Writes the frame, which returns `credits`, and gives its length. `out` must be long enough.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn encode(&self, credits: [u16; 3], out: &mut [u8]) -> usize {
         let mut len = HEADER_LEN;
         let mut put = |kind: u8, fields: &[&[u8]]| {
@@ -124,6 +145,14 @@ impl Frame {
             Self::Release { lease, handed_back } => put(13, &[&lease.to_be_bytes(), &[handed_back.into()]]),
             Self::Revoked { lease } => put(14, &[&lease.to_be_bytes()]),
             Self::Close => 15,
+            Self::Start(len) => put(16, &[&len.to_be_bytes()]),
+            Self::Part => 17,
+            Self::Piece(region) => put(18, &[&region.to_bytes()]),
+            Self::Abort => 19,
+            Self::Bytes => 20,
+            Self::Progress { consumed, read } => put(21, &[&consumed.to_be_bytes(), &read.to_be_bytes()]),
+            Self::Immediate(value) => put(22, &[&value.to_be_bytes()]),
+            Self::Notice(value) => put(23, &[&value.to_be_bytes()]),
         };
         let [messages, notices, controls] = credits.map(u64::from);
         let header = u64::from(kind) << 56 | messages << 32 | notices << 16 | controls;
@@ -131,22 +160,24 @@ impl Frame {
         len
     }
 
-    /// Reads a frame, and the credits that it returns.
+    /// Reads a frame, and the credits that it returns. `bulk` says whether both ends speak that extension.
     #[inline]
-    pub(crate) fn decode(bytes: &[u8]) -> Result<(Self, [u16; 3])> {
+    pub(crate) fn decode(bytes: &[u8], bulk: bool) -> Result<(Self, [u16; 3])> {
         let mut reader = Reader(bytes);
         let header = u64::from_be_bytes(reader.bytes()?);
         let credits = [(header >> 32) as u16, (header >> 16) as u16, header as u16];
         match (header >> 48) as u16 {
             0x0100 => Ok((Self::Message, credits)),
-            kind => Ok((Self::decode_fixed(kind, reader)?, credits)),
+            0x1100 if bulk => Ok((Self::Part, credits)),
+            0x1400 if bulk => Ok((Self::Bytes, credits)),
+            kind => Ok((Self::decode_fixed(kind, reader, bulk)?, credits)),
         }
     }
 
     /// `kind` is the kind's byte, then a byte that must be 0.
-    fn decode_fixed(kind: u16, mut reader: Reader<'_>) -> Result<Self> {
+    fn decode_fixed(kind: u16, mut reader: Reader<'_>, bulk: bool) -> Result<Self> {
         let frame = match kind.to_be_bytes() {
-            [2, 0] => Self::Large(reader.region()?),
+            [2, 0] if !bulk => Self::Large(reader.region()?),
             [3, 0] => Self::Credits,
             [4, 0] => Self::Fetched(reader.u32()?),
             [5, 0] => Self::Finish,
@@ -185,6 +216,12 @@ impl Frame {
             },
             [14, 0] => Self::Revoked { lease: reader.u32()? },
             [15, 0] => Self::Close,
+            [16, 0] if bulk => Self::Start(reader.u32()?),
+            [18, 0] if bulk => Self::Piece(reader.region()?),
+            [19, 0] if bulk => Self::Abort,
+            [21, 0] if bulk => Self::Progress { consumed: reader.u32()?, read: reader.u32()? },
+            [22, 0] if bulk => Self::Immediate(reader.u32()?),
+            [23, 0] if bulk => Self::Notice(reader.u32()?),
             _ => return Err(violation(format_args!("a frame starts with the unknown kind {kind:#06x}"))),
         };
         if reader.0.is_empty() { Ok(frame) } else { Err(violation("a frame is too long")) }

@@ -7,6 +7,9 @@ use super::reader::Reader;
 const MAGIC: [u8; 6] = *b"rdmamc";
 const VERSION: u16 = 1;
 
+/// The bit that announces the bulk extension.
+const BULK: u32 = 1 << 24;
+
 /// The limits within which one end receives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hello {
@@ -17,6 +20,8 @@ pub(crate) struct Hello {
     pub(crate) windows: [u16; 3],
     /// The most leases that it holds.
     pub(crate) max_leases: u16,
+    /// The byte window, if it speaks the bulk extension.
+    pub(crate) byte_window: Option<u32>,
 }
 
 impl Hello {
@@ -29,6 +34,9 @@ impl Hello {
         ]
         .concat();
         bytes.extend(self.windows.into_iter().chain([self.max_leases]).flat_map(u16::to_be_bytes));
+        bytes.extend(
+            self.byte_window.into_iter().flat_map(|window| [BULK, window]).flat_map(u32::to_be_bytes),
+        );
         bytes
     }
 
@@ -50,6 +58,12 @@ impl Hello {
             max_message_len: reader.u32()?,
             windows: [reader.u16()?, reader.u16()?, reader.u16()?],
             max_leases: reader.u16()?,
+            byte_window: reader
+                .u32()
+                .ok()
+                .filter(|bits| bits & BULK != 0)
+                .map(|_| reader.u32())
+                .transpose()?,
         };
         hello.check().map(|()| hello).map_err(|cause| foreign(&cause))
     }
@@ -57,6 +71,11 @@ impl Hello {
     /// The windows that apply: the smaller of each pair, so that no peer decides how much we queue for it.
     pub(crate) fn windows_with(&self, peer: &Self) -> [u16; 3] {
         std::array::from_fn(|class| self.windows[class].min(peer.windows[class]))
+    }
+
+    /// The most unconsumed bytes that a stream's frames may bring it to.
+    pub(crate) fn stream_window(&self) -> usize {
+        self.byte_window.unwrap_or(0).max(64 << 10).max(2 * self.small_len) as usize
     }
 
     pub(crate) fn check(&self) -> Result<(), &'static str> {

@@ -56,20 +56,52 @@ fn version_1() -> Vec<(Frame, &'static str, &'static str)> {
     ]
 }
 
+/// The bulk extension, frozen likewise.
+fn bulk() -> Vec<(Frame, &'static str, &'static str)> {
+    let region = RemoteRegion::new(0x11, 0x22, RemoteKey(0x33)).unwrap();
+    vec![
+        (Frame::Start(9), "10", "00000009"),
+        (Frame::Part, "11", ""),
+        (Frame::Piece(region), "12", "0000000000000011 0000000000000022 00000033"),
+        (Frame::Abort, "13", ""),
+        (Frame::Bytes, "14", ""),
+        (Frame::Progress { consumed: 8, read: 9 }, "15", "00000008 00000009"),
+        (Frame::Immediate(9), "16", "00000009"),
+        (Frame::Notice(9), "17", "00000009"),
+    ]
+}
+
+fn all_frames() -> Vec<(Frame, &'static str, &'static str)> {
+    [version_1(), bulk()].concat()
+}
+
 #[test]
-fn frames_of_version_1_keep_their_bytes() {
-    for (frame, kind, body) in version_1() {
+fn frames_keep_their_bytes() {
+    for (index, (frame, kind, body)) in all_frames().into_iter().enumerate() {
         let bytes = encoded(frame, [1, 2, 3]);
         assert_eq!(hex(&bytes), format!("{kind}00000100020003{}", body.replace(' ', "")));
-        assert_eq!(Frame::decode(&bytes).unwrap(), (frame, [1, 2, 3]));
+        let is_bulk = index >= version_1().len();
+        assert_eq!(Frame::decode(&bytes, is_bulk).unwrap(), (frame, [1, 2, 3]));
+        assert_eq!(Frame::decode(&bytes, !is_bulk).is_err(), is_bulk || matches!(frame, Frame::Large(_)));
     }
 }
 
 #[test]
-fn the_hello_of_version_1_keeps_its_bytes() {
-    let hello = Hello { small_len: 4096, max_message_len: 64 << 20, windows: [16, 8, 4], max_leases: 256 };
+fn the_hello_keeps_its_bytes() {
+    let hello = Hello {
+        small_len: 4096,
+        max_message_len: 64 << 20,
+        windows: [16, 8, 4],
+        max_leases: 256,
+        byte_window: None,
+    };
     assert_eq!(hex(&hello.encode()), format!("{}0001{}", hex(b"rdmamc"), "00001000040000000010000800040100"));
-    assert_eq!(Hello::decode(&hello.encode()).unwrap(), hello);
+    let bulk = Hello { byte_window: Some(4 << 20), ..hello };
+    assert_eq!(hex(&bulk.encode()), hex(&hello.encode()) + "0100000000400000");
+    for hello in [hello, bulk] {
+        assert_eq!(Hello::decode(&hello.encode()).unwrap(), hello);
+        assert_eq!(Hello::decode(&[hello.encode(), vec![0; 24]].concat()).unwrap(), hello);
+    }
 }
 
 proptest! {
@@ -77,25 +109,26 @@ proptest! {
 
     #[test]
     fn a_damaged_frame_is_refused_or_means_exactly_its_bytes(
-        which in 0..version_1().len(),
+        which in 0..all_frames().len(),
+        is_bulk in any::<bool>(),
         damage in vec((0..48usize, any::<u8>()), 0..4),
         len in proptest::option::of(0..60usize),
     ) {
-        let mut bytes = encoded(version_1()[which].0, [0; 3]);
+        let mut bytes = encoded(all_frames()[which].0, [0; 3]);
         bytes.resize(len.unwrap_or(bytes.len()), 0xff);
         damage.into_iter().for_each(|(at, value)| bytes.get_mut(at).into_iter().for_each(|byte| *byte = value));
-        match Frame::decode(&bytes) {
-            Ok((Frame::Message, credits)) => prop_assert!(bytes.starts_with(&encoded(Frame::Message, credits))),
+        match Frame::decode(&bytes, is_bulk) {
+            Ok((frame @ (Frame::Message | Frame::Part | Frame::Bytes), credits)) => prop_assert!(bytes.starts_with(&encoded(frame, credits))),
             Ok((frame, credits)) => prop_assert_eq!(encoded(frame, credits), bytes),
             Err(error) => prop_assert_eq!(error.kind(), rdma_core_safe::ErrorKind::Protocol),
         }
     }
 
     #[test]
-    fn an_accepted_hello_is_within_the_limits(tail in vec(prop_oneof![Just(0u8), Just(1), any::<u8>()], 0..24)) {
+    fn an_accepted_hello_is_within_the_limits(tail in vec(prop_oneof![Just(0u8), Just(1), any::<u8>()], 0..28)) {
         let bytes = [&b"rdmamc\0\x01"[..], &tail].concat();
         if let Ok(hello) = Hello::decode(&bytes) {
-            prop_assert!(bytes.starts_with(&hello.encode()) && Credits::receives(hello.windows) < 3 * 4096 + 7);
+            prop_assert!(bytes.starts_with(&hello.encode()[..24]) && Credits::receives(hello.windows) < 3 * 4096 + 7);
         }
     }
 }

@@ -1,0 +1,74 @@
+/* The connection manager on InfiniBand. Its ids are in the partition of the IPoIB interface that
+ * has their address (`cma_ib_init_qp_attr`, in the kernel's core/cma.c), and its paths are LIDs. */
+#include "imitation.h"
+
+static void show_id(struct rdma_cm_id *id) {
+    if (!profile->infiniband || !id->verbs) return;
+    struct rdma_ib_addr *address = &id->route.addr.addr.ibaddr;
+    address->pkey = htobe16(CM_PARTITION);
+    show_gid(&address->sgid);
+    show_gid(&address->dgid);
+    for (int index = 0; index < id->route.num_paths; index++) {
+        struct ibv_sa_path_rec *path = &id->route.path_rec[index];
+        path->pkey = address->pkey;
+        path->slid = htobe16(show_gid(&path->sgid));
+        path->dlid = htobe16(show_gid(&path->dgid));
+    }
+}
+
+EXPORT int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *address) {
+    int result = REAL(rdma_bind_addr)(id, address);
+    if (!result) show_id(id);
+    return result;
+}
+
+EXPORT int rdma_listen(struct rdma_cm_id *id, int backlog) {
+    int result = REAL(rdma_listen)(id, backlog);
+    if (result) return result;
+    show_id(id);
+    note_listener(id);
+    /* It is counted last, so that a test which sees the count can connect. */
+    count(LISTEN);
+    return 0;
+}
+
+EXPORT int rdma_init_qp_attr(struct rdma_cm_id *id, struct ibv_qp_attr *attr, int *mask) {
+    int result = REAL(rdma_init_qp_attr)(id, attr, mask);
+    if (result || !profile->infiniband) return result;
+    if (*mask & IBV_QP_PKEY_INDEX) attr->pkey_index = CM_PARTITION_INDEX;
+    if (*mask & IBV_QP_AV) show_path(&attr->ah_attr);
+    return 0;
+}
+
+/* Two queue pairs that were both left in the default partition would reach each other, though no
+ * correct peer. So one in the wrong partition is refused when it is named to the peer. */
+static bool is_outside_partition(struct rdma_cm_id *id, const struct rdma_conn_param *parameters) {
+    if (!profile->infiniband || !id->verbs || !parameters || id->qp) return false;
+    int index = partition_of(id->verbs->device, parameters->qp_num);
+    return index >= 0 && index != CM_PARTITION_INDEX;
+}
+
+EXPORT int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *parameters) {
+    return is_outside_partition(id, parameters) ? minus_one_with(EINVAL) : REAL(rdma_connect)(id, parameters);
+}
+
+EXPORT int rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *parameters) {
+    return is_outside_partition(id, parameters) ? minus_one_with(EINVAL) : REAL(rdma_accept)(id, parameters);
+}
+
+EXPORT int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **out) {
+    do {
+        int result = REAL(rdma_get_cm_event)(channel, out);
+        if (result) return result;
+    } while (!survives_failover(*out));
+
+    struct rdma_cm_event *event = *out;
+    enum rdma_cm_event_type kind = event->event;
+    /* librdmacm reads an id's addresses from the kernel afresh at these events. */
+    if (kind == RDMA_CM_EVENT_ADDR_RESOLVED || kind == RDMA_CM_EVENT_ROUTE_RESOLVED ||
+        kind == RDMA_CM_EVENT_CONNECT_REQUEST)
+        show_id(event->id);
+    bool found = kind == RDMA_CM_EVENT_ESTABLISHED && event->id->qp_type == IBV_QPT_UD;
+    if (profile->infiniband && (found || kind == RDMA_CM_EVENT_MULTICAST_JOIN)) show_path(&event->param.ud.ah_attr);
+    return 0;
+}

@@ -1,0 +1,154 @@
+/* The device itself, with its one port, its protection domains and its memory regions. */
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "device.h"
+
+/* The header wraps this entry point in a macro. */
+#undef ibv_query_port
+
+/* A locally administered identifier, which no vendor has, so no vendor's workarounds apply. */
+enum { VENDOR = 0x020000 };
+
+struct domain {
+	struct ibv_pd verbs;
+	struct counts *counts;
+};
+
+struct ibv_device **ibv_get_device_list(int *count)
+{
+	static struct ibv_device device = {
+		.name = "null0", .node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB
+	};
+	static struct ibv_device *list[] = { &device, NULL };
+
+	if (count)
+		*count = 1;
+	return list;
+}
+
+void ibv_free_device_list(struct ibv_device **)
+{
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *device)
+{
+	/* The device has no events of its own, so this never becomes readable. */
+	int events = eventfd(0, EFD_CLOEXEC);
+
+	if (events < 0)
+		return NULL;
+	struct ibv_context *context = allocate(sizeof(*context));
+	context->device = device;
+	context->async_fd = events;
+	context->num_comp_vectors = 1;
+	context->ops.post_send = post_send;
+	context->ops.post_recv = post_receive;
+	context->ops.poll_cq = poll_queue;
+	context->ops.req_notify_cq = arm_queue;
+	return context;
+}
+
+int ibv_close_device(struct ibv_context *context)
+{
+	close(context->async_fd);
+	free(context);
+	return 0;
+}
+
+int ibv_get_async_event(struct ibv_context *, struct ibv_async_event *)
+{
+	errno = EAGAIN;
+	return -1;
+}
+
+int ibv_query_device(struct ibv_context *, struct ibv_device_attr *attributes)
+{
+	*attributes = (struct ibv_device_attr){
+		.vendor_id = VENDOR, .phys_port_cnt = 1, .max_pkeys = 1, .atomic_cap = IBV_ATOMIC_HCA,
+		.max_pd = 1 << 20, .max_mr = 1 << 24, .max_mr_size = UINT64_MAX,
+		.max_cq = 1 << 20, .max_cqe = 1 << 22,
+		.max_qp = 1 << 17, .max_qp_wr = 1 << 15, .max_sge = 30, .max_sge_rd = 30,
+		.max_qp_rd_atom = 16, .max_qp_init_rd_atom = 16,
+	};
+	return 0;
+}
+
+/* The caller may have room only for the older, shorter struct, so this sets single fields. */
+int ibv_query_port(struct ibv_context *, uint8_t, struct _compat_ibv_port_attr *out)
+{
+	struct ibv_port_attr *port = (struct ibv_port_attr *)out;
+
+	port->state = IBV_PORT_ACTIVE;
+	port->link_layer = IBV_LINK_LAYER_INFINIBAND;
+	port->active_mtu = port->max_mtu = IBV_MTU_4096;
+	port->max_msg_sz = 1 << 30;
+	port->lid = port->gid_tbl_len = port->pkey_tbl_len = 1;
+	return 0;
+}
+
+ssize_t _ibv_query_gid_table(struct ibv_context *, struct ibv_gid_entry *table, size_t room, uint32_t, size_t)
+{
+	if (!room)
+		return -EINVAL;
+	*table = (struct ibv_gid_entry){ .gid.raw = { 0xfe, 0x80, [15] = 1 }, .port_num = 1 };
+	return 1;
+}
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+	struct domain *domain = allocate(sizeof(*domain));
+
+	domain->verbs = (struct ibv_pd){ .context = context, .handle = new_handle() };
+	domain->counts = new_counts();
+	return &domain->verbs;
+}
+
+int ibv_dealloc_pd(struct ibv_pd *domain)
+{
+	free(domain);
+	return 0;
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t len, uint64_t, unsigned)
+{
+	struct ibv_mr *region = allocate(sizeof(*region));
+	uint32_t key = new_handle();
+
+	*region = (struct ibv_mr){
+		.context = domain->context, .pd = domain, .addr = start, .length = len, .lkey = key, .rkey = key
+	};
+	__atomic_fetch_add(&((struct domain *)domain)->counts->registrations, 1, __ATOMIC_RELAXED);
+	return region;
+}
+
+int ibv_dereg_mr(struct ibv_mr *region)
+{
+	free(region);
+	return 0;
+}
+
+/* These are refused here, because libibverbs' own would look for a provider behind the context. */
+
+static void *unsupported(void)
+{
+	errno = EOPNOTSUPP;
+	return NULL;
+}
+
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *, uint64_t, size_t, uint64_t, int, int)
+{
+	return unsupported();
+}
+
+struct ibv_srq *ibv_create_srq(struct ibv_pd *, struct ibv_srq_init_attr *)
+{
+	return unsupported();
+}
+
+struct ibv_ah *ibv_create_ah(struct ibv_pd *, struct ibv_ah_attr *)
+{
+	return unsupported();
+}

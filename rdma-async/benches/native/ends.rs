@@ -1,0 +1,53 @@
+//! Queue pairs and connections to measure on. The null device needs no peer, so each is its own.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use rdma_async::verbs::state::Rts;
+use rdma_async::verbs::transport::Rc;
+use rdma_async::verbs::{CompletionQueue, ProtectionDomain, QueuePair, Transition};
+use rdma_async::{Access, BufferPool, Connection, Options, RemoteKey, RemoteRegion, Resources};
+
+/// The bytes in a WRITE, which are few enough to go inline.
+pub const SMALL: usize = 64;
+pub const BATCH: usize = 16;
+/// The default send depth.
+pub const DEPTH: usize = 64;
+
+/// As in a real program, threads share a device, a domain and a pool.
+static SHARED: LazyLock<Resources> =
+    LazyLock::new(|| Resources::builder().spin(Duration::from_secs(1)).open().unwrap());
+
+pub fn domain() -> &'static ProtectionDomain {
+    SHARED.domain()
+}
+
+pub fn pool() -> &'static BufferPool {
+    SHARED.pool()
+}
+
+/// Memory of the peer, which the null device never looks for.
+pub fn remote(len: usize) -> RemoteRegion {
+    RemoteRegion::new(1 << 40, len as u64, RemoteKey(1)).unwrap()
+}
+
+/// A queue pair with a completion queue of its own.
+pub fn queue_pair(send_depth: usize) -> QueuePair<Rc, Rts> {
+    let completions = CompletionQueue::new(SHARED.context()).unwrap();
+    let queue_pair = QueuePair::builder(domain(), &completions).send_depth(send_depth).build().unwrap();
+    assert!(queue_pair.capacities().inline_len >= SMALL, "C writes inline, so the library must too");
+    let queue_pair = queue_pair.modify(Transition::reset_to_init(SHARED.port(), Access::empty())).unwrap();
+    let itself = queue_pair.endpoint().unwrap();
+    queue_pair.modify(Transition::init_to_rtr(&itself)).unwrap().modify(Transition::rtr_to_rts()).unwrap()
+}
+
+pub fn connection(options: &Options) -> Connection {
+    let connection: Connection = Connection::unconnected(options).unwrap();
+    connection.connect_to(&connection.endpoint().unwrap()).unwrap();
+    connection
+}
+
+/// A connection whose futures spin, with a completion queue of its own.
+pub fn spinning(options: Options) -> Connection {
+    connection(&options.resources(&SHARED.with_own_completion_queue().unwrap()))
+}

@@ -1,0 +1,73 @@
+//! The library against plain C in nanoseconds, on the null device of `ci/null-device`.
+//!
+//! `ci/bench --native` runs it, and `docs/performance.md` explains it. `rows.rs` lists what it measures.
+
+mod awaited;
+mod c;
+mod census;
+mod device;
+mod ends;
+mod measure;
+mod owned;
+mod pages;
+mod row;
+mod rows;
+mod table;
+mod threads;
+mod verbs;
+
+use std::process::ExitCode;
+
+use row::Row;
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    if !device::is_loaded() {
+        eprintln!("the null device is not loaded; run `ci/bench --native` for these rows");
+        // Plain `cargo bench` passes this, and should go on to the other benchmarks.
+        return if arguments.contains(&"--bench") { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    }
+    device::check();
+    match run(&arguments) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(message) => {
+            eprintln!("{message}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(arguments: &[&str]) -> Result<(), String> {
+    let (mode, filter) = match *arguments {
+        [mode] => (mode, ""),
+        [mode, filter] => (mode, filter),
+        _ => return Err("expected a mode and a filter; see `ci/bench --help`".into()),
+    };
+    let mut rows = rows::timed();
+    if mode != "--native" {
+        rows.extend(rows::growth());
+    }
+    let (selected, unknown) =
+        (select(&rows, filter), format!("no row matches '{filter}'; see `ci/bench --list`"));
+    match mode {
+        "--list" => selected.iter().for_each(|row| println!("{}", row.name)),
+        "--loop" => measure::repeat(rows.iter().find(|row| row.name == filter).ok_or(unknown)?),
+        "--native" | "--count" if selected.is_empty() => return Err(unknown),
+        "--native" | "--count" => table::print(&selected, &measure::in_turns(&selected, mode == "--count")),
+        _ => return Err(format!("unknown mode '{mode}'; see `ci/bench --help`")),
+    }
+    Ok(())
+}
+
+/// The rows whose names contain `filter`, and the rows that their figures depend on.
+fn select<'a>(rows: &'a [Row], filter: &str) -> Vec<&'a Row> {
+    let mut names: Vec<_> = rows.iter().map(|row| row.name).filter(|name| name.contains(filter)).collect();
+    // A row depends only on rows above it, so one pass upwards finds them all.
+    for row in rows.iter().rev() {
+        if names.contains(&row.name) {
+            names.extend(row.reference.into_iter().chain(row.less));
+        }
+    }
+    rows.iter().filter(|row| names.contains(&row.name)).collect()
+}

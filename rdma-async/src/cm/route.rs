@@ -1,0 +1,91 @@
+//! Choosing both ends' addresses, where the program has not spelt them out.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use rdma_core_safe::cm::Service;
+use rdma_core_safe::{Error, ErrorKind, Gid, Result};
+
+use super::link::Link;
+use crate::resources::Provider;
+use crate::time::Deadline;
+
+/// Where a connection or a lookup starts from.
+pub(crate) struct Origin<'a> {
+    pub(crate) provider: &'a Provider,
+    pub(crate) source: Option<IpAddr>,
+}
+
+impl Origin<'_> {
+    /// A link whose address is resolved, on the provider's device if it names one.
+    pub(crate) async fn resolve(
+        &self,
+        service: Service,
+        peer: SocketAddr,
+        deadline: Deadline,
+    ) -> Result<Arc<Link>> {
+        let peer = self.spell_out(peer)?;
+        let resolve_from = |source| async move {
+            let link = Link::new(service)?;
+            link.resolve_address(source, peer, deadline).await.map(|()| link)
+        };
+        // The routing table knows best which of a device's addresses reaches the peer.
+        let routed = resolve_from(self.source).await;
+        let Some(device) = self.provider.device().filter(|_| self.source.is_none()) else { return routed };
+        match &routed {
+            Ok(link) if link.id.device_name().is_some_and(|name| name.eq_ignore_ascii_case(device)) => routed,
+            Err(error) if error.kind() == ErrorKind::TimedOut => routed,
+            _ => match nearest(self.provider.get(None)?.addresses(), peer.ip()) {
+                Some(source) => resolve_from(Some(source)).await,
+                None => routed,
+            },
+        }
+    }
+
+    /// Loopback and wildcard addresses mean this machine, which RDMA reaches only by a device's address.
+    fn spell_out(&self, peer: SocketAddr) -> Result<SocketAddr> {
+        let ip = peer.ip().to_canonical();
+        if !ip.is_loopback() && !ip.is_unspecified() {
+            return Ok(peer);
+        }
+        let own = match self.source.filter(|source| !source.is_unspecified()) {
+            Some(source) => vec![source],
+            None => self.provider.get(None)?.addresses(),
+        };
+        let own = own.into_iter().min_by_key(|own| (is_link_local(*own), own.is_ipv4() != ip.is_ipv4()));
+        own.map(|own| SocketAddr::new(own, peer.port())).ok_or_else(|| {
+            let message =
+                format_args!("cannot reach {peer}: the RDMA interface has no IP address; give it one");
+            Error::new(ErrorKind::AddressNotAvailable, message)
+        })
+    }
+}
+
+fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
+/// The first of `own` that has the IP version of `peer`, and the longest prefix in common with it.
+pub(crate) fn nearest(own: Vec<IpAddr>, peer: IpAddr) -> Option<IpAddr> {
+    let (peer, bits) = (peer.to_canonical(), |address| u128::from_be_bytes(Gid::from(address).0));
+    let fitting = own.into_iter().filter(|own| own.is_ipv4() == peer.is_ipv4());
+    fitting.min_by_key(|&own| {
+        // A group's address says nothing of a subnet.
+        let difference = if peer.is_multicast() { 0 } else { bits(own) ^ bits(peer) };
+        (is_link_local(own) != is_link_local(peer), difference.checked_ilog2())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_source_is_in_the_subnet_and_scope_of_the_peer() {
+        let own = ["192.0.2.1", "198.51.100.1", "fe80::1", "2001:db8::1"].map(|text| text.parse().unwrap());
+        let nearest = |peer: &str| super::nearest(own.into(), peer.parse().unwrap()).unwrap().to_string();
+        assert_eq!(nearest("198.51.100.9"), "198.51.100.1");
+        assert_eq!(nearest("::ffff:192.0.2.9"), "192.0.2.1");
+        assert_eq!(nearest("239.1.1.1"), "192.0.2.1");
+        assert_eq!(nearest("fd00::9"), "2001:db8::1");
+        assert_eq!(nearest("fe80::9"), "fe80::1");
+    }
+}

@@ -1,0 +1,57 @@
+//! Whether a queue pair has failed, and why.
+
+use rdma_core_safe::{Error, ErrorKind};
+
+#[derive(Default)]
+pub(super) struct Health {
+    /// Why it has failed, or is about to.
+    cause: Option<Error>,
+    /// Whether every message that arrived before the failure is in the inbox.
+    has_ended: bool,
+    /// Counts its reuses after a failure.
+    epoch: u32,
+}
+
+impl Health {
+    /// Records a failure, unless a more telling one is known, and returns the one to report.
+    ///
+    /// A flush says only that something else went wrong, and may be seen before that is.
+    #[cold]
+    pub(super) fn explain(&mut self, error: Error) -> Error {
+        let is_vague = |error: &Error| error.kind() == ErrorKind::Cancelled;
+        self.cause.take_if(|cause| is_vague(cause) && !is_vague(&error));
+        let cause = self.cause.get_or_insert_with(|| error.clone());
+        if is_vague(&error) { cause.clone() } else { error }
+    }
+
+    pub(super) fn cause(&self) -> Option<&Error> {
+        self.cause.as_ref()
+    }
+
+    /// The error for what cannot be done now.
+    #[cold]
+    pub(super) fn refusal(&self) -> Error {
+        const UNCONNECTED: Error =
+            Error::from_static(ErrorKind::InvalidState, "cannot send before the queue pair is connected");
+        self.cause.clone().unwrap_or(UNCONNECTED)
+    }
+
+    pub(super) fn end(&mut self) {
+        self.has_ended = true;
+    }
+
+    #[inline]
+    pub(super) fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    #[inline]
+    pub(super) fn epoch(&self) -> u32 {
+        self.epoch
+    }
+
+    /// Forgets the failure, for a queue pair that is used again.
+    pub(super) fn renew(&mut self) {
+        *self = Self { epoch: self.epoch + u32::from(self.cause.is_some()), ..Self::default() };
+    }
+}

@@ -1,0 +1,45 @@
+//! What a request's tag says of it, when its completion comes back.
+
+/// A [`Kind`] in the top 2 bits, a pair's index in the next 30, and a number in the low 32.
+#[derive(Clone, Copy)]
+pub(super) struct Tag(pub(super) u64);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// A send that a future awaits. The number is its transfer's key.
+    Transfer,
+    /// A send that nobody awaits.
+    Detached,
+    /// A receive. The number is the program's own tag, if it gave one.
+    Receive,
+}
+
+impl Tag {
+    /// A shared receive belongs to no pair until it completes.
+    pub(super) const SHARED_RECEIVE: Self = Self::new(Kind::Receive, (1 << 30) - 1, 0);
+
+    #[inline]
+    pub(super) const fn new(kind: Kind, pair: usize, number: usize) -> Self {
+        Self((kind as u64) << 62 | (pair as u64) << 32 | number as u64)
+    }
+
+    #[inline]
+    pub(super) fn kind(self) -> Kind {
+        match self.0 >> 62 {
+            0 => Kind::Transfer,
+            1 => Kind::Detached,
+            _ => Kind::Receive,
+        }
+    }
+
+    #[inline]
+    pub(super) fn pair(self) -> usize {
+        (self.0 << 2 >> 34) as usize
+    }
+
+    /// The key of its transfer, if it has one.
+    #[inline]
+    pub(super) fn transfer(self) -> Option<usize> {
+        (self.kind() == Kind::Transfer).then_some(self.0 as u32 as usize)
+    }
+}

@@ -1,0 +1,253 @@
+//! What connections can share: a device, a protection domain, a completion queue and a pool.
+
+mod builder;
+mod provider;
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+use rdma_core_safe::{
+    Access, Buffer, BufferPool, Context, Exposed, Failed, Port, PortState, ProtectionDomain, Result,
+};
+
+pub use self::builder::ResourcesBuilder;
+pub(crate) use self::provider::Provider;
+use crate::clock::Clock;
+use crate::driver::Driver;
+use crate::events::{DeviceEvents, Watcher};
+use crate::stats::{Census, Stats};
+use crate::upkeep::Upkeep;
+
+/// An open device with a protection domain, a completion queue and a buffer pool. Clones share them.
+///
+/// Connections open their own unless [`Options::resources`](crate::Options::resources) gives them
+/// some. Those that share a domain can use each other's buffers, and their peers can reach any
+/// memory exposed in it whose key they learn or guess. Those that share a completion queue share a
+/// lock, so give each busy thread [its own](Self::with_own_completion_queue).
+///
+/// ```
+/// use rdma_async::{Access, Resources};
+///
+/// let resources = Resources::open()?;
+/// let exposed = resources.expose(resources.pool().zeroed(4096)?, Access::REMOTE_READ)?;
+/// assert_eq!(exposed.remote().len(), 4096);
+/// # Ok::<(), rdma_async::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Resources(Arc<Inner>);
+
+pub(crate) struct Inner {
+    settings: ResourcesBuilder,
+    port: Port,
+    pool: BufferPool,
+    watcher: Arc<Watcher>,
+    /// The completion queues for new queue pairs: one for each tokio runtime, or else just one. It is replaced
+    /// when it is full and cannot grow.
+    drivers: Arc<Mutex<Vec<Arc<Driver>>>>,
+    /// What these were derived from. It stays open so that further ones share its completion queue.
+    origin: Option<Resources>,
+    /// Those that `with_shared_receive_queue` has made from these, and the ones that it made these from.
+    sharing: Mutex<Vec<Weak<Inner>>>,
+    _parent: Option<Resources>,
+    upkeep: OnceLock<Arc<Upkeep>>,
+    census: Arc<Census>,
+}
+
+impl Inner {
+    fn new(
+        settings: ResourcesBuilder,
+        port: Port,
+        pool: BufferPool,
+        watcher: Arc<Watcher>,
+        drivers: Arc<Mutex<Vec<Arc<Driver>>>>,
+    ) -> Self {
+        let (sharing, upkeep, census) = Default::default();
+        Self { settings, port, pool, watcher, drivers, origin: None, sharing, _parent: None, upkeep, census }
+    }
+}
+
+impl Resources {
+    /// Opens the first device that has an active port, with the default settings.
+    pub fn open() -> Result<Self> {
+        Self::builder().open()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> ResourcesBuilder {
+        ResourcesBuilder::default()
+    }
+
+    /// The same device and completion queue, with a new domain and pool and no shared receive queue.
+    pub fn with_own_domain(&self) -> Result<Self> {
+        let Inner { settings, port, watcher, drivers, .. } = &*self.0;
+        let settings = ResourcesBuilder { shared: None, ..settings.clone() };
+        let pool = settings.new_pool(self.context())?;
+        let origin = Some(self.0.origin.as_ref().unwrap_or(self).clone());
+        Ok(Self(Arc::new(Inner {
+            origin,
+            ..Inner::new(settings, port.clone(), pool, watcher.clone(), drivers.clone())
+        })))
+    }
+
+    /// The same device, domain and pool, with a new completion queue, and a new shared receive queue
+    /// if these have one.
+    pub fn with_own_completion_queue(&self) -> Result<Self> {
+        Ok(Self(Arc::new(self.with_settings(self.0.settings.clone())?)))
+    }
+
+    fn with_settings(&self, settings: ResourcesBuilder) -> Result<Inner> {
+        settings.with_driver(self.0.port.clone(), self.0.pool.clone(), self.0.watcher.clone())
+    }
+
+    /// The same device, domain and pool, with a shared receive queue of this shape. Equal calls get the same one.
+    pub(crate) fn with_shared_receive_queue(&self, depth: usize, len: usize) -> Result<Self> {
+        let (shared, mut sharing) = (Some((depth, len)), self.0.sharing.lock());
+        sharing.retain(|other| other.strong_count() != 0);
+        let mut known = std::iter::once(self.0.clone()).chain(sharing.iter().filter_map(Weak::upgrade));
+        if let Some(found) = known.find(|known| known.settings.shared == shared) {
+            return Ok(Self(found));
+        }
+        let made = self.with_settings(ResourcesBuilder { shared, ..self.0.settings.clone() })?;
+        let made = Arc::new(Inner { _parent: Some(self.clone()), ..made });
+        sharing.push(Arc::downgrade(&made));
+        Ok(Self(made))
+    }
+
+    pub(crate) fn upkeep(&self) -> &Arc<Upkeep> {
+        self.0.upkeep.get_or_init(|| Upkeep::new(self.pool(), self.0.settings.pool_limit, self.clock()))
+    }
+
+    /// Runs a future on this thread, which sleeps on the completion queue itself meanwhile.
+    ///
+    /// That makes a wake-up about as cheap as C's, with no allocation. Any future works, a whole
+    /// executor's too. But this thread replaces the reactor for all who share the completion queue, so
+    /// the future must not block. Starting takes a few system calls, so call it around a loop.
+    ///
+    /// ```
+    /// use rdma_async::{Connection, Options, transport::Rc};
+    ///
+    /// let connection = Connection::<Rc>::unconnected(&Options::new())?;
+    /// connection.connect_to(&connection.endpoint()?)?;
+    /// let message = connection.resources().block_on(async {
+    ///     connection.send("to myself").await?;
+    ///     connection.recv().await
+    /// })?;
+    /// assert_eq!(&message[..], b"to myself");
+    /// # Ok::<(), rdma_async::Error>(())
+    /// ```
+    pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
+        let driver = self.0.drivers.lock().last().expect("there is always one").clone();
+        driver.block_on(future)
+    }
+
+    /// The pool that buffers for these connections come from.
+    #[inline]
+    pub fn pool(&self) -> &BufferPool {
+        &self.0.pool
+    }
+
+    /// Opens `buffer` to the peers of all connections in this domain. See [`Exposed`].
+    pub fn expose(&self, buffer: Buffer, access: Access) -> Result<Exposed, Failed<Buffer>> {
+        Exposed::new(self.domain(), buffer, access)
+    }
+
+    /// As `expose`, for a lease. The peer's late access to an earlier one cannot reach this one.
+    pub(crate) fn expose_afresh(&self, buffer: Buffer, access: Access) -> Result<Exposed, Failed<Buffer>> {
+        Exposed::at_fresh_address(self.domain(), buffer, access)
+    }
+
+    /// The protection domain.
+    pub fn domain(&self) -> &ProtectionDomain {
+        self.0.pool.domain()
+    }
+
+    /// The device. Its events are already being read, so use [`events`](Self::events) for those.
+    pub fn context(&self) -> &Context {
+        self.domain().context()
+    }
+
+    /// The port and GID that are used where no IP address decides them, as they were on opening.
+    ///
+    /// New queue pairs look that address up again. While the port lacks it, they fail with
+    /// [`AddressNotAvailable`](crate::ErrorKind::AddressNotAvailable).
+    pub fn port(&self) -> &Port {
+        &self.0.port
+    }
+
+    /// The device's events from now on.
+    pub fn events(&self) -> DeviceEvents {
+        self.0.watcher.subscribe()
+    }
+
+    /// The sum for all the queue pairs that have been made on these. A managed connection counts here with its
+    /// frames, and not with its messages.
+    pub fn stats(&self) -> Stats {
+        Stats { registered_bytes: self.pool().registered_bytes(), ..self.0.census.total() }
+    }
+
+    pub(crate) fn census(&self) -> &Arc<Census> {
+        &self.0.census
+    }
+
+    pub(crate) fn clock(&self) -> &Arc<Clock> {
+        self.0.watcher.clock()
+    }
+
+    /// This network namespace's addresses on the device now, those of its own port first.
+    pub(crate) fn addresses(&self) -> Vec<IpAddr> {
+        let (context, own) = (self.context(), self.port());
+        let first = context.refresh_port(own).or_else(|_| context.port(own.number()));
+        let others = (1..=context.attributes().ports).filter(|&number| number != own.number());
+        let ports = first.into_iter().chain(others.filter_map(|number| context.port(number).ok()));
+        ports.filter(|port| port.state() == PortState::Active).flat_map(|port| port.ips()).collect()
+    }
+
+    /// Whether the program has chosen the GID.
+    pub(crate) fn has_chosen_gid(&self) -> bool {
+        self.0.settings.gid_index.is_some()
+    }
+
+    pub(crate) fn shares_receives(&self) -> bool {
+        self.0.settings.shared.is_some()
+    }
+
+    /// Calls `create` with a driver whose completion queue can take `entries` more.
+    pub(crate) fn with_room<R>(
+        &self,
+        entries: usize,
+        create: impl FnOnce(&Driver) -> Result<R>,
+    ) -> Result<(R, Arc<Driver>)> {
+        /// Further queues double up to this size. Each is pinned whole, at 64 bytes an entry on a NIC.
+        const LARGEST_STEP: usize = 16 << 10;
+        // The shared receive queue, if there is one, belongs to those that the others derive from.
+        let Inner { settings, pool, watcher, .. } = &*self.0.origin.as_ref().unwrap_or(self).0;
+        let (mut drivers, most) = (self.0.drivers.lock(), self.context().attributes().max_completions);
+        let place = match drivers.iter().rposition(|driver| driver.serves_caller()) {
+            Some(place) => place,
+            None => {
+                let driver = settings.new_driver(settings.first_capacity(self.context()), pool, watcher)?;
+                // Nothing says when a runtime has gone, so those that no queue pair uses make way.
+                drivers.retain(|other| Arc::strong_count(other) > 1);
+                drivers.push(driver);
+                drivers.len() - 1
+            }
+        };
+        let driver = &mut drivers[place];
+        let completions = driver.completions();
+        let (needed, doubled) =
+            (completions.reserved().saturating_add(entries), most.min(2 * completions.capacity()));
+        let fits = needed <= completions.capacity() || completions.resize(doubled.max(needed)).is_ok();
+        if !fits && entries <= most {
+            *driver = settings.new_driver(doubled.min(LARGEST_STEP).max(entries), pool, watcher)?;
+        }
+        Ok((create(driver)?, driver.clone()))
+    }
+}
+
+impl fmt::Debug for Resources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Resources({})", self.port())
+    }
+}

@@ -1,0 +1,303 @@
+//! All that differs between devices, beyond the limits that they state.
+//!
+//! This is the only place that knows vendors. Other code asks a question by its meaning.
+//! `docs/providers.md` gives the source of each answer.
+
+use super::attributes::DeviceAttributes;
+
+/// Where a device departs from the specification, from [`Context::quirks`](crate::Context::quirks).
+///
+/// The library allows for all of it by itself. Ask in order to plan around what a device lacks.
+///
+/// ```
+/// let context = rdma_core_safe::Context::open()?;
+/// if !context.quirks().reuses_queue_pairs() {
+///     println!("reconnecting on {} takes a new queue pair", context.name());
+/// }
+/// # Ok::<(), rdma_core_safe::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quirks {
+    resizes_completion_queues: bool,
+    reuses_queue_pairs: bool,
+    fences_by_access: bool,
+    reads_may_be_cut_short: bool,
+    misses_late_receives: bool,
+    carries_immediates: bool,
+    retries_when_receiver_not_ready: bool,
+    sends_complete_before_delivery: bool,
+    client_speaks_first: bool,
+    needs_connection_manager: bool,
+    registers_read_destinations: bool,
+    stalls_behind_reads: bool,
+    /// Whether the device may read an unsignalled request's memory after a later request has completed,
+    /// and may complete a SEND or WRITE before an earlier READ. Only a request's own completion counts then.
+    pub(crate) completes_out_of_order: bool,
+    /// Whether a move to ERR stops the device for good before it returns, but leaves requests unflushed.
+    pub(crate) abandons_requests_in_error: bool,
+    /// Whether the server's answer reaches a client with its two READ depths in each other's place.
+    pub(crate) swaps_answered_depths: bool,
+    /// Whether a queue that is armed for solicited messages never hears of one.
+    pub(crate) misses_solicited_events: bool,
+    /// Whether the provider refuses any queue that the kernel maps at one particular offset of its file.
+    pub(super) refuses_one_mapping: bool,
+    /// Whether a completion queue holds fewer completions than it says, since the device adds its own.
+    pub(crate) overstates_completion_queues: bool,
+    /// Whether it heeds the inline flag. If not, it would read a borrowed payload after the post.
+    pub(crate) copies_inline: bool,
+    /// Whether the provider copies small messages to their receives with the CPU, from the completion.
+    pub(crate) receives_by_cpu: bool,
+    /// Whether peers can address a registration by another number than its real address.
+    pub(crate) translates_addresses: bool,
+    /// Whether a queue pair must be flushed, and its completions taken, before a RESET or a destroy.
+    pub(crate) needs_flush_to_stop: bool,
+    /// Whether one RESET can be undone by a flush under way, or leave old sends to run again.
+    pub(crate) needs_second_reset: bool,
+    /// Whether raising a queue pair's responder depth can make the kernel write beyond its table of READs.
+    pub(crate) needs_fixed_responder_depth: bool,
+    /// Whether the sends that SQD held start only at the next post.
+    pub(crate) needs_post_to_resume: bool,
+    /// Whether a shared receive queue must be in the domain of its queue pairs.
+    pub(crate) shares_within_domain: bool,
+    /// Whether a queue pair that stops in the middle of a message keeps its shared receive.
+    pub(crate) strands_shared_receives: bool,
+}
+
+impl Quirks {
+    /// A device that follows the specification.
+    const NONE: Self = Self {
+        resizes_completion_queues: true,
+        reuses_queue_pairs: true,
+        fences_by_access: true,
+        reads_may_be_cut_short: false,
+        misses_late_receives: false,
+        carries_immediates: true,
+        retries_when_receiver_not_ready: true,
+        sends_complete_before_delivery: false,
+        client_speaks_first: false,
+        needs_connection_manager: false,
+        registers_read_destinations: false,
+        stalls_behind_reads: false,
+        completes_out_of_order: false,
+        abandons_requests_in_error: false,
+        swaps_answered_depths: false,
+        misses_solicited_events: false,
+        refuses_one_mapping: false,
+        overstates_completion_queues: false,
+        copies_inline: true,
+        receives_by_cpu: false,
+        translates_addresses: true,
+        needs_flush_to_stop: false,
+        needs_second_reset: false,
+        needs_fixed_responder_depth: false,
+        needs_post_to_resume: false,
+        shares_within_domain: false,
+        strands_shared_receives: false,
+    };
+
+    pub(super) fn of(device: &DeviceAttributes) -> Self {
+        let quirks = Self::of_vendor(device);
+        if device.iwarp_transport { quirks.on_iwarp() } else { quirks }
+    }
+
+    /// Adds what follows from the transport. Some vendors' NICs speak either iWARP or RoCE.
+    fn on_iwarp(self) -> Self {
+        Self {
+            carries_immediates: false,
+            retries_when_receiver_not_ready: false,
+            sends_complete_before_delivery: true,
+            client_speaks_first: true,
+            needs_connection_manager: true,
+            registers_read_destinations: true,
+            reuses_queue_pairs: false,
+            fences_by_access: false,
+            ..self
+        }
+    }
+
+    fn of_vendor(device: &DeviceAttributes) -> Self {
+        let fixed_queues = Self { resizes_completion_queues: false, ..Self::NONE };
+        match device.vendor_id {
+            _ if device.is_soft_roce() => Self {
+                reads_may_be_cut_short: true,
+                misses_late_receives: true,
+                needs_second_reset: true,
+                needs_fixed_responder_depth: true,
+                needs_post_to_resume: true,
+                shares_within_domain: true,
+                strands_shared_receives: true,
+                ..Self::NONE
+            },
+            // irdma
+            0x8086 => Self { reuses_queue_pairs: false, fences_by_access: false, ..Self::NONE },
+            // bnxt_re. Some versions can resize, but free the live queue if that fails.
+            0x14e4 => Self { fences_by_access: false, overstates_completion_queues: true, ..fixed_queues },
+            // mlx4 and mlx5
+            0x02c9 | 0x15b3 => Self { receives_by_cpu: true, ..Self::NONE },
+            // hns
+            0x19e5 => Self { receives_by_cpu: true, ..fixed_queues },
+            // ionic
+            0x1dd8 => fixed_queues,
+            // qedr
+            0x1077 => Self { needs_flush_to_stop: true, ..fixed_queues },
+            // ocrdma
+            0x10df | 0x19a2 => Self { needs_flush_to_stop: true, copies_inline: false, ..Self::NONE },
+            // erdma
+            0x1ded => Self { reuses_queue_pairs: false, ..fixed_queues },
+            // mana, whose older drivers name no vendor
+            0 | 0x1414 => Self { copies_inline: false, ..fixed_queues },
+            // vmw_pvrdma
+            0x15ad => Self { translates_addresses: false, ..fixed_queues },
+            // siw
+            0x62_6d74 => Self {
+                translates_addresses: false,
+                stalls_behind_reads: true,
+                completes_out_of_order: true,
+                abandons_requests_in_error: true,
+                swaps_answered_depths: true,
+                misses_solicited_events: true,
+                refuses_one_mapping: true,
+                ..fixed_queues
+            },
+            _ => Self::NONE,
+        }
+    }
+
+    /// Allows for the variable with which a program turns mlx5's copying off.
+    pub(super) fn in_environment(mut self, device: &DeviceAttributes) -> Self {
+        let is_off = std::env::var_os("MLX5_SCATTER_TO_CQE").is_some_and(|value| value == "0");
+        self.receives_by_cpu &= !(is_off && matches!(device.vendor_id, 0x02c9 | 0x15b3));
+        self
+    }
+
+    /// Whether a [`CompletionQueue`](crate::CompletionQueue) may be able to grow. If not, give it its
+    /// whole capacity at the start.
+    pub fn resizes_completion_queues(&self) -> bool {
+        self.resizes_completion_queues
+    }
+
+    /// Whether a queue pair can go back to RESET. If not, [that edge](crate::Transition::to_reset)
+    /// flushes it, leaves it in ERR and is [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn reuses_queue_pairs(&self) -> bool {
+        self.reuses_queue_pairs
+    }
+
+    /// Whether a queue pair's [access rights](crate::Transition::access) hold a peer back. If not, only
+    /// the memory's rights do, and taking a right away is [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn fences_by_access(&self) -> bool {
+        self.fences_by_access
+    }
+
+    /// Whether a READ that overlaps other requests can fail or stall when packets are repeated.
+    #[inline]
+    pub fn reads_may_be_cut_short(&self) -> bool {
+        self.reads_may_be_cut_short
+    }
+
+    /// Whether a queue pair can fail without an event, and then not flush the receives posted later.
+    #[inline]
+    pub fn misses_late_receives(&self) -> bool {
+        self.misses_late_receives
+    }
+
+    /// Whether a SEND or a WRITE can carry an immediate value. If not, posting one is
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
+    #[inline]
+    pub fn carries_immediates(&self) -> bool {
+        self.carries_immediates
+    }
+
+    /// Whether a SEND that finds no receive is tried again. If not, it ends the connection.
+    #[inline]
+    pub fn retries_when_receiver_not_ready(&self) -> bool {
+        self.retries_when_receiver_not_ready
+    }
+
+    /// Whether a SEND or a WRITE can complete before the peer has it. Its success then says only that
+    /// its memory is free. A reply, or a later READ that completes, proves that it arrived.
+    #[inline]
+    pub fn sends_complete_before_delivery(&self) -> bool {
+        self.sends_complete_before_delivery
+    }
+
+    /// Whether the side that accepted a connection must send nothing until the other side has.
+    #[inline]
+    pub fn client_speaks_first(&self) -> bool {
+        self.client_speaks_first
+    }
+
+    /// Whether only the [connection manager](crate::cm) can connect a queue pair. If so, queue pairs are
+    /// RC and have no [`Endpoint`](crate::Endpoint), and the end of a connection flushes them.
+    #[inline]
+    pub fn needs_connection_manager(&self) -> bool {
+        self.needs_connection_manager
+    }
+
+    /// Whether a READ needs a destination that the peer may write to. The library then registers just
+    /// those bytes for as long as the READ lasts, which is slow. A [`Region`](crate::Region) that has
+    /// [`REMOTE_WRITE`](crate::Access::REMOTE_WRITE) needs no such step.
+    #[inline]
+    pub fn registers_read_destinations(&self) -> bool {
+        self.registers_read_destinations
+    }
+
+    /// Whether the device answers none of the peer's READs while a request of its own waits for READs:
+    /// one that is fenced, or a READ beyond the initiator depth. Two peers that both post such a request
+    /// can wait for each other for ever.
+    #[inline]
+    pub fn stalls_behind_reads(&self) -> bool {
+        self.stalls_behind_reads
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_other_device_gets_a_work_around_for_soft_roce() {
+        let work_arounds = |vendor_id| {
+            let quirks = Quirks::of(&DeviceAttributes { vendor_id, ..DeviceAttributes::default() });
+            [
+                quirks.reads_may_be_cut_short,
+                quirks.misses_late_receives,
+                quirks.needs_second_reset,
+                quirks.needs_fixed_responder_depth,
+                quirks.needs_post_to_resume,
+                quirks.shares_within_domain,
+                quirks.strands_shared_receives,
+            ]
+        };
+        assert_eq!(work_arounds(0xff_ffff), [true; 7]);
+        assert!((0..=0xffff).all(|vendor| work_arounds(vendor) == [false; 7]));
+    }
+
+    #[test]
+    fn the_rules_of_iwarp_follow_the_transport_and_the_faults_of_its_software_device_do_not() {
+        let of = |vendor_id, iwarp_transport| {
+            let quirks = Quirks::of(&DeviceAttributes { vendor_id, iwarp_transport, ..Default::default() });
+            let rules = [
+                !quirks.carries_immediates,
+                !quirks.retries_when_receiver_not_ready,
+                quirks.sends_complete_before_delivery,
+                quirks.client_speaks_first,
+                quirks.needs_connection_manager,
+                quirks.registers_read_destinations,
+            ];
+            let faults = [
+                quirks.stalls_behind_reads,
+                quirks.completes_out_of_order,
+                quirks.abandons_requests_in_error,
+                quirks.swaps_answered_depths,
+                quirks.misses_solicited_events,
+                quirks.refuses_one_mapping,
+            ];
+            (rules, faults)
+        };
+        assert_eq!(of(0x62_6d74, true), ([true; 6], [true; 6]));
+        for vendor in 0..=0xffff {
+            assert_eq!(of(vendor, true), ([true; 6], [false; 6]));
+            assert_eq!(of(vendor, false), ([false; 6], [false; 6]));
+        }
+    }
+}

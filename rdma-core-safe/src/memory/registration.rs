@@ -1,0 +1,264 @@
+//! Memory registration, and its protection from `fork`.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::NonNull;
+
+use nix::errno::Errno;
+use parking_lot::RwLock;
+
+use super::access::Access;
+use super::remote::{RemoteKey, RemoteRegion};
+use super::{mapping, obstacle, with_locked_memory};
+use crate::device::ProtectionDomain;
+use crate::error::{Error, ErrorKind, Failed, Result, Size, log_leak};
+use crate::sys;
+
+/// `ibv_fork_init` sets up, without a lock, state that every registration reads.
+static FORK_STATE: RwLock<()> = RwLock::new(());
+
+/// Keeps registered memory out of child processes, so that `fork` cannot divert the device's writes.
+///
+/// Call it before registering any memory. Linux 5.12 and later need no protection, and this then
+/// succeeds at any time.
+#[doc(alias = "ibv_fork_init")]
+pub fn protect_from_fork() -> Result<()> {
+    crate::device::require(sys::Library::Verbs, "protect from fork")?;
+    if is_fork_protected() {
+        return Ok(());
+    }
+    let _alone = FORK_STATE.write();
+    // SAFETY: the lock keeps our registrations out.
+    sys::returned(unsafe { sys::ibv_fork_init() }).map_err(|errno| match errno {
+        Errno::EINVAL => Error::from_static(
+            ErrorKind::InvalidState,
+            "cannot protect from fork: memory is already registered; call this first",
+        ),
+        errno => Error::os("protect from fork", errno),
+    })
+}
+
+/// Whether `fork` is harmless, by [`protect_from_fork`] or by the kernel's own doing.
+///
+/// It is `false` if libibverbs cannot be loaded.
+#[doc(alias = "ibv_is_fork_initialized")]
+pub fn is_fork_protected() -> bool {
+    let _shared = FORK_STATE.read();
+    // SAFETY: the lock keeps `ibv_fork_init` out.
+    sys::load(sys::Library::Verbs).is_ok()
+        && unsafe { sys::ibv_is_fork_initialized() != sys::IBV_FORK_DISABLED }
+}
+
+/// Undoes what libibverbs does to registered memory after `ibv_fork_init`, where the kernel has no need of it.
+///
+/// With `RDMAV_FORK_SAFE` set, it keeps whole pages from child processes even then. A page of the heap holds
+/// other data too, and a child that touched that would die.
+pub(super) fn keep_in_children(start: *mut u8, len: usize) {
+    let _shared = FORK_STATE.read();
+    // SAFETY: the lock keeps `ibv_fork_init` out.
+    if unsafe { sys::ibv_is_fork_initialized() } == sys::IBV_FORK_UNNEEDED {
+        let offset = start.addr() % mapping::page_len();
+        // SAFETY: the pages are mapped, and this advice is their default. A failure changes nothing.
+        unsafe {
+            nix::libc::madvise(start.wrapping_sub(offset).cast(), offset + len, nix::libc::MADV_DOFORK)
+        };
+    }
+}
+
+/// The key with which the local device reaches memory. It means nothing to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "lkey")]
+pub struct LocalKey(pub(crate) u32);
+
+impl LocalKey {
+    /// The number, for vendor extensions.
+    pub fn get(self) -> u32 {
+        self.0
+    }
+}
+
+/// A registration of memory that the caller manages, for the [`raw`](crate::raw) path.
+///
+/// Safe code uses [`Buffer`](crate::Buffer) and [`Exposed`](crate::Exposed), which own their memory.
+#[derive(Debug)]
+#[doc(alias = "ibv_mr", alias = "MR")]
+pub struct MemoryRegion {
+    /// `None` once released.
+    raw: Option<NonNull<sys::ibv_mr>>,
+    local_key: LocalKey,
+    remote: RemoteRegion,
+    domain: ProtectionDomain,
+}
+
+// SAFETY: libibverbs calls are thread-safe.
+unsafe impl Send for MemoryRegion {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for MemoryRegion {}
+
+impl MemoryRegion {
+    /// Registers `len` bytes at `start`: host, GPU or, with [`Access::ON_DEMAND`], pageable memory.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay mapped until the region is deregistered. While `access` lets a peer or a
+    /// window write to it, no Rust reference to it may exist, other than to atomics or `UnsafeCell`s.
+    #[doc(alias = "ibv_reg_mr")]
+    pub unsafe fn register(
+        domain: &ProtectionDomain,
+        start: *mut u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::register_at(domain, start, len, start.expose_provenance() as u64, access) }
+    }
+
+    /// Registers memory whose first byte requests address as `address`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    pub(super) unsafe fn register_at(
+        domain: &ProtectionDomain,
+        start: *mut u8,
+        len: usize,
+        address: u64,
+        access: Access,
+    ) -> Result<Self> {
+        let manner = if access.contains(Access::ON_DEMAND) { " with on-demand paging" } else { "" };
+        Self::create(domain, address, Some(start.addr()), len, access, manner, |flags| {
+            // SAFETY: the caller vouches for the memory.
+            unsafe { sys::ibv_reg_mr_iova2(domain.raw(), start.cast(), len, address, flags) }
+        })
+    }
+
+    /// Registers `len` bytes of a dma-buf from `offset`. Requests address its first byte as `address`.
+    ///
+    /// # Safety
+    ///
+    /// Whatever else uses the dma-buf must tolerate the access that `access` grants. `address` must
+    /// have the same offset in its page as `offset`.
+    #[doc(alias = "ibv_reg_dmabuf_mr")]
+    pub unsafe fn register_dma_buf(
+        domain: &ProtectionDomain,
+        dma_buf: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        address: u64,
+        access: Access,
+    ) -> Result<Self> {
+        Self::create(domain, address, None, len, access, " of a dma-buf", |flags| {
+            // SAFETY: the caller vouches for the memory, and the kernel takes its own reference.
+            unsafe {
+                sys::ibv_reg_dmabuf_mr(domain.raw(), offset, len, address, dma_buf.as_raw_fd(), flags as i32)
+            }
+        })
+    }
+
+    fn create(
+        domain: &ProtectionDomain,
+        address: u64,
+        mapped_at: Option<usize>,
+        len: usize,
+        access: Access,
+        manner: &str,
+        register: impl Fn(u32) -> *mut sys::ibv_mr,
+    ) -> Result<Self> {
+        if len == 0 {
+            return Err(Error::invalid("cannot register 0 bytes"));
+        }
+        let mut remote = RemoteRegion::new(address, len as u64, RemoteKey(0))?;
+        let access = access.for_registration().within(domain.context().attributes());
+        if access.flushes_beyond(domain.context().extended_attributes()) {
+            return Err(domain.context().lacks("allow flushes"));
+        }
+        let raw = with_locked_memory(|| {
+            let _shared = FORK_STATE.read();
+            sys::pointer(|| register(access.bits()))
+        });
+        let raw = raw.map_err(|errno| {
+            let step = format!("register {}{manner} on {}", Size(len as u64), domain.context().name());
+            let unfit = mapped_at.and_then(|start| obstacle::find(start, len, access));
+            match (errno, unfit) {
+                // Older kernels refuse on-demand paging so.
+                (Errno::EINVAL, _) if access.contains(Access::ON_DEMAND) => {
+                    Error::os(step, Errno::EOPNOTSUPP)
+                }
+                (Errno::EINVAL, _) if access.contains(Access::FLUSH_PERSISTENT) => Error::new(
+                    ErrorKind::InvalidInput,
+                    format_args!("cannot {step}: only persistent memory can be flushed to persistence"),
+                ),
+                (Errno::EFAULT, Some(cause)) => {
+                    Error::new(ErrorKind::InvalidInput, format_args!("cannot {step}: {cause}"))
+                }
+                _ => Error::pinning(step, errno),
+            }
+            .caused_by(errno)
+            .with_device(domain.context())
+        })?;
+        // SAFETY: the region was just created, and nobody else has it.
+        let created = unsafe { raw.as_ref() };
+        remote.key = RemoteKey(created.rkey);
+        Ok(Self { raw: Some(raw), local_key: LocalKey(created.lkey), remote, domain: domain.clone() })
+    }
+
+    /// The key for local requests.
+    pub fn local_key(&self) -> LocalKey {
+        self.local_key
+    }
+
+    /// The description to give to a peer.
+    pub fn remote(&self) -> RemoteRegion {
+        self.remote
+    }
+
+    /// Removes the keys. Once this succeeds, the device no longer touches the memory.
+    ///
+    /// Dropping the region does the same, but can only log a failure.
+    #[doc(alias = "ibv_dereg_mr")]
+    pub fn deregister(mut self) -> Result<(), Failed<Self>> {
+        self.release().map_err(|error| Failed::new(error, self))
+    }
+
+    /// The `ibv_mr` pointer, valid while this handle lives.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw.map_or(std::ptr::null_mut(), |raw| raw.as_ptr().cast())
+    }
+
+    pub(super) fn domain(&self) -> &ProtectionDomain {
+        &self.domain
+    }
+
+    pub(super) fn release(&mut self) -> Result<()> {
+        let Some(raw) = self.raw else { return Ok(()) };
+        let _shared = FORK_STATE.read();
+        // SAFETY: we own the region, and forget the pointer once it is freed.
+        sys::returned(unsafe { sys::ibv_dereg_mr(raw.as_ptr()) }).map_err(|errno| {
+            Error::os(
+                format_args!("deregister {} on {}", Size(self.remote.len), self.domain.context().name()),
+                errno,
+            )
+            .with_device(self.domain.context())
+        })?;
+        self.raw = None;
+        Ok(())
+    }
+
+    /// Releases the region for good, and tells whether its memory may be freed.
+    pub(super) fn release_or_leak(&mut self) -> bool {
+        // In a forked child the keys are the parent's.
+        if self.domain.context().process().is_current() {
+            let Err(error) = self.release() else { return true };
+            log_leak(format_args!("{error}"));
+        }
+        self.raw = None;
+        std::mem::forget(self.domain.clone());
+        false
+    }
+}
+
+impl Drop for MemoryRegion {
+    fn drop(&mut self) {
+        self.release_or_leak();
+    }
+}

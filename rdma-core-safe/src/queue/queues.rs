@@ -1,0 +1,269 @@
+//! The data path for whoever has a completion queue to itself.
+
+use std::marker::PhantomData;
+use std::{fmt, mem, ptr};
+
+use super::chain;
+use super::item::Item;
+use super::posting::{Refused, post_many, post_one};
+use super::staging::Link;
+use super::table::Table;
+use crate::device::Timestamp;
+use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::memory::{Buffer, Leftover, RemoteRegion, Span};
+use crate::status::Operation;
+use crate::transport::sealed::Transport as _;
+use crate::transport::{Erased, Rc};
+use crate::values::QueuePairNumber;
+use crate::work::{Completion, Request};
+
+/// Names a queue pair with transport `T` to [`Queues`]. It owns nothing, and never comes to name another.
+pub struct QueuePairKey<T> {
+    pub(crate) sends: u64,
+    pub(crate) receives: ReceiveKey,
+    pub(crate) number: QueuePairNumber,
+    pub(crate) transport: PhantomData<fn() -> T>,
+}
+
+/// Names a shared receive queue, or the queue that a queue pair receives from, to [`Queues`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ReceiveKey(pub(crate) u64);
+
+impl<T> QueuePairKey<T> {
+    /// The queue pair's number, by which completions and device events refer to it.
+    pub fn number(self) -> QueuePairNumber {
+        self.number
+    }
+
+    /// The key for posting [erased](Request::erase_transport) requests.
+    #[inline]
+    pub fn erase_transport(self) -> QueuePairKey<Erased> {
+        QueuePairKey {
+            sends: self.sends,
+            receives: self.receives,
+            number: self.number,
+            transport: PhantomData,
+        }
+    }
+}
+
+impl<T> From<QueuePairKey<T>> for ReceiveKey {
+    #[inline]
+    fn from(key: QueuePairKey<T>) -> Self {
+        key.receives
+    }
+}
+
+impl<T> Clone for QueuePairKey<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for QueuePairKey<T> {}
+
+impl<T> fmt::Debug for QueuePairKey<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("QueuePairKey").field(&self.number).finish()
+    }
+}
+
+/// A completion queue and the work queues that complete on it, in one owner's hands.
+///
+/// Posting and polling here take no lock and make no atomic operation, beyond the provider's own. Only a
+/// request that shares something, such as a [`SharedBuffer`](crate::SharedBuffer), counts a reference.
+/// The calls behave as those of [`QueuePair`](crate::QueuePair) do. A key whose queue is gone, or completes
+/// elsewhere, gets [`InvalidInput`](ErrorKind::InvalidInput).
+///
+/// An [`OwnedCompletionQueue`](crate::OwnedCompletionQueue) derefs to this, and has an example.
+#[repr(C)]
+pub struct Queues {
+    table: Table,
+    /// Keeps safe code from swapping two, which would part a table from the queue that it points to.
+    _unsized: [()],
+}
+
+const UNKNOWN: Error =
+    Error::from_static(ErrorKind::InvalidInput, "the key's queue is gone, or is of another completion queue");
+
+impl Queues {
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn cast(table: *mut Table) -> *mut Self {
+        ptr::slice_from_raw_parts_mut(table.cast::<()>(), 0) as *mut Self
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn new(table: &mut Table) -> &mut Self {
+        // SAFETY: the table is the first field, and the other takes no room.
+        unsafe { &mut *Self::cast(table) }
+    }
+
+    /// Hands a batch of completions to `each` without waiting, and returns how many. That is fewer than
+    /// [`BATCH`](crate::CompletionQueue::BATCH) only if it emptied the queue.
+    ///
+    /// `each` may post, and may panic: the completions that it has not seen wait for the next poll.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[doc(alias = "ibv_poll_cq")]
+    pub fn poll(&mut self, mut each: impl FnMut(&mut Self, Completion)) -> Result<usize> {
+        self.table.poll(
+            #[cfg_attr(not(debug_assertions), inline(always))]
+            |table, completion| each(Self::new(table), completion),
+        )
+    }
+
+    /// As [`poll`](Self::poll), with the timestamps of [`CompletionQueue::poll_timed`](crate::CompletionQueue::poll_timed).
+    pub fn poll_timed(
+        &mut self,
+        mut each: impl FnMut(&mut Self, Completion, Option<Timestamp>),
+    ) -> Result<usize> {
+        self.table.poll_timed(|table, completion, timestamp| each(Self::new(table), completion, timestamp))
+    }
+
+    /// What finished requests were the last to hold, such as a [`Region`](crate::Region) that the program
+    /// has dropped. Under a [`QueueMutex`](crate::QueueMutex), take it after polling.
+    #[inline]
+    pub fn take_leftover(&mut self) -> Option<Leftover> {
+        (!self.table.leftovers.is_empty()).then(|| Leftover::new(mem::take(&mut self.table.leftovers)))
+    }
+
+    /// As [`QueuePair::post_send`](crate::QueuePair::post_send).
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[doc(alias = "ibv_post_send")]
+    pub fn post_send<T>(
+        &mut self,
+        key: QueuePairKey<T>,
+        request: Request<'_, T>,
+        tag: u64,
+    ) -> Result<(), Failed<Option<Buffer>>> {
+        self.post(key.sends, request, tag)
+    }
+
+    /// As [`QueuePair::post_send_batch`](crate::QueuePair::post_send_batch).
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn post_send_batch<'a, T>(
+        &mut self,
+        key: QueuePairKey<T>,
+        requests: impl IntoIterator<Item = (Request<'a, T>, u64)>,
+    ) -> Result<usize, Failed<Option<Buffer>>> {
+        self.post_all(key.sends, requests.into_iter())
+    }
+
+    /// Posts 1 to 32 WRITEs or READs, each between a span and the start of its remote region, with one doorbell.
+    /// They take a place each in the send queue, but end in one completion together. This is the cheapest way to
+    /// move scattered pages.
+    ///
+    /// # Errors
+    ///
+    /// [`QueueFull`](ErrorKind::QueueFull) unless all fit, or an invalid piece; nothing is posted then. If the
+    /// device refuses the chain, its regions stay held until a RESET.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn post_chain<'a, T>(
+        &mut self,
+        key: QueuePairKey<T>,
+        operation: Operation,
+        pieces: impl IntoIterator<Item = (Span<'a>, RemoteRegion), IntoIter: ExactSizeIterator>,
+        tag: u64,
+    ) -> Result<()> {
+        let (index, ring) = self.table.find(key.sends).ok_or(UNKNOWN)?;
+        if u32::from(ring.limits.transport) != Rc::CODE {
+            return Err(Error::invalid("only an RC queue pair takes a chain"));
+        }
+        // SAFETY: a ring with an identity has a live queue, and this is the send ring of an RC one.
+        unsafe { chain::post(&mut self.table, index, operation, pieces.into_iter(), tag) }
+    }
+
+    /// The error that posting `request` would give, whatever the queue's state and room.
+    pub fn check_send<T>(&mut self, key: QueuePairKey<T>, request: &Request<'_, T>) -> Result<()> {
+        let (index, _) = self.table.find(key.sends).ok_or(UNKNOWN)?;
+        // SAFETY: the table has that ring, and the borrow keeps its single entry ours.
+        unsafe {
+            let (ring, staging, _) = self.table.for_posting(index);
+            let (raw, segments) = Link::in_entry(staging.single());
+            request.describe(&ring.limits, raw, segments)
+        }
+    }
+
+    /// As [`QueuePair::post_receive`](crate::QueuePair::post_receive).
+    #[inline]
+    #[doc(alias = "ibv_post_recv")]
+    pub fn post_receive(
+        &mut self,
+        key: impl Into<ReceiveKey>,
+        buffer: Buffer,
+        tag: u64,
+    ) -> Result<(), Failed<Option<Buffer>>> {
+        self.post(key.into().0, buffer, tag)
+    }
+
+    /// As [`QueuePair::post_receive_batch`](crate::QueuePair::post_receive_batch).
+    #[inline]
+    pub fn post_receive_batch(
+        &mut self,
+        key: impl Into<ReceiveKey>,
+        buffers: impl IntoIterator<Item = (Buffer, u64)>,
+    ) -> Result<usize, Failed<Option<Buffer>>> {
+        self.post_all(key.into().0, buffers.into_iter())
+    }
+
+    /// As [`QueuePair::post_receive_into`](crate::QueuePair::post_receive_into).
+    pub fn post_receive_into<'a>(
+        &mut self,
+        key: impl Into<ReceiveKey>,
+        span: impl Into<Span<'a>>,
+        tag: u64,
+    ) -> Result<()> {
+        Ok(self.post(key.into().0, span.into(), tag)?)
+    }
+
+    /// The completion queue's number of entries.
+    pub fn capacity(&self) -> usize {
+        self.table.capacity
+    }
+
+    /// How many more sends the queue pair takes now.
+    #[inline]
+    pub fn send_room<T>(&self, key: QueuePairKey<T>) -> usize {
+        self.table.find(key.sends).map_or(0, |(_, ring)| ring.room() as usize)
+    }
+
+    /// How many places its sends take now. A RESET or a drop on the same completion queue can free some
+    /// before a poll hands their completions out.
+    #[inline]
+    pub fn outstanding_sends<T>(&self, key: QueuePairKey<T>) -> usize {
+        self.table.find(key.sends).map_or(0, |(_, ring)| ring.outstanding() as usize)
+    }
+
+    /// How many more receives the queue takes now.
+    #[inline]
+    pub fn receive_room(&self, key: impl Into<ReceiveKey>) -> usize {
+        self.table.find(key.into().0).map_or(0, |(_, ring)| ring.room() as usize)
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn post<Q: Item>(&mut self, identity: u64, item: Q, tag: u64) -> Result<(), Refused> {
+        let Some((index, _)) = self.table.find(identity) else {
+            return Err(Failed::new(UNKNOWN, Q::give_back(item)));
+        };
+        // SAFETY: a ring with an identity has a live queue, and each kind of key names its own kind of ring.
+        unsafe { post_one(&mut self.table, index, item, tag) }
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn post_all<Q: Item>(
+        &mut self,
+        identity: u64,
+        items: impl Iterator<Item = (Q, u64)>,
+    ) -> Result<usize, Refused> {
+        let Some((index, _)) = self.table.find(identity) else {
+            return Err(Failed::new(UNKNOWN, None).with_posted(0));
+        };
+        // SAFETY: as in `post`.
+        unsafe { post_many(&mut self.table, index, items) }
+    }
+}
+
+impl fmt::Debug for Queues {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queues").finish_non_exhaustive()
+    }
+}

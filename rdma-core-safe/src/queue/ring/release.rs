@@ -1,0 +1,272 @@
+//! The end of a posted request: what proves that the device has finished with its memory, and giving that back.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use super::{Gate, Kind, Ring, Slot};
+use crate::queue::kept::HeldRegion;
+use crate::raw;
+use crate::status::{CANCELLED, Operation};
+use crate::sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;
+use crate::sys::ibv_wc_status::{IBV_WC_BAD_RESP_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
+use crate::work::{Arrival, Cause, Completion, Outcome};
+
+impl Slot {
+    /// Empties it. This is the only place that lets go of a posted buffer.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn release(&mut self, queue_pair: u32, outcome: Outcome) -> Completion {
+        Completion {
+            tag: self.tag,
+            buffer: self.buffer.take(),
+            queue_pair,
+            operation: self.operation,
+            outcome,
+        }
+    }
+}
+
+/// What one of the device's completions proves of a ring's oldest request.
+pub(in crate::queue) enum Proof {
+    /// Nothing: it is stale.
+    Nothing,
+    /// That request has ended, but it is an unsignalled one before the completion's own. Ask again.
+    Earlier(Completion),
+    /// It is that request's completion.
+    Own(Completion),
+}
+
+impl Ring {
+    /// The true status of a request that the device has finished with.
+    fn verify(&mut self, id: u64, status: u32) -> u32 {
+        let (canary, slot) = (self.canary, self.slot(id as u32));
+        match (status, slot.operation, canary, &mut slot.buffer) {
+            (IBV_WC_SUCCESS, Operation::Read, Some(canary), Some(buffer)) => {
+                if canary.survives(id, buffer) {
+                    IBV_WC_BAD_RESP_ERR
+                } else {
+                    status
+                }
+            }
+            _ => status,
+        }
+    }
+
+    /// Takes back the newest request, which the device has certainly not queued.
+    #[cold]
+    pub(crate) fn withdraw(&mut self, id: u64) -> Completion {
+        self.head = self.head.wrapping_sub(1);
+        // It may have been the signalled one, so the next must be.
+        self.quiet = self.head.wrapping_sub(self.depth)..self.head;
+        if self.kind == Kind::Shared {
+            self.free.push(id as u32);
+        }
+        // If earlier requests use its region too, the one before it takes that over.
+        match self.take_region(id) {
+            Some(held) if held.first != id && self.outstanding() != 0 => {
+                let place = &mut self.kept(self.id(self.head.wrapping_sub(1))).region;
+                debug_assert!(place.is_none());
+                *place = Some(held);
+            }
+            held => self.leftovers.extend(held.and_then(HeldRegion::recycle)),
+        }
+        self.release_failed(id as u32, CANCELLED, 0)
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn release(&mut self, position: u32, queue_pair: u32, outcome: Outcome) -> Completion {
+        if !self.slot(position).is_plain || self.id(position) == self.latest_id {
+            self.release_kept(position, matches!(outcome, Outcome::Sent));
+        }
+        let slot = self.slot(position);
+        let completion = slot.release(queue_pair, outcome);
+        // That is how a shared ring knows a free slot.
+        slot.operation = Operation::Unknown;
+        completion
+    }
+
+    fn release_kept(&mut self, position: u32, succeeded: bool) {
+        if self.iwarp.is_some() {
+            self.close_sinks(position);
+        }
+        let region = self.take_region(self.id(position));
+        self.leftovers.extend(region.and_then(HeldRegion::recycle));
+        let Some(kept) = self.kept.get_mut((position & self.mask) as usize).map(mem::take) else { return };
+        for further in 1..=kept.further_regions {
+            let region = self.take_region(self.id(position.wrapping_add(further)));
+            self.leftovers.extend(region.and_then(HeldRegion::recycle));
+        }
+        kept.release(succeeded, &mut self.leftovers);
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn release_received(&mut self, position: u32, raw: &raw::Completion) -> Completion {
+        let arrival = Arrival::new(raw, self.datagram, self.on_infiniband);
+        let mut completion = self.release(position, raw.0.qp_num, Outcome::Received(arrival));
+        let mut len = raw.byte_len() as usize;
+        if raw.0.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
+            (completion.operation, len) = (Operation::ReceiveWrite, 0);
+        }
+        if let Some(buffer) = &mut completion.buffer {
+            buffer.received(arrival.header_len(), len);
+        }
+        completion
+    }
+
+    /// Gives a flushed request its cause, and a failed receive no length.
+    #[cold]
+    pub(super) fn release_failed(&mut self, position: u32, status: u32, vendor_code: u32) -> Completion {
+        let earlier = self.fault.lock().filter(|_| matches!(status, IBV_WC_WR_FLUSH_ERR | CANCELLED));
+        let own = Cause { operation: self.slot(position).operation, status: status as u16, vendor_code };
+        let outcome =
+            Outcome::Failed { status: own.status, device: self.device, cause: earlier.unwrap_or(own) };
+        let mut completion = self.release(position, self.number, outcome);
+        if let Some(buffer) = completion.buffer.as_mut().filter(|_| self.kind != Kind::Send) {
+            buffer.received(0, 0);
+        }
+        completion
+    }
+
+    /// If `raw` is the success of an outstanding send, the position of the oldest. All from there on to its
+    /// own have succeeded.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(in crate::queue) fn oldest_proven_by(&self, raw: &raw::Completion) -> Option<u32> {
+        // An id of another epoch differs in its high bits, so it is never this near.
+        let distance = raw.tag().wrapping_sub(self.ordered_key | u64::from(self.tail));
+        (distance < self.outstanding().into() && raw.is_success() && self.kind == Kind::Send)
+            .then_some(self.tail)
+    }
+
+    /// The common case of [`complete`](Self::complete), for speed: it releases the send at `position`, if that
+    /// is still the oldest and keeps nothing else alive.
+    ///
+    /// # Safety
+    ///
+    /// A completion has proved that this request succeeded.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(in crate::queue) unsafe fn release_plain_send(&mut self, position: u32) -> Option<Completion> {
+        if self.tail != position || self.id(position) == self.latest_id || !self.slot(position).is_plain {
+            return None;
+        }
+        self.tail = position.wrapping_add(1);
+        let number = self.number;
+        Some(self.slot(position).release(number, Outcome::Sent))
+    }
+
+    /// Releases one request that a device's completion proves finished, if it is of this ring and epoch.
+    // Every receive comes through here, and with a second caller the compiler would make it a call.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(in crate::queue) fn complete(&mut self, raw: &raw::Completion) -> Proof {
+        let mut position = raw.tag() as u32;
+        if raw.tag() != self.ordered_key | u64::from(position) {
+            return self.complete_out_of_order(raw);
+        }
+        if self.kind == Kind::Shared {
+            if position >= self.depth || self.slot(position).operation == Operation::Unknown {
+                return Proof::Nothing;
+            }
+            self.free.push(position);
+            self.tail = self.tail.wrapping_add(1);
+        } else {
+            let (distance, followers) = (position.wrapping_sub(self.tail), self.followers());
+            if distance >= self.outstanding() {
+                return Proof::Nothing;
+            } else if distance > followers {
+                return Proof::Earlier(self.pass_over(raw.0.status));
+            } else if distance < followers {
+                // A chain has failed part of the way. Its memory is in use until its last request is flushed.
+                self.record_failure(self.tail, raw.0.status, raw.0.vendor_err);
+                return Proof::Nothing;
+            }
+            position = self.pop_oldest();
+        }
+        let status =
+            if self.kind == Kind::Send { self.verify(self.id(position), raw.0.status) } else { raw.0.status };
+        Proof::Own(match (status, self.kind) {
+            (IBV_WC_SUCCESS, Kind::Send) => self.release(position, self.number, Outcome::Sent),
+            (IBV_WC_SUCCESS, _) => self.release_received(position, raw),
+            (status, _) => {
+                let status =
+                    if self.recovering.contains(&raw.0.qp_num) { IBV_WC_WR_FLUSH_ERR } else { status };
+                self.record_failure(position, status, raw.0.vendor_err);
+                Completion {
+                    queue_pair: raw.0.qp_num,
+                    ..self.release_failed(position, status, raw.0.vendor_err)
+                }
+            }
+        })
+    }
+
+    /// How many further requests of the device the oldest one stands for. Only a chain has any.
+    #[inline]
+    pub(super) fn followers(&mut self) -> u32 {
+        if self.slot(self.tail).is_plain {
+            0
+        } else {
+            self.kept.get((self.tail & self.mask) as usize).map_or(0, |kept| kept.followers)
+        }
+    }
+
+    /// Moves past the oldest request, and returns its position, for it to be released.
+    #[inline]
+    pub(super) fn pop_oldest(&mut self) -> u32 {
+        let next = self.tail.wrapping_add(1 + self.followers());
+        mem::replace(&mut self.tail, next)
+    }
+
+    /// A queue completes in order, and reports every failure. So a request that it passed over was an
+    /// unsignalled send that succeeded; behind a flush, we do not claim even that.
+    #[inline(never)]
+    fn pass_over(&mut self, status: u32) -> Completion {
+        let position = self.pop_oldest();
+        match (self.kind, status) {
+            (Kind::Send, IBV_WC_WR_FLUSH_ERR) => self.release_failed(position, status, 0),
+            (Kind::Send, _) => self.release(position, self.number, Outcome::Sent),
+            _ => self.release_failed(position, CANCELLED, 0),
+        }
+    }
+
+    #[cold]
+    pub(super) fn record_failure(&mut self, position: u32, status: u32, vendor_code: u32) {
+        let flushed = status == IBV_WC_WR_FLUSH_ERR;
+        // A shared queue outlives its queue pairs' failures, and UD may survive a bad receive.
+        if self.kind == Kind::Shared || (self.kind == Kind::Receive && self.datagram && !flushed) {
+            return;
+        }
+        self.set_gate(Gate::Failed);
+        if !flushed {
+            let cause =
+                Cause { operation: self.slot(position).operation, status: status as u16, vendor_code };
+            self.fault.lock().get_or_insert(cause);
+        }
+    }
+
+    /// Cancels all that is outstanding, and disowns any completion that may still surface for it.
+    ///
+    /// # Safety
+    ///
+    /// The ring is not shared, and its queue pair has been reset since the last post.
+    pub(in crate::queue) unsafe fn cancel_all(&mut self, out: &mut VecDeque<Completion>) {
+        while self.tail != self.head {
+            let position = self.pop_oldest();
+            out.push_back(self.release_failed(position, CANCELLED, 0));
+        }
+        self.advance_epoch();
+        self.gate = Gate::NotReady;
+        self.allowed = 0;
+    }
+
+    /// Flushes what the device has not, and disowns any completion that may still surface for it.
+    ///
+    /// # Safety
+    ///
+    /// The ring is not shared, and its queue pair has stopped for good since the last post.
+    pub(in crate::queue) unsafe fn flush_all(&mut self, out: &mut VecDeque<Completion>) {
+        while self.tail != self.head {
+            let status = self.take_status().unwrap_or(IBV_WC_WR_FLUSH_ERR);
+            out.push_back(self.release_oldest(status));
+        }
+        self.advance_epoch();
+        self.gate = Gate::Failed;
+        self.allowed = 0;
+    }
+}

@@ -1,0 +1,230 @@
+//! The ways in which NICs' drivers differ from Soft-RoCE. `ci/check-imitations` runs these under each.
+
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, setrlimit};
+use rdma_core_safe::ErrorKind::*;
+use rdma_core_safe::transport::{Rc, Transport, Uc, Ud};
+use rdma_core_safe::*;
+use rdma_sys::{ibv_qp_attr, ibv_qp_attr_mask as Mask};
+
+use crate::imitation::{self, Need, has, needs, needs_no};
+use crate::support::stub::Stub;
+use crate::support::*;
+
+fn blank() -> ibv_qp_attr {
+    // SAFETY: it holds only integers.
+    unsafe { std::mem::zeroed() }
+}
+
+#[test]
+fn default_options_make_a_queue_pair_of_each_transport_that_the_device_has() {
+    fn check<T: Transport>(rig: &Rig, present: bool) {
+        // A provider may refuse without setting it.
+        Errno::EPERM.set();
+        match rig.builder::<T>().build() {
+            Ok(end) => assert!(present && end.capacities().inline_len >= 32, "{end:?}"),
+            refused if present => drop(refused.unwrap()),
+            refused => fails(refused, Unsupported, "transport"),
+        }
+    }
+    let rig = Rig::new();
+    check::<Rc>(&rig, true);
+    check::<Uc>(&rig, has(Need::Uc));
+    check::<Ud>(&rig, has(Need::Ud));
+}
+
+#[test]
+fn the_capacities_that_come_back_are_the_ones_used() {
+    let rig = Rig::new();
+    let (a, b) = rig.pair();
+    let mut real = blank();
+    // SAFETY: the queue pair is alive, and nothing else uses it.
+    let status = unsafe { imitation::query_qp(a.as_raw(), &mut real, Mask::IBV_QP_CAP) };
+    let inline_len = a.capacities().inline_len;
+    assert!(status == 0 && inline_len <= real.cap.max_inline_data as usize);
+
+    for len in [inline_len - 1, inline_len, inline_len + 1, 64, 128, 129] {
+        b.post_receive(rig.zeros(len), 0).unwrap();
+        succeed(&a, Request::send(rig.bytes(&pattern(len))));
+        assert_eq!(payload(received(&b)), pattern(len));
+    }
+    let borrowed = pattern(inline_len + 1);
+    fails(a.post_send(Request::send(&borrowed[..]), 0), LimitExceeded, &format!("the limit is {inline_len}"));
+}
+
+#[test]
+fn a_chain_that_is_short_enough_to_go_inline_arrives_whole() {
+    let rig = Rig::new();
+    let ((a, b), exposed) =
+        (rig.pair_with::<Rc>(|builder| builder.send_segments(3)), rig.expose(6, Access::REMOTE));
+    let chain = || rig.bytes(b"a").chain(rig.bytes(b"bc")).chain(rig.bytes(b"def"));
+    b.post_receive(rig.zeros(8), 0).unwrap();
+    succeed(&a, Request::write(chain(), exposed.remote()));
+    succeed(&a, Request::send(chain()));
+    assert_eq!([payload(received(&b)), contents(&exposed)], [b"abcdef"; 2]);
+}
+
+/// A resize that fails can free the live queue.
+#[test]
+fn a_device_that_cannot_resize_a_completion_queue_is_never_asked_to() {
+    needs!(Imitation);
+    needs_no!(Resize);
+    let rig = Rig::new();
+    let queue = CompletionQueue::builder(&rig.context).capacity(64).build().unwrap();
+    fails(queue.resize(1000), Unsupported, "resize");
+    let builder = QueuePair::<Rc>::builder(&rig.domain, &queue).send_depth(500);
+    fails(builder.build(), LimitExceeded, "use another completion queue");
+    assert_eq!((imitation::thread_count("resize_cq"), queue.reserved()), (0, 0));
+}
+
+#[test]
+fn a_fence_that_the_device_would_ignore_is_an_error() {
+    needs_no!(AccessFence);
+    let rig = Rig::new();
+    let ((a, b), exposed) = (rig.pair(), rig.expose(4, Access::REMOTE));
+    for left in [Access::empty(), Access::REMOTE_READ, Access::REMOTE_WRITE] {
+        fails(b.modify(Transition::rts_to_rts().access(left)), Unsupported, "revoke the memory");
+    }
+    b.modify(Transition::rts_to_rts().access(Access::REMOTE)).unwrap();
+
+    // The device itself would have said yes, and let the peer in.
+    // SAFETY: the queue pair is alive, and nothing else uses it.
+    let status = unsafe { imitation::modify_qp(b.as_raw(), &mut blank(), Mask::IBV_QP_ACCESS_FLAGS) };
+    succeed(&a, Request::write(b"open", exposed.remote()));
+    assert_eq!((status, &contents(&exposed)[..]), (0, &b"open"[..]));
+}
+
+#[test]
+fn a_reset_that_the_device_takes_for_an_error_releases_memory_only_by_flushes() {
+    needs!(LateReceives);
+    needs_no!(Reset);
+    let rig = Rig::new();
+    let (stub, (a, _b)) = (Stub::new(&rig.context), rig.pair());
+    a.post_receive(rig.zeros(64), 0).unwrap();
+    a.post_send(Request::send(rig.zeros(64)), 1).unwrap();
+    stub.on_poll(|_| 0);
+    fails(a.modify(Transition::to_reset()), Unsupported, "make a new one");
+    assert!(ready(a.send_completions()).is_empty());
+    assert_eq!((rig.lent(), a.query().unwrap().state), (128, QueuePairState::Error));
+
+    stub.clear();
+    let mut done = outcomes(&take(a.send_completions(), 2));
+    done.sort_by_key(|&(tag, _)| tag);
+    assert_eq!((done, rig.lent()), (vec![(0, Status::Flushed), (1, Status::Flushed)], 0));
+    fails(a.modify(Transition::reset_to_init(&rig.port, Access::REMOTE)), InvalidState, "from ERR");
+}
+
+#[test]
+fn draining_is_unsupported_by_name_where_the_edge_is_absent_and_harms_nothing() {
+    needs_no!(Drain);
+    let rig = Rig::new();
+    let (a, b) = rig.pair();
+    fails(a.modify(Transition::rts_to_sqd()), Unsupported, "from RTS to SQD");
+    b.post_receive(rig.zeros(8), 0).unwrap();
+    succeed(&a, Request::send(b"goes on"));
+    assert_eq!(payload(received(&b)), b"goes on");
+}
+
+#[test]
+fn a_late_write_misses_the_next_exposure_at_a_fresh_address_though_its_key_is_reused() {
+    needs!(KeyReuse);
+    type Expose = fn(&ProtectionDomain, Buffer, Access) -> Result<Exposed, Failed<Buffer>>;
+    let rig = Rig::new();
+    let late_write = |expose: Expose| {
+        let ((a, _b), first) = (rig.pair(), expose(&rig.domain, rig.zeros(4), Access::REMOTE).unwrap());
+        let ended = first.remote();
+        succeed(&a, Request::write(&[0; 4], ended));
+        let next = expose(&rig.domain, first.revoke().unwrap(), Access::REMOTE).unwrap();
+        assert_eq!(next.remote().key(), ended.key());
+        (run(&a, Request::write(b"late", ended)).status(), contents(&next))
+    };
+    assert_eq!(late_write(Exposed::new), (Status::Success, b"late".into()));
+    assert_eq!(late_write(Exposed::at_fresh_address), (Status::RemoteAccess, vec![0; 4]));
+}
+
+#[test]
+fn finished_requests_still_appear_after_their_queue_pair_is_dropped() {
+    let rig = Rig::new();
+    let (a, b) = rig.pair();
+    let queues = [a.send_completions().clone(), b.receive_completions().clone()];
+    queues.iter().for_each(|queue| queue.arm().unwrap());
+    b.post_receive(rig.zeros(8), 1).unwrap();
+    a.post_send(Request::send(rig.bytes(b"done")), 1).unwrap();
+    for queue in &queues {
+        assert_eq!(queue.channel().unwrap().wait(Some(PATIENCE)).unwrap(), Some(queue.id()));
+    }
+    drop((a, b));
+    for queue in &queues {
+        let done = ready(queue);
+        assert_eq!(outcomes(&done), [(1, Status::Success)]);
+        assert_eq!(done.into_iter().flat_map(payload).collect::<Vec<_>>(), b"done");
+    }
+}
+
+#[test]
+fn all_rights_can_be_given_on_a_device_without_atomics() {
+    needs_no!(Atomics);
+    let rig = Rig::new();
+    let ((a, b), exposed) = (rig.pair(), rig.expose(8, Access::REMOTE));
+    assert_eq!(b.query().unwrap().access, Access::REMOTE_READ | Access::REMOTE_WRITE);
+    fails(a.post_send(Request::fetch_and_add(rig.zeros(8), exposed.remote(), 1), 0), Unsupported, "atomic");
+    succeed(&a, Request::write(b"the rest", exposed.remote()));
+    assert_eq!(payload(run(&a, Request::read(rig.zeros(8), exposed.remote()))), b"the rest");
+}
+
+#[test]
+fn a_roce_datagrams_level_and_lid_reach_neither_the_reply_nor_the_senders_identity() {
+    needs!(Ud, Roce);
+    let rig = Rig::new();
+    let [a, b] = [(); 2].map(|()| rig.datagram(rig.builder(), KEY));
+    [&a, &b].iter().for_each(|end| end.post_receive(rig.zeros(64), 0).unwrap());
+    succeed(&a, Request::send_to(b"ping", &rig.destination(&b.endpoint().unwrap())));
+    let sender = received(&b).sender(KEY).unwrap();
+    assert_eq!(sender.id(), a.endpoint().unwrap().id());
+    let back = rig.destination(&sender);
+    assert_eq!((back.endpoint().path.service_level.get(), back.endpoint().path.lid), (0, Lid(0)));
+    succeed(&b, Request::send_to(b"pong", &back));
+    assert_eq!(payload(received(&a)), b"pong");
+}
+
+#[test]
+fn a_queue_that_exceeds_the_locked_memory_limit_names_it() {
+    needs!(Imitation);
+    if !rerun_behind(|| "setpriv --bounding-set=-ipc_lock".into()) {
+        return;
+    }
+    let (rig, words) = (Rig::new(), "the locked-memory limit is 64 KiB; raise it with `ulimit -l`");
+    let large = || CompletionQueue::builder(&rig.context).capacity(4000).build();
+    let (queue, shares) = (large().unwrap(), has(Need::SharedReceives));
+    setrlimit(Resource::RLIMIT_MEMLOCK, 64 << 10, 64 << 10).unwrap();
+    fails(large(), OutOfResources, words);
+    fails(QueuePair::<Rc>::builder(&rig.domain, &queue).build(), OutOfResources, words);
+    if shares {
+        fails(SharedReceiveQueue::<Rc>::new(&rig.domain, &queue, 64, 1), OutOfResources, words);
+    }
+}
+
+#[test]
+fn completion_queues_take_the_interrupt_vectors_in_turn() {
+    needs!(Imitation);
+    // Other tests would take turns too.
+    if !rerun_behind(String::new) {
+        return;
+    }
+    let rig = Rig::new();
+    let total = rig.context.attributes().completion_vectors;
+    let mut vectors = Vec::from_iter((0..total).map(|_| imitation::cq_vector(rig.queue().as_raw())));
+    vectors.sort_unstable();
+    assert!(total > 1 && vectors == Vec::from_iter(0..total), "{vectors:?}");
+}
+
+#[test]
+fn a_first_device_whose_port_has_no_address_is_passed_over() {
+    needs!(Imitation);
+    let usable = Context::open().unwrap();
+    imitation::add_unusable_device();
+    let first = device_names().unwrap().remove(0);
+    let port = Context::open_named(&first).unwrap().default_port().unwrap();
+    assert_eq!((port.state(), port.gid()), (PortState::Active, None));
+    assert_eq!(Context::open().unwrap().name(), usable.name());
+}

@@ -1,0 +1,108 @@
+//! The command line, whose options have the names and defaults of perftest's.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+use rdma_core_safe::Access;
+
+use super::PROGRAM;
+use crate::arguments::{number, positive, seconds, size};
+
+/// The largest size of `--all`, which starts at 2 bytes and doubles.
+const LARGEST_OF_ALL: usize = 8 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(super) enum Operation {
+    Write,
+    Read,
+    Send,
+}
+
+impl Operation {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Write => "write",
+            Self::Read => "read",
+            Self::Send => "send",
+        }
+    }
+
+    /// What the client must be allowed to do to the server's memory.
+    pub(super) fn access(self) -> Access {
+        match self {
+            Self::Write => Access::REMOTE_WRITE,
+            Self::Read => Access::REMOTE_READ,
+            Self::Send => Access::empty(),
+        }
+    }
+}
+
+/// Measures RC bandwidth, with itself or with ib_write_bw, ib_read_bw and ib_send_bw
+#[derive(clap::Parser, Debug)]
+#[command(name = PROGRAM, version, args_override_self = true)]
+pub(super) struct Arguments {
+    /// The server's name or address. Without it, be the server
+    pub(super) host: Option<String>,
+    /// What the client does
+    #[arg(long, default_value = "write", ignore_case = true)]
+    pub(super) op: Operation,
+    /// The port of the handshake: TCP's, or with -R the connection manager's
+    #[arg(short, long, default_value = "18515", value_parser = positive::<u16>)]
+    pub(super) port: u16,
+    /// The RDMA device [default: the first with an active port]
+    #[arg(short = 'd', long, value_name = "DEVICE")]
+    pub(super) ib_dev: Option<String>,
+    /// The device's port [default: the first active one]
+    #[arg(short, long, value_name = "PORT", value_parser = positive::<u8>)]
+    pub(super) ib_port: Option<u8>,
+    /// The local GID [default: the port's best]
+    #[arg(short = 'x', long, value_name = "INDEX", value_parser = number::<u8>)]
+    pub(super) gid_index: Option<u8>,
+    /// The size of a message, such as 64 or 4K
+    #[arg(short, long, default_value = "64K", value_parser = message_size)]
+    size: usize,
+    /// Run every power of two from 2 bytes to 8 MiB
+    #[arg(short, long, conflicts_with = "size")]
+    pub(super) all: bool,
+    /// The number of messages of each size [default: 5000 for write, and otherwise 1000]
+    #[arg(short = 'n', long, value_name = "COUNT", value_parser = positive::<u32>)]
+    iters: Option<u32>,
+    /// The most requests that the client has outstanding
+    #[arg(short, long, value_name = "DEPTH", default_value = "128", value_parser = positive::<u16>)]
+    pub(super) tx_depth: u16,
+    /// Connect through the connection manager, without TCP
+    #[arg(short = 'R', long = "rdma_cm", alias = "rdma-cm")]
+    pub(super) rdma_cm: bool,
+    /// The longest wait for a peer that is expected to answer, or for a completion
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    pub(super) timeout: Duration,
+    /// The longest that a write or read server, which sees no traffic, waits for its end
+    #[arg(long, value_name = "SECONDS", default_value = "3600", value_parser = seconds)]
+    pub(super) traffic_timeout: Duration,
+    /// Print the results as one JSON object
+    #[arg(long)]
+    pub(super) json: bool,
+}
+
+fn message_size(text: &str) -> Result<usize, String> {
+    Some(size(text)?).filter(|&bytes| bytes != 0).ok_or_else(|| "it must be at least 1".into())
+}
+
+impl Arguments {
+    pub(super) fn is_client(&self) -> bool {
+        self.host.is_some()
+    }
+
+    pub(super) fn iters(&self) -> u32 {
+        self.iters.unwrap_or(if self.op == Operation::Write { 5000 } else { 1000 })
+    }
+
+    pub(super) fn largest_size(&self) -> usize {
+        if self.all { LARGEST_OF_ALL } else { self.size }
+    }
+
+    pub(super) fn sizes(&self) -> impl Iterator<Item = usize> {
+        let first = if self.all { 2 } else { self.size };
+        std::iter::successors(Some(first), |&size| (size < self.largest_size()).then(|| 2 * size))
+    }
+}

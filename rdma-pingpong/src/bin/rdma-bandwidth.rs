@@ -1,0 +1,6 @@
+//! RC bandwidth, with itself or with perftest.
+#![forbid(unsafe_code)]
+
+fn main() -> std::process::ExitCode {
+    rdma_pingpong::bandwidth::main()
+}
