@@ -99,6 +99,21 @@ impl<T> Lists<T> {
         Some(self.nodes.remove(position.key).value)
     }
 
+    /// Takes a ticket's entry out of `list` if it is still there, and gives the ticket `value` at the back.
+    #[inline]
+    #[must_use]
+    pub(crate) fn replace(&mut self, list: &mut List, ticket: &mut Ticket, value: Option<T>) -> Option<T> {
+        let old = ticket.0.and_then(|position| self.remove(list, position));
+        ticket.0 = value.map(|value| self.push_back(list, value));
+        old
+    }
+
+    /// Takes entries from the front, for as long as it is iterated.
+    #[inline]
+    pub(crate) fn drain(&mut self, list: &mut List) -> impl Iterator<Item = T> {
+        std::iter::from_fn(move || self.pop_front(list))
+    }
+
     /// Frees the room of entries that have been taken. Their positions stay stale.
     pub(crate) fn shrink(&mut self) {
         self.nodes.shrink_to_fit();

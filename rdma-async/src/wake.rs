@@ -1,4 +1,4 @@
-//! Keeping wakers, and waking them outside locks.
+//! Waking tasks outside locks.
 
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -6,7 +6,6 @@ use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
 use rdma_core_safe::{Buffer, Leftover};
-use slab::Slab;
 use smallvec::SmallVec;
 
 /// What must not run under a lock, and runs when this is dropped. Declare it before a lock's guard, so that
@@ -94,46 +93,6 @@ impl Drop for Wakeups {
 /// Starts slow work that nobody awaits.
 pub(crate) fn in_background(work: impl FnOnce() + Send + 'static) {
     blocking::unblock(work).detach();
-}
-
-/// The tasks that wait for one condition.
-///
-/// All of them are woken. Waking one would stall the rest if that one were never polled again.
-#[derive(Default)]
-pub(crate) struct Waiters {
-    wakers: Slab<Waker>,
-    round: u64,
-}
-
-/// A future's place among [`Waiters`], which lapses when they are woken.
-#[derive(Debug, Default)]
-pub(crate) struct Ticket(Option<(u64, usize)>);
-
-impl Waiters {
-    pub(crate) fn register(&mut self, ticket: &mut Ticket, waker: Waker, wakeups: &mut Wakeups) {
-        wakeups.discard(self.remove(ticket));
-        ticket.0 = Some((self.round, self.wakers.insert(waker)));
-    }
-
-    /// Returns the waker, to be dropped outside the lock.
-    #[must_use]
-    pub(crate) fn remove(&mut self, ticket: &mut Ticket) -> Option<Waker> {
-        let key = self.key(ticket);
-        ticket.0 = None;
-        key.map(|key| self.wakers.remove(key))
-    }
-
-    #[inline]
-    pub(crate) fn wake(&mut self, wakeups: &mut Wakeups) {
-        if !self.wakers.is_empty() {
-            self.round += 1;
-            self.wakers.drain().for_each(|waker| wakeups.push(waker));
-        }
-    }
-
-    fn key(&self, ticket: &Ticket) -> Option<usize> {
-        ticket.0.filter(|&(round, _)| round == self.round).map(|(_, key)| key)
-    }
 }
 
 /// A waker that calls `run` on the waking thread, while `owner` lives.

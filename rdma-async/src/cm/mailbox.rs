@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
 use rdma_core_safe::cm::{EventKind, Offer};
@@ -11,9 +11,10 @@ use rdma_core_safe::{Error, Process};
 
 use super::link::Link;
 use crate::clock::{Alarm, Clock};
+use crate::lists::{List, Lists, Ticket};
 use crate::stats::ListenerStats;
 use crate::time::Deadline;
-use crate::wake::{Ticket, Waiters, Wakeups, callback};
+use crate::wake::{Wakeups, callback};
 
 /// The most requests that wait for a listener, after which more are rejected.
 pub(super) const BACKLOG: usize = 1024;
@@ -38,10 +39,20 @@ struct State {
     /// How many requests have come, and how many of those found the backlog full.
     requests: u64,
     dropped: u64,
-    waiters: Waiters,
+    /// A notice wakes them all. Waking one would stall the rest if that one were never polled again.
+    asleep: List,
+    wakers: Lists<Waker>,
     observer: Option<Observer>,
     /// What is still expected to happen, and by when.
     expected: Option<(Alarm, Error)>,
+}
+
+impl State {
+    /// Replaces a future's waker, and returns the old one, to be dropped outside the lock.
+    #[must_use]
+    fn watch(&mut self, ticket: &mut Ticket, waker: Option<Waker>) -> Option<Waker> {
+        self.wakers.replace(&mut self.asleep, ticket, waker)
+    }
 }
 
 impl Mailbox {
@@ -96,7 +107,8 @@ impl Mailbox {
             drop(state);
             return observer(notice);
         }
-        state.waiters.wake(&mut wakeups);
+        let State { asleep, wakers, .. } = &mut *state;
+        wakers.drain(asleep).for_each(|waker| wakeups.push(waker));
         state.requests += u64::from(matches!(notice, Notice::Request(..)));
         match notice {
             Notice::Failed(error) => state.failure = state.failure.take().or(Some(error)),
@@ -124,7 +136,7 @@ impl Future for Next<'_> {
         let mut state = self.mailbox.0.lock();
         let notice = state.notices.pop_front().or_else(|| state.failure.clone().map(Notice::Failed));
         if let Some(waker) = waker.take_if(|_| notice.is_none()) {
-            state.waiters.register(&mut self.ticket, waker, &mut wakeups);
+            wakeups.discard(state.watch(&mut self.ticket, Some(waker)));
         }
         notice.map_or(Poll::Pending, Poll::Ready)
     }
@@ -133,7 +145,7 @@ impl Future for Next<'_> {
 impl Drop for Next<'_> {
     fn drop(&mut self) {
         if self.process.is_current() {
-            let waker = self.mailbox.0.lock().waiters.remove(&mut self.ticket);
+            let waker = self.mailbox.0.lock().watch(&mut self.ticket, None);
             drop(waker);
         }
     }

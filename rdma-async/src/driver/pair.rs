@@ -224,9 +224,7 @@ impl Pair {
             scope.wakeups.run(move || tracing::debug!(queue_pair, %cause, "queue pair ended"));
         }
         self.health.end();
-        while let Some(waker) = scope.tables.waiters.pop_front(&mut self.end_watchers) {
-            scope.wakeups.push(waker);
-        }
+        scope.tables.waiters.drain(&mut self.end_watchers).for_each(|waker| scope.wakeups.push(waker));
         self.sends.fail_parked(scope, &self.health.refusal());
         self.receives.readers.wake_all(scope);
         scope.tables.counters.wake_all(self.index, scope.wakeups);

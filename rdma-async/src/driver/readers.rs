@@ -24,11 +24,10 @@ impl Readers {
     /// Replaces a future's waker. Returns whether the future had been woken.
     #[inline]
     pub(super) fn watch(&mut self, scope: &mut Scope<'_>, ticket: &mut Ticket, waker: Option<Waker>) -> bool {
-        let waiters = &mut scope.tables.waiters;
-        let old = ticket.0.map(|position| waiters.remove(&mut self.asleep, position));
-        ticket.0 = waker.map(|waker| waiters.push_back(&mut self.asleep, waker));
-        let was_woken = matches!(old, Some(None));
-        scope.wakeups.discard(old.flatten());
+        let had_slept = ticket.is_used();
+        let old = scope.tables.waiters.replace(&mut self.asleep, ticket, waker);
+        let was_woken = had_slept && old.is_none();
+        scope.wakeups.discard(old);
         was_woken
     }
 
@@ -48,10 +47,7 @@ impl Readers {
 
     #[inline]
     fn wake(&mut self, scope: &mut Scope<'_>, count: usize) {
-        for _ in 0..count {
-            let Some(waker) = scope.tables.waiters.pop_front(&mut self.asleep) else { break };
-            scope.wakeups.push(waker);
-        }
+        scope.tables.waiters.drain(&mut self.asleep).take(count).for_each(|waker| scope.wakeups.push(waker));
     }
 
     #[inline]

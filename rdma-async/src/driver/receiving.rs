@@ -278,9 +278,7 @@ impl Locked<'_> {
     /// Replaces the waker that is woken when a pair ends.
     pub(crate) fn watch_end(&mut self, index: usize, ticket: &mut Ticket, waker: Option<Waker>) {
         let (pair, scope) = self.pair(index);
-        let (waiters, watchers) = (&mut scope.tables.waiters, &mut pair.end_watchers);
-        scope.wakeups.discard(ticket.0.and_then(|position| waiters.remove(watchers, position)));
-        ticket.0 = waker.map(|waker| waiters.push_back(watchers, waker));
+        scope.wakeups.discard(scope.tables.waiters.replace(&mut pair.end_watchers, ticket, waker));
     }
 
     /// Starts to count the WRITEs with this immediate, beginning with those that are unread.

@@ -309,9 +309,7 @@ impl SendQueue {
     }
 
     fn wake_closers(&mut self, scope: &mut Scope<'_>) {
-        while let Some(waker) = scope.tables.waiters.pop_front(&mut self.closers) {
-            scope.wakeups.push(waker);
-        }
+        scope.tables.waiters.drain(&mut self.closers).for_each(|waker| scope.wakeups.push(waker));
     }
 
     /// How many requests are posted, and how many are parked.

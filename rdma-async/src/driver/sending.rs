@@ -238,9 +238,7 @@ impl Locked<'_> {
     /// Replaces the waker that is woken when nothing is left to send.
     pub(crate) fn watch_delivery(&mut self, index: usize, ticket: &mut Ticket, waker: Option<Waker>) {
         let (pair, scope) = self.pair(index);
-        let (waiters, closers) = (&mut scope.tables.waiters, &mut pair.sends.closers);
-        scope.wakeups.discard(ticket.0.and_then(|position| waiters.remove(closers, position)));
-        ticket.0 = waker.map(|waker| waiters.push_back(closers, waker));
+        scope.wakeups.discard(scope.tables.waiters.replace(&mut pair.sends.closers, ticket, waker));
     }
 
     /// Whether only a further request can show that the last sends have finished.

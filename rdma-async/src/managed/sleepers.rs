@@ -55,9 +55,7 @@ impl Sleepers {
     }
 
     fn wake_all(&mut self, topic: Topic, wakeups: &mut Wakeups) {
-        while let Some(waker) = self.wakers.pop_front(&mut self.topics[topic as usize]) {
-            wakeups.push(waker);
-        }
+        self.wakers.drain(&mut self.topics[topic as usize]).for_each(|waker| wakeups.push(waker));
     }
 
     /// Takes the look that the alarm was set for, with a message unread.
@@ -73,9 +71,6 @@ impl Sleepers {
     #[must_use]
     pub(super) fn watch(&mut self, topic: Topic, ticket: &mut Ticket, waker: Option<Waker>) -> Option<Waker> {
         self.has_reader_come |= topic == Topic::Receive;
-        let list = &mut self.topics[topic as usize];
-        let old = ticket.0.and_then(|position| self.wakers.remove(list, position));
-        ticket.0 = waker.map(|waker| self.wakers.push_back(list, waker));
-        old
+        self.wakers.replace(&mut self.topics[topic as usize], ticket, waker)
     }
 }
