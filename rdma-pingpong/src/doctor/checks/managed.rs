@@ -40,7 +40,8 @@ pub(super) async fn small_messages(target: &Target) -> Result<()> {
 }
 
 pub(super) async fn large_messages(target: &Target) -> Result<()> {
-    messages(target, [4097, LARGE].into_iter()).await
+    // Only the last is too long to travel in SENDs, and so gets a key and is READ.
+    messages(target, [4097, LARGE, LARGE + 1].into_iter()).await
 }
 
 pub(super) async fn leases(target: &Target) -> Result<()> {
