@@ -40,7 +40,7 @@ impl ResourcesBuilder {
         self
     }
 
-    /// The port, where no IP address decides it. The default is the first active one.
+    /// The port, where no IP address decides it. The default is the first active one that has an address.
     pub fn port(mut self, number: u8) -> Self {
         self.port = Some(number);
         self

@@ -69,7 +69,7 @@ impl Inner {
 }
 
 impl Resources {
-    /// Opens the first device that has an active port, with the default settings.
+    /// Opens the first device that has an active port with an address, with the default settings.
     pub fn open() -> Result<Self> {
         Self::builder().open()
     }

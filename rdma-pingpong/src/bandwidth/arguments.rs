@@ -49,10 +49,10 @@ pub(super) struct Arguments {
     /// The port of the handshake: TCP's, or with -R the connection manager's
     #[arg(short, long, default_value = "18515", value_parser = positive::<u16>)]
     pub(super) port: u16,
-    /// The RDMA device [default: the first with an active port]
+    /// The RDMA device [default: the first with an active port that has an address]
     #[arg(short = 'd', long, value_name = "DEVICE")]
     pub(super) ib_dev: Option<String>,
-    /// The device's port [default: the first active one]
+    /// The device's port [default: the first active one that has an address]
     #[arg(short, long, value_name = "PORT", value_parser = positive::<u8>)]
     pub(super) ib_port: Option<u8>,
     /// The local GID [default: the port's best]
