@@ -7,6 +7,7 @@
 //! | to move memory of your own, or a GPU's, with no copy | [`Region`] and [`Connection::write_pages`] |
 //! | datagrams and multicast | [`DatagramSocket`] |
 //! | many connections on one device, queue and pool | [`Resources`] |
+//! | to run and test with no RDMA device | the module `sim`, with the feature of that name |
 //! | to post and poll by hand | [`verbs`], which is `rdma-core-safe` |
 //!
 //! # Buffers
@@ -40,6 +41,9 @@ pub use raw::{
     Membership, Message, Options, Placed, Returned, Transfer,
 };
 pub use rdma_core_safe as verbs;
+#[cfg(feature = "sim")]
+#[doc(inline)]
+pub use rdma_core_safe::sim;
 #[doc(inline)]
 pub use rdma_core_safe::{
     Access, AckTimeout, Buffer, BufferPool, Destination, DeviceEvent, DeviceEventKind, Endpoint, EndpointId,

@@ -1,12 +1,12 @@
 //! No operation allocates. Some counts are the whole process's, so this is one test.
 
-#[path = "../../rdma-core-safe/tests/support/counting.rs"]
-mod counting;
-mod support;
-
 use futures::try_join;
 use rdma_async::{Access, Resources, ResourcesBuilder};
-use support::*;
+use test_support::connections::*;
+use test_support::counting;
+
+#[global_allocator]
+static ALLOCATOR: counting::Counting = counting::Counting;
 
 async fn every_operation(settings: ResourcesBuilder, count: fn() -> usize) {
     // With a depth of 1, most sends wait for room.
@@ -73,10 +73,8 @@ fn operations_allocate_nothing() {
     // async-io's reactor, here on a thread of its own, allocates a list of wakers on each turn.
     Executor::Futures.run(every_operation(Resources::builder(), counting::thread_allocations));
     Executor::Futures.run(small_managed_messages(Resources::builder(), counting::thread_allocations));
-    #[cfg(feature = "tokio")]
     Executor::TokioReactor
         .run(small_managed_messages(Executor::TokioReactor.resources(), counting::process_allocations));
-    #[cfg(feature = "tokio")]
     Executor::TokioReactor
         .run(every_operation(Executor::TokioReactor.resources(), counting::process_allocations));
 }

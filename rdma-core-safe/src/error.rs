@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use nix::errno::Errno;
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 pub(crate) use self::device_name::DeviceName;
 use crate::status::{Operation, Status};
@@ -162,14 +161,14 @@ impl Error {
 
     /// As [`os`](Self::os), for a call that pins memory: a registration, or the creation of a queue.
     #[cold]
-    pub(crate) fn pinning(step: impl fmt::Display, errno: Errno) -> Self {
-        match (errno, getrlimit(Resource::RLIMIT_MEMLOCK)) {
+    pub(crate) fn pinning(step: impl fmt::Display, errno: Errno, limit: Option<usize>) -> Self {
+        match (errno, limit) {
             // The kernel says EPERM when the limit is 0.
-            (Errno::ENOMEM | Errno::EPERM, Ok((limit, _))) if limit != RLIM_INFINITY => Self::new(
+            (Errno::ENOMEM | Errno::EPERM, Some(limit)) => Self::new(
                 ErrorKind::OutOfResources,
                 format_args!(
                     "cannot {step}: the locked-memory limit is {}; raise it with `ulimit -l` or LimitMEMLOCK={}",
-                    Size(limit),
+                    Size(limit as u64),
                     pinned().map(|size| format!(" (this process has {size} pinned already)")).unwrap_or_default()
                 ),
             ).caused_by(errno),

@@ -25,9 +25,12 @@
 //!
 //! # Features
 //!
+//! None is a default.
+//!
 //! | feature | effect |
 //! | --- | --- |
-//! | `rdma-sys`, a default | Links to libibverbs and librdmacm. Without it, building needs only Rust, and a library that cannot be loaded at its first use gives [`ErrorKind::NoLibrary`]. |
+//! | `sim` | Adds the module `sim`: a simulated network inside the process, which needs no RDMA library or device. |
+//! | `rdma-sys` | Links to libibverbs and librdmacm. Without it, building needs only Rust, and a library that cannot be loaded at its first use gives [`ErrorKind::NoLibrary`]. |
 //! | `serde` | Serialises [`Endpoint`], [`RemoteRegion`], [`Gid`] and [`PortCounters`]. |
 //! | `bytes` | Makes [`Buffer`] a `BufMut`, and turns it or a [`SharedBuffer`] into `Bytes` with no copy. |
 
@@ -43,6 +46,8 @@ mod queue_pair;
 pub mod raw;
 #[cfg(feature = "serde")]
 mod serialization;
+#[cfg(feature = "sim")]
+pub mod sim;
 pub mod state;
 mod status;
 mod sys;

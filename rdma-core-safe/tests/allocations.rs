@@ -1,14 +1,14 @@
 //! The data path allocates nothing.
 
-#[path = "support/counting.rs"]
-mod counting;
-mod support;
-
-use counting::allocations_in;
 use rdma_core_safe::transport::{Transport, Ud};
 use rdma_core_safe::*;
-use support::stub::Stub;
-use support::*;
+use test_support::counting;
+use test_support::counting::allocations_in;
+use test_support::verbs::stub::Stub;
+use test_support::verbs::*;
+
+#[global_allocator]
+static ALLOCATOR: counting::Counting = counting::Counting;
 
 /// Checks that `round`, which leads to `count` completions on `queue`, allocates only the first time.
 fn assert_free(queue: &CompletionQueue, count: usize, round: impl Fn()) {

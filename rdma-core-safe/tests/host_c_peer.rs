@@ -1,16 +1,15 @@
 //! Against a C program, which is built here because compiling in the guest is slow.
 
-mod support;
-
 use rdma_core_safe::Request;
-use support::*;
+use test_support::verbs::*;
 
 const PEER: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/peer");
 
 #[test]
 fn immediates_travel_in_network_byte_order() {
+    test_support::needs!(Kernel);
     if !rerun_behind(|| {
-        shell(&format!("cc -o '{PEER}' tests/support/peer.c -libverbs"));
+        shell(&format!("cc -o '{PEER}' tests/c_peer.c -libverbs"));
         "../ci/with-rdma".into()
     }) {
         return;

@@ -1,4 +1,4 @@
-//! The declarations that serve without `rdma-sys`, against the installed headers and libraries.
+//! The library's declarations, against the installed headers and libraries, and against `rdma-sys`.
 //!
 //! The macros here read those declarations as the library's own do, and also turn each into a claim for
 //! the C compiler. `CC` chooses that, and `RDMA_TEST_HEADERS` a directory with other headers.
@@ -12,19 +12,21 @@ use std::process::{Command, Stdio};
 use nix::libc;
 use types::*;
 
-#[path = "../src/sys/loaded/constants.rs"]
+#[path = "../src/sys/constants.rs"]
 mod constants;
 #[path = "../src/sys/extended.rs"]
 mod extended;
-#[path = "../src/sys/loaded/functions.rs"]
+#[path = "../src/sys/functions.rs"]
 mod functions;
-#[path = "../src/sys/loaded/types.rs"]
+#[path = "../src/sys/sim/constants.rs"]
+mod simulated;
+#[path = "../src/sys/types.rs"]
 mod types;
 
 mod declare {
     macro_rules! types {
         ($($(#[$doc:meta])* $extent:ident $kind:ident $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {
-            $(#[derive(Clone, Copy)] #[repr(C)] pub $kind $name { $($field: $type),* })*
+            $(#[derive(Clone, Copy)] #[repr(C)] pub $kind $name { $(pub $field: $type),* })*
 
             pub const ALL: &[crate::Type] = &[$(crate::Type {
                 name: stringify!($name),
@@ -219,6 +221,7 @@ fn every_size_offset_type_and_constant_matches_the_headers() {
         constants::CONSTANTS
             .iter()
             .chain(extended::CONSTANTS)
+            .chain(simulated::CONSTANTS)
             .map(|(name, value)| format!("{name} == {value}")),
     );
     claims.extend(functions::ALL.iter().map(|each| has_type(&format!("&{}", each.name), each.rust_type)));
@@ -231,6 +234,32 @@ fn every_size_offset_type_and_constant_matches_the_headers() {
         claims.retain(|claim| !is_new(claim));
     }
     compile(&claims).unwrap_or_else(|complaints| panic!("{complaints}"));
+}
+
+/// The feature `rdma-sys` calls that crate's functions with our structs.
+#[test]
+fn every_struct_is_as_large_as_that_of_rdma_sys_or_is_its_start() {
+    macro_rules! layouts {
+        ($($name:ident)*) => {
+            [$((stringify!($name), size_of::<rdma_sys::$name>(), align_of::<rdma_sys::$name>())),*]
+        };
+    }
+    let theirs = layouts! {
+        ibv_device ibv_context ibv_context_ops ibv_device_attr ibv_port_attr ibv_async_event ibv_gid ibv_gid_entry
+        ibv_global_route ibv_ah_attr ibv_ah ibv_pd ibv_mr ibv_mw ibv_mw_bind_info ibv_mw_bind ibv_comp_channel ibv_cq
+        ibv_srq ibv_srq_attr ibv_srq_init_attr ibv_qp ibv_qp_cap ibv_qp_init_attr ibv_qp_attr ibv_sge ibv_recv_wr
+        ibv_send_wr ibv_wc rdma_event_channel rdma_cm_id rdma_route rdma_addr rdma_ib_addr rdma_cm_event
+        rdma_conn_param rdma_ud_param
+    };
+    for ours in types::ALL.iter().filter(|ours| place_of_unnamed(ours.name).is_none()) {
+        let found = theirs.iter().find(|(name, ..)| *name == ours.name);
+        let &(name, size, alignment) = found.unwrap_or_else(|| panic!("add {} to the list", ours.name));
+        assert!(
+            size == ours.size || (ours.extent == "leading" && size > ours.size),
+            "{name} has {size} bytes"
+        );
+        assert_eq!(alignment, ours.alignment, "{name}");
+    }
 }
 
 #[test]

@@ -1,17 +1,17 @@
 //! Tests that change or count what the whole guest shares. They take turns.
 
-#[path = "support/counting.rs"]
-mod counting;
-mod support;
-
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::{Mutex, MutexGuard};
 use rdma_core_safe::ErrorKind::*;
 use rdma_core_safe::cm::{EventChannel, EventKind, Id, Service};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::*;
-use support::cm::Side;
-use support::*;
+use test_support::counting;
+use test_support::verbs::cm::Side;
+use test_support::verbs::*;
+
+#[global_allocator]
+static ALLOCATOR: counting::Counting = counting::Counting;
 
 /// Takes the turn. It refuses to run anywhere but in a guest.
 fn turn() -> MutexGuard<'static, ()> {

@@ -8,8 +8,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rdma_core_safe::{Access, Error, ErrorKind, Region, RemoteRegion, Result};
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 
 use super::engine::{Done, Job, Outlook, Shortage};
 use super::lent::{Exposure, Lent};
@@ -30,12 +28,6 @@ impl Drop for Key {
     fn drop(&mut self) {
         EXPOSED.fetch_sub(self.0.len(), Relaxed);
     }
-}
-
-/// The locked-memory limit, if one applies to this process now.
-fn locked_memory_limit() -> Option<usize> {
-    let is_exempt = || capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt()).and_then(|limit| limit.try_into().ok())
 }
 
 impl Session {
@@ -100,7 +92,7 @@ impl Session {
     }
 
     fn expose(&self, source: Source, mut range: Range<usize>, whole: bool) -> Result<(Key, RemoteRegion)> {
-        let limit = locked_memory_limit().filter(|_| !whole);
+        let limit = self.raw.resources().context().locked_memory_limit().filter(|_| !whole);
         if !whole {
             let longest = limit.map_or(LONGEST_PIECE, |limit| (limit / 8).clamp(1, LONGEST_PIECE));
             range.end = range.end.min(range.start + longest);
@@ -128,7 +120,14 @@ impl Session {
     fn attempt<T>(&self, len: usize, result: Result<T>) -> Result<T, Shortage> {
         result.map_err(|error| {
             let steps = self.upkeep.steps().load(Relaxed);
-            let limit = locked_memory_limit().into_iter().chain(self.upkeep.pool_limit).min();
+            let limit = self
+                .raw
+                .resources()
+                .context()
+                .locked_memory_limit()
+                .into_iter()
+                .chain(self.upkeep.pool_limit)
+                .min();
             // The pool rounds up to an eighth of a doubling, and the receives never go.
             let len = len.next_multiple_of((len.next_power_of_two() / 16).max(1)) + self.upkeep.receives_len;
             let outlook = match self.steps_seen.swap(steps, Relaxed) {

@@ -1,12 +1,8 @@
 //! Tests that need two devices, damage them, or count what the process holds. They take turns.
 
-#[path = "../../../rdma-core-safe/tests/support/counting.rs"]
-mod counting;
 #[allow(dead_code)]
 #[path = "../../examples/kv_transfer.rs"]
 mod kv_transfer;
-#[path = "../support/mod.rs"]
-mod support;
 
 mod addresses;
 mod leaks;
@@ -18,3 +14,8 @@ mod pinning;
 mod processes;
 mod rerun;
 mod striping;
+
+use test_support::{connections as support, counting};
+
+#[global_allocator]
+static ALLOCATOR: counting::Counting = counting::Counting;

@@ -2,13 +2,6 @@
 //!
 //! These need Soft-iWARP as the default device: `ci/with-rdma --iwarp-only cargo test --test iwarp`.
 
-#[path = "../../../rdma-core-safe/tests/support/imitation.rs"]
-mod imitation;
-#[path = "../../../rdma-core-safe/tests/support/mod.rs"]
-mod rig;
-#[path = "../support/mod.rs"]
-mod support;
-
 /// Ends the test on any other device, and otherwise makes sure of the delay.
 macro_rules! needs_delayed_iwarp {
     () => {
@@ -22,6 +15,8 @@ mod managed;
 mod refusals;
 mod soundness;
 
+use test_support::{connections as support, imitation, verbs as rig};
+
 /// Traffic between two local addresses goes by way of `lo`. The delay lasts as long as the guest.
 fn delay_the_link() {
     static ONCE: std::sync::Once = std::sync::Once::new();
@@ -30,4 +25,9 @@ fn delay_the_link() {
         "these change the network, so they need the guest"
     );
     ONCE.call_once(|| drop(support::shell("tc qdisc replace dev lo root netem delay 20ms limit 100000")));
+}
+
+#[test]
+fn the_device_is_the_one_that_was_asked_for() {
+    imitation::assert_device_is_as_asked();
 }

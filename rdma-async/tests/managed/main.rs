@@ -3,15 +3,9 @@
 #[allow(dead_code)]
 #[path = "../../examples/client.rs"]
 mod client;
-#[path = "../../../rdma-core-safe/tests/support/imitation.rs"]
-mod imitation;
 #[allow(dead_code)]
 #[path = "../../examples/server.rs"]
 mod server;
-#[path = "../../../rdma-core-safe/tests/support/stub.rs"]
-mod stub;
-#[path = "../support/mod.rs"]
-mod support;
 
 mod cancellation;
 mod closing;
@@ -26,3 +20,10 @@ mod reach;
 mod regions;
 mod sharing;
 mod stream;
+
+use test_support::{connections as support, imitation, stub};
+
+#[test]
+fn the_device_is_the_one_that_was_asked_for() {
+    imitation::assert_device_is_as_asked();
+}

@@ -28,7 +28,6 @@ fn a_connection_counts_the_programs_messages_and_not_its_own_frames() {
         assert_eq!(counts, [(3, 10_008), (3, 10_008), (1, 4), (1, 64)]);
         assert_eq!((ours.errors, ours.in_flight, ours.waiting, theirs.unread), (0, 0, 0, 0));
         assert_eq!(ours.registered_bytes, a.pool().registered_bytes());
-        #[cfg(feature = "serde")]
         assert_eq!(
             serde_json::from_value::<rdma_async::Stats>(serde_json::to_value(ours).unwrap()).unwrap(),
             ours
@@ -64,7 +63,6 @@ fn a_failure_names_its_peer_and_device() {
     });
 }
 
-#[cfg(feature = "bytes")]
 #[test]
 fn bytes_and_any_buf_are_sent_and_a_message_becomes_bytes_with_no_copy() {
     use bytes::{Buf, Bytes};

@@ -176,7 +176,6 @@ fn a_refused_post_returns_its_buffer_and_spares_the_connection() {
     });
 }
 
-#[cfg(feature = "tokio")]
 #[test]
 fn the_tokio_reactor_needs_its_runtime() {
     let settings = || Resources::builder().reactor(rdma_async::Reactor::Tokio);

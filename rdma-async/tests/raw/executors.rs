@@ -123,7 +123,6 @@ fn a_loop_whose_messages_are_always_ready_yields() {
     });
 }
 
-#[cfg(feature = "tokio")]
 #[test]
 fn options_serve_a_second_runtime_while_the_first_is_idle_or_gone() {
     let new_runtime = || tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();

@@ -1,14 +1,8 @@
 //! Raw connections and datagram sockets on one device.
 
-#[path = "../../../rdma-core-safe/tests/support/imitation.rs"]
-mod imitation;
 #[allow(dead_code)]
 #[path = "../../examples/rping.rs"]
 mod rping;
-#[path = "../../../rdma-core-safe/tests/support/stub.rs"]
-mod stub;
-#[path = "../support/mod.rs"]
-mod support;
 
 mod batches;
 mod cancellation;
@@ -24,3 +18,10 @@ mod queues;
 mod unsignalled;
 mod verbs;
 mod wakeups;
+
+use test_support::{connections as support, imitation, stub};
+
+#[test]
+fn the_device_is_the_one_that_was_asked_for() {
+    imitation::assert_device_is_as_asked();
+}

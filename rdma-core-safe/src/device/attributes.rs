@@ -61,6 +61,11 @@ impl DeviceAttributes {
         self.vendor_id == 0xff_ffff
     }
 
+    /// Whether it is this library's simulated device, which the feature `sim` adds.
+    pub fn is_simulated(&self) -> bool {
+        self.vendor_id == sys::SIMULATED_VENDOR
+    }
+
     pub(super) fn from_raw(
         raw: &sys::ibv_device_attr,
         vectors: i32,

@@ -9,9 +9,11 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::{fmt, slice};
 
 use nix::errno::Errno;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::attributes::DeviceAttributes;
-use super::diagnosis::{SetupProblem, check_free_descriptor, require};
+use super::diagnosis::{SetupProblem, check_free_descriptor, no_devices, require};
 use super::extended::ExtendedAttributes;
 use super::filler::Filler;
 use super::port::Port;
@@ -64,10 +66,11 @@ pub fn device_names() -> Result<Vec<String>> {
 pub fn diagnose() -> Option<SetupProblem> {
     let names = match device_names() {
         Err(error) if error.kind() == ErrorKind::NoLibrary => return Some(SetupProblem::NoLibrary),
+        Err(error) if error.kind() == ErrorKind::InvalidInput => return None,
         names => names.unwrap_or_default(),
     };
     if names.is_empty() {
-        return Some(SetupProblem::behind_empty_list(Path::new("/")));
+        return (!sys::is_simulated()).then(|| SetupProblem::behind_empty_list(Path::new("/")));
     }
     let mut problem = None;
     for name in names {
@@ -134,13 +137,20 @@ impl Context {
                 Err(error) => failure = failure.or(Some(error)),
             }
         }
-        let failure =
-            || failure.unwrap_or_else(|| SetupProblem::behind_empty_list(Path::new("/")).to_error());
-        best.map(|(_, context)| context).ok_or_else(failure)
+        best.map(|(_, context)| context).ok_or_else(|| failure.unwrap_or_else(no_devices))
     }
 
     /// Opens the device with this name, such as `mlx5_0`. Letter case matters only to break a tie.
     pub fn open_named(name: &str) -> Result<Self> {
+        // A listener opens the device of each request by its name, in whatever task accepts that.
+        #[cfg(feature = "sim")]
+        if let Some(host) = sys::sim::Host::owning(name) {
+            return host.enter(|| Self::open_listed(name));
+        }
+        Self::open_listed(name)
+    }
+
+    fn open_listed(name: &str) -> Result<Self> {
         let list = DeviceList::new()?;
         let matches = list.iter().filter(|(candidate, _)| candidate.eq_ignore_ascii_case(name));
         if let Some((name, device)) = matches.min_by_key(|(candidate, _)| candidate != name) {
@@ -148,7 +158,7 @@ impl Context {
         }
         let names: Vec<_> = list.iter().map(|(name, _)| name).collect();
         if names.is_empty() {
-            return Err(SetupProblem::behind_empty_list(Path::new("/")).to_error());
+            return Err(no_devices());
         }
         let message = format!("cannot open {name:?}: no such RDMA device; there is: {}", names.join(", "));
         Err(Error::new(ErrorKind::NoDevice, message))
@@ -212,6 +222,19 @@ impl Context {
         &self.0.quirks
     }
 
+    /// The most bytes that this process may lock, or `None` if no limit applies to it now. Registered memory counts
+    /// against that, and on a NIC so do queues.
+    #[doc(alias = "RLIMIT_MEMLOCK")]
+    pub fn locked_memory_limit(&self) -> Option<usize> {
+        #[cfg(feature = "sim")]
+        if let Some(host) = sys::sim::Host::owning(self.name()) {
+            return host.locked_memory_limit();
+        }
+        let is_exempt =
+            || capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+        getrlimit(Resource::Memlock).current.filter(|_| !is_exempt())?.try_into().ok()
+    }
+
     /// The process that opened it, which alone may destroy what was made on it.
     pub(crate) fn process(&self) -> Process {
         self.0.process
@@ -257,7 +280,8 @@ impl Context {
 
     /// The error for a step that failed on this device.
     pub(crate) fn refused(&self, step: &str, errno: Errno) -> Error {
-        Error::pinning(format_args!("{step} on {}", self.name()), errno).with_device(self)
+        Error::pinning(format_args!("{step} on {}", self.name()), errno, self.locked_memory_limit())
+            .with_device(self)
     }
 
     /// Checks that `port` describes this device.

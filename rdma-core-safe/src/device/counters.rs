@@ -39,6 +39,9 @@ impl Port {
     ///
     /// It reads a file for each, and a NIC may ask its firmware, so call it where blocking does no harm.
     pub fn counters(&self) -> Result<PortCounters> {
+        if crate::sys::is_simulated() {
+            return Ok(PortCounters::default());
+        }
         read_port(SYSFS.as_ref(), self.device(), self.number()).map_err(|error| {
             let errno = error.raw_os_error().map_or(Errno::UnknownErrno, Errno::from_raw);
             // The port's directory goes when its device does.

@@ -12,11 +12,27 @@ use crate::sys;
 
 /// Makes sure that the functions of `library` can be called, on the way to `step`.
 pub(crate) fn require(library: sys::Library, step: &str) -> Result<()> {
-    sys::load(library).or_else(|cause| {
-        check_free_descriptor(step)?;
-        let message = format_args!("cannot {step}: {cause}; {}", SetupProblem::NoLibrary.remedy());
-        Err(Error::new(ErrorKind::NoLibrary, message))
-    })
+    match sys::load(library) {
+        Ok(()) => Ok(()),
+        Err(sys::Unavailable::Setting(cause)) => {
+            Err(Error::new(ErrorKind::InvalidInput, format_args!("cannot {step}: {cause}")))
+        }
+        Err(sys::Unavailable::Missing(cause)) => {
+            check_free_descriptor(step)?;
+            let message = format_args!("cannot {step}: {cause}; {}", SetupProblem::NoLibrary.remedy());
+            Err(Error::new(ErrorKind::NoLibrary, message))
+        }
+    }
+}
+
+/// The error for a list with no devices.
+pub(super) fn no_devices() -> Error {
+    if sys::is_simulated() {
+        let message =
+            "cannot open an RDMA device: this simulated host has no NIC; add one with `Host::add_nic`";
+        return Error::from_static(ErrorKind::NoDevice, message);
+    }
+    SetupProblem::behind_empty_list(Path::new("/")).to_error()
 }
 
 /// Without a free descriptor, the library, the kernel's support and the devices all seem to be missing.
@@ -43,7 +59,7 @@ pub enum SetupProblem {
     NoPermission,
     /// No port is active.
     PortDown,
-    /// libibverbs is missing or too old. Only a build without the `rdma-sys` feature starts without it.
+    /// libibverbs is missing or too old. A build with the `rdma-sys` feature does not start without it.
     NoLibrary,
 }
 

@@ -1,6 +1,5 @@
 //! Asynchronous device events.
 
-use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -128,11 +127,9 @@ impl Context {
     }
 
     fn take_event(&self) -> Result<Option<DeviceEvent>> {
-        // The binding's event type is a Rust enum, so the struct must never be read as a whole.
-        let mut event = MaybeUninit::<sys::ibv_async_event>::zeroed();
-        let event = event.as_mut_ptr();
+        let mut event: sys::ibv_async_event = sys::zeroed();
         // SAFETY: the context is open, and `event` is valid for the call.
-        match sys::minus_one(|| unsafe { sys::ibv_get_async_event(self.raw(), event) }) {
+        match sys::minus_one(|| unsafe { sys::ibv_get_async_event(self.raw(), &mut event) }) {
             Ok(()) => {}
             Err(Errno::EAGAIN | Errno::EINTR) => return Ok(None),
             Err(errno) => {
@@ -144,8 +141,7 @@ impl Context {
         // SAFETY: the code tells which member of the union is set. That object is alive, because
         // its destroy call blocks until the event is acknowledged, which we do last and once.
         unsafe {
-            let code = (&raw const (*event).event_type).cast::<u32>().read();
-            let element = &(*event).element;
+            let (code, element) = (event.event_type, event.element);
             let subject = match code {
                 0 => EventSubject::CompletionQueue(QueueId((*element.cq).handle)),
                 1..=7 | 16 => EventSubject::QueuePair(QueuePairNumber((*element.qp).qp_num)),
@@ -153,7 +149,7 @@ impl Context {
                 14 | 15 => EventSubject::SharedReceiveQueue(QueueId((*element.srq).handle)),
                 _ => EventSubject::Device,
             };
-            sys::ibv_ack_async_event(event);
+            sys::ibv_ack_async_event(&mut event);
             let kind = DeviceEventKind::from_raw(code);
             if kind == DeviceEventKind::GidsChanged {
                 self.note_address_change();

@@ -7,6 +7,10 @@ use nix::net::if_::if_nametoindex;
 
 /// Each address with the index of its interface. It is empty if the system will not tell.
 pub(crate) fn addresses() -> Vec<(IpAddr, u32)> {
+    #[cfg(feature = "sim")]
+    if crate::sys::is_simulated() {
+        return crate::sys::sim::current_host().map(|host| host.addresses()).unwrap_or_default();
+    }
     let each = getifaddrs().into_iter().flatten().filter_map(|entry| {
         let address = entry.address?;
         let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));

@@ -54,7 +54,7 @@ impl Context {
             && gids.iter().zip(known).all(|(new, old)| new.index == old.index && new.is_same_address(old));
         if unchanged {
             gids.copy_from_slice(known);
-        } else if raw.link_layer == sys::LINK_LAYER_ETHERNET && !self.attributes().iwarp_transport {
+        } else if raw.link_layer == sys::LINK_LAYER_ETHERNET && self.lists_other_namespaces() {
             let ours = interfaces::addresses();
             for entry in &mut gids {
                 entry.is_foreign = !ours.is_empty() && !ours.contains(&(entry.gid.to_ip(), entry.interface));
@@ -63,6 +63,11 @@ impl Context {
         let mut port = Port::from_raw(self.shared_name(), number, &raw, gids);
         port.is_iwarp = self.attributes().iwarp_transport;
         Ok(port)
+    }
+
+    /// An iWARP device's GIDs are no addresses, and a simulated one has only those of its own host.
+    fn lists_other_namespaces(&self) -> bool {
+        !self.attributes().iwarp_transport && !self.attributes().is_simulated()
     }
 
     fn query_port(&self, number: u8) -> Result<sys::ibv_port_attr> {

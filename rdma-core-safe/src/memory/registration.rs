@@ -191,7 +191,7 @@ impl MemoryRegion {
                 (Errno::EFAULT, Some(cause)) => {
                     Error::new(ErrorKind::InvalidInput, format_args!("cannot {step}: {cause}"))
                 }
-                _ => Error::pinning(step, errno),
+                _ => Error::pinning(step, errno, domain.context().locked_memory_limit()),
             }
             .caused_by(errno)
             .with_device(domain.context())

@@ -346,8 +346,9 @@ impl CompletionQueue {
         }
         // SAFETY: the queue is alive, and the lock keeps other resizes from its `cqe` field.
         unsafe {
-            sys::returned(sys::ibv_resize_cq(self.raw(), entries.max(1) as i32))
-                .map_err(|errno| Error::pinning(step, errno).with_device(context))?;
+            sys::returned(sys::ibv_resize_cq(self.raw(), entries.max(1) as i32)).map_err(|errno| {
+                Error::pinning(step, errno, context.locked_memory_limit()).with_device(context)
+            })?;
             table.capacity = (*self.raw()).cqe as usize;
         }
         Ok(())

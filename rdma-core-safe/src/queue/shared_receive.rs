@@ -88,8 +88,9 @@ impl<T: Transport> SharedReceiveQueue<T> {
         (attributes.attr.max_wr, attributes.attr.max_sge) = (depth as u32, segments as u32);
         // SAFETY: the domain is alive, and `attributes` is valid for the call.
         let create = || sys::pointer(|| unsafe { sys::ibv_create_srq(raw_domain, &mut attributes) });
-        let raw = crate::memory::with_locked_memory(create)
-            .map_err(|errno| Error::pinning(step, errno).with_device(context))?;
+        let raw = crate::memory::with_locked_memory(create).map_err(|errno| {
+            Error::pinning(step, errno, context.locked_memory_limit()).with_device(context)
+        })?;
         ring.start(raw.as_ptr().cast());
         ring.fit(attributes.attr.max_wr);
         ring.with_ring(|ring| {

@@ -304,9 +304,10 @@ impl<T: Transport> QueuePairBuilder<T> {
             destroyed("queue pair", sys::returned(unsafe { sys::ibv_destroy_qp(raw.as_ptr()) }));
             true
         });
-        refusal(T::NAME, self.domain.context().name(), capacities, errno, has_transport)
+        let context = self.domain.context();
+        refusal(T::NAME, context.name(), capacities, errno, has_transport, context.locked_memory_limit())
             .caused_by(errno)
-            .with_device(self.domain.context())
+            .with_device(context)
     }
 }
 
@@ -338,6 +339,7 @@ fn refusal(
     capacities: &Capacities,
     errno: Errno,
     has_transport: bool,
+    locked_memory_limit: Option<usize>,
 ) -> Error {
     let step = format!("create a queue pair with transport {transport} on {device}");
     let Capacities { send_depth, send_segments, inline_len, .. } = capacities;
@@ -350,7 +352,7 @@ fn refusal(
             ),
         ),
         Errno::EINVAL | Errno::UnknownErrno => Error::os(step, Errno::EOPNOTSUPP),
-        errno => Error::pinning(step, errno),
+        errno => Error::pinning(step, errno, locked_memory_limit),
     }
 }
 
@@ -375,7 +377,7 @@ mod tests {
             inline_len: 0,
         };
         for errno in [Errno::EOPNOTSUPP, Errno::EINVAL, Errno::UnknownErrno] {
-            let error = refusal("UC", "hns_0", &capacities, errno, false);
+            let error = refusal("UC", "hns_0", &capacities, errno, false, None);
             assert_eq!(error.kind(), ErrorKind::Unsupported);
             assert!(error.to_string().contains("transport UC on hns_0"));
         }

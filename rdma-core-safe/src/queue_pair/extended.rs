@@ -50,10 +50,7 @@ impl ExtendedVerbs {
         let create = context.extended_verbs().create_qp_ex.ok_or(Errno::EOPNOTSUPP)?;
         let mut settings: raw::ibv_qp_init_attr_ex = sys::zeroed();
         (settings.send_cq, settings.recv_cq, settings.srq) = (classic.send_cq, classic.recv_cq, classic.srq);
-        let sys::ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
-            classic.cap;
-        settings.cap =
-            raw::ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data };
+        settings.cap = classic.cap;
         (settings.qp_type, settings.pd) = (classic.qp_type, domain);
         settings.comp_mask = raw::IBV_QP_INIT_ATTR_PD | raw::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         let flag = |is_wanted, bit| if is_wanted { u64::from(bit) } else { 0 };
@@ -61,10 +58,7 @@ impl ExtendedVerbs {
             | flag(self.flushes, raw::IBV_QP_EX_WITH_FLUSH);
         // SAFETY: the caller's promise, and the settings are valid for the call.
         let created = sys::pointer(|| unsafe { create(context.raw(), &mut settings) })?;
-        let raw::ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
-            settings.cap;
-        classic.cap =
-            sys::ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data };
+        classic.cap = settings.cap;
         Ok(created)
     }
 }

@@ -1,4 +1,4 @@
-//! The macros that declare C's types and constants.
+//! The macros that declare C's types, constants and functions.
 //!
 //! The layout test reads the same declarations through macros of its own, so it can miss none.
 
@@ -61,4 +61,60 @@ macro_rules! constants {
     };
 }
 
-pub(super) use {constants, types};
+/// For each library, a module with its functions, which call through one table, and the ways to fill that table.
+macro_rules! functions {
+    ($(mod $module:ident in $file:literal {
+        $($version:literal fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?;)*
+    })*) => {$(
+        pub(super) mod $module {
+            use std::mem::transmute;
+            use std::sync::OnceLock;
+
+            use super::*;
+
+            pub(in crate::sys) struct Table {
+                $($name: unsafe extern "C" fn($($type),*) $(-> $result)?),*
+            }
+
+            pub(in crate::sys) static TABLE: OnceLock<Table> = OnceLock::new();
+
+            impl Table {
+                /// The library's functions, as the linker has bound them.
+                #[cfg(feature = "rdma-sys")]
+                pub(in crate::sys) fn of_library() -> Result<Self, String> {
+                    Ok(Self {$($name: {
+                        let address = crate::sys::linked::$name as *const ();
+                        // SAFETY: it is that C function, which `rdma-sys` declares with structs of its own.
+                        unsafe { transmute::<*const (), unsafe extern "C" fn($($type),*) $(-> $result)?>(address) }
+                    }),*})
+                }
+
+                /// Loads the library, or says why it cannot.
+                #[cfg(not(feature = "rdma-sys"))]
+                pub(in crate::sys) fn of_library() -> Result<Self, String> {
+                    let library = crate::sys::loader::SharedLibrary::open($file)?;
+                    Ok(Self {$($name: {
+                        let name = std::ffi::CString::new(stringify!($name)).expect("an identifier has no NUL");
+                        let address = library.function(&name, $version)?.as_ptr();
+                        // SAFETY: that version of the function has this type, and stays loaded.
+                        unsafe { transmute::<*mut c_void, unsafe extern "C" fn($($type),*) $(-> $result)?>(address) }
+                    }),*})
+                }
+
+                #[cfg(feature = "sim")]
+                pub(in crate::sys) const SIMULATED: Self = Self { $($name: crate::sys::sim::abi::$name),* };
+            }
+
+            $(
+                #[inline]
+                pub(crate) unsafe fn $name($($argument: $type),*) $(-> $result)? {
+                    let table = TABLE.get().expect("a call that needs no handle loads the library first");
+                    // SAFETY: the caller keeps the C function's contract.
+                    unsafe { (table.$name)($($argument),*) }
+                }
+            )*
+        }
+    )*};
+}
+
+pub(super) use {constants, functions, types};

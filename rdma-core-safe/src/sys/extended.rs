@@ -1,12 +1,10 @@
-//! The declarations of the extended verbs, which serve with `rdma-sys` too.
-//!
-//! That crate's own depend on the headers that it was built with, and its calls for these verbs are wrong.
+//! The declarations of the extended verbs.
 
 use std::ffi::{c_int, c_uint, c_void};
 
 use nix::libc::{pthread_cond_t, pthread_mutex_t, timespec};
 
-use super::{ibv_comp_channel, ibv_context, ibv_cq, ibv_pd, ibv_qp, ibv_srq};
+use super::{ibv_comp_channel, ibv_context, ibv_cq, ibv_pd, ibv_qp, ibv_qp_cap, ibv_srq};
 
 super::declare::constants! {
     const IBV_ODP_SUPPORT = 1 << 0;
@@ -123,13 +121,6 @@ super::declare::types! {
     }
 
     // Queue pairs.
-    whole struct ibv_qp_cap {
-        max_send_wr: u32,
-        max_recv_wr: u32,
-        max_send_sge: u32,
-        max_recv_sge: u32,
-        max_inline_data: u32,
-    }
     leading struct ibv_qp_init_attr_ex {
         qp_context: *mut c_void,
         send_cq: *mut ibv_cq,

@@ -1,20 +1,16 @@
-//! The bindings of `rdma-sys`, which links the program to both libraries.
+//! The functions of `rdma-sys`, which links the program to both libraries.
 
-pub(crate) use rdma_sys::*;
+use std::ffi::c_void;
 
-use super::Library;
+pub(super) use rdma_sys::*;
 
 unsafe extern "C" {
-    pub(crate) fn _ibv_query_gid_table(
+    /// `rdma-sys` lacks it.
+    pub(super) fn _ibv_query_gid_table(
         context: *mut ibv_context,
-        entries: *mut ibv_gid_entry,
+        entries: *mut c_void,
         max_entries: usize,
         flags: u32,
         entry_size: usize,
     ) -> isize;
-}
-
-/// The program would not have started without the library.
-pub(crate) fn load(_: Library) -> Result<(), String> {
-    Ok(())
 }

@@ -1,21 +1,34 @@
-//! The C interface: bindings from `rdma-sys` or of our own, what both lack, and C's error conventions.
+//! The C interface: its declarations, the table of functions behind them, and C's error conventions.
+//!
+//! The declarations go by the names that `rdma-sys` uses. `tests/host_layout.rs` checks them against that crate and
+//! against the installed headers.
 
+mod backend;
+mod constants;
 mod declare;
 pub(crate) mod extended;
+mod functions;
 #[cfg(feature = "rdma-sys")]
 mod linked;
 #[cfg(not(feature = "rdma-sys"))]
-mod loaded;
+mod loader;
+#[cfg(feature = "sim")]
+pub(crate) mod sim;
+mod types;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-#[cfg(feature = "rdma-sys")]
-pub(crate) use linked::*;
-#[cfg(not(feature = "rdma-sys"))]
-pub(crate) use loaded::*;
 use nix::errno::Errno;
+
+pub(crate) use self::backend::*;
+pub(crate) use self::constants::*;
+pub(crate) use self::functions::{cm::*, verbs::*};
+pub(crate) use self::types::*;
+
+/// The vendor that the simulated device reports: "sim" in ASCII.
+pub(crate) const SIMULATED_VENDOR: u32 = 0x73_696d;
 
 pub(crate) const LINK_LAYER_ETHERNET: u8 = 2;
 pub(crate) const PORT_GRH_REQUIRED: u8 = 1;
@@ -25,13 +38,6 @@ pub(crate) const OPTION_TYPE_OF_SERVICE: c_int = 0;
 pub(crate) const OPTION_REUSE_ADDRESS: c_int = 1;
 pub(crate) const OPTION_ONE_FAMILY: c_int = 2;
 pub(crate) const OPTION_ACK_TIMEOUT: c_int = 3;
-
-/// One of rdma-core's libraries. A call that takes no handle must [`load`] its library first.
-#[derive(Clone, Copy)]
-pub(crate) enum Library {
-    Verbs,
-    ConnectionManager,
-}
 
 /// A C struct for which all zeros is a valid value.
 ///
@@ -50,7 +56,7 @@ plain!(ibv_ah_attr, ibv_device_attr, ibv_gid_entry, ibv_mw_bind, ibv_port_attr, 
 plain!(ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_srq_attr, ibv_srq_init_attr, ibv_wc);
 plain!(ibv_sge, rdma_conn_param, ibv_context, extended::verbs_context, extended::ibv_device_attr_ex);
 plain!(extended::ibv_cq_init_attr_ex, extended::ibv_qp_init_attr_ex, extended::ibv_values_ex);
-plain!(extended::ibv_parent_domain_init_attr);
+plain!(extended::ibv_parent_domain_init_attr, ibv_device, ibv_async_event, rdma_cm_id, rdma_cm_event);
 
 /// Structs grow between rdma-core versions, so each starts from zeros and never from a literal.
 #[cfg_attr(not(debug_assertions), inline(always))]

@@ -1,11 +1,5 @@
 //! Tests that need a device and change nothing outside their own context.
 
-#[path = "../support/imitation.rs"]
-mod imitation;
-#[path = "../support/mod.rs"]
-mod support;
-
-#[cfg(feature = "bytes")]
 mod buf_mut;
 mod cm;
 mod counters;
@@ -14,7 +8,6 @@ mod errors;
 mod extended_polling;
 mod extended_posting;
 mod faults;
-#[cfg(feature = "bytes")]
 mod into_bytes;
 #[cfg(not(feature = "rdma-sys"))]
 mod loading;
@@ -28,3 +21,10 @@ mod setup;
 mod states;
 mod teardown;
 mod verbs;
+
+use test_support::{imitation, verbs as support};
+
+#[test]
+fn the_device_is_the_one_that_was_asked_for() {
+    imitation::assert_device_is_as_asked();
+}

@@ -10,6 +10,9 @@ pub(super) fn name(context: &Context) -> Option<String> {
     if context.attributes().is_soft_roce() {
         return Some("rdma_rxe".into());
     }
+    if context.attributes().is_simulated() {
+        return Some("simulated".into());
+    }
     driver_of(&Path::new("/sys/class/infiniband").join(context.name()).join("device"))
 }
 

@@ -1,10 +1,8 @@
 //! The library against plain C on a device. `ci/bench` runs it, and `docs/performance.md` explains it.
 //!
-//! With plain `cargo bench --all-features` it measures only the library.
+//! With plain `cargo bench -p benchmarks` it measures only the library.
 
 mod c;
-#[path = "../../../rdma-core-safe/tests/support/counting.rs"]
-mod counting;
 mod ends;
 mod harness;
 mod memory;
@@ -12,6 +10,11 @@ mod messages;
 mod one_sided;
 mod programs;
 mod table;
+
+use test_support::counting;
+
+#[global_allocator]
+static ALLOCATOR: counting::Counting = counting::Counting;
 
 fn main() -> std::io::Result<()> {
     if let Ok(role) = std::env::var(messages::ROLE) {

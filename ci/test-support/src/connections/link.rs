@@ -45,7 +45,7 @@ impl TwoDevices {
     }
 
     fn restore_devices(&self) {
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/two-devices");
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../two-devices");
         Program::start(&[script]).succeeds();
         // If its connection manager sent while the interface was down, Soft-RoCE has failed that for good.
         if WAS_CUT.swap(false, Relaxed) {

@@ -1,6 +1,4 @@
-//! What the tests share: addresses, bounded waits, seeds and connected pairs.
-
-#![allow(dead_code, unused_macros, unused_imports)]
+//! For tests of `rdma-async`: addresses, bounded waits, seeds and connected pairs.
 
 mod executors;
 mod link;
@@ -21,9 +19,10 @@ use rdma_async::transport::Uc;
 use rdma_async::{AckTimeout, Connection, DatagramSocket, Destination, Listener, Options, Resources, verbs};
 
 pub use executors::Executor;
-pub(crate) use executors::on_every_executor;
 pub use link::TwoDevices;
 pub use system::{Program, Usage, alone, is_own_process, shell};
+
+pub use crate::on_every_executor;
 
 /// How long one step may take, on a busy host, before it counts as a hang.
 pub const PATIENCE: Duration = Duration::from_secs(30);

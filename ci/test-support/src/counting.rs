@@ -1,6 +1,4 @@
-//! A global allocator that counts. Including this module installs it.
-
-#![allow(dead_code, unsafe_code)]
+//! An allocator that counts. A program installs it as its `#[global_allocator]`.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -36,10 +34,7 @@ pub fn allocations_in(work: impl FnOnce()) -> usize {
     thread_allocations() - before
 }
 
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+pub struct Counting;
 
 // SAFETY: every call goes to the system's allocator unchanged. The default `realloc` and
 // `alloc_zeroed` are made of these two.

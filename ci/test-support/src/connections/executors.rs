@@ -14,19 +14,11 @@ pub enum Executor {
     Smol,
     Tokio,
     /// tokio, which also watches the completion channel.
-    #[cfg(feature = "tokio")]
     TokioReactor,
 }
 
 impl Executor {
-    pub const ALL: &[Self] = &[
-        Self::Futures,
-        Self::AsyncIo,
-        Self::Smol,
-        Self::Tokio,
-        #[cfg(feature = "tokio")]
-        Self::TokioReactor,
-    ];
+    pub const ALL: &[Self] = &[Self::Futures, Self::AsyncIo, Self::Smol, Self::Tokio, Self::TokioReactor];
 
     /// Runs a test as a task, and fails if it hangs.
     pub fn run(self, test: impl Future<Output = ()> + Send + 'static) {
@@ -61,7 +53,6 @@ impl Executor {
 
     /// Settings with its reactor.
     pub fn resources(self) -> ResourcesBuilder {
-        #[cfg(feature = "tokio")]
         if self == Self::TokioReactor {
             return Resources::builder().reactor(rdma_async::Reactor::Tokio);
         }
@@ -75,20 +66,18 @@ impl Executor {
 }
 
 /// Makes a test for each executor from each `async fn name(executor: Executor)`.
+#[macro_export]
 macro_rules! on_every_executor {
     ($($name:ident),* $(,)?) => {$(
         mod $name {
-            $crate::support::on_every_executor!(@ $name: futures Futures, async_io AsyncIo, smol Smol, tokio Tokio);
-            #[cfg(feature = "tokio")]
-            $crate::support::on_every_executor!(@ $name: tokio_reactor TokioReactor);
+            $crate::on_every_executor!(@ $name: futures Futures, async_io AsyncIo, smol Smol, tokio Tokio, tokio_reactor TokioReactor);
         }
     )*};
     (@ $name:ident: $($test:ident $executor:ident),*) => {$(
         #[test]
         fn $test() {
-            let executor = $crate::support::Executor::$executor;
+            let executor = $crate::connections::Executor::$executor;
             executor.run(super::$name(executor));
         }
     )*};
 }
-pub(crate) use on_every_executor;

@@ -1,9 +1,6 @@
-//! What the tests share: an open device, connected queue pairs and patient waiting.
-
-#![allow(dead_code)]
+//! For tests of `rdma-core-safe`: an open device, connected queue pairs and patient waiting.
 
 pub mod cm;
-pub mod stub;
 
 use std::fmt::Debug;
 use std::process::Command;
@@ -13,6 +10,8 @@ use std::time::{Duration, Instant};
 use rdma_core_safe::state::Any;
 use rdma_core_safe::transport::{Connected, Rc, Transport, Ud};
 use rdma_core_safe::*;
+
+pub use crate::stub;
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -32,6 +31,7 @@ pub struct Rig {
 pub type End<T = Rc> = QueuePair<T, Any>;
 
 impl Rig {
+    #[allow(clippy::new_without_default)]
     pub fn new() -> Self {
         Self::on(Context::open_named("rxe0").or_else(|_| Context::open()).unwrap())
     }

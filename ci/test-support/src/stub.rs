@@ -10,8 +10,6 @@
 //! Hooks run inside the library's call, so all but `on_arm`'s hold the completion queue's lock. A
 //! panic in one aborts the process. Calling a hook allocates nothing.
 
-#![allow(dead_code, unsafe_code)]
-
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, RwLock};

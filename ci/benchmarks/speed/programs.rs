@@ -20,7 +20,7 @@ pub fn run(harness: &mut Harness) {
 fn round_trip(program: &Path) -> f64 {
     let resources = Resources::open().unwrap();
     let gid = resources.port().gid().map(|entry| format!("--gid-idx={}", entry.index));
-    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/pingpong"));
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../pingpong"));
     command.arg(program).args(["-e", "-s", "64", "-n", "5000", "-d", resources.context().name()]).args(gid);
     let output = command.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

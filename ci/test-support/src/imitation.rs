@@ -6,10 +6,6 @@
 //! needs!(Atomics, Uc);
 //! let before = imitation::thread_count("query_qp");
 //! ```
-//!
-//! A program that includes this file also gets the test that the imitation took effect.
-
-#![allow(dead_code, unsafe_code, unused_imports, unused_macros)]
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io::Write;
@@ -37,7 +33,7 @@ unsafe fn function<F>(name: &CStr) -> Option<F> {
     (!address.is_null()).then(|| unsafe { mem::transmute_copy(&address) })
 }
 
-/// Calls `ibv_modify_qp`. Naming it would link the tests to libibverbs, and leave nothing to load.
+/// Calls libibverbs' `ibv_modify_qp`. Naming it would link the tests to that library, and leave nothing to load.
 ///
 /// # Safety
 ///
@@ -149,6 +145,15 @@ pub enum Need {
     SoftRoce,
     /// The layer's counters and events.
     Imitation,
+    /// A device of the kernel's, which the simulated one is not: libibverbs drives it, other programs see it, and it
+    /// reaches pinned pages that the CPU cannot.
+    Kernel,
+}
+
+/// Whether the tests were asked to run on the simulated device. It opens nothing.
+fn is_simulated() -> bool {
+    let setting = env::var("RDMA_SIM").unwrap_or_default().to_lowercase();
+    matches!(&setting[..], "1" | "true" | "yes" | "on")
 }
 
 /// The library leaves that right out where it is useless, so this asks the device itself.
@@ -198,7 +203,7 @@ fn probe() -> Result<Vec<Need>> {
     let queue = CompletionQueue::new(&context)?;
     let found = [
         (Need::Atomics, device.atomics),
-        (Need::AtomicRight, accepts_atomic_right(&connected()?)),
+        (Need::AtomicRight, is_simulated() || accepts_atomic_right(&connected()?)),
         (Need::Uc, create::<Uc>(&domain).is_ok()),
         (Need::Ud, create::<Ud>(&domain).is_ok()),
         (Need::SharedReceives, device.max_shared_receive_depth > 0),
@@ -225,7 +230,11 @@ static LACKING: LazyLock<Vec<Need>> = LazyLock::new(|| probe().unwrap());
 
 /// Whether the default device has it. Plain Soft-RoCE has every operation.
 pub fn has(need: Need) -> bool {
-    if need == Need::Iwarp { LACKING.contains(&Need::Endpoints) } else { !LACKING.contains(&need) }
+    match need {
+        Need::Kernel => !is_simulated(),
+        Need::Iwarp => LACKING.contains(&Need::Endpoints),
+        _ => !LACKING.contains(&need),
+    }
 }
 
 /// Every right that the default device can give a peer.
@@ -251,6 +260,7 @@ pub fn skips(needs: &[Need], present: bool) -> bool {
 }
 
 /// Ends the test unless the device has all of these.
+#[macro_export]
 macro_rules! needs {
     ($($need:ident),+) => {
         if $crate::imitation::skips(&[$($crate::imitation::Need::$need),+], true) {
@@ -260,6 +270,7 @@ macro_rules! needs {
 }
 
 /// Ends the test if the device has this.
+#[macro_export]
 macro_rules! needs_no {
     ($need:ident) => {
         if $crate::imitation::skips(&[$crate::imitation::Need::$need], false) {
@@ -267,14 +278,18 @@ macro_rules! needs_no {
         }
     };
 }
-pub(crate) use {needs, needs_no};
+pub use crate::{needs, needs_no};
 
-#[test]
-fn the_imitation_that_was_asked_for_took_effect() {
+/// Fails unless the default device is the one that was asked for, and lacks just what it should.
+pub fn assert_device_is_as_asked() {
     use Need::*;
     let asked = env::var("WITH_RDMA_IMITATE").ok().filter(|name| !name.is_empty());
     assert_eq!(name(), asked.as_deref());
     assert!(has(Iwarp) || env::var("WITH_RDMA_IWARP_ONLY").as_deref() != Ok("1"));
+    assert_eq!(Context::open().unwrap().attributes().is_simulated(), is_simulated());
+    if is_simulated() {
+        return assert_eq!(*LACKING, [SoftRoce, Imitation]);
+    }
     let (vendor, lacking): (_, &[_]) = match name() {
         None => return,
         Some("mlx5") => (0x02c9, &[Atomics, AtomicRight, Drain, SoftRoce]),

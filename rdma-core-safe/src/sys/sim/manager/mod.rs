@@ -1,0 +1,236 @@
+//! The connection manager: its ids, their events, and their ends.
+
+mod addresses;
+mod handshake;
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Weak};
+
+use nix::errno::Errno;
+
+pub(super) use self::handshake::{Message, Offer};
+use super::agenda::Task;
+use super::devices::Devices;
+use super::events::Events;
+use super::packet::{Packet, Path};
+use super::{Fabric, Handle, NicIndex};
+use crate::sys::rdma_cm_event_type::*;
+use crate::sys::rdma_port_space::RDMA_PS_UDP;
+
+/// Linux's for a route on RoCE, which is about half a second.
+const DEFAULT_ACK_TIMEOUT: u8 = 17;
+
+pub(super) struct Manager {
+    fabric: Weak<Fabric>,
+    ids: BTreeMap<Handle, Id>,
+    /// The ids that are bound to each port number of each host and port space.
+    ports: BTreeMap<(usize, u32, u16), Vec<Handle>>,
+    /// The messages that were lost and will be sent again, each with its NIC.
+    lost: BTreeMap<Handle, (NicIndex, Packet)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Idle,
+    Bound,
+    Listening,
+    /// It waits for its peer's address to come within reach.
+    Resolving,
+    AddressResolved,
+    RouteResolved,
+    /// A client that has sent its request.
+    Connecting,
+    /// A client that has its answer.
+    Answered,
+    /// A server that has a request.
+    Requested,
+    /// A server that has sent its answer.
+    Accepted,
+    Established,
+    Disconnecting,
+    /// Its peer has disconnected, and waits for it to do the same.
+    PeerLeft,
+    Ended,
+    Removed,
+}
+
+pub(super) struct Id {
+    handle: Handle,
+    host: usize,
+    stage: Stage,
+    pub(super) space: u32,
+    pub(super) events: Arc<Events<Event>>,
+    /// The address of its C object. A request's id gets that when its event is read.
+    pub(super) object: Option<usize>,
+    /// The listener of a request whose event has not been read.
+    pub(super) listener: Option<Handle>,
+    pub(super) nic: Option<NicIndex>,
+    pub(super) local: Option<SocketAddr>,
+    pub(super) remote: Option<SocketAddr>,
+    pub(super) options: Options,
+    backlog: usize,
+    /// Its first sequence number.
+    sequence: u32,
+    /// Its peer's id, and what that has said.
+    peer: Option<(Handle, Offer)>,
+    /// The retry count that the client has chosen for both ends.
+    retries: u8,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Options {
+    pub(super) type_of_service: u8,
+    pub(super) ack_timeout: u8,
+    pub(super) reuses_address: bool,
+    pub(super) is_only_v6: bool,
+}
+
+pub(super) struct Event {
+    pub(super) fabric: Weak<Fabric>,
+    pub(super) id: Handle,
+    pub(super) code: u32,
+    pub(super) status: i32,
+    pub(super) detail: Detail,
+}
+
+pub(super) enum Detail {
+    None,
+    Offer(Offer),
+    /// A datagram service or a multicast group.
+    Destination {
+        address: IpAddr,
+        offer: Offer,
+    },
+}
+
+impl Id {
+    fn is_datagram(&self) -> bool {
+        self.space == RDMA_PS_UDP
+    }
+
+    fn expect(&self, stages: &[Stage]) -> Result<(), Errno> {
+        match self.stage {
+            Stage::Removed => Err(Errno::ENODEV),
+            stage if stages.contains(&stage) => Ok(()),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    fn path(&self) -> Option<Path> {
+        let traffic_class = self.options.type_of_service;
+        Some(Path { source: self.local?.ip(), destination: self.remote?.ip(), traffic_class })
+    }
+}
+
+impl Manager {
+    pub(super) fn new(fabric: Weak<Fabric>) -> Self {
+        Self { fabric, ids: BTreeMap::new(), ports: BTreeMap::new(), lost: BTreeMap::new() }
+    }
+
+    pub(super) fn id(&mut self, handle: Handle) -> &mut Id {
+        self.ids.get_mut(&handle).expect("an id's events and deadlines end with it")
+    }
+
+    pub(super) fn create(
+        &mut self,
+        host: usize,
+        space: u32,
+        events: Arc<Events<Event>>,
+        devices: &mut Devices,
+    ) -> Handle {
+        let handle = devices.new_handle();
+        let options = Options {
+            type_of_service: 0,
+            ack_timeout: DEFAULT_ACK_TIMEOUT,
+            reuses_address: false,
+            is_only_v6: false,
+        };
+        let id = Id {
+            handle,
+            host,
+            stage: Stage::Idle,
+            space,
+            events,
+            object: None,
+            listener: None,
+            nic: None,
+            local: None,
+            remote: None,
+            options,
+            backlog: 0,
+            sequence: devices.random.u32(..1 << 24),
+            peer: None,
+            retries: 0,
+        };
+        self.ids.insert(handle, id);
+        handle
+    }
+
+    /// Destroys an id, with its unread events and the requests that those would have brought.
+    pub(super) fn destroy(&mut self, handle: Handle, devices: &mut Devices) {
+        self.leave(handle, devices);
+        let id = self.ids.remove(&handle).expect("it was just seen");
+        id.events.discard(|event| event.id == handle && event.fabric.ptr_eq(&self.fabric));
+        if id.backlog != 0 {
+            for request in Vec::from_iter(self.unread_requests(handle)) {
+                self.destroy(request, devices);
+            }
+        }
+    }
+
+    fn unread_requests(&self, listener: Handle) -> impl Iterator<Item = Handle> {
+        // A request's id is younger than its listener.
+        let ids = self.ids.range(listener..).map(|(_, id)| id);
+        ids.filter(move |id| id.listener == Some(listener)).map(|id| id.handle)
+    }
+
+    /// Tells an id's peer that it is going, and frees its port.
+    fn leave(&mut self, handle: Handle, devices: &mut Devices) {
+        self.say_goodbye(handle, devices);
+        self.release_port(handle);
+        self.enter(handle, Stage::Removed, devices);
+    }
+
+    /// Changes an id's stage, which ends its wait for whatever it awaited.
+    fn enter(&mut self, handle: Handle, stage: Stage, devices: &mut Devices) {
+        self.id(handle).stage = stage;
+        devices.agenda.set(Task::EndWait(handle), None);
+    }
+
+    fn raise(&self, id: Handle, code: u32, status: i32, detail: Detail) {
+        self.ids[&id].events.push(Event { fabric: self.fabric.clone(), id, code, status, detail });
+    }
+
+    /// Tells an id the outcome of its wait, which is a failure unless it waits for an address that it can reach.
+    pub(super) fn end_wait(&mut self, handle: Handle, devices: &mut Devices) {
+        let timed_out = -(Errno::ETIMEDOUT as i32);
+        let (stage, code, status) = match self.ids[&handle].stage {
+            Stage::Resolving if self.reaches_peer(handle, devices) => {
+                (Stage::AddressResolved, RDMA_CM_EVENT_ADDR_RESOLVED, 0)
+            }
+            Stage::Resolving => (Stage::Bound, RDMA_CM_EVENT_ADDR_ERROR, timed_out),
+            Stage::Disconnecting => (Stage::Ended, RDMA_CM_EVENT_DISCONNECTED, timed_out),
+            _ => (Stage::Ended, RDMA_CM_EVENT_UNREACHABLE, timed_out),
+        };
+        self.enter(handle, stage, devices);
+        self.raise(handle, code, status, Detail::None);
+    }
+
+    pub(super) fn remove_nic(&mut self, nic: NicIndex, devices: &mut Devices) {
+        self.remove_where(|id| id.nic == Some(nic), devices);
+    }
+
+    /// Ends the ids of a host that no NIC has taken with it, such as a listener on a wildcard.
+    pub(super) fn kill(&mut self, host: usize, devices: &mut Devices) {
+        self.remove_where(|id| id.host == host, devices);
+    }
+
+    fn remove_where(&mut self, is_gone: impl Fn(&Id) -> bool, devices: &mut Devices) {
+        let gone = self.ids.values().filter(|id| id.stage != Stage::Removed && is_gone(id));
+        for handle in Vec::from_iter(gone.map(|id| id.handle)) {
+            self.leave(handle, devices);
+            self.raise(handle, RDMA_CM_EVENT_DEVICE_REMOVAL, 0, Detail::None);
+        }
+    }
+}
