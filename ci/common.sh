@@ -34,14 +34,14 @@ target_directory() {
     cargo metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/'
 }
 
-# Prints cargo's options for every feature but rdma-sys, one on each line.
-without_rdma_sys() {
-    local manifest
-    echo --no-default-features
-    for manifest in "$checkout"/rdma-*/Cargo.toml; do
-        sed -En -e '/^(default|rdma-sys) = /d' \
-            -e "/^\[features\]/,/^\[/ s|^([a-z0-9_-]+) = .*|--features=$(basename "${manifest%/*}")/\1|p" "$manifest"
-    done
+# Every script builds the tests with these, so they are built once. The tests turn on the libraries' other features.
+# shellcheck disable=SC2034
+as_tested=(--no-default-features --locked)
+
+# test_programs CARGO_OPTION...: builds tests, and prints the path of each program.
+test_programs() {
+    cargo test --no-run --message-format json-render-diagnostics "$@" |
+        sed -n 's/.*"test":true},"features":.*"executable":"\([^"]*\)".*/\1/p' | sort
 }
 
 # tally DEVICE LOG SECONDS: prints how many of the tests in a log passed, failed and were skipped.
@@ -54,3 +54,6 @@ tally() {
         END { printf "%-10s %3d passed, %3d failed, %3d skipped, in %d s\n",
             device, passed - skipped, failed, skipped, seconds }' "$2"
 }
+
+# Copies the output of tests, without the line for each that has passed or was skipped.
+without_passes() { sed -u -e '/ \.\.\. ok$/d' -e '/^skipped: /d' -e '/^running [0-9]* test/d' -e '/^$/d'; }

@@ -124,6 +124,8 @@ pub enum Need {
     Reset,
     /// Taking a right away from a queue pair.
     AccessFence,
+    /// A device event for a peer's forbidden request. Linux's software devices raise none, under an imitation too.
+    AccessEvents,
     /// Refusing too much inline data, instead of granting less.
     InlineRefusal,
     /// Handing out a revoked key again at once.
@@ -232,6 +234,7 @@ static LACKING: LazyLock<Vec<Need>> = LazyLock::new(|| probe().unwrap());
 pub fn has(need: Need) -> bool {
     match need {
         Need::Kernel => !is_simulated(),
+        Need::AccessEvents => !(has(Need::SoftRoce) || has(Need::Imitation) || has(Need::Iwarp)),
         Need::Iwarp => LACKING.contains(&Need::Endpoints),
         _ => !LACKING.contains(&need),
     }

@@ -261,13 +261,14 @@ fn a_removed_device_fails_all_that_uses_it_and_works_when_it_is_back() {
 #[test]
 fn one_listener_holds_a_thousand_connections_with_traffic_on_all() {
     let _alone = alone();
-    run(async {
+    run_while_progressing(async |progress| {
         let small = || options().send_depth(2).receive_depth(2).receive_len(64);
         let shared = small().resources_from(Resources::builder().shared_receive_queue(256, 64));
         let (listener, options) = (Listener::bind_with((host(), 0), &shared).await.unwrap(), small());
+        // Few connect at a time, so that none waits out its own timeout behind the others.
         let connect = |_| Connection::connect_with(listener.local_addr(), &options);
-        let clients = futures::stream::iter(0..1000).map(connect).buffer_unordered(50).map(Result::unwrap);
-        let servers = listener.incoming().take(1000).map(Result::unwrap);
+        let clients = futures::stream::iter(0..1000).map(connect).buffer_unordered(8).map(Result::unwrap);
+        let servers = listener.incoming().take(1000).map(Result::unwrap).inspect(|_| progress.note());
         let (clients, servers): (Vec<_>, Vec<_>) = join!(clients.collect(), servers.collect());
         let echo = servers.iter().map(async |server| {
             for _ in 0..3 {
@@ -279,12 +280,16 @@ fn one_listener_holds_a_thousand_connections_with_traffic_on_all() {
                 let question = (number * 3 + round).to_be_bytes();
                 client.send(&question).await.unwrap();
                 assert_eq!(client.recv().await.unwrap()[..], question);
+                progress.note();
             }
         });
         join!(join_all(echo), join_all(ask));
-        drop(clients);
-        for error in join_all(servers.iter().map(Connection::recv)).await {
-            assert_eq!(error.unwrap_err().kind(), ErrorKind::Disconnected);
-        }
+        progress.drop_each(clients);
+        let ends = servers.iter().map(async |server| {
+            assert_eq!(server.recv().await.unwrap_err().kind(), ErrorKind::Disconnected);
+            progress.note();
+        });
+        join_all(ends).await;
+        progress.drop_each(servers);
     });
 }

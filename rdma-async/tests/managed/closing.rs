@@ -6,6 +6,7 @@ use futures::stream::FuturesUnordered;
 use futures::{StreamExt, join, try_join};
 use rdma_async::{Access, ErrorKind};
 
+use crate::imitation::needs;
 use crate::support::managed::{options, options_from, pair, pair_at, works};
 use crate::support::*;
 
@@ -115,6 +116,7 @@ fn every_waiting_reader_hears_of_the_end_that_follows_the_last_message() {
 
 #[test]
 fn a_kept_message_does_not_keep_its_pool() {
+    needs!(Kernel);
     if !is_own_process() {
         return;
     }

@@ -163,6 +163,13 @@ pub async fn assert_denied<T: std::fmt::Debug>(server: &managed::Connection, res
     use ErrorKind::{Cancelled, Disconnected, PermissionDenied};
     let kinds = (result.unwrap_err().kind(), server.closed().await.kind());
     match has(Need::Acknowledgements) {
+        // The event that names the cause races with the flushes, which name none.
+        true if has(Need::AccessEvents) => {
+            assert!(
+                matches!(kinds, (PermissionDenied | Disconnected, PermissionDenied | Cancelled)),
+                "{kinds:?}"
+            )
+        }
         true => assert!(matches!(kinds, (PermissionDenied | Disconnected, Cancelled)), "{kinds:?}"),
         false => assert_eq!(kinds, (Disconnected, Disconnected)),
     }

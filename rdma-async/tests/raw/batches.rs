@@ -298,6 +298,7 @@ fn untouchable(on: &Connection, bytes: &[u8], access: Access) -> Region {
 
 #[test]
 fn the_cpu_never_touches_a_region() {
+    needs!(Kernel);
     needs_no!(Iwarp);
     run(async {
         let (a, b) = rc_pair(&options(), &options());

@@ -116,7 +116,7 @@ async fn a_dropped_peer_resolves_every_future(executor: Executor) {
 
 #[test]
 fn a_killed_peer_fails_the_pending_receive_and_the_next_send() {
-    needs!(AtomicRight);
+    needs!(Kernel, AtomicRight);
     run(async {
         let listener = Listener::bind_with((host(), 0), &options()).await.unwrap();
         let (ip, port) = (host().to_string(), listener.local_addr().port().to_string());

@@ -12,7 +12,7 @@ async fn our_rping(arguments: &str) -> Result<u64, String> {
 
 #[test]
 fn rping_in_both_roles() {
-    needs!(AtomicRight);
+    needs!(Kernel, AtomicRight);
     for (port, ip, size) in [(7201, host(), 64), (7202, host_v6(), 65535)] {
         let common = format!("-a {ip} -p {port} -C 5 -S {size} -V");
         run(async {
@@ -42,7 +42,7 @@ fn rping_explains_bad_arguments() {
 
 #[test]
 fn we_are_a_client_of_rdma_server() {
-    needs!(AtomicRight);
+    needs!(Kernel, AtomicRight);
     run(async {
         let stock = Program::line(&format!("rdma_server -s {} -p 7471", host())).listening().await;
         let server = Connection::connect_with((host(), 7471), &options()).await.unwrap();
@@ -54,7 +54,7 @@ fn we_are_a_client_of_rdma_server() {
 
 #[test]
 fn we_are_a_server_of_rdma_client() {
-    needs!(AtomicRight);
+    needs!(Kernel, AtomicRight);
     run(async {
         let listener = Listener::bind_with((host(), 0), &options()).await.unwrap();
         let stock = Program::line(&format!("rdma_client -s {} -p {}", host(), listener.local_addr().port()));
@@ -68,7 +68,7 @@ fn we_are_a_server_of_rdma_client() {
 /// udaddy's immediate is its queue pair's number in network byte order, and it replies to that.
 #[test]
 fn udaddy_in_both_roles() {
-    needs!(Ud);
+    needs!(Kernel, Ud);
     const PORT: u16 = 7174;
     run(async {
         let stock = Program::line(&format!("udaddy -b {}", host())).listening().await;

@@ -38,18 +38,20 @@ fn default_options_connect_and_carry_every_short_length_and_give_access() {
 fn a_default_listener_takes_a_thousand_connections_without_resizing_a_completion_queue() {
     needs!(Imitation);
     needs_no!(Resize);
-    run(async {
+    run_while_progressing(async |progress| {
         let listener = Listener::bind((host(), 0)).await.unwrap();
         let modest = options().send_depth(1).receive_depth(1).receive_len(8);
         let clients = stream::iter(0..1000).map(|_| Connection::connect_with(listener.local_addr(), &modest));
         let clients = clients.buffer_unordered(8).try_collect::<Vec<_>>();
-        let (clients, servers) =
-            try_join!(clients, listener.incoming().take(1000).try_collect::<Vec<_>>()).unwrap();
+        let servers = listener.incoming().take(1000).inspect(|_| progress.note());
+        let (clients, servers) = try_join!(clients, servers.try_collect::<Vec<_>>()).unwrap();
         futures::future::try_join_all(clients.iter().map(|client| client.send(b"hello"))).await.unwrap();
         for server in &servers {
             assert_eq!(&server.recv().await.unwrap()[..], b"hello");
+            progress.note();
         }
         assert_eq!((servers.len(), imitation::count("resize_cq")), (1000, 0));
+        progress.drop_each(clients.into_iter().chain(servers));
     });
 }
 

@@ -7,6 +7,7 @@ use rdma_core_safe::ErrorKind::*;
 use rdma_core_safe::cm::EventChannel;
 use rdma_core_safe::*;
 
+use crate::imitation::needs;
 use crate::support::*;
 
 fn is_mapped(library: &str) -> bool {
@@ -25,6 +26,7 @@ fn rerun_with_hollow(file: &str) -> bool {
 
 #[test]
 fn each_library_is_loaded_only_when_it_is_needed() {
+    needs!(Kernel);
     if !rerun_behind(String::new) {
         return;
     }
@@ -37,6 +39,7 @@ fn each_library_is_loaded_only_when_it_is_needed() {
 
 #[test]
 fn every_first_call_reports_a_library_that_cannot_be_opened() {
+    needs!(Kernel);
     let empty = "d=$(mktemp -d); trap 'rm -r $d' EXIT; touch $d/libibverbs.so.1; LD_LIBRARY_PATH=$d";
     if !rerun_behind(|| empty.into()) {
         return;
@@ -54,6 +57,7 @@ fn every_first_call_reports_a_library_that_cannot_be_opened() {
 
 #[test]
 fn a_library_that_lacks_a_function_is_too_old() {
+    needs!(Kernel);
     if rerun_with_hollow("libibverbs.so.1") {
         fails(
             Context::open(),
@@ -65,6 +69,7 @@ fn a_library_that_lacks_a_function_is_too_old() {
 
 #[test]
 fn verbs_need_no_connection_manager() {
+    needs!(Kernel);
     if rerun_with_hollow("librdmacm.so.1") {
         fails(EventChannel::new(), NoLibrary, "librdmacm.so.1 is too old");
         Context::open().unwrap();
@@ -73,6 +78,7 @@ fn verbs_need_no_connection_manager() {
 
 #[test]
 fn a_shortage_of_descriptors_is_not_taken_for_a_missing_library_or_remembered() {
+    needs!(Kernel);
     if !rerun_behind(String::new) {
         return;
     }

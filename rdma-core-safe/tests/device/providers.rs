@@ -35,6 +35,7 @@ fn default_options_make_a_queue_pair_of_each_transport_that_the_device_has() {
 
 #[test]
 fn the_capacities_that_come_back_are_the_ones_used() {
+    needs!(Kernel);
     let rig = Rig::new();
     let (a, b) = rig.pair();
     let mut real = blank();

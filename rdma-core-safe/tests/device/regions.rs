@@ -92,7 +92,7 @@ fn files_must_be_sealed_or_vouched_for_and_stay_read_only() {
     fails(Region::from_memfd(&rig.domain, &sealed, Access::REMOTE_WRITE), InvalidInput, "read-only");
     // SAFETY: the file is ours, and is left alone.
     let vouched = unsafe { Region::from_file(&rig.domain, &unsealed, Access::REMOTE_READ) };
-    if shell("uname -r").starts_with("6.1.") {
+    if crate::imitation::has(crate::imitation::Need::Kernel) && shell("uname -r").starts_with("6.1.") {
         fails(Region::from_memfd(&rig.domain, &sealed, Access::REMOTE_READ), InvalidInput, "before 6.2");
         return fails(vouched, InvalidInput, "before 6.2");
     }

@@ -89,6 +89,7 @@ fn a_peer_without_a_usable_gid_is_explained() {
 
 #[test]
 fn one_libibverbs_is_in_use_and_is_of_the_version_that_was_asked_for() {
+    needs!(Kernel);
     Context::open().unwrap();
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let mut versions: Vec<_> =

@@ -11,7 +11,7 @@ use std::pin::{Pin, pin};
 use std::sync::{LazyLock, mpsc};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
-use std::{env, io, process, thread};
+use std::{env, io, iter, process, thread};
 
 use async_io::Timer;
 use futures::future::{Either, select};
@@ -78,18 +78,47 @@ pub fn run<T>(test: impl Future<Output = T>) -> T {
     bounded(|| async_io::block_on(within(limit(), test)))
 }
 
+/// As [`run`], for a test of very many steps, whose whole time says more about the host's load than about the library.
+/// It fails only if no step ends for as long as another test may take.
+pub fn run_while_progressing(test: impl AsyncFnOnce(&Progress)) {
+    async_io::block_on(test(&Progress::watch()));
+}
+
 /// Ends the process if `work` blocks for good, which no timer of its own could report.
 pub fn bounded<T>(work: impl FnOnce() -> T) -> T {
-    let (_running, finished) = mpsc::channel::<()>();
-    let test = thread::current();
-    thread::spawn(move || {
-        if finished.recv_timeout(limit() + PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
-            // `eprintln` would be captured, and lost.
-            let _ = writeln!(io::stderr(), "{:?} is stuck, with RDMA_TEST_SEED={}", test.name(), seed());
-            process::exit(1);
-        }
-    });
+    let _running = Progress::watch();
     work()
+}
+
+/// Ends the process if it is kept for too long with no step noted.
+pub struct Progress(mpsc::Sender<()>);
+
+impl Progress {
+    fn watch() -> Self {
+        let (sender, steps) = mpsc::channel();
+        let test = thread::current();
+        thread::spawn(move || {
+            let stop = iter::repeat_with(|| steps.recv_timeout(limit() + PATIENCE)).find_map(Result::err);
+            if stop == Some(mpsc::RecvTimeoutError::Timeout) {
+                // `eprintln` would be captured, and lost.
+                let _ = writeln!(io::stderr(), "{:?} is stuck, with RDMA_TEST_SEED={}", test.name(), seed());
+                process::exit(1);
+            }
+        });
+        Self(sender)
+    }
+
+    pub fn note(&self) {
+        self.0.send(()).expect("the watching thread ends only with the process");
+    }
+
+    /// Drops each as a step.
+    pub fn drop_each<T>(&self, values: impl IntoIterator<Item = T>) {
+        for value in values {
+            drop(value);
+            self.note();
+        }
+    }
 }
 
 /// Fails unless `step` finishes in time.
