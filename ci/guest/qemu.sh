@@ -9,7 +9,9 @@ qemu() {
         kvm) machine=(-accel kvm -cpu host) ;;
         # With ERMS or FSRM the kernel would copy by `rep movsb`, which is emulated byte by byte.
         tcg) machine=(-accel 'tcg,thread=multi' -cpu 'max,la57=off,erms=off,fsrm=off') ;;
-        icount) machine=(-accel tcg -cpu 'max,la57=off' -icount 'shift=0,sleep=off') ;;
+        # An idle guest's clock must follow the host's. If it skipped to the next timer instead, a wait for the host's
+        # files would use up whatever timeout was running.
+        icount) machine=(-accel tcg -cpu 'max,la57=off' -icount 'shift=0,sleep=on') ;;
     esac
     # A restored guest needs the devices that it was saved with, so all three are always there.
     for share in host,readonly=on,path=/ "job,path=${job//,/,,}" "writable,path=${shared//,/,,}"; do

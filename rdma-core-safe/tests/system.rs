@@ -13,6 +13,8 @@ use test_support::verbs::*;
 #[global_allocator]
 static ALLOCATOR: counting::Counting = counting::Counting;
 
+const TWO_DEVICES: &str = concat!("'", env!("CARGO_MANIFEST_DIR"), "/../ci/two-devices'");
+
 /// Takes the turn. It refuses to run anywhere but in a guest.
 fn turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
@@ -21,7 +23,7 @@ fn turn() -> MutexGuard<'static, ()> {
 }
 
 fn two_rigs() -> [Rig; 2] {
-    shell("../ci/two-devices");
+    shell(TWO_DEVICES);
     ["rxea", "rxeb"].map(|name| Rig::on(Context::open_named(name).unwrap()))
 }
 
@@ -126,7 +128,7 @@ fn a_lost_link_is_reported_and_fails_sends() {
     assert_eq!(rigs[1].event(DeviceEventKind::PortDown), EventSubject::Port(1));
     fails(rigs[1].context.default_port(), NoDevice, "rxeb");
     fails(run(&a, Request::send(b"lost")).result(), Unreachable, "RETRY_EXC_ERR");
-    shell("../ci/two-devices");
+    shell(TWO_DEVICES);
     assert_eq!(rigs[1].event(DeviceEventKind::PortActive), EventSubject::Port(1));
 }
 

@@ -1,6 +1,6 @@
 //! The library against plain C on a device. `ci/bench` runs it, and `docs/performance.md` explains it.
 //!
-//! With plain `cargo bench -p benchmarks` it measures only the library.
+//! With plain `cargo bench -p benchmarks --features criterion` it measures only the library.
 
 mod c;
 mod ends;

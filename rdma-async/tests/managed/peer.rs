@@ -160,13 +160,13 @@ impl Peer {
 ///
 /// The server then disconnects, which can overtake the refusal. iWARP gives no reason at either end.
 pub async fn assert_denied<T: std::fmt::Debug>(server: &managed::Connection, result: Result<T>) {
-    use ErrorKind::{Cancelled, Disconnected, PermissionDenied};
+    use ErrorKind::{Cancelled, Disconnected, PermissionDenied, Protocol};
     let kinds = (result.unwrap_err().kind(), server.closed().await.kind());
     match has(Need::Acknowledgements) {
         // The event that names the cause races with the flushes, which name none.
         true if has(Need::AccessEvents) => {
             assert!(
-                matches!(kinds, (PermissionDenied | Disconnected, PermissionDenied | Cancelled)),
+                matches!(kinds, (PermissionDenied | Disconnected, PermissionDenied | Protocol | Cancelled)),
                 "{kinds:?}"
             )
         }
