@@ -1,4 +1,4 @@
-//! Runs the Rust in the README and the manual as doc tests. `ci/test` checks that no page is missing.
+//! Runs the Rust in the README and the manual as doc tests. `ci/quick` checks that no page is missing.
 
 macro_rules! pages {
     ($($name:ident $path:literal)*) => {$(
@@ -18,5 +18,6 @@ pages! {
     production "docs/production.md"
     queue_pair_states "docs/queue-pair-states.md"
     safety "docs/safety.md"
+    sim "docs/sim.md"
     thread_per_core "docs/thread-per-core.md"
 }

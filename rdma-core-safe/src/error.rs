@@ -63,7 +63,7 @@ pub enum ErrorKind {
     Protocol,
     /// Anything else. Later versions may give such an error a kind of its own.
     Other,
-    /// libibverbs or librdmacm is missing or too old. Only a build without the `rdma-sys` feature says so.
+    /// libibverbs or librdmacm is missing or too old. A build with the `rdma-sys` feature does not start then.
     NoLibrary,
 }
 
