@@ -199,7 +199,9 @@ impl Link {
         }
     }
 
-    /// Sets the time that a packet takes from one end to the other, from now on. It is at most a year.
+    /// Sets the time that a packet takes from one end to the other, which is at most a year.
+    ///
+    /// A longer delay leaves the packets on their way as they are, and a shorter one hurries them.
     pub fn set_delay(&self, delay: Duration) {
         self.for_each_way(|world, way| world.set_delay(way, delay.min(Self::MAX_DELAY)));
     }

@@ -91,3 +91,10 @@ fn numbers_and_keys_follow_the_seed() {
     assert_eq!(first, again);
     assert!(first.0 != other.0 && first.1 != other.1 && first.2 != other.2);
 }
+
+#[test]
+fn the_default_device_opens_by_name_from_any_host_before_anything_else_has_used_it() {
+    if is_run_with("") {
+        assert_eq!(Two::new().hosts[0].sync_scope(|| Context::open_named("SIM0")).unwrap().name(), "sim0");
+    }
+}

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rdma_async::verbs::transport::Uc;
-use rdma_async::verbs::{Access, AckTimeout, Request, Status, Transition};
+use rdma_async::verbs::{Access, AckTimeout, QueuePairState, Request, Status, Transition};
 use test_support::verbs::*;
 
 use crate::{Two, connect, introduce, millisecond, patient};
@@ -171,4 +171,65 @@ fn random_traffic_arrives_whole_and_in_order_over_a_link_that_comes_and_goes() {
         assert!(take(a.send_completions(), 20).iter().all(|done| done.is_success()));
         assert_eq!(Vec::from_iter(take(b.receive_completions(), 20).into_iter().map(payload)), messages);
     });
+}
+
+#[test]
+fn a_link_that_is_made_quick_again_is_not_held_up_by_its_slow_packets() {
+    let two = Two::new();
+    let rigs = two.rigs();
+    let ([a, _b], target, link) = (patient(&rigs), rigs[1].expose(PACKET, Access::REMOTE), two.link());
+    let write = || a.post_send(Request::write(rigs[0].zeros(PACKET), target.remote()), 0).unwrap();
+    link.set_delay(Duration::from_secs(3600));
+    write();
+    link.set_delay(Duration::ZERO);
+    assert!(take(a.send_completions(), 1)[0].is_success());
+    link.set_rate(Some(1));
+    write();
+    link.set_rate(None);
+    assert!(take(a.send_completions(), 1)[0].is_success());
+}
+
+#[test]
+fn the_late_answer_to_a_repeated_read_does_not_fail_the_owner_who_has_revoked_its_key() {
+    let two = Two::new();
+    let rigs = two.rigs();
+    let ([a, b], target) = (connect(&rigs, forgiving(), 7), rigs[1].expose(8, Access::REMOTE));
+    two.link().hold();
+    a.post_send(Request::read(rigs[0].zeros(8), target.remote()), 0).unwrap();
+    assert_eq!(two.forth().pass(1), 1);
+    until(|| two.forth().pass(1) == 1);
+    assert_eq!(two.back().pass(1), 1);
+    assert!(take(a.send_completions(), 1)[0].is_success());
+    target.revoke().unwrap();
+    two.back().release();
+    assert_eq!(b.query().unwrap().state, QueuePairState::Rts);
+}
+
+#[test]
+fn a_port_that_goes_down_loses_the_packets_on_its_links() {
+    for down in [0, 1] {
+        let two = Two::new();
+        let rigs = two.rigs();
+        let ([a, _b], target) = (patient(&rigs), rigs[1].expose(4, Access::REMOTE));
+        two.link().hold();
+        a.post_send(Request::write(b"lost", target.remote()), 0).unwrap();
+        two.nics[down].set_port_up(false);
+        two.nics[down].set_port_up(true);
+        two.link().release();
+        assert_eq!(contents(&target), [0; 4]);
+    }
+}
+
+#[test]
+fn a_killed_host_sends_none_of_the_answers_that_had_not_left_it() {
+    let two = Two::new();
+    let rigs = two.rigs();
+    let ([a, _b], source) = (patient(&rigs), rigs[1].expose(3 * PACKET, Access::REMOTE));
+    two.link().hold();
+    two.back().set_rate(Some(1));
+    a.post_send(Request::read(rigs[0].zeros(3 * PACKET), source.remote()), 0).unwrap();
+    assert_eq!(two.forth().pass(3), 3);
+    two.hosts[1].kill();
+    two.back().set_rate(None);
+    assert_eq!(two.back().pass(3), 1);
 }

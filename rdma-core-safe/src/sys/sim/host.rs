@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 
 use super::{Fabric, NicIndex};
 
+const DEFAULT_NAME: &str = "sim0";
+
 /// Those of the guest's device, so that a program runs unchanged on either.
 const DEFAULT_ADDRESSES: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1))];
@@ -31,10 +33,11 @@ pub(crate) struct Host {
 
 /// The host that the caller has entered, or else the default one. The error says why that cannot be made.
 pub(crate) fn current_host() -> Result<Host, String> {
+    CURRENT.try_with(|current| current.borrow().clone()).ok().flatten().map_or_else(default_host, Ok)
+}
+
+fn default_host() -> Result<Host, String> {
     static DEFAULT: Mutex<Option<Host>> = Mutex::new(None);
-    if let Some(host) = CURRENT.try_with(|current| current.borrow().clone()).ok().flatten() {
-        return Ok(host);
-    }
     let mut default = DEFAULT.lock();
     if let Some(host) = &*default {
         return Ok(host.clone());
@@ -45,7 +48,7 @@ pub(crate) fn current_host() -> Result<Host, String> {
     let fabric =
         Fabric::new(seed).map_err(|error| format!("the simulated network has no thread: {error}"))?;
     let host = Host::new(&fabric);
-    host.add_named_nic("sim0".into(), &DEFAULT_ADDRESSES).expect("the network is empty");
+    host.add_named_nic(DEFAULT_NAME.into(), &DEFAULT_ADDRESSES).expect("the network is empty");
     Ok(default.insert(host).clone())
 }
 
@@ -56,6 +59,9 @@ impl Host {
 
     /// The host that has the NIC with this name.
     pub(crate) fn owning(name: &str) -> Option<Self> {
+        if name.eq_ignore_ascii_case(DEFAULT_NAME) && crate::sys::is_simulated() {
+            return default_host().ok();
+        }
         let (fabric, index) = OWNERS.lock().get(&name.to_ascii_lowercase())?.clone();
         Some(Self { fabric: fabric.upgrade()?, index })
     }

@@ -15,9 +15,9 @@ pub(crate) struct Way {
 
 /// Packets wait in their NIC until the wire is free, and are then on their way, in order.
 pub(super) struct Lane {
-    pub(super) delay: Duration,
+    delay: Duration,
     /// In bits a second, and never 0.
-    pub(super) rate: Option<u64>,
+    rate: Option<u64>,
     pub(super) is_held: bool,
     pub(super) is_cut: bool,
     /// The flows take turns, as a NIC's queue pairs do, so that a long transfer holds up no other.
@@ -39,6 +39,28 @@ impl Lane {
             wire_free_at: Instant::now(),
             on_the_way: VecDeque::new(),
         }
+    }
+
+    pub(super) fn delay(&self) -> Duration {
+        self.delay
+    }
+
+    /// A shorter delay applies to the packets on their way too, which would otherwise hold up all that follow.
+    pub(super) fn set_delay(&mut self, delay: Duration) {
+        self.delay = delay;
+        let latest = self.wire_free_at.max(Instant::now()) + delay;
+        for (time, _) in &mut self.on_the_way {
+            *time = latest.min(*time);
+        }
+    }
+
+    /// The packet that is leaving at the old rate has left now.
+    pub(super) fn set_rate(&mut self, rate: Option<u64>) {
+        let now = Instant::now();
+        self.transmit(now);
+        self.rate = rate;
+        self.wire_free_at = now;
+        self.set_delay(self.delay);
     }
 
     pub(super) fn push(&mut self, packet: Packet) {
@@ -88,13 +110,14 @@ impl Lane {
     }
 
     pub(super) fn take_all(&mut self) -> Vec<Packet> {
+        self.wire_free_at = Instant::now();
         let waiting = self.waiting.drain(..).flat_map(|(_, packets)| packets);
         self.on_the_way.drain(..).map(|(_, packet)| packet).chain(waiting).collect()
     }
 
-    /// Forgets the packets of a flow that have not left their NIC.
-    pub(super) fn withdraw(&mut self, flow: Flow) {
-        self.waiting.retain(|(each, _)| *each != flow);
+    /// Forgets the packets of such flows that have not left their NIC.
+    pub(super) fn withdraw(&mut self, is_withdrawn: impl Fn(Flow) -> bool) {
+        self.waiting.retain(|&(flow, _)| !is_withdrawn(flow));
     }
 
     pub(super) fn packets_mut(&mut self) -> impl Iterator<Item = &mut Packet> {

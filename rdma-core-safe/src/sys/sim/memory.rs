@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 
 use nix::errno::Errno;
 use nix::libc;
@@ -289,15 +290,23 @@ impl Domain {
 /// As many bytes are mapped at `start` as `bytes` has.
 unsafe fn load(start: usize, bytes: &mut [u8]) {
     // SAFETY: the caller's promise.
-    unsafe { copy(bytes.as_mut_ptr().cast(), start as *const c_void, bytes.len()) }
+    unsafe { copy(bytes.as_mut_ptr().cast(), start as *const c_void, bytes.len()) };
+    fence(Acquire);
 }
 
+/// The last word appears last, as from a NIC, since a program may poll it to learn that the rest is there.
+///
 /// # Safety
 ///
 /// As for [`load`], and they are writable.
 unsafe fn store(start: usize, bytes: &[u8]) {
-    // SAFETY: the caller's promise.
-    unsafe { copy(start as *mut c_void, bytes.as_ptr().cast(), bytes.len()) }
+    let last_word = (start + bytes.len()).saturating_sub(1) / 8 * 8;
+    let (first, last) = bytes.split_at(last_word.saturating_sub(start));
+    for (start, bytes) in [(start, first), (start + first.len(), last)] {
+        fence(Release);
+        // SAFETY: the caller's promise.
+        unsafe { copy(start as *mut c_void, bytes.as_ptr().cast(), bytes.len()) }
+    }
 }
 
 /// A program may copy from exposed memory while a device writes it. So the device's copy must be as foreign to the

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use super::agenda::Task;
 use super::constants::*;
 use super::devices::Devices;
-use super::link::Way;
+use super::link::{Lane, Way};
 use super::manager::Manager;
-use super::packet::{Body, Packet};
+use super::packet::{Body, Flow, Packet};
 use super::queue_pair::QueuePair;
 use super::{Fabric, Handle, NicIndex};
 
@@ -110,11 +110,11 @@ impl World {
     }
 
     pub(crate) fn set_delay(&mut self, way: Way, delay: Duration) {
-        self.devices.change_lane(way, |lane| lane.delay = delay);
+        self.devices.change_lane(way, |lane| lane.set_delay(delay));
     }
 
     pub(crate) fn set_rate(&mut self, way: Way, rate: Option<u64>) {
-        self.devices.change_lane(way, |lane| lane.rate = rate);
+        self.devices.change_lane(way, |lane| lane.set_rate(rate));
     }
 
     pub(crate) fn set_held(&mut self, ways: &[Way], is_held: bool) {
@@ -133,29 +133,53 @@ impl World {
     }
 
     pub(crate) fn set_cut(&mut self, way: Way, is_cut: bool) {
-        let lost = self.devices.change_lane(way, |lane| {
-            lane.is_cut = is_cut;
-            if is_cut { lane.take_all() } else { Vec::new() }
-        });
-        for packet in lost {
+        self.devices.change_lane(way, |lane| lane.is_cut = is_cut);
+        if is_cut {
+            self.lose_all(way);
+        }
+    }
+
+    fn lose_all(&mut self, way: Way) {
+        for packet in self.devices.change_lane(way, Lane::take_all) {
             self.lose(way, packet);
         }
     }
 
-    pub(crate) fn set_port_up(&mut self, nic: NicIndex, is_up: bool) {
-        let nic = &mut self.devices.nics[nic];
-        if nic.is_up != is_up && !nic.is_removed {
-            nic.is_up = is_up;
-            nic.raise(if is_up { IBV_EVENT_PORT_ACTIVE } else { IBV_EVENT_PORT_ERR });
+    pub(crate) fn set_port_up(&mut self, index: NicIndex, is_up: bool) {
+        let nic = &mut self.devices.nics[index];
+        if nic.is_up == is_up || nic.is_removed {
+            return;
+        }
+        nic.is_up = is_up;
+        nic.raise(if is_up { IBV_EVENT_PORT_ACTIVE } else { IBV_EVENT_PORT_ERR });
+        let ways = self.devices.lanes.keys().filter(|way| !is_up && [way.from, way.to].contains(&index));
+        for way in Vec::from_iter(ways.copied()) {
+            self.lose_all(way);
         }
     }
 
     /// Removes a device as the kernel does, which first ends its connections.
     pub(crate) fn remove(&mut self, index: NicIndex) {
-        if self.devices.nics[index].is_removed {
-            return;
+        if !self.devices.nics[index].is_removed {
+            self.unplug(index, |flow| flow != Flow::Manager);
         }
+    }
+
+    /// Removes a host's devices with their ports down, so that no peer hears of it.
+    pub(crate) fn kill(&mut self, host: usize) {
+        for index in Vec::from_iter(self.devices.nics_of(host).map(|(index, _)| index)) {
+            self.devices.nics[index].is_up = false;
+            self.unplug(index, |_| true);
+        }
+        self.manager.kill(host, &mut self.devices);
+    }
+
+    /// Removes a device, with the packets of such flows that have not left it yet.
+    fn unplug(&mut self, index: NicIndex, is_withdrawn: fn(Flow) -> bool) {
         self.manager.remove_nic(index, &mut self.devices);
+        for (_, lane) in self.devices.lanes.iter_mut().filter(|(way, _)| way.from == index) {
+            lane.withdraw(is_withdrawn);
+        }
         let nic = &mut self.devices.nics[index];
         nic.is_up = false;
         nic.is_removed = true;
@@ -164,14 +188,5 @@ impl World {
             let (queue_pair, devices) = self.queue_pair(handle);
             queue_pair.fail(None, devices);
         }
-    }
-
-    /// Removes a host's devices with their ports down, so that no peer hears of it.
-    pub(crate) fn kill(&mut self, host: usize) {
-        for index in Vec::from_iter(self.devices.nics_of(host).map(|(index, _)| index)) {
-            self.devices.nics[index].is_up = false;
-            self.remove(index);
-        }
-        self.manager.kill(host, &mut self.devices);
     }
 }

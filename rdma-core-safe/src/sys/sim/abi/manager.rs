@@ -193,7 +193,7 @@ pub(crate) unsafe extern "C" fn rdma_get_cm_event(
         let fabric = event.fabric.upgrade().expect("its id, or that id's listener, keeps the network");
         let mut world = fabric.lock();
         let object = |id: &mut Id| id.object.map(ptr::with_exposed_provenance_mut);
-        let listener = world.manager.id(event.id).listener.take();
+        let listener = world.manager.take_listener(event.id);
         let listen_id = listener.and_then(|listener| object(world.manager.id(listener)));
         let id = world.manager.id(event.id);
         let raw = object(id).unwrap_or_else(|| attach(&fabric, event.id, id, channel));

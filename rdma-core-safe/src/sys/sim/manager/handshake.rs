@@ -203,9 +203,9 @@ impl Manager {
         let rejection = |reason| answer(Kind::Reject { reason, private_data: Vec::new() });
         if let Kind::Request { space, server, .. } = received.kind {
             let listener = self.listener(devices.nics[way.to].host, space, server);
-            return match listener.map(|listener| (listener.handle, listener.backlog)) {
-                Some((listener, backlog)) if self.unread_requests(listener).count() < backlog => {
-                    self.on_request(listener, way.to, packet, devices)
+            return match listener {
+                Some(listener) if listener.unread.len() < listener.backlog => {
+                    self.on_request(listener.handle, way.to, packet, devices)
                 }
                 Some(_) => self.resend_later(way.from, packet, devices),
                 None if space == sys::rdma_port_space::RDMA_PS_UDP => {
@@ -263,6 +263,7 @@ impl Manager {
         };
         let events = self.id(listener).events.clone();
         let handle = self.create(devices.nics[nic].host, space, events, devices);
+        self.id(listener).unread.insert(handle);
         let id = self.id(handle);
         id.stage = Stage::Requested;
         id.listener = Some(listener);

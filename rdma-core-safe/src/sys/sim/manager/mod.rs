@@ -3,7 +3,7 @@
 mod addresses;
 mod handshake;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 
@@ -64,7 +64,9 @@ pub(super) struct Id {
     /// The address of its C object. A request's id gets that when its event is read.
     pub(super) object: Option<usize>,
     /// The listener of a request whose event has not been read.
-    pub(super) listener: Option<Handle>,
+    listener: Option<Handle>,
+    /// Such requests, if it is that listener.
+    unread: BTreeSet<Handle>,
     pub(super) nic: Option<NicIndex>,
     pub(super) local: Option<SocketAddr>,
     pub(super) remote: Option<SocketAddr>,
@@ -154,6 +156,7 @@ impl Manager {
             events,
             object: None,
             listener: None,
+            unread: BTreeSet::new(),
             nic: None,
             local: None,
             remote: None,
@@ -172,17 +175,16 @@ impl Manager {
         self.leave(handle, devices);
         let id = self.ids.remove(&handle).expect("it was just seen");
         id.events.discard(|event| event.id == handle && event.fabric.ptr_eq(&self.fabric));
-        if id.backlog != 0 {
-            for request in Vec::from_iter(self.unread_requests(handle)) {
-                self.destroy(request, devices);
-            }
+        for request in id.unread {
+            self.destroy(request, devices);
         }
     }
 
-    fn unread_requests(&self, listener: Handle) -> impl Iterator<Item = Handle> {
-        // A request's id is younger than its listener.
-        let ids = self.ids.range(listener..).map(|(_, id)| id);
-        ids.filter(move |id| id.listener == Some(listener)).map(|id| id.handle)
+    /// Notes that an id's event has been read. If that brought a request, it returns the listener.
+    pub(super) fn take_listener(&mut self, handle: Handle) -> Option<Handle> {
+        let listener = self.id(handle).listener.take()?;
+        self.id(listener).unread.remove(&handle);
+        Some(listener)
     }
 
     /// Tells an id's peer that it is going, and frees its port.

@@ -147,7 +147,7 @@ impl QueuePair {
         let Settings { handle, nic, domain, .. } = self.settings;
         devices.agenda.set(Task::Retry(handle), None);
         for (_, lane) in devices.lanes.iter_mut().filter(|(way, _)| way.from == nic) {
-            lane.withdraw(Flow::Requests(handle));
+            lane.withdraw(|flow| flow == Flow::Requests(handle));
             for packet in lane.packets_mut().filter(|packet| packet.sender == handle) {
                 self.fill(packet, &devices.domains[&domain]);
             }

@@ -357,7 +357,7 @@ impl QueuePair {
             }
             Body::Manager(_) => false,
         };
-        Some(lanes().map(|lane| lane.delay).sum()) < self.ack_timeout()
+        Some(lanes().map(|lane| lane.delay()).sum()) < self.ack_timeout()
             && lanes().any(|lane| lane.is_moving(is_awaited))
     }
 

@@ -86,8 +86,13 @@ impl QueuePair {
     fn on_duplicate(&mut self, request: &Request, devices: &mut Devices) {
         let answer = match request.verb {
             Verb::Send { .. } | Verb::Write { .. } => Answer::Done,
+            // It is read at once. The first answer may complete the READ, after which its key may rightly end.
             Verb::Read(remote) => {
-                self.read(remote, request, devices).unwrap_or_else(|refusal| self.refuse(refusal, devices))
+                let domain = &devices.domains[&self.settings.domain];
+                let read = self.check_right(IBV_ACCESS_REMOTE_READ).and_then(|()| {
+                    domain.read(remote, request.part, self.settings.handle).ok_or(Refusal::Access)
+                });
+                read.map_or_else(|refusal| self.refuse(refusal, devices), Answer::Bytes)
             }
             Verb::FetchAndAdd { .. } | Verb::CompareAndSwap { .. } => {
                 let mut results = self.responder.atomics.iter();
