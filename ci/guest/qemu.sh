@@ -7,8 +7,9 @@ qemu() {
     shift
     case $mode in
         kvm) machine=(-accel kvm -cpu host) ;;
-        # With ERMS or FSRM the kernel would copy by `rep movsb`, which is emulated byte by byte.
-        tcg) machine=(-accel 'tcg,thread=multi' -cpu 'max,la57=off,erms=off,fsrm=off') ;;
+        # With ERMS or FSRM the kernel would copy by `rep movsb`, which is emulated byte by byte. SMAP and
+        # protection keys slow each of its system calls and switches.
+        tcg) machine=(-accel 'tcg,thread=multi' -cpu 'max,la57=off,erms=off,fsrm=off,smap=off,pku=off') ;;
         # An idle guest's clock must follow the host's. If it skipped to the next timer instead, a wait for the host's
         # files would use up whatever timeout was running.
         icount) machine=(-accel tcg -cpu 'max,la57=off' -icount 'shift=0,sleep=on') ;;
