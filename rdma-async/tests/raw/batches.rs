@@ -242,12 +242,12 @@ fn a_dropped_batch_stops_and_a_forgotten_one_finishes() {
         assert_eq!(chains.lock().unwrap().len(), 2);
         mem::forget(start(2));
         let ours = ours.into_owner::<Vec<u8>>().unwrap_err().into_parts().1;
+        let mut arrived = pending(b.recv());
         stub.clear();
         // The stub may have hidden the completions of an event that has been taken. This one raises another.
         b.send("").await.unwrap();
 
         // The forgotten one's completions are taken by whoever else uses the queue.
-        let mut arrived = pending(b.recv());
         let message = loop {
             if let Either::Left((message, _)) = select(&mut arrived, a.write("", theirs.remote())).await {
                 break message.unwrap();

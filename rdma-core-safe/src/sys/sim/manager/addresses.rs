@@ -49,10 +49,12 @@ impl Manager {
             return Err(Errno::EADDRNOTAVAIL);
         }
         if address.port() == 0 {
-            let first = devices.random.u16(EPHEMERAL);
-            let mut ports = (first..=*EPHEMERAL.end()).chain(*EPHEMERAL.start()..first);
+            // They are handed out in turn, so that a test which counts on a port that it has freed finds it free.
+            let last = self.last_port.unwrap_or_else(|| devices.random.u16(EPHEMERAL));
+            let mut ports = (last + 1..=*EPHEMERAL.end()).chain(*EPHEMERAL.start()..=last);
             let free = ports.find(|&port| !self.ports.contains_key(&(id.host, id.space, port)));
             address.set_port(free.ok_or(Errno::EADDRNOTAVAIL)?);
+            self.last_port = Some(address.port());
         }
         self.check_port(id, address, id.options.reuses_address)?;
         self.ports.entry((id.host, id.space, address.port())).or_default().push(handle);

@@ -26,6 +26,8 @@ pub(super) struct Manager {
     ids: BTreeMap<Handle, Id>,
     /// The ids that are bound to each port number of each host and port space.
     ports: BTreeMap<(usize, u32, u16), Vec<Handle>>,
+    /// The latest port number that was chosen for an id.
+    last_port: Option<u16>,
     /// The messages that were lost and will be sent again, each with its NIC.
     lost: BTreeMap<Handle, (NicIndex, Packet)>,
 }
@@ -127,7 +129,7 @@ impl Id {
 
 impl Manager {
     pub(super) fn new(fabric: Weak<Fabric>) -> Self {
-        Self { fabric, ids: BTreeMap::new(), ports: BTreeMap::new(), lost: BTreeMap::new() }
+        Self { fabric, ids: BTreeMap::new(), ports: BTreeMap::new(), last_port: None, lost: BTreeMap::new() }
     }
 
     pub(super) fn id(&mut self, handle: Handle) -> &mut Id {
