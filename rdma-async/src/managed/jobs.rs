@@ -120,14 +120,8 @@ impl Session {
     fn attempt<T>(&self, len: usize, result: Result<T>) -> Result<T, Shortage> {
         result.map_err(|error| {
             let steps = self.upkeep.steps().load(Relaxed);
-            let limit = self
-                .raw
-                .resources()
-                .context()
-                .locked_memory_limit()
-                .into_iter()
-                .chain(self.upkeep.pool_limit)
-                .min();
+            let lockable = self.raw.resources().context().locked_memory_limit();
+            let limit = lockable.into_iter().chain(self.upkeep.pool_limit).min();
             // The pool rounds up to an eighth of a doubling, and the receives never go.
             let len = len.next_multiple_of((len.next_power_of_two() / 16).max(1)) + self.upkeep.receives_len;
             let outlook = match self.steps_seen.swap(steps, Relaxed) {

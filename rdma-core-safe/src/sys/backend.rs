@@ -69,8 +69,10 @@ fn choose() -> Result<(), Unavailable> {
     match &setting.to_string_lossy().to_lowercase()[..] {
         "" | "0" | "false" | "no" | "off" => {
             // A program that finds no library may still select the simulated device.
-            verbs::Table::of_library().map_err(Unavailable::Missing)?;
-            let _ = IS_SIMULATED.set(false);
+            let table = verbs::Table::of_library().map_err(Unavailable::Missing)?;
+            if IS_SIMULATED.set(false).is_ok() {
+                let _ = verbs::TABLE.set(table);
+            }
             Ok(())
         }
         #[cfg(feature = "sim")]
