@@ -36,6 +36,11 @@ EXPORT void ibv_free_device_list(struct ibv_device **list) {
     REAL(ibv_free_device_list)(list);
 }
 
+/* The stand-in sorts first. The others keep their indices, by which librdmacm finds them. */
+EXPORT int ibv_get_device_index(struct ibv_device *device) {
+    return device == &stand_in ? -1 : REAL(ibv_get_device_index)(device);
+}
+
 struct ibv_context *open_listed(struct ibv_device *device) {
     if (device != &stand_in) return REAL(ibv_open_device)(device);
     return opened = REAL(ibv_open_device)(real_list[0]);

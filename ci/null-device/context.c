@@ -33,6 +33,11 @@ void ibv_free_device_list(struct ibv_device **)
 {
 }
 
+int ibv_get_device_index(struct ibv_device *)
+{
+	return 0;
+}
+
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
 	/* The device has no events of its own, so this never becomes readable. */

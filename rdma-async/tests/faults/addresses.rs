@@ -107,6 +107,20 @@ fn default_options_follow_a_host_that_is_renumbered() {
 }
 
 #[test]
+fn a_device_that_appears_later_does_not_become_the_default() {
+    if !may_make("added") {
+        return;
+    }
+    run(async {
+        let mut names = verbs::device_names().unwrap();
+        let default = verbs::Context::open().unwrap();
+        names.push(new_device("added", &["203.0.113.81"]).await);
+        assert_eq!(verbs::Context::open().unwrap().name(), default.name());
+        assert_eq!(verbs::device_names().unwrap(), names);
+    });
+}
+
+#[test]
 fn a_container_gets_its_own_address() {
     // Soft-RoCE routes every packet in the host's namespace, by the index of its interface. So the host
     // needs an interface with that index, and a route for the container's address.
@@ -211,7 +225,7 @@ fn a_wildcard_and_an_address_cannot_share_a_port() {
 fn localhost_and_wildcards_reach_this_machine_but_loopback_is_never_widened() {
     let _alone = alone();
     run(async {
-        let options = options().resources_from(Resources::builder().device("rxe0"));
+        let options = options();
         for wildcard in ["0.0.0.0:0", "[::]:0"] {
             let listener = Listener::bind_with(wildcard, &options).await.unwrap();
             let port = listener.local_addr().port();

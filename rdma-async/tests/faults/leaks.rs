@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::task::Poll;
 
+use futures::future::{Either, select};
 use futures::join;
 use rdma_async::{Connection, DatagramSocket, Listener, Options, Resources, RetryCount};
 
@@ -34,10 +35,14 @@ async fn cycle(way: usize, options: &Options) {
         // With the request sent, and then answered.
         2 | 3 => {
             let (connecting, request) = (pin!(connect(usual.clone())), pin!(listener.next_request()));
-            let futures::future::Either::Right((request, _)) =
-                futures::future::select(connecting, request).await
-            else {
-                panic!("it cannot connect unanswered")
+            let request = match select(connecting, request).await {
+                Either::Left((outcome, _)) => {
+                    panic!(
+                        "in round {way} it ended unanswered, with {outcome:?}, after {:?}",
+                        listener.stats()
+                    )
+                }
+                Either::Right((request, _)) => request,
             };
             (way % WAYS == 3).then(|| request.unwrap().accept(&usual).unwrap());
         }

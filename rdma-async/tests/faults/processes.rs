@@ -94,7 +94,7 @@ fn shared_receives_outlast_any_number_of_clients_that_give_up() {
     const LEN: usize = 4 << 20;
     let _alone = alone();
     run(async {
-        let resources = Resources::builder().device("rxe0").shared_receive_queue(4, LEN).open().unwrap();
+        let resources = Resources::builder().shared_receive_queue(4, LEN).open().unwrap();
         let (client_options, server_options) = (options(), options_on(&resources));
         let mut kept = Vec::new();
         for round in 0..10 {

@@ -40,6 +40,15 @@ fn networks_with_the_same_addresses_and_ports_do_not_meet() {
 }
 
 #[test]
+fn a_further_nic_does_not_become_the_default() {
+    let two = Two::new();
+    let (host, first) = (&two.hosts[0], &two.nics[0]);
+    let second = host.add_nic([10, 0, 1, 1]).unwrap();
+    assert_eq!(host.sync_scope(device_names).unwrap(), [first.name(), second.name()]);
+    assert_eq!(host.sync_scope(Context::open).unwrap().name(), first.name());
+}
+
+#[test]
 fn a_scope_holds_on_every_executor_and_ends_with_its_poll() {
     for &executor in Executor::ALL {
         executor.run(async move {

@@ -41,11 +41,15 @@ impl DeviceList {
         }
     }
 
+    /// The devices, oldest first. libibverbs lists those that it found last at the head, so in its own
+    /// order a device that appears while the process runs would become the default.
     fn iter(&self) -> impl Iterator<Item = (String, *mut sys::ibv_device)> {
         // SAFETY: the list holds `len` devices until it is freed.
-        let devices = unsafe { slice::from_raw_parts(self.list.as_ptr(), self.len) };
+        let mut devices = unsafe { slice::from_raw_parts(self.list.as_ptr(), self.len) }.to_vec();
+        // SAFETY: the list keeps each device alive.
+        devices.sort_by_key(|&device| unsafe { sys::ibv_get_device_index(device) });
         // SAFETY: as above; a device's name never changes.
-        devices.iter().map(|&device| (sys::text(unsafe { &(*device).name }), device))
+        devices.into_iter().map(|device| (sys::text(unsafe { &(*device).name }), device))
     }
 }
 
@@ -56,7 +60,7 @@ impl Drop for DeviceList {
     }
 }
 
-/// The names of this machine's RDMA devices.
+/// The names of this machine's RDMA devices, in the order in which the kernel added them.
 #[doc(alias = "ibv_get_device_list")]
 pub fn device_names() -> Result<Vec<String>> {
     Ok(DeviceList::new()?.iter().map(|(name, _)| name).collect())

@@ -14,6 +14,7 @@ super::declare::functions! {
     mod verbs in "libibverbs.so.1" {
         c"IBVERBS_1.1" fn ibv_get_device_list(len: *mut c_int) -> *mut *mut ibv_device;
         c"IBVERBS_1.1" fn ibv_free_device_list(list: *mut *mut ibv_device);
+        c"IBVERBS_1.9" fn ibv_get_device_index(device: *mut ibv_device) -> c_int;
         c"IBVERBS_1.1" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context;
         c"IBVERBS_1.1" fn ibv_close_device(context: *mut ibv_context) -> c_int;
         c"IBVERBS_1.1" fn ibv_query_device(context: *mut ibv_context, out: *mut ibv_device_attr) -> c_int;

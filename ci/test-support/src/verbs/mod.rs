@@ -33,7 +33,7 @@ pub type End<T = Rc> = QueuePair<T, Any>;
 impl Rig {
     #[allow(clippy::new_without_default)]
     pub fn new() -> Self {
-        Self::on(Context::open_named("rxe0").or_else(|_| Context::open()).unwrap())
+        Self::on(Context::open().unwrap())
     }
 
     pub fn on(context: Context) -> Self {

@@ -52,8 +52,9 @@ pub(super) unsafe fn free_context(context: *mut ibv_context) {
 pub(crate) unsafe extern "C" fn ibv_get_device_list(len: *mut c_int) -> *mut *mut ibv_device {
     let Ok(host) = current_host() else { return or_null(Err(Errno::EINVAL)) };
     let world = host.fabric.lock();
-    let nics = world.devices.nics_of(host.index);
-    let devices = nics.map(|(index, nic)| new_device(&host.fabric, index, &nic.name));
+    let nics = Vec::from_iter(world.devices.nics_of(host.index));
+    // The newest comes first, as libibverbs lists devices that appear while the process runs.
+    let devices = nics.into_iter().rev().map(|(index, nic)| new_device(&host.fabric, index, &nic.name));
     let list: Box<[_]> = devices.chain([ptr::null_mut()]).collect();
     // SAFETY: C's contract.
     unsafe { *len = list.len() as c_int - 1 };
@@ -70,6 +71,11 @@ pub(crate) unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device)
         }
         drop(Box::from_raw(ptr::slice_from_raw_parts_mut(list, len + 1)));
     }
+}
+
+pub(crate) unsafe extern "C" fn ibv_get_device_index(device: *mut ibv_device) -> c_int {
+    // SAFETY: C's contract.
+    unsafe { tag(device) }.nic as c_int
 }
 
 pub(crate) unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
