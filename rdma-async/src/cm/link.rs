@@ -16,7 +16,7 @@ use super::mailbox::{Mailbox, Notice};
 use crate::events::removed;
 use crate::reactor::{Reactor, Source};
 use crate::time::Deadline;
-use crate::wake::callback;
+use crate::wake::{callback, in_background};
 
 /// The most events that one wake-up handles.
 const BATCH: usize = 64;
@@ -38,27 +38,34 @@ impl Link {
     pub(crate) fn new(service: Service) -> Result<Arc<Self>> {
         let mut shared = SHARED.lock();
         let hub = shared.upgrade().filter(|hub| hub.source.is_ours() && !hub.has_failed.load(Relaxed));
-        let hub = hub.map_or_else(Hub::new, Ok)?;
+        let hub = hub.map_or_else(|| Hub::new(Hub::read_events), Ok)?;
         *shared = Arc::downgrade(&hub);
         drop(shared);
         Ok(hub.adopt(Id::new(&hub.channel, service)?))
     }
 
     /// A new id on a channel of its own, for calls that block with the channel's lock held.
+    ///
+    /// Reading an event takes that lock too, so this channel is read on the blocking pool. The reactor's thread
+    /// could otherwise wait behind such a call, and stop every timer and connection of the process.
     pub(crate) fn alone(service: Service) -> Result<Arc<Self>> {
-        let hub = Hub::new()?;
+        let hub = Hub::new(|hub| {
+            let hub = hub.clone();
+            in_background(move || hub.read_events());
+        })?;
         Ok(hub.adopt(Id::new(&hub.channel, service)?))
     }
 }
 
 impl Hub {
-    fn new() -> Result<Arc<Self>> {
+    /// `on_ready` runs on the reactor's thread when the channel has an event.
+    fn new(on_ready: fn(&Arc<Self>)) -> Result<Arc<Self>> {
         let channel = EventChannel::new()?;
         let source = Source::new(channel.clone(), Reactor::AsyncIo)?;
         let hub = Arc::new_cyclic(|this| Self {
             channel,
             source,
-            waker: callback(this.clone(), Self::on_ready),
+            waker: callback(this.clone(), on_ready),
             links: Mutex::default(),
             has_failed: false.into(),
         });
@@ -72,8 +79,8 @@ impl Hub {
         link
     }
 
-    /// Runs on the reactor's thread.
-    fn on_ready(self: &Arc<Self>) {
+    /// Routes the events that wait, and then watches for more. So no two calls overlap.
+    fn read_events(self: &Arc<Self>) {
         for _ in 0..BATCH {
             match self.channel.wait(Some(Duration::ZERO)) {
                 Ok(Some(event)) => self.route(event),

@@ -71,7 +71,7 @@ impl Mailbox {
         ListenerStats { requests, dropped, waiting, ..ListenerStats::default() }
     }
 
-    /// Hands every notice, past and future, to `observer`, on the reactor's thread.
+    /// Hands every notice, past and future, to `observer`, which may be on the reactor's thread.
     pub(crate) fn observe(&self, observer: impl Fn(Notice) + Send + Sync + 'static) {
         let observer = Arc::new(observer);
         let mut state = self.0.lock();

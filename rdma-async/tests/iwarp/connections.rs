@@ -1,5 +1,10 @@
 //! Raw connections.
 
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
@@ -131,6 +136,32 @@ fn an_attempt_that_blocks_in_the_kernel_keeps_its_deadline_and_holds_up_nobody()
             // The kernel gives the first up after 10 seconds, and the second after two minutes.
             assert!(start.elapsed() < Duration::from_secs(9));
         }
+    });
+}
+
+/// Holds up the thread that wakes a task, as a busy host does, so that the task gets ahead of that thread.
+struct Preempting(Waker);
+
+impl Wake for Preempting {
+    fn wake(self: Arc<Self>) {
+        self.0.wake_by_ref();
+        thread::sleep(Duration::from_millis(100));
+    }
+}
+
+#[test]
+fn an_attempt_that_blocks_while_its_events_are_being_read_does_not_stop_the_reactor() {
+    needs_delayed_iwarp!();
+    // This executor never runs the reactor on the task's thread.
+    Executor::Futures.run(async {
+        let brief = options().timeout(Duration::from_secs(1));
+        let mut attempt = pin!(Connection::connect_with("203.0.113.77:7", &brief));
+        let outcome = poll_fn(|context| {
+            let waker = Arc::new(Preempting(context.waker().clone())).into();
+            attempt.as_mut().poll(&mut Context::from_waker(&waker))
+        });
+        // The deadline is one of the reactor's timers.
+        fails(outcome.await, ErrorKind::TimedOut, "within 1s");
     });
 }
 
