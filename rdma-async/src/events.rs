@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{self, Poll, Waker};
@@ -9,7 +10,9 @@ use std::time::Duration;
 
 use futures::Stream;
 use parking_lot::Mutex;
-use rdma_core_safe::{Context, DeviceEvent, DeviceEventKind, Error, ErrorKind, EventSubject, Result};
+use rdma_core_safe::{
+    Context, DeviceEvent, DeviceEventKind, Error, ErrorKind, EventSubject, Result, device_names,
+};
 use slab::Slab;
 
 use crate::clock::Clock;
@@ -35,6 +38,8 @@ struct State {
     drivers: Vec<Weak<Driver>>,
     streams: Slab<(VecDeque<DeviceEvent>, Option<Waker>)>,
     failed: bool,
+    /// Whether it was opened as the default device.
+    is_default: bool,
 }
 
 impl Watcher {
@@ -56,28 +61,42 @@ impl Watcher {
     /// no descriptors for them.
     pub(crate) fn shared(device: Option<&str>) -> Result<Arc<Self>> {
         static SHARED: Mutex<Vec<Weak<Watcher>>> = Mutex::new(Vec::new());
+        let usable = || {
+            let watchers = SHARED.lock().clone().into_iter().filter_map(|watcher| watcher.upgrade());
+            watchers.filter(|watcher| watcher.source.is_ours() && !watcher.has_failed())
+        };
+        // A device that was removed can come back under its name before its watcher has heard. It then fails the query.
         let find = |name: &str| {
-            let mut watchers = SHARED.lock().clone().into_iter().filter_map(|watcher| watcher.upgrade());
-            // A device that was removed can come back under its name before its watcher has heard. It then fails
-            // the query.
-            watchers.find(|watcher| {
-                watcher.source.is_ours()
-                    && watcher.context.name().eq_ignore_ascii_case(name)
-                    && !watcher.has_failed()
-                    && watcher.context.port(1).is_ok()
+            usable().find(|watcher| {
+                watcher.context.name().eq_ignore_ascii_case(name) && watcher.context.port(1).is_ok()
             })
         };
-        if let Some(watcher) = device.and_then(find) {
+        let known = match device {
+            Some(name) => find(name),
+            None => usable().find(|watcher| watcher.is_still_default()),
+        };
+        if let Some(watcher) = known {
             return Ok(watcher);
         }
         let context = device.map_or_else(Context::open, Context::open_named)?;
-        find(context.name()).map(Ok).unwrap_or_else(|| {
+        let watcher = find(context.name()).map(Ok).unwrap_or_else(|| {
             let watcher = Self::new(&context)?;
             let mut shared = SHARED.lock();
             shared.retain(|watcher| watcher.strong_count() != 0);
             shared.push(Arc::downgrade(&watcher));
-            Ok(watcher)
-        })
+            Ok::<_, Error>(watcher)
+        })?;
+        watcher.state.lock().is_default |= device.is_none();
+        Ok(watcher)
+    }
+
+    /// Whether it was the default, and is still the first device and has an address. Finding the default again would
+    /// open a context, which is slow on a NIC.
+    fn is_still_default(&self) -> bool {
+        let was_default = self.state.lock().is_default;
+        was_default
+            && device_names().is_ok_and(|names| names.first().is_some_and(|name| name == self.context.name()))
+            && self.context.default_port().is_ok_and(|port| port.ip().is_some_and(|ip| !is_link_local(ip)))
     }
 
     pub(crate) fn context(&self) -> &Context {
@@ -168,6 +187,10 @@ impl Watcher {
             .filter_map(|(_, (_, waker))| waker.take())
             .for_each(|waker| wakeups.push(waker));
     }
+}
+
+pub(crate) fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
 }
 
 pub(crate) fn removed(device: &str) -> Error {

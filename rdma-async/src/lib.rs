@@ -6,7 +6,7 @@
 //! | messages of any size, lent memory and byte streams, with this library at both ends | [`managed`] |
 //! | to move memory of your own, or a GPU's, with no copy | [`Region`] and [`Connection::write_pages`] |
 //! | datagrams and multicast | [`DatagramSocket`] |
-//! | many connections on one device, queue and pool | [`Resources`] |
+//! | many connections in one protection domain, with one pool | [`Resources`] |
 //! | to run and test with no RDMA device | the module `sim`, with the feature of that name |
 //! | to post and poll by hand | [`verbs`], which is `rdma-core-safe` |
 //!
@@ -22,6 +22,7 @@ mod clock;
 mod cm;
 mod driver;
 mod events;
+mod exit;
 mod lists;
 pub mod managed;
 #[cfg(doctest)]
@@ -35,10 +36,11 @@ mod upkeep;
 mod wake;
 
 pub use cm::ToSocketAddrs;
+pub use driver::PageLayout;
 pub use events::DeviceEvents;
 pub use raw::{
-    Batch, ConnectRequest, Connection, Data, DatagramSocket, ImmediateCounter, Incoming, Listener,
-    Membership, Message, Options, Placed, Returned, Transfer,
+    Batch, Cancelled, ConnectRequest, Connection, Data, DatagramSocket, ImmediateCounter, Incoming, Listener,
+    Membership, Message, Moved, Options, Placed, Returned, Transfer,
 };
 pub use rdma_core_safe as verbs;
 #[cfg(feature = "sim")]

@@ -16,8 +16,8 @@ pub enum Reactor {
     #[default]
     AsyncIo,
     /// That of the tokio runtime in which a connection is made, which must have I/O enabled. So must
-    /// the one in which the [`Resources`](crate::Resources) are opened. It spares tokio programs a hop through a second thread for each
-    /// wake-up. When a runtime shuts down, its connections fail. Needs the `tokio` feature.
+    /// the one in which the [`Resources`](crate::Resources) are opened. It spares tokio programs a hop through a second
+    /// thread for each wake-up. When a runtime shuts down, async-io takes its connections over. Needs the `tokio` feature.
     #[cfg(feature = "tokio")]
     Tokio,
 }
@@ -32,15 +32,17 @@ pub(crate) struct Source<T: AsFd> {
 enum Registration<T: AsFd> {
     AsyncIo(Async<T>),
     #[cfg(feature = "tokio")]
-    Tokio(with_tokio::Source<T>),
+    /// With async-io's, once the runtime has shut down.
+    Tokio(with_tokio::Source<T>, std::sync::OnceLock<Async<T>>),
 }
 
-impl<T: AsFd> Source<T> {
+impl<T: AsFd + Clone> Source<T> {
     pub(crate) fn new(descriptor: T, reactor: Reactor) -> Result<Self> {
         let registration = match reactor {
             Reactor::AsyncIo => Async::new_nonblocking(descriptor).map(Registration::AsyncIo),
             #[cfg(feature = "tokio")]
-            Reactor::Tokio => with_tokio::Source::new(descriptor).map(Registration::Tokio),
+            Reactor::Tokio => with_tokio::Source::new(descriptor)
+                .map(|source| Registration::Tokio(source, Default::default())),
         };
         Ok(Self { registration: Some(registration.map_err(reactor_error)?), process: Process::current() })
     }
@@ -52,11 +54,17 @@ impl<T: AsFd> Source<T> {
         self.process.is_current()
     }
 
+    /// Fails unless it [is ours](Self::is_ours).
+    #[inline]
+    pub(crate) fn check_process(&self) -> Result<()> {
+        self.process.check()
+    }
+
     /// Whether its reactor is the one that the calling code would get. Another tokio runtime may be idle or gone.
     pub(crate) fn serves_caller(&self) -> bool {
         match &self.registration {
             #[cfg(feature = "tokio")]
-            Some(Registration::Tokio(source)) => source.serves_caller(),
+            Some(Registration::Tokio(source, _)) => source.serves_caller(),
             _ => true,
         }
     }
@@ -67,23 +75,35 @@ impl<T: AsFd> Source<T> {
     /// own lock. Returns `false` if it did not register, because the descriptor may be readable now.
     pub(crate) fn watch(&self, waker: &Waker) -> Result<bool> {
         let mut context = Context::from_waker(waker);
-        match self.registration.as_ref().expect("it is not being dropped") {
-            // Its registration is level-triggered, so the readiness of the last round can be ignored.
-            Registration::AsyncIo(source) => loop {
-                match source.poll_readable(&mut context) {
-                    Poll::Pending => return Ok(true),
-                    Poll::Ready(result) => result.map_err(reactor_error)?,
-                }
-            },
+        let source = match self.registration.as_ref().expect("it is not being dropped") {
+            Registration::AsyncIo(source) => source,
             #[cfg(feature = "tokio")]
-            Registration::Tokio(source) => source.watch(&mut context).map_err(reactor_error),
+            Registration::Tokio(source, successor) => match successor.get() {
+                Some(successor) => successor,
+                // Watching fails only if the runtime has shut down.
+                None => match source.watch(&mut context) {
+                    Ok(is_watched) => return Ok(is_watched),
+                    Err(_) => {
+                        let new =
+                            Async::new_nonblocking(source.descriptor().clone()).map_err(reactor_error)?;
+                        successor.get_or_init(|| new)
+                    }
+                },
+            },
+        };
+        // Its registration is level-triggered, so the readiness of the last round can be ignored.
+        loop {
+            match source.poll_readable(&mut context) {
+                Poll::Pending => return Ok(true),
+                Poll::Ready(result) => result.map_err(reactor_error)?,
+            }
         }
     }
 
     /// Forgets the readiness seen so far. Call it before reading.
     pub(crate) fn clear(&self) {
         #[cfg(feature = "tokio")]
-        if let Some(Registration::Tokio(source)) = &self.registration {
+        if let Some(Registration::Tokio(source, _)) = &self.registration {
             source.clear();
         }
     }
@@ -92,7 +112,7 @@ impl<T: AsFd> Source<T> {
 impl<T: AsFd> Drop for Source<T> {
     fn drop(&mut self) {
         // A child shares the reactor's epoll set, so it would deregister the parent's descriptor.
-        if !self.is_ours() {
+        if !self.process.is_current() {
             std::mem::forget(self.registration.take());
         }
     }
@@ -140,6 +160,10 @@ mod with_tokio {
             #[allow(deprecated)]
             AsyncFd::with_interest(Descriptor(descriptor), Interest::READABLE)
                 .map(|source| Self(source, runtime))
+        }
+
+        pub(super) fn descriptor(&self) -> &T {
+            &self.0.get_ref().0
         }
 
         pub(super) fn serves_caller(&self) -> bool {

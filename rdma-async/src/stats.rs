@@ -53,7 +53,8 @@ pub struct Stats {
     pub atomics: u64,
     /// Requests that failed or were refused. For a managed connection, 1 if it has failed.
     pub errors: u64,
-    /// Datagrams that arrived and were discarded, being damaged or too long.
+    /// Datagrams that arrived and were discarded, being damaged, too long or beyond the limit on unread ones. For a
+    /// connection, the immediates of dropped counters that went unread beyond their limit.
     pub dropped: u64,
     /// Requests that the device or the peer is working on.
     pub in_flight: usize,

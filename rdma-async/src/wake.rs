@@ -1,10 +1,14 @@
-//! Waking tasks outside locks.
+//! Waking tasks outside locks, and slow work outside tasks.
 
+use std::collections::VecDeque;
+use std::iter;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
+use async_task::Runnable;
+use parking_lot::Mutex;
 use rdma_core_safe::{Buffer, Leftover};
 use smallvec::SmallVec;
 
@@ -19,8 +23,10 @@ pub(crate) struct Wakeups(ManuallyDrop<SmallVec<[Deferred; 64]>>);
 enum Deferred {
     Wake(Waker),
     Discard(Waker),
-    Run(Box<dyn FnOnce() + Send>),
+    Run(Job),
 }
+
+type Job = Box<dyn FnOnce() + Send>;
 
 impl Wakeups {
     #[inline]
@@ -90,9 +96,52 @@ impl Drop for Wakeups {
     }
 }
 
-/// Starts slow work that nobody awaits.
+/// The most threads of the blocking pool that background work takes at once. That pool would start one for each job.
+const WORKERS: usize = 4;
+
+/// The jobs that wait, and how many threads are working through them.
+static BACKGROUND: Mutex<(VecDeque<Job>, usize)> = Mutex::new((VecDeque::new(), 0));
+
+/// Starts slow work that nobody awaits. It must not wait for a peer, or for other such work.
 pub(crate) fn in_background(work: impl FnOnce() + Send + 'static) {
-    blocking::unblock(work).detach();
+    let mut background = BACKGROUND.lock();
+    let (jobs, workers) = &mut *background;
+    jobs.push_back(Box::new(work));
+    if *workers < WORKERS {
+        *workers += 1;
+        drop(background);
+        // The panic hook has reported a job's panic, and the others must still run.
+        blocking::unblock(|| {
+            iter::from_fn(next_job).for_each(|job| drop(catch_unwind(AssertUnwindSafe(job))))
+        })
+        .detach();
+    }
+}
+
+fn next_job() -> Option<Job> {
+    let (jobs, workers) = &mut *BACKGROUND.lock();
+    let job = jobs.pop_front();
+    if job.is_none() {
+        *workers -= 1;
+        jobs.shrink_to_fit();
+    }
+    job
+}
+
+/// Runs a future to its end, with each of its polls in the background.
+pub(crate) fn detach(future: impl Future<Output = ()> + Send + 'static) {
+    let (runnable, task) =
+        async_task::spawn(future, |runnable: Runnable| in_background(|| _ = runnable.run()));
+    runnable.schedule();
+    task.detach();
+}
+
+/// Drops what was held for a moment. Its handles may have gone meanwhile. Destroying it is slow, and this may be a
+/// reactor's thread.
+pub(crate) fn release<T: Send + Sync + 'static>(held: Arc<T>) {
+    if let Some(last) = Arc::into_inner(held) {
+        in_background(|| drop(last));
+    }
 }
 
 /// A waker that calls `run` on the waking thread, while `owner` lives.
@@ -109,10 +158,7 @@ pub(crate) fn callback<T: Send + Sync + 'static>(owner: Weak<T>, run: fn(&Arc<T>
         fn wake_by_ref(self: &Arc<Self>) {
             if let Some(owner) = self.0.upgrade() {
                 self.1(&owner);
-                // Its handles may have gone meanwhile. Destroying it is slow, and this may be a reactor's thread.
-                if let Some(last) = Arc::into_inner(owner) {
-                    in_background(|| drop(last));
-                }
+                release(owner);
             }
         }
     }

@@ -55,7 +55,7 @@ pub enum ErrorKind {
     Disconnected,
     /// We closed the connection, or the peer of a managed one closed it in good order.
     Closed,
-    /// The request was flushed or cancelled, because its queue pair was moved to ERR or RESET.
+    /// The request was flushed or cancelled, because its queue pair went to ERR or RESET.
     Cancelled,
     /// The lease on remote memory has ended.
     Expired,
@@ -78,6 +78,7 @@ pub struct Error {
     kind: ErrorKind,
     device: DeviceName,
     posted: u32,
+    ended_connection: bool,
     detail: Detail,
 }
 
@@ -106,7 +107,7 @@ enum Detail {
 impl Error {
     #[inline]
     const fn of(kind: ErrorKind, detail: Detail) -> Self {
-        Self { kind, device: DeviceName::NONE, posted: facts::NOT_A_BATCH, detail }
+        Self { kind, device: DeviceName::NONE, posted: facts::NOT_A_BATCH, ended_connection: false, detail }
     }
 
     /// Makes an error, for layers built on this library.

@@ -183,6 +183,11 @@ impl<T: Transport> OwnedQueuePair<'_, T> {
         self.0.modify(edge)
     }
 
+    /// As [`QueuePair::fence`].
+    pub fn fence(&self) -> Result<()> {
+        self.0.fence()
+    }
+
     /// As [`QueuePair::query`].
     pub fn query(&self) -> Result<QueuePairAttributes> {
         self.0.query()

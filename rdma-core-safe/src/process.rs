@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use nix::errno::Errno;
 
-use crate::error::destroyed;
+use crate::error::{Error, ErrorKind, Result, destroyed};
 
 /// How many forks lie between this process and the one that first used the library.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -14,7 +14,7 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 ///
 /// A child shares its parent's descriptors and mapped queues, so whatever it did with an inherited
 /// handle would happen to the parent's object. Dropping one therefore has no effect, and any other
-/// use is a mistake. Layers above this library use this type to keep the same rule.
+/// use is [`InvalidState`](ErrorKind::InvalidState). Layers above this library use this type to keep the same rule.
 ///
 /// ```
 /// let maker = rdma_core_safe::Process::current();
@@ -39,6 +39,24 @@ impl Process {
     #[inline]
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Relaxed)
+    }
+
+    /// Fails unless this is the calling process. Call it before taking a lock, which may have been held at the fork.
+    #[inline]
+    pub fn check(self) -> Result<()> {
+        #[cold]
+        fn inherited() -> Error {
+            let message = "cannot use what a forked child has inherited, since that is its parent's; open the device again";
+            Error::from_static(ErrorKind::InvalidState, message)
+        }
+        if self.is_current() { Ok(()) } else { Err(inherited()) }
+    }
+
+    /// Has `exit` call `hook`, as returning from `main` does. A forked child inherits the hook.
+    #[doc(hidden)]
+    pub fn at_exit(hook: extern "C" fn()) {
+        // SAFETY: the hook is a safe function. The call fails only if no memory is left for it.
+        unsafe { nix::libc::atexit(hook) };
     }
 
     /// Runs the call that destroys one of this process's objects, and tells whether that is gone.

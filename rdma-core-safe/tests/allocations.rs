@@ -43,7 +43,7 @@ fn no_connected_verb_allocates() {
     let remote = exposed.remote();
     assert_free(&queue, 12, || {
         b.post_receive(rig.zeros(256).chain(rig.zeros(256)), 0).unwrap();
-        b.post_receive_batch((0..3).map(|tag| (rig.zeros(256), tag))).unwrap();
+        b.post_receive_batch(&mut (0..3).map(|tag| (rig.zeros(256), tag))).unwrap();
         a.post_send(Request::send(rig.zeros(200).chain(rig.zeros(200))), 0).unwrap();
         let batch = [
             Request::send(b"inline").immediate(1),
@@ -54,7 +54,7 @@ fn no_connected_verb_allocates() {
             Request::compare_and_swap(rig.zeros(8), remote, 0, 1),
             Request::fetch_and_add(rig.zeros(8), remote, 1),
         ];
-        a.post_send_batch(batch.into_iter().zip(0..)).unwrap();
+        a.post_send_batch(&mut batch.into_iter().zip(0..)).unwrap();
         exposed.read_at(&mut [0; 64], 3).unwrap();
     });
 }

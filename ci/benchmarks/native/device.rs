@@ -60,8 +60,9 @@ pub fn check() {
     let mut poll = || completions.poll(&mut done).unwrap();
     let has_event = || completions.channel().unwrap().wait(Some(Duration::ZERO)).unwrap().is_some();
 
-    let (_, counts) =
-        count(|| queue_pair.post_send_batch([(write().unsignalled(), 0), (write(), 1)]).unwrap());
+    let (_, counts) = count(|| {
+        queue_pair.post_send_batch(&mut [(write().unsignalled(), 0), (write(), 1)].into_iter()).unwrap()
+    });
     assert_eq!(counts, Counts { requests: 2, doorbells: 1, entries: 1, registrations: 0 });
     assert_eq!(poll(), 0, "a completion was ready at the poll that followed its post");
 

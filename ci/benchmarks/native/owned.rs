@@ -36,9 +36,17 @@ pub fn in_batches() -> impl FnMut(u64) {
     let mut buffers: Vec<Buffer> = (0..BATCH).map(|_| ends::pool().zeroed(SMALL).unwrap()).collect();
     move |count| {
         for tag in 0..count / BATCH as u64 {
-            let requests =
-                buffers.drain(..).map(move |buffer| (Request::write(buffer, remote).unsignalled(), tag));
-            assert!(queue.post_send_batch(key, requests).unwrap() == BATCH);
+            assert!(
+                queue
+                    .post_send_batch(
+                        key,
+                        &mut buffers
+                            .drain(..)
+                            .map(move |buffer| (Request::write(buffer, remote).unsignalled(), tag))
+                    )
+                    .unwrap()
+                    == BATCH
+            );
             while buffers.len() < BATCH {
                 queue.poll(|_, done| buffers.push(done.into_result().unwrap().unwrap())).unwrap();
             }

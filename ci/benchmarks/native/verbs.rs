@@ -55,7 +55,7 @@ pub fn in_batches() -> impl FnMut(u64) {
             let request = move |done: Completion| {
                 (Request::write(done.into_result().unwrap().unwrap(), remote).unsignalled(), tag)
             };
-            assert!(queue_pair.post_send_batch(done.drain(..).map(request)).unwrap() == BATCH);
+            assert!(queue_pair.post_send_batch(&mut done.drain(..).map(request)).unwrap() == BATCH);
             while done.len() < BATCH {
                 completions.poll(&mut done).unwrap();
             }

@@ -16,7 +16,7 @@ use super::mailbox::{Mailbox, Notice};
 use crate::events::removed;
 use crate::reactor::{Reactor, Source};
 use crate::time::Deadline;
-use crate::wake::{callback, in_background};
+use crate::wake::callback;
 
 /// The most events that one wake-up handles.
 const BATCH: usize = 64;
@@ -51,7 +51,7 @@ impl Link {
     pub(crate) fn alone(service: Service) -> Result<Arc<Self>> {
         let hub = Hub::new(|hub| {
             let hub = hub.clone();
-            in_background(move || hub.read_events());
+            blocking::unblock(move || hub.read_events()).detach();
         })?;
         Ok(hub.adopt(Id::new(&hub.channel, service)?))
     }

@@ -132,6 +132,9 @@ impl Future for Next<'_> {
     type Output = Notice;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Notice> {
+        if let Err(error) = self.process.check() {
+            return Poll::Ready(Notice::Failed(error));
+        }
         let (mut waker, mut wakeups) = (Some(context.waker().clone()), Wakeups::default());
         let mut state = self.mailbox.0.lock();
         let notice = state.notices.pop_front().or_else(|| state.failure.clone().map(Notice::Failed));

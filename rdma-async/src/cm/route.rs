@@ -7,17 +7,18 @@ use rdma_core_safe::cm::Service;
 use rdma_core_safe::{Error, ErrorKind, Gid, Result};
 
 use super::link::Link;
-use crate::resources::Provider;
+use crate::events::is_link_local;
+use crate::resources::Source;
 use crate::time::Deadline;
 
 /// Where a connection or a lookup starts from.
 pub(crate) struct Origin<'a> {
-    pub(crate) provider: &'a Provider,
+    pub(crate) resources: &'a Source,
     pub(crate) source: Option<IpAddr>,
 }
 
 impl Origin<'_> {
-    /// A link whose address is resolved, on the provider's device if it names one.
+    /// A link whose address is resolved, on the device of the resources if they name one.
     pub(crate) async fn resolve(
         &self,
         service: Service,
@@ -31,11 +32,11 @@ impl Origin<'_> {
         };
         // The routing table knows best which of a device's addresses reaches the peer.
         let routed = resolve_from(self.source).await;
-        let Some(device) = self.provider.device().filter(|_| self.source.is_none()) else { return routed };
+        let Some(device) = self.resources.device().filter(|_| self.source.is_none()) else { return routed };
         match &routed {
             Ok(link) if link.id.device_name().is_some_and(|name| name.eq_ignore_ascii_case(device)) => routed,
             Err(error) if error.kind() == ErrorKind::TimedOut => routed,
-            _ => match nearest(self.provider.get(None)?.addresses(), peer.ip()) {
+            _ => match nearest(self.resources.addresses()?, peer.ip()) {
                 Some(source) => resolve_from(Some(source)).await,
                 None => routed,
             },
@@ -50,7 +51,7 @@ impl Origin<'_> {
         }
         let own = match self.source.filter(|source| !source.is_unspecified()) {
             Some(source) => vec![source],
-            None => self.provider.get(None)?.addresses(),
+            None => self.resources.addresses()?,
         };
         let own = own.into_iter().min_by_key(|own| (is_link_local(*own), own.is_ipv4() != ip.is_ipv4()));
         own.map(|own| SocketAddr::new(own, peer.port())).ok_or_else(|| {
@@ -59,10 +60,6 @@ impl Origin<'_> {
             Error::new(ErrorKind::AddressNotAvailable, message)
         })
     }
-}
-
-fn is_link_local(address: IpAddr) -> bool {
-    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
 }
 
 /// The first of `own` that has the IP version of `peer`, and the longest prefix in common with it.

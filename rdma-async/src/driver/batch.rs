@@ -5,9 +5,52 @@ use rdma_core_safe::{Error, ErrorKind, Operation, Region, RemoteKey, RemoteRegio
 
 use crate::wake::Wakeups;
 
-/// The longest request that a batch makes. Every port allows this much, and a request of another task
-/// waits behind at most a send queue of them.
+/// The longest request that a batch makes. Every port allows this much, and a cancelled batch moves at most a send
+/// queue of them more.
 const LONGEST: usize = 1 << 20;
+
+/// The length of a batch's pages, and how far apart they start at each end.
+///
+/// A plain length stands for pages that follow each other with no gap.
+///
+/// ```
+/// use rdma_async::PageLayout;
+///
+/// // Each of our blocks has 32 KiB, of which the peer takes the first 4 KiB.
+/// let layout = PageLayout::new(4096).local_stride(32 << 10);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct PageLayout {
+    len: usize,
+    local_stride: usize,
+    remote_stride: u64,
+}
+
+impl PageLayout {
+    /// Pages of `len` bytes, with no gaps.
+    pub fn new(len: usize) -> Self {
+        Self { len, local_stride: len, remote_stride: len as u64 }
+    }
+
+    /// Local page `n` starts `n * bytes` into its span. This may not be less than a page's length.
+    pub fn local_stride(mut self, bytes: usize) -> Self {
+        self.local_stride = bytes;
+        self
+    }
+
+    /// The same for the peer's pages.
+    pub fn remote_stride(mut self, bytes: u64) -> Self {
+        self.remote_stride = bytes;
+        self
+    }
+}
+
+impl From<usize> for PageLayout {
+    fn from(len: usize) -> Self {
+        Self::new(len)
+    }
+}
 
 pub(crate) struct Batch {
     /// WRITE or READ.
@@ -16,11 +59,25 @@ pub(crate) struct Batch {
     ends: Vec<(Region, RemoteKey)>,
     pieces: Vec<Piece>,
     posted: usize,
-    /// If it goes out [a front at a time](Self::split_off_front): the piece that the latest front starts in, and
-    /// how many pieces the device has had some of.
-    front_start: usize,
-    begun: usize,
+    entries: Entries,
+    /// How many pieces each of its chains has, but for the last.
+    pub(super) chain_len: usize,
+    /// How many of the first pieces have completed with success.
+    moved: usize,
+    /// If it goes out [a front at a time](Self::split_off_front), the bytes that those are known to have moved.
+    moved_by_fronts: usize,
+    /// Whether a piece that has completed is known to have reached the peer.
+    pub(super) completes_on_delivery: bool,
     pub(crate) immediate: Option<u32>,
+}
+
+/// What the program gave, and counts its progress in.
+enum Entries {
+    Pages {
+        len: usize,
+    },
+    /// The bytes up to the end of each.
+    List(Vec<usize>),
 }
 
 /// One request.
@@ -39,7 +96,7 @@ impl Batch {
         list: impl Iterator<Item = (Span<'a>, RemoteRegion)>,
     ) -> Result<Self> {
         let mut batch = Self::new(operation, list.size_hint().0);
-        let mut open = Piece::default();
+        let (mut open, mut totals) = (Piece::default(), Vec::with_capacity(list.size_hint().0));
         for (index, (span, remote)) in list.enumerate() {
             let (range, limit) = (span.range(), remote.len());
             if range.len() as u64 > limit {
@@ -51,14 +108,16 @@ impl Batch {
             }
             let ends = batch.use_ends(span.region(), remote.key());
             batch.add(&mut open, range.start, remote.address(), range.len(), ends);
+            totals.push(totals.last().unwrap_or(&0) + range.len());
         }
         batch.close(open);
+        batch.entries = Entries::List(totals);
         Ok(batch)
     }
 
     pub(crate) fn of_pages(
         operation: Operation,
-        page_len: usize,
+        PageLayout { len: page_len, local_stride, remote_stride }: PageLayout,
         (local, local_pages): (Span<'_>, &[u32]),
         (remote, remote_pages): (RemoteRegion, &[u32]),
     ) -> Result<Self> {
@@ -68,14 +127,15 @@ impl Batch {
                 format_args!("cannot pair {ours} local with {theirs} remote pages of {page_len} bytes");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        check_pages("local", local_pages, page_len, local.range().len() as u64)?;
-        check_pages("remote", remote_pages, page_len, remote.len())?;
-        let mut batch = Self::new(operation, local_pages.len());
+        check_pages("local", local_pages, page_len, local_stride as u64, local.range().len() as u64)?;
+        check_pages("remote", remote_pages, page_len, remote_stride, remote.len())?;
+        let mut batch =
+            Self { entries: Entries::Pages { len: page_len }, ..Self::new(operation, local_pages.len()) };
         let (ends, mut open) = (batch.use_ends(local.region(), remote.key()), Piece::default());
         let (offset, address) = (local.range().start, remote.address());
         for (&ours, &theirs) in local_pages.iter().zip(remote_pages) {
             let (offset, address) =
-                (offset + ours as usize * page_len, address + u64::from(theirs) * page_len as u64);
+                (offset + ours as usize * local_stride, address + u64::from(theirs) * remote_stride);
             batch.add(&mut open, offset, address, page_len, ends);
         }
         batch.close(open);
@@ -83,8 +143,18 @@ impl Batch {
     }
 
     fn new(operation: Operation, pieces: usize) -> Self {
-        let pieces = Vec::with_capacity(pieces);
-        Self { operation, ends: Vec::new(), pieces, posted: 0, front_start: 0, begun: 0, immediate: None }
+        Self {
+            operation,
+            ends: Vec::new(),
+            pieces: Vec::with_capacity(pieces),
+            posted: 0,
+            entries: Entries::List(Vec::new()),
+            chain_len: 0,
+            moved: 0,
+            moved_by_fronts: 0,
+            completes_on_delivery: true,
+            immediate: None,
+        }
     }
 
     fn use_ends(&mut self, region: &Region, key: RemoteKey) -> u32 {
@@ -133,7 +203,6 @@ impl Batch {
     /// Makes a batch of its next `len` bytes. That has all its regions, so that they are checked from the start.
     pub(crate) fn split_off_front(&mut self, mut len: usize, immediate: Option<u32>) -> Self {
         let mut front = Self { ends: self.ends.clone(), immediate, ..Self::new(self.operation, 0) };
-        self.front_start = self.posted;
         while len != 0 {
             let rest = &mut self.pieces[self.posted];
             let taken = len.min(rest.len as usize);
@@ -145,14 +214,41 @@ impl Batch {
         front
     }
 
-    /// Notes that the latest front has ended, with `count` of its pieces posted.
-    pub(crate) fn on_front_ended(&mut self, count: usize) {
-        self.begun = self.begun.max(self.front_start + count);
+    /// Notes that the latest front has ended, and is known to have moved so many bytes.
+    pub(crate) fn on_front_ended(&mut self, bytes: usize) {
+        self.moved_by_fronts += bytes;
     }
 
-    /// How many pieces the fronts have posted, in whole or in part.
-    pub(crate) fn begun(&self) -> usize {
-        self.begun
+    /// Notes the success of its oldest chain. None follows a failure.
+    pub(super) fn on_chain_moved(&mut self) {
+        self.moved = self.posted.min(self.moved + self.chain_len);
+    }
+
+    pub(super) fn on_chain_failed(&mut self, pieces_moved: usize) {
+        self.moved += pieces_moved;
+    }
+
+    /// The bytes of the pieces that have completed with success.
+    pub(crate) fn completed_bytes(&self) -> usize {
+        self.pieces[..self.moved].iter().map(|piece| piece.len as usize).sum()
+    }
+
+    /// How many of its first bytes are known to have moved.
+    pub(crate) fn known_bytes(&self) -> usize {
+        if self.completes_on_delivery { self.moved_by_fronts + self.completed_bytes() } else { 0 }
+    }
+
+    /// How many pages or entries lie wholly within its first `bytes`.
+    pub(crate) fn entries_within(&self, bytes: usize) -> usize {
+        match &self.entries {
+            Entries::Pages { len } => bytes / len,
+            Entries::List(totals) => totals.partition_point(|&total| total <= bytes),
+        }
+    }
+
+    /// Makes its error say how far it is known to have got.
+    pub(crate) fn locate(&self, error: Error) -> Error {
+        error.with_posted(self.entries_within(self.known_bytes()))
     }
 
     /// How many requests are still to be posted, without the immediate's.
@@ -210,8 +306,15 @@ impl Batch {
     }
 }
 
-fn check_pages(side: &str, pages: &[u32], page_len: usize, len: u64) -> Result<()> {
-    let count = len / page_len as u64;
+fn check_pages(side: &str, pages: &[u32], page_len: usize, stride: u64, len: u64) -> Result<()> {
+    if stride < page_len as u64 {
+        let message = format_args!(
+            "cannot start a batch: {side} pages of {page_len} bytes would overlap at a stride of {stride}"
+        );
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    // The last page needs only its own length.
+    let count = len.checked_sub(page_len as u64).map_or(0, |rest| rest / stride + 1);
     match pages.iter().copied().max().filter(|&last| u64::from(last) >= count) {
         None => Ok(()),
         Some(last) => Err(Error::new(

@@ -51,6 +51,10 @@ impl Counters {
 }
 
 impl Counter {
+    pub(super) fn count(&self) -> u64 {
+        self.count
+    }
+
     pub(super) fn increment(&mut self, wakeups: &mut Wakeups) {
         self.count += 1;
         if let Some((_, waker)) = self.waiter.take_if(|(wanted, _)| *wanted <= self.count) {

@@ -18,6 +18,7 @@ impl Health {
     /// A flush says only that something else went wrong, and may be seen before that is.
     #[cold]
     pub(super) fn explain(&mut self, error: Error) -> Error {
+        let error = error.ending();
         let is_vague = |error: &Error| error.kind() == ErrorKind::Cancelled;
         self.cause.take_if(|cause| is_vague(cause) && !is_vague(&error));
         let cause = self.cause.get_or_insert_with(|| error.clone());

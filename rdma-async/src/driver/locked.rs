@@ -1,11 +1,12 @@
 //! The hold on a driver's lock, which keeps the invariant of sleeping whenever it lets go.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdma_core_safe::{Error, QueueGuard, Result};
 
 use super::Driver;
 use super::pair::Pair;
+use super::readers::PATIENCE;
 use super::sleep::{self, Sleep};
 use super::state::{Scope, State};
 use crate::wake::Wakeups;
@@ -53,10 +54,39 @@ impl Locked<'_> {
 
     #[inline]
     fn before_unlock(&mut self) {
-        // The same test as that of `Sleep`, here so that the common case makes no call.
-        if !self.guard.sleep.is_listening() && self.guard.has_sleepers() {
-            self.with_sleep(Sleep::before_unlock);
+        // This covers the test of `Sleep`, and is here so that the common case makes no call.
+        if !self.guard.sleep.is_listening() && (self.guard.has_sleepers() || self.guard.has_duties()) {
+            self.keep_watch();
         }
+    }
+
+    /// A task that spins sees to the driver's duties, and arming would cost it interrupts. But it may never poll again,
+    /// and only time can tell that. So the alarm hands the queue to the reactor once nobody has spun for a while.
+    #[inline(never)]
+    fn keep_watch(&mut self) {
+        self.with_sleep(Sleep::before_unlock);
+        if !self.guard.sleep.is_listening() && self.guard.spin_grace != 0 {
+            self.start_alarm();
+        }
+    }
+
+    /// Notes that a task spins. The first alarm may come at once, so it takes two to show that none has since.
+    #[inline]
+    pub(super) fn note_spinning(&mut self) {
+        self.guard.spin_grace = 2;
+    }
+
+    pub(super) fn start_alarm(&mut self) {
+        if self.guard.alarm.is_none() {
+            self.guard.alarm =
+                Some(self.driver.clock.alarm(Instant::now() + PATIENCE, &self.driver.on_alarm));
+        }
+    }
+
+    pub(super) fn on_alarm(&mut self) {
+        self.guard.alarm = None;
+        self.guard.spin_grace = self.guard.spin_grace.saturating_sub(1);
+        self.wake_more_readers();
     }
 
     /// Nothing that `step` reaches releases the lock or looks at the state's own `Sleep`, so a copy will do.

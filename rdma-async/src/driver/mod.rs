@@ -12,11 +12,14 @@
 //! | transfer | requests on a send queue that a future awaits, known by a key |
 //! | detached | said of a request that no future awaits |
 //! | parked | said of a request that waits for room in the send queue |
+//! | barrier | a transfer that posts nothing, and holds the line until all before it has finished |
+//! | marker | a signalled, empty WRITE, whose completion shows that the peer is there and has all before it |
 //! | ended | said of a pair that has failed, once all that had arrived is in its inbox |
 
 mod batch;
 mod blocking;
 mod counters;
+mod doubt;
 mod health;
 mod locked;
 mod pair;
@@ -43,9 +46,10 @@ use rdma_core_safe::{CompletionChannel, CompletionQueue, QueueMutex, Result, Sha
 
 pub(crate) use crate::lists::Ticket;
 pub(crate) use batch::Batch;
+pub use batch::PageLayout;
 pub(crate) use locked::Locked;
-pub(crate) use pair::{Owner, Pair};
-pub(crate) use receive_queue::{Refill, Source as ReceiveSource};
+pub(crate) use pair::{Conduct, Owner, Pair};
+pub(crate) use receive_queue::{Refill, SPARE_DATAGRAMS, Source as ReceiveSource};
 pub(crate) use send_queue::Flow;
 pub(crate) use sending::Sender;
 pub(crate) use transfers::Outcome;
@@ -89,7 +93,7 @@ impl Driver {
             spin,
             this: this.clone(),
             on_readable: callback(this.clone(), |driver| driver.with(|locked| locked.on_readable(true))),
-            on_alarm: callback(this.clone(), |driver| driver.with(|locked| locked.wake_more_readers())),
+            on_alarm: callback(this.clone(), |driver| driver.with(|locked| locked.on_alarm())),
         });
         driver.with(|locked| locked.refill_shared())?;
         Ok(driver)
@@ -122,6 +126,11 @@ impl Driver {
     #[inline]
     pub(crate) fn is_ours(&self) -> bool {
         self.source.is_ours()
+    }
+
+    #[inline]
+    pub(crate) fn check_process(&self) -> Result<()> {
+        self.source.check_process()
     }
 
     /// See [`Source::serves_caller`].

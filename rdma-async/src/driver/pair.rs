@@ -2,20 +2,23 @@
 
 use std::sync::Weak;
 
+use async_io::Timer;
+use futures::FutureExt;
 use rdma_core_safe::transport::{Erased, Transport};
 use rdma_core_safe::{
-    Buffer, Completion, Error, ErrorKind, Failed, QueuePair, QueuePairKey, QueuePairNumber, Queues, Request,
-    Status,
+    Buffer, Completion, Error, ErrorKind, Failed, Operation, QueuePair, QueuePairKey, QueuePairNumber,
+    Queues, Request, Status,
 };
 
+use super::doubt::Doubt;
 use super::health::Health;
 use super::receive_queue::{ReceiveQueue, Source};
 use super::send_queue::{Flow, SendQueue};
 use super::state::Scope;
-use super::tag::Tag;
+use super::tag::{Kind, Tag};
 use crate::Stats;
 use crate::lists::List;
-use crate::wake::Wakeups;
+use crate::wake::{Wakeups, detach};
 
 /// Whoever holds the queue pair's handle. These calls are slow and take the lock, so the driver defers them.
 pub(crate) trait Owner: Send + Sync {
@@ -23,8 +26,19 @@ pub(crate) trait Owner: Send + Sync {
     fn flush_if_failed(&self);
     /// If the queue pair is in ERR, ends its pair with this cause.
     fn end_if_failed(&self, error: Error);
+    /// Ends the pair's [doubt](super::doubt), if it still has one.
+    fn end_doubt(&self);
     /// Ends the pair on a device that may never flush it.
     fn abort(&self, error: Error);
+}
+
+/// What a pair does for a program that uses it directly.
+#[derive(Clone, Copy)]
+pub(crate) struct Conduct {
+    /// Whether other requests wait for the READs before them.
+    pub(crate) waits_for_reads: bool,
+    /// Whether it holds a failure back while its cause is in [doubt](super::doubt).
+    pub(crate) awaits_causes: bool,
 }
 
 pub(crate) struct Pair {
@@ -33,6 +47,12 @@ pub(crate) struct Pair {
     owner: Weak<dyn Owner>,
     /// Whether the end of its connection fails the queue pair, perhaps before the connection manager says so.
     fails_with_connection: bool,
+    awaits_causes: bool,
+    /// Whether the connection manager would tell of the peer's death.
+    pub(super) hears_of_death: bool,
+    /// Whether a request on the peer's memory has succeeded.
+    has_reached_memory: bool,
+    doubt: Option<Box<Doubt>>,
     pub(super) health: Health,
     pub(super) sends: SendQueue,
     pub(super) receives: ReceiveQueue,
@@ -46,8 +66,10 @@ impl Pair {
         queue_pair: &QueuePair<T, S>,
         source: Source,
         owner: Weak<dyn Owner>,
+        conduct: Conduct,
     ) -> Self {
-        let (sends, receives) = (SendQueue::new(queue_pair), ReceiveQueue::new(index, queue_pair, source));
+        let sends = SendQueue::new(queue_pair, conduct.waits_for_reads);
+        let receives = ReceiveQueue::new(index, queue_pair, source);
         let fails_with_connection = queue_pair.domain().context().quirks().needs_connection_manager();
         let (key, health) = (queue_pair.key().erase_transport(), Health::default());
         Self {
@@ -55,6 +77,10 @@ impl Pair {
             key,
             owner,
             fails_with_connection,
+            awaits_causes: conduct.awaits_causes,
+            hears_of_death: false,
+            has_reached_memory: false,
+            doubt: None,
             health,
             sends,
             receives,
@@ -134,7 +160,22 @@ impl Pair {
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn on_sent(&mut self, scope: &mut Scope<'_>, tag: Tag, buffer: Option<Buffer>) {
+    pub(super) fn on_sent(
+        &mut self,
+        scope: &mut Scope<'_>,
+        tag: Tag,
+        operation: Operation,
+        buffer: Option<Buffer>,
+    ) {
+        self.has_reached_memory |= operation != Operation::Send && tag.kind() != Kind::Marker;
+        if let Some(batch) = tag.transfer().and_then(|key| scope.tables.transfers.batch(key)) {
+            batch.on_chain_moved();
+        }
+        self.on_finished(scope, tag, buffer);
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn on_finished(&mut self, scope: &mut Scope<'_>, tag: Tag, buffer: Option<Buffer>) {
         match tag.transfer() {
             Some(key) => scope.tables.transfers.complete(key, buffer, scope.wakeups),
             None => scope.wakeups.recycle(buffer),
@@ -146,16 +187,36 @@ impl Pair {
 
     #[cold]
     pub(super) fn on_send_failed(&mut self, scope: &mut Scope<'_>, tag: Tag, completion: Completion) {
-        let Err(failed) = completion.into_result() else { return };
-        self.sends.stats.errors += 1;
-        let (error, buffer) = failed.into_parts();
-        let error = self.stop(self.interpret(error));
-        self.sends.note_loss();
+        let Err(error) = completion.result().map_err(|error| self.interpret(error)) else { return };
+        self.has_reached_memory |= completion.pieces_moved() != 0;
+        if let Some(doubt) = self.doubt_of(&error, scope.wakeups) {
+            return doubt.held.push((tag, completion));
+        }
+        // A flush repeats the queue pair's first failure, of which more may be known by now.
+        let is_flush = matches!(completion.status(), Status::Flushed | Status::Cancelled);
+        let error = match self.health.cause() {
+            Some(cause) if is_flush && cause.kind() != ErrorKind::Cancelled => cause.clone(),
+            Some(cause) if cause.kind() == ErrorKind::Disconnected && self.is_doubtful(&error) => {
+                cause.clone()
+            }
+            _ => self.stop(error),
+        };
+        self.fail_send(scope, tag, completion, error);
         self.end(scope);
+    }
+
+    fn fail_send(&mut self, scope: &mut Scope<'_>, tag: Tag, completion: Completion, error: Error) {
+        self.sends.stats.errors += 1;
+        if tag.kind() != Kind::Marker {
+            self.sends.note_loss();
+        }
         if let Some(key) = tag.transfer() {
+            if let Some(batch) = scope.tables.transfers.batch(key) {
+                batch.on_chain_failed(completion.pieces_moved());
+            }
             scope.tables.transfers.record_failure(key, error);
         }
-        self.on_sent(scope, tag, buffer);
+        self.on_finished(scope, tag, completion.into_buffer());
     }
 
     #[inline]
@@ -166,22 +227,58 @@ impl Pair {
                 || matches!(completion.status(), Status::Flushed | Status::Cancelled))
         {
             scope.wakeups.recycle(completion.into_buffer());
-            self.stop(self.interpret(error));
-            return self.end(scope);
+            return self.on_failed(scope, self.interpret(error));
         }
-        match completion.received_len().filter(|_| completion.is_success()) {
-            Some(len) => self.sends.stats.received.add(len),
-            None => self.sends.stats.dropped += 1,
-        }
-        self.receives.deliver(scope, completion);
+        self.receives.deliver(scope, completion, &mut self.sends.stats);
         // A message proves that the client is ready, even if its confirmation was lost.
         self.release(scope);
+    }
+
+    /// Ends it for a failure that the device has reported, unless that is in doubt.
+    #[cold]
+    pub(super) fn on_failed(&mut self, scope: &mut Scope<'_>, error: Error) {
+        if self.doubt_of(&error, scope.wakeups).is_none() {
+            self.stop(error);
+            self.end(scope);
+        }
+    }
+
+    fn is_doubtful(&self, error: &Error) -> bool {
+        self.awaits_causes && Doubt::is_raised_by(error, self.hears_of_death && self.has_reached_memory)
+    }
+
+    /// Unless `error` explains itself: the doubt that it joins, or raises as the first failure. New requests wait meanwhile.
+    fn doubt_of(&mut self, error: &Error, wakeups: &mut Wakeups) -> Option<&mut Doubt> {
+        if !self.is_doubtful(error) {
+            return None;
+        }
+        if let Some(doubt) = &mut self.doubt {
+            doubt.add_sign(error);
+        } else if self.health.cause().is_none() {
+            let patience = self.doubt.insert(Doubt::new(error.clone()).into()).patience();
+            self.sends.set_flow(Flow::Held);
+            let end_doubt = self.call_owner(|owner| owner.end_doubt());
+            wakeups.run(move || detach(Timer::after(patience).map(|_| end_doubt())));
+        }
+        self.doubt.as_deref_mut()
+    }
+
+    pub(super) fn has_doubt(&self) -> bool {
+        self.doubt.is_some()
+    }
+
+    /// Ends it, if it is still in doubt.
+    pub(super) fn end_doubt(&mut self, scope: &mut Scope<'_>, is_port_down: bool) {
+        if let Some(doubt) = &self.doubt {
+            self.health.explain(doubt.unexplained(is_port_down));
+            self.end(scope);
+        }
     }
 
     /// Lets sends that were held go.
     #[inline]
     pub(super) fn release(&mut self, scope: &mut Scope<'_>) {
-        if self.sends.flow() == Flow::Held {
+        if self.sends.flow() == Flow::Held && self.doubt.is_none() {
             self.sends.set_flow(Flow::Open);
             self.unpark(scope);
         }
@@ -213,12 +310,22 @@ impl Pair {
     /// Stops its sends, and records why. Returns the error to report.
     pub(super) fn stop(&mut self, error: Error) -> Error {
         self.sends.set_flow(Flow::Stopped);
-        self.health.explain(error)
+        match &self.doubt {
+            Some(doubt) => self.health.explain(doubt.explained_by(error)),
+            None => self.health.explain(error),
+        }
     }
 
     /// Reports the cause to all who wait on it, but for sends that the device still holds.
     #[cold]
     pub(super) fn end(&mut self, scope: &mut Scope<'_>) {
+        if let Some(doubt) = self.doubt.take() {
+            let cause = self.health.cause().cloned().unwrap_or_else(|| doubt.unexplained(false));
+            let cause = self.stop(cause);
+            for (tag, completion) in doubt.held {
+                self.fail_send(scope, tag, completion, cause.clone());
+            }
+        }
         if !self.health.has_ended() && crate::is_traced() {
             let (queue_pair, cause) = (self.number().get(), self.health.refusal());
             scope.wakeups.run(move || tracing::debug!(queue_pair, %cause, "queue pair ended"));
@@ -250,6 +357,7 @@ impl Pair {
         scope.tables.transfers.remove_pair(self.index, scope.wakeups);
         scope.tables.counters.remove_pair(self.index);
         scope.tables.unclaimed.retain(|&index| index != self.index);
+        scope.tables.unblocked.retain(|&index| index != self.index);
     }
 
     #[cold]

@@ -20,6 +20,11 @@ pub(super) struct Verb {
 }
 
 impl Verb {
+    #[inline]
+    pub(super) fn operation(self) -> Operation {
+        self.operation
+    }
+
     /// That of a batch's requests, which may be of any length.
     pub(super) fn of_batch(operation: Operation) -> Self {
         Self { operation, is_long: true, is_fenced: false }
@@ -68,6 +73,10 @@ impl ReadGuard {
     /// Whether only a further READ can show that the peer has all that was sent.
     pub(super) fn is_unconfirmed(&self) -> bool {
         self.iwarp.as_ref().is_some_and(|iwarp| iwarp.is_unconfirmed)
+    }
+
+    pub(super) fn is_iwarp(&self) -> bool {
+        self.iwarp.is_some()
     }
 
     pub(super) fn can_read_on_iwarp(&self) -> bool {

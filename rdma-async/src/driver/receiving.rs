@@ -1,13 +1,11 @@
 //! Taking received messages, and replacing their buffers.
 
 use std::task::Waker;
-use std::time::Instant;
 use std::{iter, mem};
 
 use rdma_core_safe::{Buffer, Completion, Error, ErrorKind, Queues, Result, Span};
 
 use super::locked::Locked;
-use super::readers::PATIENCE;
 use super::receive_queue::{Refill, Source};
 use super::state::{Scope, State};
 use super::tag::Tag;
@@ -33,6 +31,9 @@ impl Locked<'_> {
         // Receives are missing if memory was short before. A message may arrive while this has the lock released.
         let is_empty = self.guard.pairs[index].receives.unread() == 0;
         let shortage = if is_empty { self.refill(index, false).err() } else { None };
+        if self.guard.pairs[index].receives.is_next_bare() {
+            return self.receive_bare(index);
+        }
         if let Some(message) = self.take_message(index) {
             // A shortage matters only once no receive is left, and the next call reports that.
             let _ = self.refill(index, false);
@@ -44,6 +45,31 @@ impl Locked<'_> {
         }
         let error = shortage.map(|error| health.cause().cloned().unwrap_or(error))?;
         self.target(index, false).is_some_and(|target| self.is_starved(target)).then_some(Err(error))
+    }
+
+    /// As `receive`, for an immediate that has given its buffer back. A message needs one, however small.
+    #[cold]
+    fn receive_bare(&mut self, index: usize) -> Option<Result<Completion>> {
+        let pool = self.refill_of(index)?.pool.clone();
+        let buffer = match self.unlocked(move || pool.with_capacity(0)) {
+            Ok(buffer) => Some(buffer),
+            Err(error) => return Some(Err(error)),
+        };
+        // Another task may have taken it meanwhile.
+        if !self.guard.pairs[index].receives.is_next_bare() {
+            self.wakeups.recycle(buffer);
+            return self.receive(index);
+        }
+        let mut message = self.take_message(index)?;
+        *message.buffer_mut() = buffer;
+        Some(Ok(message))
+    }
+
+    fn refill_of(&self, index: usize) -> Option<&Refill> {
+        match self.guard.pairs[index].receives.source() {
+            Source::Own(refill) => Some(refill),
+            _ => self.guard.tables.shared.as_ref().map(|shared| &shared.refill),
+        }
     }
 
     /// Takes the next message, and leaves its receive for the next `receive` or `repost` to replace.
@@ -151,7 +177,7 @@ impl Locked<'_> {
         };
         let receives = &pairs.get(index).filter(|pair| !pair.health.has_ended())?.receives;
         let Source::Own(refill) = receives.source() else { return None };
-        let unread = if ignores_unread { 0 } else { receives.unread() };
+        let unread = if ignores_unread { 0 } else { receives.held() };
         // After a RESET there can be more unread messages than room.
         Some((refill, queues.receive_room(refill.key).saturating_sub(unread), receives.tag(0), queues))
     }
@@ -251,14 +277,12 @@ impl Locked<'_> {
 
     /// See `readers.rs`.
     pub(super) fn set_alarm(&mut self) {
-        if !self.guard.tables.unclaimed.is_empty() && self.guard.alarm.is_none() {
-            self.guard.alarm =
-                Some(self.driver.clock.alarm(Instant::now() + PATIENCE, &self.driver.on_alarm));
+        if !self.guard.tables.unclaimed.is_empty() {
+            self.start_alarm();
         }
     }
 
     pub(super) fn wake_more_readers(&mut self) {
-        self.guard.alarm = None;
         let mut unclaimed = mem::take(&mut self.guard.tables.unclaimed);
         unclaimed.retain(|&index| {
             let (pair, mut scope) = self.pair(index);
@@ -288,12 +312,20 @@ impl Locked<'_> {
             let message = format_args!("cannot count the immediate {immediate}: it has a counter already");
             return Err(Error::new(ErrorKind::InvalidState, message));
         }
-        pair.receives.count_unread(&mut scope);
+        pair.receives.on_counter_added(&mut scope, immediate);
         Ok(())
     }
 
     pub(crate) fn remove_counter(&mut self, index: usize, immediate: u32) {
-        self.guard.tables.counters.remove(index, immediate, self.wakeups);
+        let (pair, mut scope) = self.pair(index);
+        scope.tables.counters.remove(index, immediate, scope.wakeups);
+        pair.receives.on_counter_dropped(&mut scope, immediate);
+    }
+
+    /// A counter's count, with all that the device has completed by now.
+    pub(crate) fn count(&mut self, index: usize, immediate: u32) -> u64 {
+        self.drain();
+        self.guard.tables.counters.get(index, immediate).expect("its handle is alive").count()
     }
 
     /// Subtracts `wanted` from a count that has reached it, or gives the pair's failure.

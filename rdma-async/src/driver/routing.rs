@@ -63,7 +63,10 @@ impl Locked<'_> {
         self.drain();
         let State { pairs, routes, tables, .. } = &mut *self.guard;
         let index = pairs.vacant_key();
-        let pair = make(index);
+        let mut pair = make(index);
+        if pair.receives.is_datagram() {
+            pair.receives.serve_itself(tables);
+        }
         routes.insert(pair.number(), index);
         tables.transfers.add_pair(index);
         pairs.insert(pair)
@@ -105,10 +108,13 @@ fn route(state: &mut State, queues: &mut Queues, completion: Completion, wakeups
     if !completion.is_success() || tag.kind() == Kind::Receive {
         return route_other(state, queues, completion, wakeups);
     }
-    let (number, buffer) = (completion.queue_pair(), completion.into_buffer());
+    let (number, operation) = (completion.queue_pair(), completion.operation());
+    let buffer = completion.into_buffer();
     // A queue pair that could not be destroyed may complete requests after its pair has gone.
     match state.pairs.get_mut(tag.pair()).filter(|pair| pair.number() == number) {
-        Some(pair) => pair.on_sent(&mut Scope { queues, tables: &mut state.tables, wakeups }, tag, buffer),
+        Some(pair) => {
+            pair.on_sent(&mut Scope { queues, tables: &mut state.tables, wakeups }, tag, operation, buffer)
+        }
         None => wakeups.recycle(buffer),
     }
 }

@@ -6,9 +6,10 @@
 use std::iter;
 
 use rdma_core_safe::transport::{Erased, Transport};
-use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, QueuePair, QueuePairKey, Queues, Request, Result};
+use rdma_core_safe::{
+    Buffer, Error, ErrorKind, Failed, Operation, QueuePair, QueuePairKey, Queues, Request, Result,
+};
 
-use super::batch::Batch;
 use super::read_guard::{ReadGuard, Verb};
 use super::state::{Scope, Tables};
 use super::tag::{Kind, Tag};
@@ -23,7 +24,7 @@ const CHAIN: usize = 32;
 pub(crate) enum Flow {
     /// They fail: the queue pair is not in RTS yet, or has failed.
     Stopped,
-    /// They wait: the client has not confirmed that it can receive.
+    /// They wait: the client has not confirmed that it can receive, or a failure's cause is in doubt.
     Held,
     Open,
 }
@@ -35,7 +36,9 @@ pub(super) struct Parked {
 
 pub(super) enum Work {
     Request(Request<'static, Erased>),
-    Batch(Batch),
+    /// It is in its transfer's entry.
+    Batch,
+    Barrier,
 }
 
 pub(super) struct SendQueue {
@@ -46,8 +49,14 @@ pub(super) struct SendQueue {
     parked_len: usize,
     parked_detached: usize,
     /// Half the depth at most, so that the device has one chain to work on while the next waits for its room.
-    chain_len: usize,
+    pub(super) chain_len: usize,
     pub(super) guard: ReadGuard,
+    waits_for_reads: bool,
+    /// Whether the next request must wait for the newest, a READ, unless it is one too. The peer may serve a READ after
+    /// what follows it, and serves it again if its response is lost.
+    follows_read: bool,
+    /// How many requests had been posted when a call last said Ok for one that had not finished.
+    promised: Option<u64>,
     /// Whether the newest request may be unsignalled, so that only a further one can show that it has finished.
     ends_unsignalled: bool,
     /// Whether a send has failed, or was never posted.
@@ -61,7 +70,7 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new<T: Transport, S>(queue_pair: &QueuePair<T, S>) -> Self {
+    pub(super) fn new<T: Transport, S>(queue_pair: &QueuePair<T, S>, waits_for_reads: bool) -> Self {
         Self {
             key: queue_pair.key().erase_transport(),
             flow: Flow::Stopped,
@@ -71,6 +80,9 @@ impl SendQueue {
             stats: Stats::default(),
             chain_len: (queue_pair.capacities().send_depth / 2).clamp(1, CHAIN),
             guard: ReadGuard::new(queue_pair.domain().context().quirks()),
+            waits_for_reads,
+            follows_read: false,
+            promised: None,
             ends_unsignalled: false,
             has_lost: false,
             is_written_off: false,
@@ -97,8 +109,54 @@ impl SendQueue {
         self.flow == Flow::Open
             && self.parked.is_empty()
             && queues.send_room(self.key) != 0
-            && (!self.guard.is_needed()
-                || self.guard.admits(Verb::of(request), queues.outstanding_sends(self.key)))
+            && (!self.guard.is_needed() || self.admits(Verb::of(request), queues.outstanding_sends(self.key)))
+    }
+
+    /// Whether `verb` may be posted behind the `outstanding` requests. The device's own fence would keep it behind a READ,
+    /// but the software devices have faults in that, and a chain has none.
+    #[inline]
+    fn admits(&self, verb: Verb, outstanding: usize) -> bool {
+        let would_overtake = self.follows_read && outstanding != 0 && verb.operation() != Operation::Read;
+        !would_overtake && self.guard.admits(verb, outstanding)
+    }
+
+    /// Fences a request that follows a READ, where the device can be left to that.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn order<T>(&self, request: &mut Request<'_, T>) {
+        if self.follows_read && request.operation() != Operation::Read && !self.guard.is_needed() {
+            request.set_fenced();
+        }
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn note_posted(&mut self, operation: Operation, is_unsignalled: bool) {
+        self.follows_read = operation == Operation::Read && self.waits_for_reads;
+        self.ends_unsignalled = is_unsignalled;
+    }
+
+    /// How many of the program's requests have been posted.
+    fn posted(&self) -> u64 {
+        let Stats { sent, written, read, atomics, .. } = self.stats;
+        [sent.operations, written.operations, read.operations].into_iter().fold(atomics, u64::wrapping_add)
+    }
+
+    /// A number that changes whenever one of those finishes.
+    pub(super) fn finished(&self, queues: &Queues) -> u64 {
+        self.posted().wrapping_sub(queues.outstanding_sends(self.key) as u64)
+    }
+
+    /// Notes that a call says Ok for the newest request.
+    #[inline]
+    pub(super) fn promise(&mut self) {
+        self.promised = Some(self.posted());
+    }
+
+    /// Whether a call has said Ok for a request that the peer may still lack.
+    pub(super) fn owes(&self, queues: &Queues) -> bool {
+        let is_outstanding =
+            |promised| queues.outstanding_sends(self.key) as u64 > self.posted().wrapping_sub(promised);
+        self.flow != Flow::Stopped
+            && (self.promised.is_some_and(is_outstanding) || self.guard.is_unconfirmed())
     }
 
     /// How many SENDs may go straight to the device.
@@ -112,9 +170,10 @@ impl SendQueue {
         &mut self,
         scope: &mut Scope<'_>,
         key: QueuePairKey<T>,
-        request: Request<'_, T>,
+        mut request: Request<'_, T>,
         tag: Tag,
     ) -> Result<(), Failed<Option<Buffer>>> {
+        self.order(&mut request);
         let verb = self.guard.is_needed().then(|| Verb::of(&request));
         let (operation, len) = (request.operation(), request.payload_len());
         scope.queues.post_send(key, request, tag.0)?;
@@ -122,7 +181,7 @@ impl SendQueue {
         if let Some(verb) = verb {
             self.guard.note(verb, scope.queues.outstanding_sends(key) - 1);
         }
-        self.ends_unsignalled = tag.kind() == Kind::Detached;
+        self.note_posted(operation, tag.kind() == Kind::Detached);
         if let Some(key) = tag.transfer() {
             scope.tables.transfers.count_post(key);
         }
@@ -161,14 +220,15 @@ impl SendQueue {
         while self.flow == Flow::Open && scope.queues.send_room(self.key) != 0 {
             let has_moved = match scope.tables.parked.front_mut(&self.parked) {
                 Some(Parked { work: Work::Request(_), .. }) => self.post_requests(scope)?,
-                Some(Parked { work: Work::Batch(_), .. }) => self.post_chain_of_batch(scope)?,
+                Some(&mut Parked { work: Work::Batch, tag }) => self.post_chain_of_batch(scope, tag)?,
+                Some(&mut Parked { work: Work::Barrier, tag }) => self.pass_barrier(scope, tag),
                 None => false,
             };
             if !has_moved {
                 break;
             }
         }
-        if self.is_idle(scope.queues) {
+        if self.flow == Flow::Stopped || self.is_idle(scope.queues) {
             self.wake_closers(scope);
         }
         Ok(())
@@ -181,20 +241,27 @@ impl SendQueue {
     fn post_requests(&mut self, scope: &mut Scope<'_>) -> Result<bool> {
         let (key, tables) = (self.key, &mut *scope.tables);
         let (mut outstanding, mut newest) = (scope.queues.outstanding_sends(key), None);
-        let requests = iter::from_fn(|| {
+        let mut requests = iter::from_fn(|| {
             let Work::Request(request) = &tables.parked.front_mut(&self.parked)?.work else { return None };
-            let verb = Some(Verb::of(request)).filter(|&verb| self.guard.admits(verb, outstanding))?;
+            let verb = Verb::of(request);
+            if self.guard.is_needed() && !self.admits(verb, outstanding) {
+                return None;
+            }
             let parked = tables.parked.pop_front(&mut self.parked)?;
             self.leave_line(tables, parked.tag);
-            let Parked { tag, work: Work::Request(request) } = parked else { return None };
+            let Parked { tag, work: Work::Request(mut request) } = parked else { return None };
+            self.order(&mut request);
             tag.transfer().into_iter().for_each(|key| tables.transfers.count_post(key));
             self.guard.note(verb, outstanding);
-            self.stats.count(request.operation(), 1, request.payload_len());
-            (outstanding, self.ends_unsignalled) = (outstanding + 1, false);
+            if tag.kind() != Kind::Marker {
+                self.stats.count(request.operation(), 1, request.payload_len());
+            }
+            self.note_posted(request.operation(), false);
+            outstanding += 1;
             newest = Some(tag);
             Some((request, tag.0))
         });
-        match scope.queues.post_send_batch(key, requests) {
+        match scope.queues.post_send_batch(key, &mut requests) {
             Ok(posted) => Ok(posted != 0),
             Err(refused) => self.fail_alone(scope, newest.and_then(Tag::transfer), refused),
         }
@@ -224,40 +291,54 @@ impl SendQueue {
         Ok(true)
     }
 
-    /// Posts one chain of the batch at the front, which then goes to the back so that others get their turn.
-    fn post_chain_of_batch(&mut self, scope: &mut Scope<'_>) -> Result<bool> {
+    /// Posts one chain of the batch at the front.
+    fn post_chain_of_batch(&mut self, scope: &mut Scope<'_>, tag: Tag) -> Result<bool> {
         let Scope { queues, tables, wakeups } = scope;
-        let Some(Parked { tag, work }) = tables.parked.front_mut(&self.parked) else { return Ok(false) };
-        let (tag, Some(key), Work::Batch(batch)) = (*tag, tag.transfer(), &mut *work) else {
-            return Ok(false);
-        };
+        let key = tag.transfer().expect("a batch is awaited");
+        let batch = tables.transfers.batch(key).expect("its entry keeps it while it is parked");
         let (count, outstanding) =
-            (batch.remaining().min(self.chain_len), queues.outstanding_sends(self.key));
-        let verb = Verb::of_batch(batch.operation());
+            (batch.remaining().min(batch.chain_len), queues.outstanding_sends(self.key));
+        let (operation, verb) = (batch.operation(), Verb::of_batch(batch.operation()));
         // Waiting for a whole chain's room is what keeps doorbells and completions few.
-        if queues.send_room(self.key) < count || (count != 0 && !self.guard.admits(verb, outstanding)) {
+        if queues.send_room(self.key) < count || (count != 0 && !self.admits(verb, outstanding)) {
             return Ok(false);
         }
+        let mut posted = Ok(());
         if count != 0 {
             self.guard.note_many(verb, outstanding, count);
-            self.stats.count(batch.operation(), count, batch.bytes_of_next(count));
-            self.ends_unsignalled = false;
-            tables.transfers.count_post(key);
-            if let Err(error) = queues.post_chain(self.key, batch.operation(), batch.take(count), tag.0) {
-                return self.fail_alone(scope, Some(key), Failed::new(error, None));
-            }
-            *tables.transfers.batch_posted(key) += count as u32;
+            self.stats.count(operation, count, batch.bytes_of_next(count));
+            self.note_posted(operation, false);
+            posted = queues.post_chain(self.key, operation, batch.take(count), tag.0);
         }
-        if batch.remaining() != 0 {
-            tables.parked.rotate(&mut self.parked);
-        } else if let Some(immediate) = batch.finish(wakeups) {
-            *work = Work::Request(immediate);
-        } else {
-            tables.parked.pop_front(&mut self.parked);
-            self.leave_line(tables, tag);
-            tables.transfers.settle(key, None, wakeups);
+        let last = (posted.is_ok() && batch.remaining() == 0).then(|| batch.finish(wakeups));
+        if count != 0 {
+            tables.transfers.count_post(key);
+        }
+        match (posted, last) {
+            (Err(error), _) => return self.fail_alone(scope, Some(key), Failed::new(error, None)),
+            (_, Some(Some(immediate))) => {
+                tables.parked.front_mut(&self.parked).expect("it is at the front").work =
+                    Work::Request(immediate)
+            }
+            (_, Some(None)) => self.end_front(scope, tag),
+            (_, None) => {}
         }
         Ok(true)
+    }
+
+    fn pass_barrier(&mut self, scope: &mut Scope<'_>, tag: Tag) -> bool {
+        let is_clear = scope.queues.outstanding_sends(self.key) == 0;
+        if is_clear {
+            self.end_front(scope, tag);
+        }
+        is_clear
+    }
+
+    /// Takes a transfer that has nothing more to post from the front.
+    fn end_front(&mut self, scope: &mut Scope<'_>, tag: Tag) {
+        scope.tables.parked.pop_front(&mut self.parked);
+        self.leave_line(scope.tables, tag);
+        scope.tables.transfers.settle(tag.transfer().expect("it is awaited"), None, scope.wakeups);
     }
 
     fn leave_line(&mut self, tables: &mut Tables, tag: Tag) {
@@ -268,23 +349,21 @@ impl SendQueue {
         }
     }
 
-    /// Takes whatever is parked of a transfer out of the line.
-    pub(super) fn withdraw(&mut self, scope: &mut Scope<'_>, key: usize) {
-        let position = scope.tables.transfers.parked(key);
-        if let Some(parked) =
-            position.and_then(|position| scope.tables.parked.remove(&mut self.parked, position))
-        {
-            let buffer = self.discard(scope, parked);
-            scope.wakeups.recycle(buffer);
-        }
+    /// Takes whatever is parked of a transfer out of the line. If anything was, it returns that request's buffer.
+    pub(super) fn withdraw(&mut self, scope: &mut Scope<'_>, key: usize) -> Option<Option<Buffer>> {
+        let position = scope.tables.transfers.parked(key)?;
+        let parked = scope.tables.parked.remove(&mut self.parked, position)?;
+        Some(self.discard(scope, parked))
     }
 
     /// Fails all that is parked.
     #[cold]
     pub(super) fn fail_parked(&mut self, scope: &mut Scope<'_>, error: &Error) {
         while let Some(parked) = scope.tables.parked.pop_front(&mut self.parked) {
-            self.note_loss();
-            self.stats.errors += 1;
+            if !matches!(parked.work, Work::Barrier) && parked.tag.kind() != Kind::Marker {
+                self.note_loss();
+                self.stats.errors += 1;
+            }
             match (parked.tag.transfer(), self.discard(scope, parked)) {
                 (Some(key), buffer) => {
                     scope.tables.transfers.record_failure(key, error.clone());
@@ -304,7 +383,11 @@ impl SendQueue {
                 scope.wakeups.drop_slowly(leftover);
                 buffer
             }
-            Work::Batch(mut batch) => batch.finish(scope.wakeups).and(None),
+            Work::Batch => {
+                scope.tables.transfers.batch(tag.transfer()?)?.release(scope.wakeups);
+                None
+            }
+            Work::Barrier => None,
         }
     }
 
@@ -315,6 +398,10 @@ impl SendQueue {
     /// How many requests are posted, and how many are parked.
     pub(super) fn load(&self, queues: &Queues) -> (usize, usize) {
         (queues.outstanding_sends(self.key), self.parked_len)
+    }
+
+    pub(super) fn has_parked(&self) -> bool {
+        !self.parked.is_empty()
     }
 
     pub(super) fn parked_detached(&self) -> usize {
@@ -340,6 +427,8 @@ impl SendQueue {
 
     /// Forgets its losses, for a queue pair that is used again.
     pub(super) fn renew(&mut self) {
-        (self.has_lost, self.is_written_off) = (false, false);
+        self.has_lost = false;
+        self.is_written_off = false;
+        self.promised = None;
     }
 }

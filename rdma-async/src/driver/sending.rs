@@ -2,9 +2,10 @@
 
 use std::task::Waker;
 
-use rdma_core_safe::transport::{Rc, Transport};
+use rdma_core_safe::transport::{Connected, Rc, Transport};
 use rdma_core_safe::{
-    BufferPool, Error, ErrorKind, Failed, QueuePair, QueuePairKey, RemoteRegion, Request, Result,
+    Buffer, BufferPool, Error, ErrorKind, Failed, Operation, QueuePair, QueuePairKey, RemoteRegion, Request,
+    Result,
 };
 
 use super::batch::Batch;
@@ -91,7 +92,11 @@ impl Locked<'_> {
             scope.wakeups.recycle(buffer);
             error
         })?;
-        if pair.sends.flow() == Flow::Open { Ok(()) } else { Err(pair.health.refusal()) }
+        if pair.sends.flow() != Flow::Open {
+            return Err(pair.health.refusal());
+        }
+        pair.sends.promise();
+        Ok(())
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -134,19 +139,66 @@ impl Locked<'_> {
     /// Checks a whole batch, and then starts it. Returns its transfer's key.
     pub(crate) fn submit_batch(&mut self, sender: &Sender<Rc>, mut batch: Batch) -> usize {
         let key = self.guard.tables.transfers.insert(sender.pair);
-        *self.guard.tables.transfers.batch_posted(key) = 0;
         let (tag, queues) = (Tag::new(Kind::Transfer, sender.pair, key), self.guard.split().0);
         let checked = batch.samples().try_for_each(|sample| queues.check_send(sender.key, &sample));
         let verb = Verb::of_batch(batch.operation());
-        match checked.and_then(|()| self.prepare_to_park(sender, verb, batch.first_remote())) {
-            Ok(()) => self.park(sender.pair, tag, Work::Batch(batch)),
-            Err(error) => {
-                let (pair, mut scope) = self.pair(sender.pair);
-                batch.finish(scope.wakeups);
-                pair.refuse(&mut scope, tag, Failed::new(error, None));
-            }
+        let prepared = checked.and_then(|()| self.prepare_to_park(sender, verb, batch.first_remote()));
+        let (pair, mut scope) = self.pair(sender.pair);
+        batch.chain_len = pair.sends.chain_len;
+        batch.completes_on_delivery = !pair.sends.guard.is_iwarp() || batch.operation() == Operation::Read;
+        if prepared.is_err() {
+            batch.release(scope.wakeups);
+        }
+        scope.tables.transfers.set_batch(key, batch);
+        match prepared {
+            Ok(()) => self.park(sender.pair, tag, Work::Batch),
+            Err(error) => pair.refuse(&mut scope, tag, Failed::new(error, None)),
         }
         key
+    }
+
+    /// Starts a barrier, and returns its transfer's key. It fails if the pair ends first.
+    ///
+    /// Where no completion would show that the peer has all that came before, a request of ours goes ahead of it.
+    pub(crate) fn submit_barrier<T: Connected>(&mut self, sender: &Sender<T>) -> usize {
+        self.drain();
+        let key = self.guard.tables.transfers.insert(sender.pair);
+        let (pair, scope) = self.pair(sender.pair);
+        let has_doubt = pair.has_doubt();
+        let sends = &mut pair.sends;
+        let needs_read =
+            sends.guard.can_read_on_iwarp() && (sends.guard.is_unconfirmed() || sends.has_parked());
+        let is_idle = sends.is_idle(scope.queues) && !needs_read && !has_doubt;
+        if sends.flow() == Flow::Stopped {
+            scope.tables.transfers.fail_early(key, pair.health.refusal(), scope.wakeups);
+            return key;
+        } else if is_idle {
+            scope.tables.transfers.settle(key, None, scope.wakeups);
+            return key;
+        } else if needs_read {
+            // The peer answers this only once it has all that came before.
+            let read = Work::Request(Request::empty_read().erase_transport());
+            sends.park(scope.tables, Tag::new(Kind::Detached, sender.pair, 0), read);
+        } else if sends.ends_unsignalled(scope.queues) {
+            self.mark(sender);
+        }
+        self.park(sender.pair, Tag::new(Kind::Transfer, sender.pair, key), Work::Barrier);
+        key
+    }
+
+    /// Submits a marker, unless a signalled request is under way, which tests the peer just as well.
+    pub(crate) fn probe<T: Connected>(&mut self, sender: &Sender<T>) {
+        self.drain();
+        let (pair, scope) = self.pair(sender.pair);
+        let is_quiet = pair.sends.is_idle(scope.queues) || pair.sends.ends_unsignalled(scope.queues);
+        if pair.sends.flow() == Flow::Open && is_quiet {
+            self.mark(sender);
+        }
+    }
+
+    fn mark<T: Connected>(&mut self, sender: &Sender<T>) {
+        let marker = Request::<T>::write(b"", RemoteRegion::default()).erase_transport();
+        self.park(sender.pair, Tag::new(Kind::Marker, sender.pair, 0), Work::Request(marker));
     }
 
     /// Fails if the pair has stopped. Otherwise it makes sure that parked work will get its turn.
@@ -186,15 +238,9 @@ impl Locked<'_> {
         self.guard.tables.transfers.collect(key)
     }
 
-    /// How many requests a batch has posted so far.
-    pub(crate) fn batch_posted(&mut self, key: usize) -> usize {
-        *self.guard.tables.transfers.batch_posted(key) as usize
-    }
-
-    /// As `collect`, for a batch.
-    pub(crate) fn collect_batch(&mut self, key: usize) -> Option<Result<()>> {
-        let posted = self.batch_posted(key);
-        Some(self.collect(key)?.map(drop).map_err(|failed| Error::from(failed).with_posted(posted)))
+    /// The batch of a transfer that has its outcome. Take it before that.
+    pub(crate) fn take_batch(&mut self, key: usize) -> Option<Box<Batch>> {
+        self.guard.tables.transfers.take_batch(key)
     }
 
     /// As `collect`, or else leaves `waker`, which is one of the library's own.
@@ -220,19 +266,38 @@ impl Locked<'_> {
     /// Voids a transfer's key. What is parked of it is never posted.
     pub(crate) fn abandon(&mut self, index: usize, key: usize) {
         let (pair, mut scope) = self.pair(index);
-        pair.sends.withdraw(&mut scope, key);
+        let buffer = pair.sends.withdraw(&mut scope, key).flatten();
+        scope.wakeups.recycle(buffer);
         scope.tables.transfers.abandon(key, scope.wakeups);
         // It may have been what held the others back.
         pair.unpark(&mut scope);
     }
 
-    /// Once nothing is left to send: whether all of it was delivered.
+    /// Makes sure that no more of a transfer is posted. It then ends with what was. If anything was still parked, this
+    /// returns that request's buffer.
+    pub(crate) fn withdraw(&mut self, index: usize, key: usize) -> Option<Option<Buffer>> {
+        let (pair, mut scope) = self.pair(index);
+        let buffer = pair.sends.withdraw(&mut scope, key)?;
+        scope.tables.transfers.settle(key, None, scope.wakeups);
+        pair.unpark(&mut scope);
+        Some(buffer)
+    }
+
+    /// For a pair that has stopped: once the device has given back all that it will, whether all was delivered.
     pub(crate) fn delivered(&mut self, index: usize) -> Option<Result<()>> {
         // A failure may have left the ring, and still wait in the queue's backlog.
         self.drain();
         let (pair, scope) = self.pair(index);
-        let result = || if pair.sends.has_lost() { Err(pair.health.refusal()) } else { Ok(()) };
-        pair.sends.is_idle(scope.queues).then(result)
+        let sends = &pair.sends;
+        if pair.has_doubt() {
+            return None;
+        } else if sends.is_idle(scope.queues) {
+            let is_whole = !sends.has_lost() && !sends.guard.is_unconfirmed();
+            return Some(if is_whole { Ok(()) } else { Err(pair.health.refusal()) });
+        }
+        // Unsignalled sends that have succeeded are never flushed, and no request can follow them now to show it.
+        let is_unknowable = sends.flow() == Flow::Stopped && sends.ends_unsignalled(scope.queues);
+        (is_unknowable && !scope.tables.transfers.has_in_flight(index)).then(|| Err(pair.health.refusal()))
     }
 
     /// Replaces the waker that is woken when nothing is left to send.
@@ -241,39 +306,34 @@ impl Locked<'_> {
         scope.wakeups.discard(scope.tables.waiters.replace(&mut pair.sends.closers, ticket, waker));
     }
 
-    /// Whether only a further request can show that the last sends have finished.
-    pub(crate) fn ends_unsignalled(&mut self, index: usize) -> bool {
-        let (pair, scope) = self.pair(index);
-        pair.sends.ends_unsignalled(scope.queues)
-    }
-
-    /// Whether the peer may lack something whose send has completed.
-    pub(crate) fn is_unconfirmed(&self, index: usize) -> bool {
-        self.guard.pairs[index].sends.guard.is_unconfirmed()
-    }
-
-    /// Submits a detached READ, which the peer answers only once it has all that came before.
-    pub(crate) fn confirm(&mut self, index: usize) -> Result<()> {
+    /// Fails if a barrier could not show that the peer has what was sent.
+    pub(crate) fn check_confirmable(&self, index: usize) -> Result<()> {
         const NO_READS: Error = Error::from_static(
             ErrorKind::Unsupported,
             "cannot confirm delivery: on iWARP that takes a READ, and this connection's READ depth is 0",
         );
-        if self.flow(index) == Flow::Stopped {
-            return Err(self.guard.pairs[index].health.refusal());
-        } else if !self.guard.pairs[index].sends.guard.can_read_on_iwarp() {
-            return Err(NO_READS);
-        }
-        self.park(
-            index,
-            Tag::new(Kind::Detached, index, 0),
-            Work::Request(Request::empty_read().erase_transport()),
-        );
-        Ok(())
+        let guard = &self.guard.pairs[index].sends.guard;
+        if guard.is_unconfirmed() && !guard.can_read_on_iwarp() { Err(NO_READS) } else { Ok(()) }
     }
 
-    /// Tells a pair the initiator depth that its handshake settled.
-    pub(crate) fn limit_reads(&mut self, index: usize, depth: u8) {
-        self.guard.pairs[index].sends.limit_reads(depth.into());
+    /// Whether a call has said Ok for something that the peer may still lack.
+    pub(crate) fn owes(&mut self, index: usize) -> bool {
+        self.drain();
+        let (pair, scope) = self.pair(index);
+        pair.sends.owes(scope.queues)
+    }
+
+    /// A number that changes whenever a pair's request finishes.
+    pub(crate) fn finished(&mut self, index: usize) -> u64 {
+        let (pair, scope) = self.pair(index);
+        pair.sends.finished(scope.queues)
+    }
+
+    /// Tells a pair that the connection manager connects it, with this initiator depth.
+    pub(crate) fn on_handshake(&mut self, index: usize, depth: u8) {
+        let pair = &mut self.guard.pairs[index];
+        pair.hears_of_death = true;
+        pair.sends.limit_reads(depth.into());
     }
 
     pub(crate) fn parked_detached(&self, index: usize) -> usize {
@@ -286,7 +346,7 @@ impl Locked<'_> {
 
     /// Starts a pair's sends, or holds them, unless it has failed.
     pub(crate) fn start(&mut self, index: usize, flow: Flow) {
-        if self.cause(index).is_none() {
+        if self.cause(index).is_none() && !self.guard.pairs[index].has_doubt() {
             self.guard.pairs[index].sends.set_flow(flow);
         }
     }
@@ -311,6 +371,18 @@ impl Locked<'_> {
     pub(crate) fn end(&mut self, index: usize) {
         let (pair, mut scope) = self.pair(index);
         pair.end(&mut scope);
+    }
+
+    /// Ends a pair for a device event, unless that leaves its cause in doubt.
+    pub(crate) fn on_failed(&mut self, index: usize, error: Error) {
+        let (pair, mut scope) = self.pair(index);
+        pair.on_failed(&mut scope, error);
+    }
+
+    pub(crate) fn end_doubt(&mut self, index: usize, is_port_down: bool) {
+        self.drain();
+        let (pair, mut scope) = self.pair(index);
+        pair.end_doubt(&mut scope, is_port_down);
     }
 
     /// As `end`, and also fails the sends that the device still holds.

@@ -24,8 +24,11 @@ pub(super) struct State {
     pub(super) sleep: Sleep,
     /// Whether the last poll emptied the completion queue.
     pub(super) is_emptied: bool,
-    /// Set while a pair has a message that a woken reader has yet to take; see `readers.rs`.
+    /// Set while a pair has a message that a woken reader has yet to take; see `readers.rs`. Also set while
+    /// a spinning task stands in for the reactor.
     pub(super) alarm: Option<Alarm>,
+    /// How often the alarm may still go off before the last task that spun is taken to have left.
+    pub(super) spin_grace: u8,
     /// Why the completion queue is unusable.
     pub(super) failure: Option<Error>,
 }
@@ -43,6 +46,8 @@ pub(super) struct Tables {
     pub(super) unblocked: Vec<usize>,
     /// The pairs that the alarm is for.
     pub(super) unclaimed: Vec<usize>,
+    /// How many pairs need receives posted again although nobody reads them.
+    pub(super) self_serving: usize,
 }
 
 /// What a pair works with, beside its own fields.
@@ -63,6 +68,13 @@ impl State {
     #[inline]
     pub(super) fn has_sleepers(&self) -> bool {
         let Tables { transfers, waiters, counters, .. } = &self.tables;
-        (transfers.has_sleepers() || !waiters.is_empty() || !counters.is_empty()) && self.failure.is_none()
+        let has_waiters = transfers.has_sleepers() || !waiters.is_empty() || !counters.is_empty();
+        (has_waiters || self.has_duties() && self.spin_grace == 0) && self.failure.is_none()
+    }
+
+    /// Whether a completion can give the driver something to post, whoever waits.
+    #[inline]
+    pub(super) fn has_duties(&self) -> bool {
+        !self.tables.parked.is_empty() || self.tables.self_serving != 0
     }
 }

@@ -12,6 +12,8 @@ pub(super) enum Kind {
     Detached,
     /// A receive. The number is the program's own tag, if it gave one.
     Receive,
+    /// A marker. It carries nothing of the program's, so nothing is lost if it fails.
+    Marker,
 }
 
 impl Tag {
@@ -28,7 +30,8 @@ impl Tag {
         match self.0 >> 62 {
             0 => Kind::Transfer,
             1 => Kind::Detached,
-            _ => Kind::Receive,
+            2 => Kind::Receive,
+            _ => Kind::Marker,
         }
     }
 

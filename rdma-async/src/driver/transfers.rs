@@ -7,6 +7,7 @@ use std::task::Waker;
 
 use rdma_core_safe::{Buffer, Error, Failed};
 
+use super::batch::Batch;
 use crate::lists::Position;
 use crate::wake::Wakeups;
 
@@ -24,14 +25,13 @@ enum Stage {
     Abandoned,
 }
 
-/// It owns nothing that the device touches. A free one holds no waker, buffer or error.
+/// It owns nothing that the device touches. A free one holds no waker, buffer, batch or error.
 #[derive(Default)]
 struct Transfer {
     stage: Stage,
     /// The completions that are still to come with its key.
     in_flight: u32,
-    /// If it is a batch, how many of its requests have been posted. Otherwise this is stale.
-    batch_posted: u32,
+    batch: Option<Box<Batch>>,
     /// Its pair, or in a free one, the next free key.
     link: usize,
     parked: Option<Position>,
@@ -88,7 +88,7 @@ impl Transfers {
     fn remove(&mut self, key: usize) {
         let entry = &mut self.entries[key];
         debug_assert!(entry.waker.is_none() && entry.buffer.is_none() && entry.error.is_none());
-        debug_assert!(entry.in_flight == 0 && entry.parked.is_none());
+        debug_assert!(entry.in_flight == 0 && entry.parked.is_none() && entry.batch.is_none());
         entry.stage = Stage::Free;
         let pair = std::mem::replace(&mut entry.link, self.free);
         self.free = key;
@@ -101,8 +101,19 @@ impl Transfers {
         self.entries[key].in_flight += 1;
     }
 
-    pub(super) fn batch_posted(&mut self, key: usize) -> &mut u32 {
-        &mut self.entries[key].batch_posted
+    pub(super) fn set_batch(&mut self, key: usize, batch: Batch) {
+        self.entries[key].batch = Some(batch.into());
+    }
+
+    #[inline]
+    pub(super) fn batch(&mut self, key: usize) -> Option<&mut Batch> {
+        self.entries[key].batch.as_deref_mut()
+    }
+
+    /// Takes the batch of one that has its outcome. That must come before `collect`.
+    pub(super) fn take_batch(&mut self, key: usize) -> Option<Box<Batch>> {
+        let entry = &mut self.entries[key];
+        entry.batch.take_if(|_| entry.stage == Stage::Answered)
     }
 
     /// Notes where the rest of it waits for room, or that nothing of it does any more.
@@ -189,7 +200,9 @@ impl Transfers {
     pub(super) fn abandon(&mut self, key: usize, wakeups: &mut Wakeups) {
         wakeups.discard(self.replace_waker(key, None));
         let entry = &mut self.entries[key];
-        (entry.stage, entry.error) = (Stage::Abandoned, None);
+        entry.stage = Stage::Abandoned;
+        entry.error = None;
+        entry.batch = None;
         let buffer = entry.buffer.take();
         self.settle(key, buffer, wakeups);
     }
@@ -221,6 +234,11 @@ impl Transfers {
     pub(super) fn keys_of(&self, pair: usize) -> Vec<usize> {
         let is_its = |&key: &usize| self.entries[key].stage != Stage::Free && self.entries[key].link == pair;
         (0..self.entries.len()).filter(is_its).take(self.of_pair[pair] as usize).collect()
+    }
+
+    /// Whether the device has a request of any of a pair's.
+    pub(super) fn has_in_flight(&self, pair: usize) -> bool {
+        self.keys_of(pair).into_iter().any(|key| self.entries[key].in_flight != 0)
     }
 
     /// Frees the entries of a pair whose queue pair is gone. Only forgotten futures can still have their keys.

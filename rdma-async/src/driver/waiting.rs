@@ -50,6 +50,9 @@ impl Driver {
         let mut clone = (is_new && !spins).then(|| waker.clone());
         let mut wakeups = Wakeups::default();
         let mut locked = self.lock(&mut wakeups);
+        if spins {
+            locked.note_spinning();
+        }
         if is_new {
             wait.start(&mut locked);
         } else if let Some(output) = wait.check(&mut locked) {

@@ -43,10 +43,7 @@ impl Connection {
     /// As [`connect`](Self::connect), with these options.
     pub async fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
         let own = options.hello()?;
-        let raw = crate::Connection::connect_choosing(address, &options.for_raw(&own), &|shared| {
-            options.choose_resources(shared)
-        })
-        .await?;
+        let raw = crate::Connection::connect_with(address, &options.for_raw(&own)?).await?;
         let peer = Hello::decode(raw.peer_private_data()).map_err(|error| {
             let peer = raw.peer_addr().map_or("the server".into(), |peer| peer.to_string());
             raw.queue.locate(Error::new(error.kind(), format_args!("cannot connect to {peer}: {error}")))
@@ -190,6 +187,11 @@ impl Connection {
     /// end has closed it in good order. Messages that had arrived can still be received.
     pub async fn closed(&self) -> Error {
         Wait::new(&self.session, Topic::Other).until(|engine, _| engine.failure().cloned()).await
+    }
+
+    /// What [`closed`](Self::closed) would return now, if the connection has ended.
+    pub fn close_reason(&self) -> Option<Error> {
+        self.session.update(|engine, _| engine.failure().cloned())
     }
 
     /// What it has done so far, and what it is doing.

@@ -39,7 +39,8 @@ impl Session {
             ),
             Job::Allocate { number, len, mut contents } => {
                 let buffer = self.raw.pool().with_capacity(self.capacity_for(len)).map(|mut buffer| {
-                    buffer.select(..len);
+                    // The contents fill it, or else the message that it is for.
+                    buffer.select_to_overwrite(len);
                     contents
                         .as_mut()
                         .map(std::mem::take)
@@ -62,7 +63,7 @@ impl Session {
                 let exposed = resources
                     .pool()
                     .zeroed_layout(layout)
-                    .and_then(|buffer| Ok(resources.expose_afresh(buffer, access)?));
+                    .and_then(|buffer| Ok(resources.expose(buffer, access)?));
                 let exposed = exposed
                     .inspect_err(|error| tracing::warn!("refusing a peer's request for memory: {error}"));
                 Done::Granted(exposed.ok().map(|exposed| {

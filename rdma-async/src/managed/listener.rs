@@ -29,8 +29,8 @@ impl Listener {
 
     /// As [`bind`](Self::bind). [`accept`](Self::accept) gives each connection these options.
     pub async fn bind_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
-        options.hello()?;
-        Ok(Self { raw: crate::Listener::bind_with(address, &options.raw).await?, options: options.clone() })
+        let raw = options.for_raw(&options.hello()?)?;
+        Ok(Self { raw: crate::Listener::bind_with(address, &raw).await?, options: options.clone() })
     }
 
     /// The address that it is bound to.
@@ -102,8 +102,7 @@ impl ConnectRequest {
     /// Accepts, as [`crate::ConnectRequest::accept`] does.
     pub fn accept(self, options: &Options) -> Result<Connection> {
         let own = options.hello()?;
-        let raw =
-            self.raw.accept_choosing(&options.for_raw(&own), &|shared| options.choose_resources(shared))?;
+        let raw = self.raw.accept(&options.for_raw(&own)?)?;
         Ok(Connection::start(raw, options, (own, self.peer), Opening::Peers))
     }
 

@@ -49,7 +49,7 @@ impl Connection {
         if let Err(error) = self.check_lending(access) {
             return Err(Failed::new(error, Some(buffer)));
         }
-        let expose = move || match resources.expose_afresh(buffer, access).map_err(Failed::into_parts) {
+        let expose = move || match resources.expose(buffer, access).map_err(Failed::into_parts) {
             Ok(exposed) => Ok(Exposure::Buffer(exposed)),
             Err((error, buffer)) => Err(Failed::new(error, Some(buffer))),
         };

@@ -118,7 +118,7 @@ impl Local {
 
     /// Makes the error of a batch say how far that got.
     pub(super) fn count_posted(&self, error: Error) -> Error {
-        if let Self::Batch(batch) = self { error.with_posted(batch.begun()) } else { error }
+        if let Self::Batch(batch) = self { batch.locate(error) } else { error }
     }
 
     /// As `into_buffer`, under a lock.

@@ -7,7 +7,7 @@ use rdma_core_safe::{Access, Error, ErrorKind, Quirks, Result};
 use super::engine::{Opening, Settings};
 use super::memory::EAGER_LEN;
 use super::protocol::{Credits, HEADER_LEN, Hello};
-use crate::resources::{Provider, Resources};
+use crate::Reactor;
 
 /// The credits for WRITEs with an immediate, and for control frames.
 const OTHER_WINDOWS: u16 = 8;
@@ -63,8 +63,8 @@ impl Options {
     }
 
     /// Changes the settings of the raw connection beneath: its resources, access, timeout, retries
-    /// and so on. The managed layer chooses the private data and the receives, and uses a shared
-    /// receive queue only if [told to](Self::shared_receive_queue).
+    /// and so on. The managed layer chooses the private data, the receives and the keep-alive, so setting those
+    /// there is [`InvalidInput`](ErrorKind::InvalidInput).
     ///
     /// Without [`Access::REMOTE_READ`] the peer cannot fetch large messages. They are then copied, and those
     /// that cannot be are refused: a region, or any for a first-release peer.
@@ -73,19 +73,34 @@ impl Options {
         self
     }
 
+    /// As [the raw option](crate::Options::device).
+    pub fn device(self, name: &str) -> Self {
+        self.raw(|raw| raw.device(name))
+    }
+
+    /// As [the raw option](crate::Options::reactor).
+    pub fn reactor(self, reactor: Reactor) -> Self {
+        self.raw(|raw| raw.reactor(reactor))
+    }
+
+    /// As [the raw option](crate::Options::spin).
+    pub fn spin(self, budget: Duration) -> Self {
+        self.raw(|raw| raw.spin(budget))
+    }
+
     /// Whether each connection gets a protection domain and pool of its own, so that its peer cannot
     /// reach what was lent to another. The default is yes, unless it is given
-    /// [`resources`](crate::Options::resources).
+    /// [`resources`](crate::Options::resources). Only those can be shared.
     pub fn own_domain(mut self, own: bool) -> Self {
         self.own_domain = Some(own);
         self
     }
 
-    /// Keeps `depth` receives posted for all the connections that are made from these options, instead of some
-    /// for each. An idle connection then pins no memory. 256 is enough for most servers.
+    /// Keeps `depth` receives posted for all of a listener's connections, or for all the clients that have equal
+    /// settings, instead of some for each. An idle connection then pins no memory. 256 is enough for most servers.
     ///
-    /// **The connections share a protection domain**, so each peer can reach what is lent or being sent to
-    /// another, if it guesses the key. One that asks for its [own domain](Self::own_domain) keeps its own
+    /// Each keeps its own domain, unless [the device demands](crate::verbs::Quirks::shares_within_domain) one for all,
+    /// as Soft-RoCE does. There, one that asks for its [own domain](Self::own_domain) keeps its own
     /// receives. So do those on a device that has no shared receive queues, and those on iWARP, which cannot make a
     /// sender wait for a receive.
     #[doc(alias = "SRQ")]
@@ -173,27 +188,15 @@ impl Options {
     }
 
     /// The raw connection's options, for an end that announces `hello`.
-    pub(super) fn for_raw(&self, hello: &Hello) -> crate::Options {
-        let mut raw = self.raw.clone().private_data(&hello.encode()).receive_into_regions(false);
-        raw.may_share_receives = self.shared_receives.is_some();
-        raw.receive_depth(Credits::receives(hello.windows)).receive_len(HEADER_LEN + self.small_message_len)
-    }
-
-    /// The resources for a connection, given those that the raw options provide.
-    pub(super) fn choose_resources(&self, provided: Resources) -> Result<Resources> {
-        let device = provided.context();
-        let can_share = device.attributes().max_shared_receive_depth != 0
-            && device.quirks().retries_when_receiver_not_ready();
-        match (self.own_domain, self.shared_receives) {
-            (None | Some(false), Some(depth)) if can_share => {
-                provided.with_shared_receive_queue(depth, HEADER_LEN + self.small_message_len)
-            }
-            (None | Some(false), Some(_)) => Ok(provided),
-            (own, _) if own.unwrap_or(matches!(self.raw.provider, Provider::OnDemand(..))) => {
-                provided.with_own_domain()
-            }
-            _ => Ok(provided),
+    pub(super) fn for_raw(&self, hello: &Hello) -> Result<crate::Options> {
+        if self.own_domain == Some(false) && self.raw.resources.given.is_none() {
+            let message = "cannot apply `own_domain(false)`: only `Resources` share a domain; pass some to the raw options";
+            return Err(Error::from_static(ErrorKind::InvalidInput, message));
         }
+        let (depth, len) = (Credits::receives(hello.windows), HEADER_LEN + self.small_message_len);
+        let mut raw = self.raw.for_managed(&hello.encode(), depth, len, self.shared_receives)?;
+        raw.resources.keeps_apart = self.own_domain == Some(true);
+        Ok(raw)
     }
 
     /// `opening` is this end's part on a transport where the client must speak first.

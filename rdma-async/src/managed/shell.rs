@@ -118,15 +118,16 @@ impl Shell<'_> {
             self.wakeups.recycle(buffer);
             engine.on_sent(self, result);
         }
-        while let Some((posted, outcome)) = self.io.work.front().and_then(|&(key, ..)| {
+        while let Some((moved, outcome)) = self.io.work.front().and_then(|&(key, ..)| {
             let mut driver = driver.lock(self.wakeups);
-            Some((driver.batch_posted(key), driver.collect_or_watch(key, waker)?))
+            let moved = driver.take_batch(key).map_or(0, |front| front.known_bytes());
+            Some((moved, driver.collect_or_watch(key, waker)?))
         }) {
             let ((_, mut work, len), (result, returned)) =
                 (self.io.work.pop_front().expect("it was just seen"), self.split(engine, outcome));
             match &mut work.local {
                 Local::Buffer { buffer, .. } => *buffer = returned,
-                Local::Batch(batch) => batch.on_front_ended(posted),
+                Local::Batch(batch) => batch.on_front_ended(moved),
                 _ => {}
             }
             if len > self.session.small_len && matches!(work.verb, Verb::Read) {
@@ -258,8 +259,7 @@ impl Host<Real> for Shell<'_> {
             return self
                 .submit_frame(maybe(Request::send(&*frame), immediate, Request::immediate), signalled);
         };
-        buffer.select(..len);
-        fill(&mut buffer);
+        fill(buffer.select_to_overwrite(len));
         match maybe(Request::send(buffer), immediate, Request::immediate) {
             request if signalled => self.submit_frame(request, true),
             request => self.io.chain.push(request),
@@ -286,7 +286,7 @@ impl Host<Real> for Shell<'_> {
     #[inline]
     fn idle_buffer(&mut self, len: usize) -> Option<Buffer> {
         let mut buffer = self.session.raw.pool().take_idle(self.session.capacity_for(len))?;
-        buffer.select(..len);
+        buffer.select_to_overwrite(len);
         Some(buffer)
     }
 
@@ -340,7 +340,7 @@ impl Host<Real> for Shell<'_> {
     }
 
     fn locate(&self, error: Error) -> Error {
-        self.session.raw.queue.locate(error)
+        self.session.raw.queue.locate(error.ending())
     }
 
     fn trace(&mut self, state: &'static str) {

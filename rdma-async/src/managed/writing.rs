@@ -9,7 +9,7 @@ use rdma_core_safe::{Buffer, Failed, Operation as Verb, RemoteRegion, Result, Sp
 
 use super::connection::Connection;
 use super::operation::Operation;
-use crate::{Data, Returned, driver};
+use crate::{Data, PageLayout, Returned, driver};
 
 /// WRITEs and READs of memory that the peer has [exposed](crate::Resources::expose) or registered by itself, with
 /// no lease. They are as for a [raw connection](crate::Connection), and an access that the peer's device refuses
@@ -35,7 +35,7 @@ impl Connection {
     /// As [`crate::Connection::write_pages`].
     pub fn write_pages<'a>(
         &'a self,
-        page_len: usize,
+        layout: impl Into<PageLayout>,
         local: impl Into<Span<'a>>,
         local_pages: &[u32],
         remote: RemoteRegion,
@@ -43,7 +43,7 @@ impl Connection {
     ) -> Batch<'a> {
         self.batch(driver::Batch::of_pages(
             Verb::Write,
-            page_len,
+            layout.into(),
             (local.into(), local_pages),
             (remote, remote_pages),
         ))
@@ -52,7 +52,7 @@ impl Connection {
     /// As [`crate::Connection::read_pages`].
     pub fn read_pages<'a>(
         &'a self,
-        page_len: usize,
+        layout: impl Into<PageLayout>,
         local: impl Into<Span<'a>>,
         local_pages: &[u32],
         remote: RemoteRegion,
@@ -60,7 +60,7 @@ impl Connection {
     ) -> Batch<'a> {
         self.batch(driver::Batch::of_pages(
             Verb::Read,
-            page_len,
+            layout.into(),
             (local.into(), local_pages),
             (remote, remote_pages),
         ))

@@ -8,19 +8,16 @@ use rdma_core_safe::cm::{EventKind, Offer, Parameters, Service};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Error, ErrorKind, Result, Transition};
 
-use super::connection::{Connection, Details};
+use super::connection::Connection;
 use super::iwarp;
 use super::options::{Options, Tuning};
 use super::queue::Queue;
 use crate::cm::{Link, Notice, ToSocketAddrs, try_each};
 use crate::driver::Flow;
 use crate::maybe;
-use crate::resources::Resources;
+use crate::resources::Queues;
 use crate::time::Deadline;
 use crate::wake::in_background;
-
-/// Picks the resources for a connection, given those that the options provide.
-pub(crate) type Choose<'a> = &'a (dyn Fn(Resources) -> Result<Resources> + Sync);
 
 impl Connection<Rc> {
     /// Connects to a listener through the connection manager, with the default [`Options`].
@@ -40,28 +37,16 @@ impl Connection<Rc> {
 
     /// As [`connect`](Self::connect), with these options.
     pub async fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
-        Self::connect_choosing(address, options, &Ok).await
-    }
-
-    pub(crate) async fn connect_choosing(
-        address: impl ToSocketAddrs,
-        options: &Options,
-        choose: Choose<'_>,
-    ) -> Result<Self> {
+        options.check::<Rc>()?;
         let deadline = Deadline::after(options.timeout);
         let attempt =
-            |peer| Self::attempt(peer, options, choose, deadline).map_err(move |error| error.with_peer(peer));
+            |peer| Self::attempt(peer, options, deadline).map_err(move |error| error.with_peer(peer));
         try_each(address, deadline, attempt).await
     }
 
-    async fn attempt(
-        peer: SocketAddr,
-        options: &Options,
-        choose: Choose<'_>,
-        deadline: Deadline,
-    ) -> Result<Self> {
+    async fn attempt(peer: SocketAddr, options: &Options, deadline: Deadline) -> Result<Self> {
         let mut link = options.origin().resolve(Service::Connection, peer, deadline).await?;
-        let (queue, tuning) = prepare(&link, options, choose)?;
+        let (queue, tuning) = prepare(&link, options, Queues::of_process())?;
         let is_iwarp = queue.resources.context().quirks().needs_connection_manager();
         if is_iwarp {
             link = iwarp::resolve_alone(&link, peer, deadline).await?;
@@ -97,13 +82,8 @@ impl Connection<Rc> {
     }
 
     /// Accepts at once. Sends are held until the client confirms, so no client can hold up a server.
-    pub(super) fn accept(
-        link: Arc<Link>,
-        offer: Offer,
-        options: &Options,
-        choose: Choose<'_>,
-    ) -> Result<Self> {
-        let (queue, tuning) = prepare(&link, options, choose)?;
+    pub(super) fn accept(link: Arc<Link>, offer: Offer, options: &Options, queues: &Queues) -> Result<Self> {
+        let (queue, tuning) = prepare(&link, options, queues)?;
         let tuning = agree(tuning, &offer, &queue);
         let tuning = tuning.with_route(&link.id)?;
         let edge =
@@ -161,7 +141,7 @@ impl Connection<Rc> {
                 _ => {}
             }
         });
-        Self { queue, details: Details::new(options, Some(link), offer.private_data) }
+        Self::new(queue, options, Some(link), offer.private_data)
     }
 }
 
@@ -183,10 +163,10 @@ fn on_failure(queue: &Queue<Rc>, link: &Link, error: Error) {
 }
 
 /// Makes the queue pair on the link's device, in INIT with its receives posted.
-fn prepare(link: &Link, options: &Options, choose: Choose<'_>) -> Result<(Arc<Queue<Rc>>, Tuning)> {
-    let resources = choose(options.provider.get(link.id.device_name().as_deref())?)?;
+fn prepare(link: &Link, options: &Options, queues: &Queues) -> Result<(Arc<Queue<Rc>>, Tuning)> {
+    let resources = options.resources_for::<Rc>(link.id.device_name().as_deref(), queues)?;
     let tuning = options.tuning.with_defaults(&resources)?;
-    let queue = Queue::new(resources, options)?;
+    let queue = Connection::new_queue(resources, options)?;
     queue.modify(link.id.reset_to_init(queue.resources.context(), options.access)?)?;
     Ok((queue, tuning))
 }
@@ -194,6 +174,6 @@ fn prepare(link: &Link, options: &Options, choose: Choose<'_>) -> Result<(Arc<Qu
 fn agree(mut tuning: Tuning, offer: &Offer, queue: &Queue<Rc>) -> Tuning {
     tuning.initiator_depth = tuning.initiator_depth.min(Some(offer.initiator_depth));
     tuning.responder_depth = tuning.responder_depth.min(Some(offer.responder_depth));
-    queue.driver().with(|locked| locked.limit_reads(queue.pair(), tuning.initiator_depth.unwrap_or(0)));
+    queue.driver().with(|locked| locked.on_handshake(queue.pair(), tuning.initiator_depth.unwrap_or(0)));
     tuning
 }

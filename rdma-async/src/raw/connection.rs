@@ -4,8 +4,8 @@ use std::any::Any;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
+use futures::channel::oneshot;
 use futures::stream::{self, Stream};
 use rdma_core_safe::state::{Init, Known, Rtr, State};
 use rdma_core_safe::transport::{Connected, Rc};
@@ -15,16 +15,20 @@ use rdma_core_safe::{
 };
 
 use super::data::Data;
+use super::keep_alive::KeepAlive;
 use super::message::Message;
 use super::options::{Options, Tuning};
+use super::placement::place;
 use super::queue::Queue;
-use super::receive::{Receive, delivery, ending};
+use super::receive::{Receive, ending};
 use super::transfer::Transfer;
 use crate::cm::Link;
-use crate::maybe;
+use crate::driver::Locked;
 use crate::resources::Resources;
 use crate::stats::Stats;
 use crate::time::Deadline;
+use crate::wake::in_background;
+use crate::{exit, maybe};
 
 /// A connected queue pair, RC by default. Clones share it, and any number of tasks may use it at once.
 ///
@@ -33,8 +37,8 @@ use crate::time::Deadline;
 /// cause, after the messages that had arrived.
 ///
 /// Make one with [`connect`](Self::connect) or a [`Listener`](crate::Listener), or without the
-/// connection manager by [`unconnected`](Self::unconnected). Dropping the last clone disconnects at
-/// once; [`close`](Self::close) first delivers what was sent.
+/// connection manager by [`unconnected`](Self::unconnected). Dropping the last clone disconnects, in the
+/// background if something that a call has said Ok for has yet to arrive. [`close`](Self::close) tells whether it has.
 ///
 /// ```
 /// use rdma_async::{Access, Connection, Options};
@@ -56,35 +60,73 @@ use crate::time::Deadline;
 #[derive(Clone)]
 pub struct Connection<T: Connected = Rc> {
     pub(crate) queue: Arc<Queue<T>>,
-    pub(super) details: Arc<Details>,
+    pub(super) details: Arc<Details<T>>,
 }
 
-pub(super) struct Details {
-    pub(super) link: Option<Arc<Link>>,
-    pub(super) private_data: Vec<u8>,
-    pub(super) tuning: Tuning,
-    pub(super) type_of_service: Option<u8>,
-    pub(super) timeout: Duration,
+/// What only the program's handles hold, so that dropping it means that the last has gone.
+pub(super) struct Details<T: Connected> {
+    /// It is destroyed before the link, which would otherwise disconnect a queue pair that still answers.
+    queue: Arc<Queue<T>>,
+    link: Option<Arc<Link>>,
+    private_data: Vec<u8>,
+    tuning: Tuning,
+    type_of_service: Option<u8>,
+    _keep_alive: Option<Arc<KeepAlive<T>>>,
 }
 
-impl Details {
-    pub(super) fn new(options: &Options, link: Option<Arc<Link>>, private_data: Vec<u8>) -> Arc<Self> {
-        let (tuning, type_of_service, timeout) = (options.tuning, options.type_of_service, options.timeout);
-        Arc::new(Self { link, private_data, tuning, type_of_service, timeout })
+impl<T: Connected> Drop for Details<T> {
+    fn drop(&mut self) {
+        if self.queue.debtor.get().is_some() && self.queue.owes() {
+            self.queue.clone().linger(self.link.take());
+        }
     }
 }
 
+const CLOSED: Error = Error::from_static(ErrorKind::Closed, "the connection was closed");
+const FENCED: Error = Error::from_static(ErrorKind::Closed, "the connection was fenced");
+
 impl<T: Connected> Connection<T> {
+    pub(super) fn new_queue(resources: Resources, options: &Options) -> Result<Arc<Queue<T>>> {
+        let is_acknowledged = T::RELIABLE && !resources.context().quirks().sends_complete_before_delivery();
+        if options.keep_alive.is_some() && !is_acknowledged {
+            let message = "cannot keep a connection alive on UC or iWARP, where no WRITE is acknowledged; send messages \
+                           of your own, or use a managed connection";
+            return Err(Error::from_static(ErrorKind::Unsupported, message));
+        }
+        Queue::new(resources, options)
+    }
+
+    pub(super) fn new(
+        queue: Arc<Queue<T>>,
+        options: &Options,
+        link: Option<Arc<Link>>,
+        private_data: Vec<u8>,
+    ) -> Self {
+        if T::RELIABLE && options.managed.is_none() {
+            queue.debtor.get_or_init(|| exit::Registration::new(Arc::<Queue<T>>::downgrade(&queue)));
+        }
+        let details = Details {
+            queue: queue.clone(),
+            link,
+            private_data,
+            tuning: options.tuning,
+            type_of_service: options.type_of_service,
+            _keep_alive: options.keep_alive.map(|period| KeepAlive::start(&queue, period)),
+        };
+        Self { queue, details: details.into() }
+    }
+
     /// Makes a queue pair in INIT with its receives posted, to connect without the connection manager.
     ///
     /// Name its transport, as in `Connection::<Rc>::unconnected`. Exchange
     /// [`endpoint`](Self::endpoint)s with the peer, and call [`connect_to`](Self::connect_to). Nothing tells
-    /// such a connection that its peer has gone, until a send fails. On iWARP both of those calls are
+    /// such a connection that its peer has gone, until a send or a [probe](Options::keep_alive) fails. On iWARP both of those calls are
     /// [`Unsupported`](ErrorKind::Unsupported).
     pub fn unconnected(options: &Options) -> Result<Self> {
-        let queue = Queue::new(options.provider.get(None)?, options)?;
-        queue.modify(Transition::reset_to_init(queue.resources.port(), options.access))?;
-        Ok(Self { queue, details: Details::new(options, None, Vec::new()) })
+        let (resources, port) = place::<T>(None, options)?;
+        let queue = Self::new_queue(resources, options)?;
+        queue.modify(Transition::reset_to_init(&port, options.access))?;
+        Ok(Self::new(queue, options, None, Vec::new()))
     }
 
     /// Moves an [`unconnected`](Self::unconnected) queue pair from INIT to RTS, with its options.
@@ -121,13 +163,13 @@ impl<T: Connected> Connection<T> {
     /// Sends a message. See [`Transfer`] for its options and its cancel safety.
     #[inline]
     pub fn send<'a, D: Data<'a>>(&'a self, data: D) -> Transfer<'a, T, D::Returned> {
-        Transfer::new(&self.queue, Ok(Request::send(data.into_payload())))
+        Transfer::of_data(&self.queue, data, Request::send)
     }
 
     /// Writes to the start of `remote`. See [`Transfer`] for its options and its cancel safety.
     #[inline]
     pub fn write<'a, D: Data<'a>>(&'a self, data: D, remote: RemoteRegion) -> Transfer<'a, T, D::Returned> {
-        Transfer::new(&self.queue, Ok(Request::write(data.into_payload(), remote)))
+        Transfer::of_data(&self.queue, data, |payload| Request::write(payload, remote))
     }
 
     /// Receives the next message. After the last one of a peer that has closed or died, the error is
@@ -144,32 +186,94 @@ impl<T: Connected> Connection<T> {
         Message::new(Receive::new(&self.queue).await?)
     }
 
-    /// Waits until all that was sent has completed, cancelled sends included, and then disconnects.
+    /// Waits until all that was started on the connection before this has finished, whatever became of its futures.
+    /// What is started later waits behind it.
     ///
-    /// It disconnects even if that fails or exceeds [`Options::timeout`]. Messages that have arrived
-    /// can still be received. If it is cancelled, the connection stays open.
+    /// Ok means that the peer's device has taken all of it, or on UC that all has left. So none of it moves any more
+    /// at either end.
     ///
-    /// After an [`unsignalled`](Transfer::unsignalled) send it must ask with an empty WRITE. If the
-    /// peer's queue pair allows no WRITEs, make the last send an ordinary one instead.
+    /// After an [`unsignalled`](Transfer::unsignalled) send it asks with an empty WRITE. A peer whose queue pair allows
+    /// no WRITEs ends the connection over that, once it has the rest. On iWARP it asks with an empty READ, which can end
+    /// the connection if a Soft-iWARP peer is sending just then.
     ///
-    /// On iWARP it asks with an empty READ whether all has arrived. It fails if the peer leaves before it has
-    /// answered, since nothing then shows what it got. It can also fail if a Soft-iWARP peer is sending just then.
+    /// # Errors
+    ///
+    /// The cause, if the connection ended before all was known to have arrived. Our own memory is free again, but packets
+    /// may still be on their way to the peer's, which must [`fence`](Self::fence).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it has no effect on the other requests.
+    pub async fn drain(&self) -> Result<()> {
+        self.queue.drain().await
+    }
+
+    /// [Drains](Self::drain), and then disconnects.
+    ///
+    /// It disconnects even if that fails, or if no request finishes for a whole [`Options::timeout`]. Messages that have
+    /// arrived can still be received. If it is cancelled, the connection stays open.
     pub async fn close(&self) -> Result<()> {
-        let delivery = async {
-            if self.queue.driver().with(|locked| locked.ends_unsignalled(self.queue.pair())) {
-                self.write(b"", RemoteRegion::default()).await?;
-            }
-            delivery(&self.queue).await?;
-            let (driver, pair) = (self.queue.driver(), self.queue.pair());
-            if driver.with(|locked| locked.is_unconfirmed(pair)) {
-                driver.with(|locked| locked.confirm(pair))?;
-                delivery(&self.queue).await?;
+        let (driver, pair) = (self.queue.driver(), self.queue.pair());
+        driver.check_process()?;
+        // Another task may send meanwhile, and be told Ok.
+        let stop_if_settled =
+            |locked: &mut Locked<'_>| (!locked.owes(pair)).then(|| locked.stop(pair, CLOSED));
+        let mut delivered = self.queue.deliver().await;
+        let rest = async {
+            while driver.with(stop_if_settled).is_none() {
+                self.queue.drain().await?;
             }
             Ok(())
         };
-        let delivered = Deadline::after(self.details.timeout).limit("deliver what was sent", delivery).await;
-        self.shut_down(Error::from_static(ErrorKind::Closed, "the connection was closed"));
+        if delivered.is_ok() {
+            delivered = Deadline::after(self.queue.timeout).limit("deliver what was sent", rest).await;
+        }
+        self.shut_down(CLOSED);
         delivered.map_err(|error| self.queue.locate(error))
+    }
+
+    /// Ends the connection at once, for all its clones. Once this has returned Ok, nothing of the peer's can land or be
+    /// read through it, and no request of ours touches memory any more. That holds though the peer is dead, or its packets
+    /// are still on their way. It waits for nothing but our own device.
+    ///
+    /// What has not been delivered is lost, so [`drain`](Self::drain) first if that matters. Pending futures fail with
+    /// [`Closed`](ErrorKind::Closed), unless the connection had already ended. Messages and immediates that had arrived
+    /// can still be received and counted.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`QueuePair::fence`](crate::verbs::QueuePair::fence). The connection has ended all the same.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once it has been polled, it goes on in the background. Call it again to learn when it is done.
+    pub async fn fence(&self) -> Result<()> {
+        self.queue.driver().check_process()?;
+        self.queue.stop_posting(FENCED);
+        let (this, (done, result)) = (self.clone(), oneshot::channel());
+        in_background(move || {
+            let fenced = this.queue.fence(FENCED);
+            this.disconnect();
+            // The caller may expect its own handle to be the last.
+            drop(this);
+            let _ = done.send(fenced);
+        });
+        result.await.expect("fencing does not panic").map_err(|error| self.queue.locate(error))
+    }
+
+    /// What [`closed`](Self::closed) would return now, if the connection has ended.
+    ///
+    /// [`Closed`](ErrorKind::Closed) means that we ended it, and [`Disconnected`](ErrorKind::Disconnected) that the peer
+    /// did. Any other kind is a failure. An error of any call also [tells](Error::ended_connection) whether it was the end.
+    pub fn close_reason(&self) -> Option<Error> {
+        if let Err(error) = self.queue.driver().check_process() {
+            return Some(error);
+        }
+        let reason = self.queue.driver().with(|locked| {
+            locked.drain();
+            locked.cause(self.queue.pair()).cloned()
+        });
+        reason.map(|error| self.queue.locate(error))
     }
 
     /// Waits until the connection has ended, and returns why. Messages that had arrived can still be received.
@@ -198,6 +302,10 @@ impl<T: Connected> Connection<T> {
 
     pub(crate) fn shut_down(&self, error: Error) {
         self.queue.shut_down(error);
+        self.disconnect();
+    }
+
+    fn disconnect(&self) {
         if let Some(link) = &self.details.link {
             // This fails only if the connection has already ended.
             let _ = link.id.disconnect();
@@ -251,7 +359,7 @@ impl<T: Connected> Connection<T> {
         &self.queue.resources
     }
 
-    /// The pool that its buffers must come from, or share a domain with.
+    /// The pool whose buffers it posts with no copy.
     #[inline]
     pub fn pool(&self) -> &BufferPool {
         &self.queue.sender.pool
@@ -264,12 +372,15 @@ impl<T: Connected> Connection<T> {
 }
 
 impl Connection<Rc> {
-    /// Fills the selected bytes of `buffer` from the start of `remote`. A buffer from
-    /// [`with_capacity`](BufferPool::with_capacity) has none selected yet. See [`Transfer`] for its
-    /// cancel safety.
+    /// Fills the selected bytes of `buffer` from the start of `remote`. One that has room but nothing selected, as
+    /// from [`with_capacity`](BufferPool::with_capacity), is refused. See [`Transfer`] for its cancel safety.
     #[inline]
     pub fn read(&self, buffer: Buffer, remote: RemoteRegion) -> Transfer<'_, Rc, Buffer> {
-        Transfer::new(&self.queue, Ok(Request::read(buffer, remote)))
+        if buffer.is_in(self.pool().domain()) || buffer.is_empty() || buffer.segments().nth(1).is_some() {
+            return Transfer::new(&self.queue, Ok(Request::read(buffer, remote)));
+        }
+        let request = self.pool().zeroed(buffer.len()).map(|stand_in| Request::read(stand_in, remote));
+        Transfer::in_place_of(&self.queue, Some(buffer), request)
     }
 
     /// Fills a [`Span`] or a whole [`Region`](crate::Region) from the start of `remote`. See [`Transfer`] for its

@@ -1,6 +1,8 @@
 //! What a transfer takes, and what it gives back.
 
-use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, Payload, Region, Result, SharedBuffer, Span};
+use rdma_core_safe::{
+    Buffer, Error, ErrorKind, Failed, Payload, ProtectionDomain, Region, Result, SharedBuffer, Span,
+};
 
 use super::message::Message;
 use crate::driver::Outcome;
@@ -9,7 +11,7 @@ use crate::driver::Outcome;
 /// `[u8]`, `str` or [`Message`].
 ///
 /// Those last three travel inline if they fit, and are otherwise copied to a buffer from the pool. It can also
-/// be a [`Span`] or a borrowed [`Region`], which is never copied.
+/// be a [`Span`] or a borrowed [`Region`], which is never copied. A buffer is copied only if it is of another domain.
 pub trait Data<'a>: sealed::Data<'a> {
     /// `Buffer` for a buffer, and `()` for what is borrowed.
     type Returned: Returned;
@@ -32,6 +34,12 @@ pub(crate) mod sealed {
     pub trait Data<'a>: Sized {
         fn into_payload(self) -> Payload<'a>;
         fn into_parts(self) -> Parts<'a>;
+
+        /// Whether it is a buffer that queues of `domain` cannot post.
+        #[inline]
+        fn is_foreign_to(&self, _: &ProtectionDomain) -> bool {
+            false
+        }
     }
 
     /// Data that has not been made into a request.
@@ -46,7 +54,10 @@ pub(crate) mod sealed {
         Span(Span<'a>),
     }
 
-    pub trait Returned: Sized {}
+    pub trait Returned: Sized {
+        /// Whether the request's buffer is the program's, and not one of the library's.
+        const IS_BUFFER: bool = false;
+    }
 }
 
 impl Default for sealed::Parts<'_> {
@@ -106,14 +117,40 @@ impl<'a> sealed::Data<'a> for Buffer {
     fn into_parts(self) -> sealed::Parts<'a> {
         sealed::Parts::Buffer(self)
     }
+
+    #[inline]
+    fn is_foreign_to(&self, domain: &ProtectionDomain) -> bool {
+        !self.is_in(domain)
+    }
 }
 
 impl Data<'_> for Buffer {
     type Returned = Buffer;
 }
 
+impl<'a> sealed::Data<'a> for &'a SharedBuffer {
+    #[inline]
+    fn into_payload(self) -> Payload<'a> {
+        self.into()
+    }
+
+    #[inline]
+    fn into_parts(self) -> sealed::Parts<'a> {
+        sealed::Parts::Shared(self)
+    }
+
+    #[inline]
+    fn is_foreign_to(&self, domain: &ProtectionDomain) -> bool {
+        !self.is_in(domain)
+    }
+}
+
+impl<'a> Data<'a> for &'a SharedBuffer {
+    type Returned = ();
+}
+
 macro_rules! borrowed {
-    ($([$($generics:tt)*] $source:ty, $variant:ident, |$this:ident| $payload:expr;)*) => {$(
+    ($([$($generics:tt)*] $source:ty, |$this:ident| $payload:expr;)*) => {$(
         impl<'a, $($generics)*> sealed::Data<'a> for &'a $source {
             #[inline]
             fn into_payload(self) -> Payload<'a> {
@@ -124,7 +161,7 @@ macro_rules! borrowed {
             #[inline]
             fn into_parts(self) -> sealed::Parts<'a> {
                 let $this = self;
-                sealed::Parts::$variant($payload)
+                sealed::Parts::Borrowed($payload)
             }
         }
 
@@ -135,13 +172,12 @@ macro_rules! borrowed {
 }
 
 borrowed! {
-    [] SharedBuffer, Shared, |shared| shared;
-    [] [u8], Borrowed, |bytes| bytes;
-    [const N: usize] [u8; N], Borrowed, |bytes| bytes;
-    [] Vec<u8>, Borrowed, |bytes| bytes.as_slice();
-    [] str, Borrowed, |text| text.as_bytes();
-    [] String, Borrowed, |text| text.as_bytes();
-    [] Message, Borrowed, |message| &message[..];
+    [] [u8], |bytes| bytes;
+    [const N: usize] [u8; N], |bytes| bytes;
+    [] Vec<u8>, |bytes| bytes.as_slice();
+    [] str, |text| text.as_bytes();
+    [] String, |text| text.as_bytes();
+    [] Message, |message| &message[..];
 }
 
 /// A managed connection sends a long one with no copy.
@@ -189,7 +225,10 @@ fn no_buffer() -> Error {
     Error::from_static(ErrorKind::Other, "a request came back without its buffer")
 }
 
-impl sealed::Returned for Buffer {}
+impl sealed::Returned for Buffer {
+    const IS_BUFFER: bool = true;
+}
+
 impl Returned for Buffer {
     type Error = Failed<Option<Buffer>>;
 

@@ -10,7 +10,7 @@ use rdma_core_safe::cm::{EventKind, Id, Parameters, Service};
 use rdma_core_safe::state::{Known, State};
 use rdma_core_safe::transport::Ud;
 use rdma_core_safe::{
-    BufferPool, Destination, Endpoint, Error, ErrorKind, LinkLayer, Port, QueueKey, QueuePairAttributes,
+    BufferPool, Destination, Endpoint, Error, ErrorKind, Port, QueueKey, QueuePairAttributes,
     QueuePairNumber, Request, Result, Transition,
 };
 
@@ -18,18 +18,19 @@ use super::data::Data;
 use super::listener::listen;
 use super::message::Message;
 use super::options::Options;
+use super::placement::place;
 use super::queue::Queue;
 use super::receive::Receive;
 use super::transfer::Transfer;
 use crate::cm::{Link, Listening, Notice, Origin, ToSocketAddrs, nearest, try_each};
-use crate::resources::{Provider, Resources};
+use crate::resources::{Resources, Source};
 use crate::time::Deadline;
 use crate::wake::in_background;
 
 /// A UD queue pair: messages of up to one MTU, to any peer or group, which may be lost. Clones share it.
 ///
-/// A datagram that finds [`Options::receive_depth`] others unread, or carries the wrong key, is
-/// dropped without a word to either end.
+/// A datagram that finds [`Options::receive_depth`] others unread is dropped, and counted in the
+/// [`stats`](Self::stats). The device itself drops one that carries the wrong key, without a word to either end.
 ///
 /// ```
 /// use rdma_async::{DatagramSocket, Options};
@@ -64,7 +65,7 @@ struct Details {
 impl DatagramSocket {
     /// Makes a socket that peers find by its [`endpoint`](Self::endpoint), or by hearing from it.
     pub fn unbound(options: &Options) -> Result<Self> {
-        let (resources, port) = place(None, options)?;
+        let (resources, port) = place::<Ud>(None, options)?;
         Self::new(port, resources, None, options)
     }
 
@@ -84,7 +85,7 @@ impl DatagramSocket {
             ));
         }
         let (listening, link) = listen(address, Service::Datagram, options).await?;
-        let (resources, port) = place(Some(link), options)?;
+        let (resources, port) = place::<Ud>(Some(link), options)?;
         let socket = Self::new(port.clone(), resources, Some(listening.clone()), options)?;
 
         let (queue, private_data) = (Arc::downgrade(&socket.queue), options.private_data.clone());
@@ -130,7 +131,7 @@ impl DatagramSocket {
         data: D,
         destination: &Destination,
     ) -> Transfer<'a, Ud, D::Returned> {
-        Transfer::new(&self.queue, Ok(Request::send_to(data.into_payload(), destination)))
+        Transfer::of_data(&self.queue, data, |payload| Request::send_to(payload, destination))
     }
 
     /// Receives the next datagram, without its routing header, and says who sent it.
@@ -149,7 +150,7 @@ impl DatagramSocket {
         ))
     }
 
-    /// What it has done so far, and what it is doing. Datagrams that find no receive are lost unseen.
+    /// What it has done so far, and what it is doing.
     pub fn stats(&self) -> crate::Stats {
         self.queue.stats()
     }
@@ -182,9 +183,8 @@ impl DatagramSocket {
         let options = &self.details.options;
         let deadline = Deadline::after(options.timeout);
         try_each(address, deadline, |peer| async move {
-            let (provider, source) =
-                (Provider::Given(self.resources().clone()), self.source_towards(peer.ip()));
-            let origin = Origin { provider: &provider, source };
+            let resources = Source { given: Some(self.resources().clone()), ..Source::default() };
+            let origin = Origin { resources: &resources, source: self.source_towards(peer.ip()) };
             let link = origin.resolve(Service::Datagram, peer, deadline).await?;
             check_port(&link, self.port())?;
             link.resolve_route(peer, deadline).await?;
@@ -300,7 +300,7 @@ impl DatagramSocket {
         &self.queue.resources
     }
 
-    /// The pool that its buffers must come from, or share a domain with.
+    /// The pool whose buffers it sends with no copy.
     #[inline]
     pub fn pool(&self) -> &BufferPool {
         &self.queue.sender.pool
@@ -310,26 +310,6 @@ impl DatagramSocket {
     pub fn as_raw(&self) -> *mut std::ffi::c_void {
         self.queue.queue_pair().as_raw()
     }
-}
-
-/// The resources and the port of a new socket. An address decides them: the one that `bound` has, or
-/// the options' source, or on InfiniBand the port's own, which brings its partition.
-fn place(bound: Option<Arc<Link>>, options: &Options) -> Result<(Resources, Port)> {
-    let mut link = bound.filter(|link| link.id.device_name().is_some());
-    let bind = |address: IpAddr| {
-        let link = Link::new(Service::Datagram)?;
-        link.id.bind((address, 0).into()).map(|()| Some(link).filter(|link| link.id.device_name().is_some()))
-    };
-    if let (None, Some(source)) = (&link, options.source) {
-        link = bind(source)?;
-    }
-    let resources = options.provider.get(link.as_ref().and_then(|link| link.id.device_name()).as_deref())?;
-    let port = resources.port();
-    if link.is_none() && port.link_layer() == LinkLayer::InfiniBand && !resources.has_chosen_gid() {
-        link = port.ip().map_or(Ok(None), bind)?;
-    }
-    let port = link.map_or_else(|| Ok(port.clone()), |link| link.id.port(resources.context()))?;
-    Ok((resources, port))
 }
 
 /// Checks that a socket on `own` can use the route that the connection manager has found.

@@ -14,7 +14,6 @@ use rdma_core_safe::transport::Rc;
 use super::queue::Queue;
 use crate::cm::Link;
 use crate::time::Deadline;
-use crate::wake::in_background;
 
 /// A link with the addresses of `shared`, on a channel of its own.
 pub(super) async fn resolve_alone(shared: &Link, peer: SocketAddr, deadline: Deadline) -> Result<Arc<Link>> {
@@ -52,7 +51,7 @@ impl Attempt {
 impl Drop for Attempt {
     fn drop(&mut self) {
         if let Some(ends) = self.0.take() {
-            in_background(move || drop(ends));
+            blocking::unblock(move || drop(ends)).detach();
         }
     }
 }

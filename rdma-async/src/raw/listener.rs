@@ -9,12 +9,14 @@ use std::{fmt, future};
 
 use futures::stream::{self, BoxStream, Stream, StreamExt};
 use rdma_core_safe::cm::{Offer, Service};
+use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Error, ErrorKind, Result};
 
-use super::connect::Choose;
 use super::connection::Connection;
 use super::options::Options;
+use crate::budget;
 use crate::cm::{Link, Listening, Notice, ToSocketAddrs, try_each};
+use crate::resources::Queues;
 use crate::stats::{Accepts, ListenerStats};
 use crate::time::Deadline;
 
@@ -22,6 +24,9 @@ use crate::time::Deadline;
 ///
 /// Accepting never waits for the client, so a slow or vanished one holds up nobody. Up to 1,024
 /// requests wait to be accepted, and more are rejected. Connections outlive their listener.
+///
+/// They share a completion queue, and each has a protection domain of its own unless the options give
+/// [`resources`](Options::resources).
 ///
 /// ```
 /// use rdma_async::{Connection, Listener};
@@ -41,6 +46,7 @@ pub struct Listener {
     listening: Arc<Listening>,
     options: Options,
     accepts: Arc<Accepts>,
+    queues: Arc<Queues>,
 }
 
 impl Listener {
@@ -52,8 +58,14 @@ impl Listener {
 
     /// As [`bind`](Self::bind). [`accept`](Self::accept) gives each connection these options.
     pub async fn bind_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
+        options.check::<Rc>()?;
         let (listening, _) = listen(address, Service::Connection, options).await?;
-        Ok(Self { listening, options: options.clone(), accepts: Arc::default() })
+        Ok(Self {
+            listening,
+            options: options.clone(),
+            accepts: Arc::default(),
+            queues: Queues::of_listener().into(),
+        })
     }
 
     /// The address that it is bound to.
@@ -104,23 +116,27 @@ impl Listener {
         loop {
             match self.listening.mailbox.next().await {
                 Notice::Request(link, offer) => {
-                    if let (Some(local), Some(peer), None) =
-                        (link.id.local_addr(), link.id.peer_addr(), link.mailbox.failure())
+                    if let (Some(local), Some(peer)) = (link.id.local_addr(), link.id.peer_addr())
+                        && !has_left(&link)
                     {
-                        return Ok(ConnectRequest {
-                            link,
-                            offer,
-                            local,
-                            peer,
-                            accepts: self.accepts.clone(),
-                        });
+                        let (accepts, queues) = (self.accepts.clone(), self.queues.clone());
+                        return Ok(ConnectRequest { link, offer, local, peer, accepts, queues });
                     }
+                    // Hundreds of clients may have given up, and each costs a few system calls.
+                    drop(link);
+                    budget::yield_now().await;
                 }
                 Notice::Failed(error) => return Err(error),
                 Notice::Progress(_) => {}
             }
         }
     }
+}
+
+/// The kernel forgets a request as soon as its client gives up, before it tells us.
+fn has_left(link: &Link) -> bool {
+    link.mailbox.failure().is_some()
+        || link.id.init_to_rtr().is_err_and(|error| error.kind() == ErrorKind::InvalidState)
 }
 
 pub(super) async fn listen(
@@ -172,6 +188,7 @@ pub struct ConnectRequest {
     local: SocketAddr,
     peer: SocketAddr,
     accepts: Arc<Accepts>,
+    queues: Arc<Queues>,
 }
 
 impl ConnectRequest {
@@ -195,23 +212,25 @@ impl ConnectRequest {
     ///
     /// If the client has already left, the error is [`Disconnected`](ErrorKind::Disconnected).
     pub fn accept(self, options: &Options) -> Result<Connection> {
-        self.accept_choosing(options, &Ok)
-    }
-
-    pub(crate) fn accept_choosing(self, options: &Options, choose: Choose<'_>) -> Result<Connection> {
-        let accepted = Connection::accept(self.link.clone(), self.offer, options, choose);
-        let count = if accepted.is_ok() { &self.accepts.accepted } else { &self.accepts.errors };
-        count.fetch_add(1, Relaxed);
-        accepted.map_err(|error| {
-            // The kernel forgets a request as soon as its client gives up, before it tells us.
-            match error.kind() == ErrorKind::InvalidState && self.link.id.init_to_rtr().is_err() {
-                true => Error::new(
+        match Connection::accept(self.link.clone(), self.offer, options, &self.queues) {
+            Ok(connection) => {
+                self.accepts.accepted.fetch_add(1, Relaxed);
+                Ok(connection)
+            }
+            Err(error)
+                if error.kind() == ErrorKind::Disconnected
+                    || error.kind() == ErrorKind::InvalidState && has_left(&self.link) =>
+            {
+                Err(Error::new(
                     ErrorKind::Disconnected,
                     format_args!("cannot accept {}: it has left", self.peer),
-                ),
-                false => error,
+                ))
             }
-        })
+            Err(error) => {
+                self.accepts.errors.fetch_add(1, Relaxed);
+                Err(error)
+            }
+        }
     }
 
     /// Rejects with up to 148 bytes of reason, which the client finds in [`Error::rejection`].

@@ -54,8 +54,7 @@ impl Message {
         else {
             return self.buffer;
         };
-        full.select(..self.buffer.len());
-        full.copy_from_slice(&self.buffer);
+        full.select_to_overwrite(self.buffer.len()).copy_from_slice(&self.buffer);
         full
     }
 }

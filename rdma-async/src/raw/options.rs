@@ -5,19 +5,21 @@ use std::time::Duration;
 
 use rdma_core_safe::cm::{Id, Parameters};
 use rdma_core_safe::state::{Init, Rtr, Rts};
-use rdma_core_safe::transport::Rc;
-use rdma_core_safe::{Access, AckTimeout, Mtu, QueueKey, Result, RetryCount, RnrTimer, Transition};
+use rdma_core_safe::transport::{Rc, Transport};
+use rdma_core_safe::{
+    Access, AckTimeout, Error, ErrorKind, Mtu, QueueKey, Result, RetryCount, RnrTimer, Transition,
+};
 
 use crate::cm::Origin;
 use crate::maybe;
 use crate::reactor::Reactor;
-use crate::resources::{Provider, Resources, ResourcesBuilder};
+use crate::resources::{Queues, Receives, Resources, ResourcesBuilder, Source};
 
 /// The settings of a [`Connection`](crate::Connection), [`Listener`](crate::Listener) or
 /// [`DatagramSocket`](crate::DatagramSocket).
 ///
-/// All that is made from one value, or its clones, shares one set of [`Resources`] on each device,
-/// with their domain, pool and completion queue. For a connection with its own, start from a new value.
+/// It is plain data, and the order of its calls does not matter. Each connection has a protection domain and a pool of
+/// its own, unless it is given [`resources`](Self::resources).
 ///
 /// ```
 /// use rdma_async::{AckTimeout, Options, RetryCount};
@@ -33,21 +35,23 @@ use crate::resources::{Provider, Resources, ResourcesBuilder};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
-    pub(crate) provider: Provider,
+    pub(crate) resources: Source,
     pub(crate) timeout: Duration,
     pub(super) source: Option<IpAddr>,
     pub(super) private_data: Vec<u8>,
     pub(crate) send_depth: usize,
     pub(super) send_segments: usize,
-    pub(super) receive_depth: usize,
-    pub(super) receive_len: usize,
+    receive_depth: Option<usize>,
+    receive_len: Option<usize>,
     pub(super) inline_len: Option<usize>,
     pub(crate) access: Access,
     pub(super) queue_key: QueueKey,
     pub(super) type_of_service: Option<u8>,
     pub(super) tuning: Tuning,
-    /// Whether to use the resources' shared receive queue.
-    pub(crate) may_share_receives: bool,
+    pub(super) keep_alive: Option<Duration>,
+    pub(super) overtakes_reads: bool,
+    /// Set beneath a managed connection, which sees to order, delivery and the causes of failures by itself.
+    pub(super) managed: Option<Receives>,
     pub(super) receives_into_regions: bool,
     pub(super) atomic_writes: bool,
     pub(super) flushes: bool,
@@ -75,49 +79,88 @@ impl Options {
     /// The default settings.
     pub fn new() -> Self {
         Self {
-            provider: Provider::on_demand(Resources::builder()),
+            resources: Source::default(),
             timeout: Duration::from_secs(10),
             source: None,
             private_data: Vec::new(),
             send_depth: 64,
             send_segments: 1,
-            receive_depth: 32,
-            receive_len: 4096,
+            receive_depth: None,
+            receive_len: None,
             inline_len: None,
             access: Access::REMOTE,
             queue_key: Id::QUEUE_KEY,
             type_of_service: None,
             tuning: Tuning::default(),
-            may_share_receives: true,
+            keep_alive: None,
+            overtakes_reads: false,
+            managed: None,
             receives_into_regions: false,
             atomic_writes: false,
             flushes: false,
         }
     }
 
-    /// Uses these resources. Connections then leave from an address of their device.
+    /// Uses these resources, in place of [`resources_from`](Self::resources_from). Connections then leave from an
+    /// address of their device, and **share their domain**: each peer can reach all that is exposed in it.
     pub fn resources(mut self, resources: &Resources) -> Self {
-        self.provider = Provider::Given(resources.clone());
+        self.resources.given = Some(resources.clone());
         self
     }
 
-    /// Opens resources with these settings, on whichever device an address turns out to need.
+    /// Opens each connection's own resources with these settings, on whichever device an address turns out to need.
+    ///
+    /// A shared receive queue serves all of one listener's connections, or all the clients that have equal settings.
+    /// They share a domain only [if the device demands it](crate::verbs::Quirks::shares_within_domain).
     pub fn resources_from(mut self, settings: ResourcesBuilder) -> Self {
-        self.provider = Provider::on_demand(settings);
+        self.resources.given = None;
+        self.resources.settings = settings;
         self
     }
 
-    /// Changes the reactor of the resources that it opens. Those given to
-    /// [`resources`](Self::resources) keep their own.
-    pub fn reactor(self, reactor: Reactor) -> Self {
-        match self.provider.clone() {
-            Provider::OnDemand(settings, _) => self.resources_from(settings.reactor(reactor)),
-            Provider::Given(_) => self,
-        }
+    /// The device, such as `mlx5_0`. Connections then leave from one of its addresses.
+    ///
+    /// This, [`reactor`](Self::reactor) and [`spin`](Self::spin) prevail over the settings of
+    /// [`resources_from`](Self::resources_from). If they contradict [`resources`](Self::resources), using the options is
+    /// [`InvalidInput`](ErrorKind::InvalidInput).
+    pub fn device(mut self, name: &str) -> Self {
+        self.resources.device = Some(name.into());
+        self
     }
 
-    /// The limit on connecting, on an accepted client's confirmation, on a lookup or a join, and on
-    /// closing. The default is 10 seconds.
+    /// What watches for completions. The default is async-io.
+    pub fn reactor(mut self, reactor: Reactor) -> Self {
+        self.resources.reactor = Some(reactor);
+        self
+    }
+
+    /// How long each future polls before it sleeps; see [`ResourcesBuilder::spin`].
+    pub fn spin(mut self, budget: Duration) -> Self {
+        self.resources.spin = Some(budget);
+        self
+    }
+
+    /// Probes an idle RC connection this often, so that it fails with [`Unreachable`](ErrorKind::Unreachable) once its
+    /// link or its peer's host is dead. The default is `None`, which never does.
+    ///
+    /// A probe is an empty WRITE, which the peer's program does not see. Its queue pair must allow WRITEs, as the
+    /// connection manager's do by default. iWARP acknowledges no WRITE, so there this is
+    /// [`Unsupported`](ErrorKind::Unsupported).
+    pub fn keep_alive(mut self, period: Option<Duration>) -> Self {
+        self.keep_alive = period;
+        self
+    }
+
+    /// Lets a request go ahead while earlier READs are still under way. That is faster where the two have nothing to do
+    /// with each other, but a READ can then see a later WRITE, or finish after a later message has arrived. A
+    /// [`fenced`](crate::Transfer::fenced) request still waits.
+    pub fn overtake_reads(mut self, allowed: bool) -> Self {
+        self.overtakes_reads = allowed;
+        self
+    }
+
+    /// The limit on connecting, on an accepted client's confirmation, and on a lookup or a join. It is also how long
+    /// closing, dropping and exiting wait for a peer that takes nothing. The default is 10 seconds.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -149,16 +192,16 @@ impl Options {
     }
 
     /// How many messages can have arrived unread. Beyond that an RC sender waits, an iWARP connection
-    /// ends, and other transports lose messages. The default is 32.
+    /// ends, and other transports lose messages. The default is 32, and for a datagram socket 128.
     pub fn receive_depth(mut self, depth: usize) -> Self {
-        self.receive_depth = depth;
+        self.receive_depth = Some(depth);
         self
     }
 
     /// The longest message that a connection can receive; a longer one fails it. The default is 4 KiB.
     /// Datagram sockets always take a whole MTU.
     pub fn receive_len(mut self, bytes: usize) -> Self {
-        self.receive_len = bytes;
+        self.receive_len = Some(bytes);
         self
     }
 
@@ -177,6 +220,9 @@ impl Options {
 
     /// What the peer may do to [exposed](Resources::expose) memory through this connection. The
     /// default is whatever that memory allows, except for [flushes](Access::FLUSH_GLOBAL).
+    ///
+    /// [Some devices](crate::verbs::Quirks::fences_by_access) ignore this. There, memory of the connection's domain
+    /// cannot have a right that this leaves out, and whichever comes second is [`Unsupported`](ErrorKind::Unsupported).
     pub fn access(mut self, access: Access) -> Self {
         self.access = access;
         self
@@ -253,7 +299,79 @@ impl Options {
     }
 
     pub(super) fn origin(&self) -> Origin<'_> {
-        Origin { provider: &self.provider, source: self.source }
+        Origin { resources: &self.resources, source: self.source }
+    }
+
+    pub(super) fn receive_depth_on<T: Transport>(&self) -> usize {
+        self.receive_depth.unwrap_or(if T::DATAGRAM { 128 } else { 32 })
+    }
+
+    pub(super) fn receive_len_or_default(&self) -> usize {
+        self.receive_len.unwrap_or(4096)
+    }
+
+    pub(super) fn receives<T: Transport>(&self) -> Receives {
+        let may_share = T::RELIABLE && !self.receives_into_regions;
+        self.managed.unwrap_or(if may_share { Receives::AsResources } else { Receives::Own })
+    }
+
+    /// The resources for one queue pair, on `device` if an address has decided that.
+    pub(super) fn resources_for<T: Transport>(
+        &self,
+        device: Option<&str>,
+        queues: &Queues,
+    ) -> Result<Resources> {
+        self.check::<T>()?;
+        self.resources.get(device, self.receives::<T>(), queues)
+    }
+
+    /// Fails for a setting that can apply on no device.
+    pub(super) fn check<T: Transport>(&self) -> Result<()> {
+        let invalid = |message| Err(Error::from_static(ErrorKind::InvalidInput, message));
+        if self.send_depth == 0 || self.receive_depth == Some(0) {
+            return invalid("the send and receive depths must be at least 1");
+        }
+        if self.keep_alive.is_some_and(|period| period < Duration::from_millis(1)) {
+            return invalid("the keep-alive period must be at least 1 ms");
+        }
+        let shared_len =
+            self.resources.shared_receives().filter(|_| self.receives::<T>() == Receives::AsResources);
+        if self.receive_len.zip(shared_len).is_some_and(|(asked, (_, len))| asked > len) {
+            return invalid(
+                "cannot apply the option `receive_len`: the shared receive queue's receives are shorter",
+            );
+        }
+        self.resources.check()
+    }
+
+    /// The options beneath a managed connection, which chooses the private data and the receives.
+    pub(crate) fn for_managed(
+        &self,
+        hello: &[u8],
+        depth: usize,
+        len: usize,
+        shared: Option<usize>,
+    ) -> Result<Self> {
+        let chosen = [
+            ("private_data", !self.private_data.is_empty()),
+            ("receive_depth", self.receive_depth.is_some()),
+            ("receive_len", self.receive_len.is_some()),
+            ("receive_into_regions", self.receives_into_regions),
+            ("keep_alive", self.keep_alive.is_some()),
+            (
+                "shared_receive_queue",
+                self.resources.given.is_none() && self.resources.shared_receives().is_some(),
+            ),
+        ];
+        if let Some((name, _)) = chosen.into_iter().find(|&(_, is_set)| is_set) {
+            let message = format_args!(
+                "cannot apply the raw option `{name}` to a managed connection, which chooses that itself; see \
+                 `managed::Options`"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let managed = Some(shared.map_or(Receives::Own, |depth| Receives::Shared(depth, len)));
+        Ok(Self { managed, ..self.clone() }.private_data(hello).receive_depth(depth).receive_len(len))
     }
 }
 

@@ -70,6 +70,7 @@ impl<T: Connected> Connection<T> {
     /// Fails unless its options chose this way of receiving.
     #[inline]
     pub(super) fn check_receives(&self, into_regions: bool) -> Result<()> {
+        self.queue.driver().check_process()?;
         let message = match (self.queue.receives_into_regions, into_regions) {
             (true, false) => "this connection receives into regions; use `recv_placed`",
             (false, true) => "this connection receives into its pool; see `Options::receive_into_regions`",

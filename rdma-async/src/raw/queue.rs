@@ -3,15 +3,19 @@
 use std::any::Any;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use rdma_core_safe::state::{self, Known, State};
 use rdma_core_safe::transport::{Transport, Ud};
-use rdma_core_safe::{Error, ErrorKind, QueuePair, QueuePairBuilder, QueuePairState, Result, Transition};
+use rdma_core_safe::{
+    Error, ErrorKind, PortState, QueuePair, QueuePairBuilder, QueuePairState, Result, Transition,
+};
 
 use super::options::Options;
-use crate::driver::{Driver, Flow, Owner, Pair, ReceiveSource, Refill, Sender};
+use crate::driver::{Conduct, Driver, Flow, Owner, Pair, ReceiveSource, Refill, SPARE_DATAGRAMS, Sender};
+use crate::exit;
 use crate::maybe;
-use crate::resources::Resources;
+use crate::resources::{Receives, Resources};
 use crate::stats::{Census, Stats};
 
 /// The largest datagram on any port.
@@ -27,6 +31,10 @@ pub(crate) struct Queue<T> {
     pub(crate) resources: Resources,
     /// For errors to name, once the connection manager has connected it.
     pub(super) peer: OnceLock<Arc<SocketAddr>>,
+    /// How long to wait for a peer that takes nothing.
+    pub(super) timeout: Duration,
+    /// Set if what its calls have said Ok for is delivered after a drop, and at the exit.
+    pub(super) debtor: OnceLock<exit::Registration>,
 }
 
 struct Place {
@@ -51,18 +59,22 @@ impl Drop for Place {
 impl<T: Transport> Queue<T> {
     /// Creates it in RESET.
     pub(super) fn new(resources: Resources, options: &Options) -> Result<Arc<Self>> {
-        if options.send_depth == 0 || options.receive_depth == 0 {
-            return Err(Error::from_static(
-                ErrorKind::InvalidInput,
-                "the send and receive depths must be at least 1",
-            ));
-        }
+        let (context, unread) = (resources.context(), options.receive_depth_on::<T>());
         let receives_into_regions = options.receives_into_regions && !T::DATAGRAM;
-        let shares = options.may_share_receives
-            && T::RELIABLE
-            && !receives_into_regions
-            && resources.shares_receives();
-        let entries = options.send_depth.saturating_add(if shares { 0 } else { options.receive_depth });
+        let shares = options.receives::<T>() != Receives::Own && resources.shared_receives().is_some();
+        let receive_depth = match T::DATAGRAM {
+            true => {
+                unread.saturating_add(SPARE_DATAGRAMS).min(context.attributes().max_queue_depth.max(unread))
+            }
+            false => unread,
+        };
+        // The core may follow each READ with another there.
+        let places_each = 1 + usize::from(T::RELIABLE && context.quirks().reads_may_be_cut_short());
+        let entries = options.send_depth.saturating_mul(places_each).saturating_add(if shares {
+            0
+        } else {
+            receive_depth
+        });
         let (queue_pair, driver) = resources.with_room(entries, |driver| {
             let shared = driver.shared_receive_queue().filter(|_| shares);
             let shared = shared.and_then(|queue| (queue as &dyn Any).downcast_ref());
@@ -71,7 +83,7 @@ impl<T: Transport> Queue<T> {
                 .send_segments(options.send_segments)
                 .atomic_writes(options.atomic_writes && T::RELIABLE)
                 .flushes(options.flushes && T::RELIABLE)
-                .receive_depth(options.receive_depth);
+                .receive_depth(receive_depth);
             let builder = maybe(builder, options.inline_len, QueuePairBuilder::inline_len);
             maybe(builder, shared, QueuePairBuilder::shared_receive_queue).build()
         })?;
@@ -79,25 +91,42 @@ impl<T: Transport> Queue<T> {
         let source = if receives_into_regions {
             ReceiveSource::Program
         } else if shares {
-            ReceiveSource::Shared { quota: options.receive_depth }
+            ReceiveSource::Shared { quota: unread }
         } else {
-            let len = if T::DATAGRAM { Ud::HEADER_LEN + LARGEST_MTU } else { options.receive_len };
+            let len =
+                if T::DATAGRAM { Ud::HEADER_LEN + LARGEST_MTU } else { options.receive_len_or_default() };
             let (key, depth) = (queue_pair.key().into(), queue_pair.capacities().receive_depth);
             ReceiveSource::Own(Refill { key, pool: pool.clone(), len, depth })
         };
+        let is_direct = options.managed.is_none() && !T::DATAGRAM;
+        let conduct =
+            Conduct { waits_for_reads: is_direct && !options.overtakes_reads, awaits_causes: is_direct };
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
-            let pair = driver
-                .with(|locked| locked.add_pair(|index| Pair::new(index, &queue_pair, source, this.clone())));
+            let pair = driver.with(|locked| {
+                locked.add_pair(|index| Pair::new(index, &queue_pair, source, this.clone(), conduct))
+            });
             let census = (resources.census().clone(), resources.census().add(&driver, pair));
             let sender = Sender::new(pair, &queue_pair, pool);
-            let (place, peer) = (Place { driver, pair, census }, OnceLock::new());
-            Self { queue_pair, place, sender, receives_into_regions, resources, peer }
+            Self {
+                queue_pair,
+                place: Place { driver, pair, census },
+                sender,
+                receives_into_regions,
+                resources,
+                peer: OnceLock::new(),
+                timeout: options.timeout,
+                debtor: OnceLock::new(),
+            }
         }))
     }
 
     #[inline]
     pub(crate) fn driver(&self) -> &Driver {
         &self.place.driver
+    }
+
+    pub(super) fn shared_driver(&self) -> Arc<Driver> {
+        self.place.driver.clone()
     }
 
     /// Its index in the driver.
@@ -132,6 +161,7 @@ impl<T: Transport> Queue<T> {
         flow: Flow,
     ) -> Result<()> {
         use QueuePairState::{Reset, Rtr, Sqe};
+        self.driver().check_process()?;
         let stop = |message, edge| self.stop(Error::from_static(ErrorKind::Cancelled, message), edge);
         match To::VALUE {
             Some(Reset) => return stop("the queue pair was reset", edge),
@@ -154,20 +184,42 @@ impl<T: Transport> Queue<T> {
     /// Takes an edge to ERR or RESET. All that is pending fails with `error`, after the messages
     /// that have arrived.
     fn stop<From: State, To: Known>(&self, error: Error, edge: Transition<T, From, To>) -> Result<()> {
-        let error = self.locate(error);
+        self.stop_by(error, || {
+            self.queue_pair.modify(edge)?;
+            self.trace(format_args!("queue pair in {}", To::VALUE.expect("it is known")));
+            Ok(())
+        })
+    }
+
+    fn stop_by(&self, error: Error, stop_device: impl FnOnce() -> Result<()>) -> Result<()> {
         // First, so that nothing more is posted, and the flushes have their explanation.
-        self.driver().with(|locked| locked.stop(self.pair(), error));
-        let result = self.queue_pair.modify(edge);
-        To::VALUE
-            .filter(|_| result.is_ok())
-            .into_iter()
-            .for_each(|state| self.trace(format_args!("queue pair in {state}")));
+        self.stop_posting(error);
+        let result = stop_device();
         // A RESET's cancellations raise no event, so nobody else would poll for them.
         self.driver().with(|locked| {
             locked.drain();
             locked.end(self.pair());
         });
         result
+    }
+
+    /// Refuses all further requests with `error`, and posts none of those that wait.
+    pub(super) fn stop_posting(&self, error: Error) {
+        let error = self.locate(error);
+        self.driver().with(|locked| locked.stop(self.pair(), error));
+    }
+
+    /// Stops the device, so that nothing of the peer's lands or is read any more. This is slow.
+    pub(super) fn fence(&self, error: Error) -> Result<()> {
+        match self.stop_by(error, || self.queue_pair.fence()) {
+            // The kernel has destroyed the queue pair, and the sends that it held never come back.
+            Err(error) if error.kind() == ErrorKind::DeviceRemoved => {
+                self.driver().with(|locked| locked.give_up(self.pair()))
+            }
+            fenced => fenced?,
+        }
+        self.trace("fenced");
+        Ok(())
     }
 
     /// Fails it, because its connection has ended or its device is going.
@@ -208,11 +260,16 @@ impl<T: Transport> Owner for Queue<T> {
             self.driver().with(|locked| {
                 locked.drain();
                 if locked.epoch(self.pair()) == epoch {
-                    locked.stop(self.pair(), error);
-                    locked.end(self.pair());
+                    locked.on_failed(self.pair(), error);
                 }
             });
         }
+    }
+
+    fn end_doubt(&self) {
+        let port = self.queue_pair.query().and_then(|real| self.resources.context().port(real.port));
+        let is_port_down = port.is_ok_and(|port| port.state() != PortState::Active);
+        self.driver().with(|locked| locked.end_doubt(self.pair(), is_port_down));
     }
 
     /// A reset gets the buffers back if anything can. iWARP has none.

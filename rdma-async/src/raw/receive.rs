@@ -11,7 +11,8 @@ use crate::budget;
 use crate::driver::{Driver, Locked, Spin, Ticket, Wait};
 
 pub(super) const RESET: Error =
-    Error::from_static(ErrorKind::Cancelled, "the queue pair failed or was reset during the receive");
+    Error::from_static(ErrorKind::Cancelled, "the queue pair failed or was reset during the receive")
+        .ending();
 
 /// It dequeues only in the poll that returns `Ready`, so cancelling it loses nothing.
 pub(super) struct Receive<'a, T: Transport> {
@@ -64,6 +65,7 @@ impl<T: Transport> Future for Receive<'_, T> {
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { queue, message, spin } = self.get_mut();
+        queue.driver().check_process()?;
         ready!(budget::poll(context));
         let found = ready!(poll_message(queue.driver(), message, spin, context.waker()));
         budget::spend();
@@ -91,7 +93,7 @@ impl<T: Transport> Drop for Receive<'_, T> {
     }
 }
 
-/// Resolves when no send is left, with whether all were delivered.
+/// Resolves when a queue pair that has stopped holds no more sends, with whether all were delivered.
 pub(super) async fn delivery<T: Transport>(queue: &Queue<T>) -> Result<()> {
     let watch: Watch = |locked, pair, ticket, waker| locked.watch_delivery(pair, ticket, waker);
     Condition { queue, ticket: Ticket::default(), check: |locked, pair| locked.delivered(pair), watch }
@@ -101,6 +103,9 @@ pub(super) async fn delivery<T: Transport>(queue: &Queue<T>) -> Result<()> {
 
 /// Resolves when the queue pair has failed or disconnected, with the cause.
 pub(super) async fn ending<T: Transport>(queue: &Queue<T>) -> Error {
+    if let Err(error) = queue.driver().check_process() {
+        return error;
+    }
     let watch: Watch = |locked, pair, ticket, waker| locked.watch_end(pair, ticket, waker);
     queue.locate(
         Condition { queue, ticket: Ticket::default(), check: |locked, pair| locked.ending(pair), watch }

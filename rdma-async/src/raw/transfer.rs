@@ -1,34 +1,66 @@
 //! The future of every verb on a send queue.
 
+use std::io::Write;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::{fmt, future, mem};
 
-use rdma_core_safe::transport::{Rc, Transport};
-use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, Operation, RemoteKey, Request, Result};
+use rdma_core_safe::transport::{Connected, Rc, Transport};
+use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, Operation, Payload, RemoteKey, Request, Result};
 
-use super::data::Returned;
+use super::data::{Data, Returned};
 use super::queue::Queue;
+use super::receive::delivery;
 use crate::budget;
 use crate::driver::{Locked, Outcome, Spin, Wait};
 
 /// A SEND, WRITE, READ, atomic or flush, which yields `R` when the device has completed it.
 ///
-/// It is posted when first polled, or when the send queue has room, first come first served. On RC,
+/// It is posted when first polled, or when the send queue has room, and takes effect in that order. On RC,
 /// success means that the peer's device has acknowledged it. On UC and UD, and for a SEND or WRITE on iWARP,
 /// it means only that it has left.
 ///
 /// # Cancel safety
 ///
 /// Dropping or forgetting it is always safe, and holds up nobody. If it was still waiting for room,
-/// dropping it withdraws it. If it was already posted, **it may still take effect**, and its buffer
-/// goes back to the pool once the device has finished.
+/// dropping it withdraws it. If it was already posted, it may still take effect, and its buffer
+/// goes back to the pool once the device has finished. To learn which it was and when it is over, [`cancel`](Self::cancel) it.
 #[must_use = "futures do nothing unless you `.await` or poll them"]
 pub struct Transfer<'a, T: Transport, R> {
     submission: Submission<'a, T>,
     spin: Spin,
+    foreign: Option<Box<Foreign>>,
     returned: PhantomData<fn() -> R>,
+}
+
+/// What became of a [`Transfer`] that was [cancelled](Transfer::cancel). Either way, nothing more of it moves.
+#[derive(Debug)]
+pub enum Cancelled<R> {
+    /// It never reached the device. This has its buffer, if it took one.
+    Withdrawn(Option<Buffer>),
+    /// It had been posted, and all of it has taken effect.
+    Finished(R),
+}
+
+/// The program's buffer, while one from the connection's own pool stands in for it.
+struct Foreign {
+    buffer: Buffer,
+    is_read_into: bool,
+}
+
+impl Foreign {
+    #[cold]
+    fn restore(mut self, outcome: Outcome) -> Outcome {
+        let stand_in = match outcome {
+            Ok(stand_in) => stand_in,
+            Err(failed) => return Err(Failed::new(failed.into(), Some(self.buffer))),
+        };
+        if let Some(read) = stand_in.filter(|_| self.is_read_into) {
+            self.buffer.copy_from_slice(&read);
+        }
+        Ok(Some(self.buffer))
+    }
 }
 
 struct Submission<'a, T: Transport> {
@@ -106,8 +138,55 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
         Self {
             submission: Submission { queue, request, stage },
             spin: Spin::default(),
+            foreign: None,
             returned: PhantomData,
         }
+    }
+
+    /// A SEND or WRITE of `data`.
+    #[inline]
+    pub(super) fn of_data<D: Data<'a>>(
+        queue: &'a Queue<T>,
+        data: D,
+        request: impl FnOnce(Payload<'a>) -> Request<'a, T>,
+    ) -> Self {
+        if !data.is_foreign_to(queue.sender.pool.domain()) {
+            return Self::new(queue, Ok(request(data.into_payload())));
+        }
+        let parts = data.into_parts();
+        let copy = queue.sender.pool.with_capacity(parts.len()).map(|mut copy| {
+            parts.for_each_slice(|bytes| copy.write_all(bytes).expect("it has room for them all"));
+            request(copy.into())
+        });
+        Self::in_place_of(queue, parts.into_buffer(), copy)
+    }
+
+    /// Posts a request on a buffer of the pool's, and gives `buffer` back in the end.
+    #[cold]
+    pub(super) fn in_place_of(
+        queue: &'a Queue<T>,
+        buffer: Option<Buffer>,
+        request: Result<Request<'a, T>>,
+    ) -> Self {
+        let is_read_into = request.as_ref().is_ok_and(|request| request.operation() == Operation::Read);
+        let mut this = Self::new(queue, request.map_err(|error| Failed::new(error, None)));
+        this.foreign = buffer.map(|buffer| Box::new(Foreign { buffer, is_read_into }));
+        this
+    }
+
+    #[inline]
+    fn poll_outcome(&mut self, context: &mut Context<'_>) -> Poll<Outcome> {
+        let Self { submission, spin, foreign, .. } = self;
+        let driver = submission.queue.driver();
+        let outcome = match driver.check_process() {
+            Ok(()) => ready!(driver.poll(submission, spin, context.waker())),
+            Err(error) => Err(Failed::new(error, submission.request.take().and_then(Request::into_buffer))),
+        };
+        let outcome = outcome.map_err(|failed| locate(submission.queue, failed));
+        Poll::Ready(match foreign.take() {
+            Some(foreign) => foreign.restore(outcome),
+            None => outcome,
+        })
     }
 
     /// Adds an immediate to a SEND or WRITE. It makes a WRITE arrive as an empty
@@ -138,8 +217,8 @@ impl<T: Transport, R: Returned> Transfer<'_, T, R> {
     /// A READ or atomic, whose result would be lost, is refused.
     ///
     /// Its buffer goes back to the pool, and a later failure shows in the queue pair's other calls.
-    /// It is known to have finished when a later, ordinary transfer has, or
-    /// [`close`](crate::Connection::close); dropping the queue pair before that may lose it.
+    /// It is known to have finished when a later, ordinary transfer has, or [`drain`](crate::Connection::drain). On RC
+    /// it is delivered though the connection is dropped or the process exits.
     #[inline]
     #[doc(alias = "IBV_SEND_SIGNALED")]
     pub async fn unsignalled(mut self) -> Result<()> {
@@ -165,8 +244,45 @@ impl<T: Transport, R: Returned> Transfer<'_, T, R> {
     }
 }
 
+impl<'a, T: Connected, R: Returned> Transfer<'a, T, R> {
+    /// Withdraws it now if it has not been posted, and otherwise waits until it has finished. To keep it for this while
+    /// you race it against something else, await `&mut` it.
+    ///
+    /// # Errors
+    ///
+    /// Its own. If that has [ended the connection](Error::ended_connection), our memory is free again, but packets may
+    /// still be on their way to the peer's, which must [`fence`](crate::Connection::fence).
+    ///
+    /// # Panics
+    ///
+    /// If it has already given its result.
+    pub fn cancel(mut self) -> impl Future<Output = Result<Cancelled<R>, R::Error>> + use<'a, T, R> {
+        let Submission { queue, request, stage } = &mut self.submission;
+        let queue = *queue;
+        let withdrawn = match (request.take(), stage) {
+            (Some(request), _) => Some(request.into_buffer()),
+            (None, Stage::Submitted(key)) => queue.withdraw(*key),
+            _ => None,
+        };
+        async move {
+            if let Some(buffer) = withdrawn {
+                let buffer = self.foreign.take().map(|foreign| foreign.buffer).or(buffer);
+                return Ok(Cancelled::Withdrawn(buffer.filter(|_| R::IS_BUFFER)));
+            }
+            let mut outcome = future::poll_fn(|context| self.poll_outcome(context)).await;
+            if let Ok(buffer) = &mut outcome
+                && let Err(error) = queue.confirm().await
+            {
+                outcome = Err(Failed::new(error, buffer.take()));
+            }
+            R::from_outcome(outcome).map(Cancelled::Finished)
+        }
+    }
+}
+
 impl<R> Transfer<'_, Rc, R> {
-    /// Starts only after all earlier READs and atomics have finished.
+    /// Starts only after all earlier READs and atomics have finished, even if the connection
+    /// [overtakes READs](crate::Options::overtake_reads).
     #[inline]
     pub fn fenced(self) -> Self {
         self.adjust(Request::fenced)
@@ -183,9 +299,7 @@ impl<T: Transport, R: Returned> Future for Transfer<'_, T, R> {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { submission, spin, .. } = self.get_mut();
-        let outcome = ready!(submission.queue.driver().poll(submission, spin, context.waker()));
-        Poll::Ready(R::from_outcome(outcome.map_err(|failed| locate(submission.queue, failed))))
+        self.get_mut().poll_outcome(context).map(R::from_outcome)
     }
 }
 
@@ -215,6 +329,7 @@ fn post_unsignalled<'a, T: Transport>(
     mut request: Request<'a, T>,
 ) -> Result<Attempt<'a, T>> {
     let sender = &queue.sender;
+    queue.driver().check_process()?;
     if request.borrowed_len() > sender.inline_len {
         request = request.into_owned(&sender.pool)?;
     }
@@ -235,6 +350,38 @@ impl<T: Transport> Queue<T> {
     pub(super) fn abandon(&self, key: usize) {
         if self.driver().is_ours() {
             self.driver().with(|locked| locked.abandon(self.pair(), key));
+        }
+    }
+
+    /// See [`Locked::withdraw`].
+    pub(super) fn withdraw(&self, key: usize) -> Option<Option<Buffer>> {
+        self.driver().check_process().ok()?;
+        self.driver().with(|locked| locked.withdraw(self.pair(), key))
+    }
+}
+
+impl<T: Connected> Queue<T> {
+    /// Resolves when all that was started before its first poll has finished, with whether all was delivered.
+    pub(super) async fn drain(&self) -> Result<()> {
+        self.driver().check_process()?;
+        let stage = Stage::Submitted(self.driver().with(|locked| locked.submit_barrier(&self.sender)));
+        let submission = Submission { queue: self, request: None, stage };
+        let barrier =
+            Transfer::<T, ()> { submission, spin: Spin::default(), foreign: None, returned: PhantomData };
+        let drained = match barrier.await {
+            Ok(()) => self.driver().with(|locked| locked.check_confirmable(self.pair())),
+            // The connection has ended, but perhaps only after the peer had it all.
+            Err(_) => delivery(self).await,
+        };
+        drained.map_err(|error| self.locate(error))
+    }
+
+    /// Waits until the peer has what has completed, on a device where that is still to be shown.
+    pub(super) async fn confirm(&self) -> Result<()> {
+        if self.resources.context().quirks().sends_complete_before_delivery() {
+            self.drain().await
+        } else {
+            Ok(())
         }
     }
 }

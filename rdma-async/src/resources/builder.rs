@@ -16,7 +16,7 @@ use crate::maybe;
 use crate::reactor::Reactor;
 
 /// The settings of [`Resources`].
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct ResourcesBuilder {
     pub(super) device: Option<String>,
@@ -73,8 +73,8 @@ impl ResourcesBuilder {
         self
     }
 
-    /// The completion queue's first size. The default is 1,024 entries. It grows as needed, and
-    /// where it cannot, later connections get another.
+    /// The completion queue's first size. The default is 1,024 entries, or fewer for a client that is given no
+    /// resources. It grows as needed, and where it cannot, later connections get another.
     pub fn completion_capacity(mut self, entries: usize) -> Self {
         self.capacity = Some(entries);
         self
@@ -113,17 +113,20 @@ impl ResourcesBuilder {
     /// Opens them.
     pub fn open(self) -> Result<Resources> {
         let context = self.device.as_deref().map_or_else(Context::open, Context::open_named)?;
-        self.open_on(Watcher::new(&context)?)
+        let port = self.port_of(&context)?;
+        self.open_on(Watcher::new(&context)?, port)
     }
 
-    pub(super) fn open_on(self, watcher: Arc<Watcher>) -> Result<Resources> {
-        let context = watcher.context();
+    pub(super) fn port_of(&self, context: &Context) -> Result<Port> {
         let port = self.port.map_or_else(|| context.default_port(), |number| context.port(number))?;
-        let port = match self.gid_index {
-            Some(index) => port.with_gid_index(index)?,
-            None => port,
-        };
-        let pool = self.new_pool(context)?;
+        match self.gid_index {
+            Some(index) => port.with_gid_index(index),
+            None => Ok(port),
+        }
+    }
+
+    pub(super) fn open_on(self, watcher: Arc<Watcher>, port: Port) -> Result<Resources> {
+        let pool = self.new_pool(watcher.context())?;
         Ok(Resources(Arc::new(self.with_driver(port, pool, watcher)?)))
     }
 

@@ -1,7 +1,7 @@
 //! What connections can share: a device, a protection domain, a completion queue and a pool.
 
 mod builder;
-mod provider;
+mod source;
 
 use std::fmt;
 use std::net::IpAddr;
@@ -13,7 +13,7 @@ use rdma_core_safe::{
 };
 
 pub use self::builder::ResourcesBuilder;
-pub(crate) use self::provider::Provider;
+pub(crate) use self::source::{Queues, Receives, Source};
 use crate::clock::Clock;
 use crate::driver::Driver;
 use crate::events::{DeviceEvents, Watcher};
@@ -22,9 +22,9 @@ use crate::upkeep::Upkeep;
 
 /// An open device with a protection domain, a completion queue and a buffer pool. Clones share them.
 ///
-/// Connections open their own unless [`Options::resources`](crate::Options::resources) gives them
-/// some. Those that share a domain can use each other's buffers, and their peers can reach any
-/// memory exposed in it whose key they learn or guess. Those that share a completion queue share a
+/// Each connection has a domain and a pool of its own, unless [`Options::resources`](crate::Options::resources) gives
+/// it these. Those that share a domain can use each other's regions, and their peers can reach any
+/// memory exposed in it whose descriptor they learn or guess. Those that share a completion queue share a
 /// lock, so give each busy thread [its own](Self::with_own_completion_queue).
 ///
 /// ```
@@ -81,13 +81,18 @@ impl Resources {
 
     /// The same device and completion queue, with a new domain and pool and no shared receive queue.
     pub fn with_own_domain(&self) -> Result<Self> {
-        let Inner { settings, port, watcher, drivers, .. } = &*self.0;
-        let settings = ResourcesBuilder { shared: None, ..settings.clone() };
+        self.apart(self.port().clone(), false)
+    }
+
+    /// As `with_own_domain`, on `port`. With `shares`, it keeps the shared receive queue.
+    fn apart(&self, port: Port, shares: bool) -> Result<Self> {
+        let Inner { settings, watcher, drivers, .. } = &*self.0;
+        let settings = ResourcesBuilder { shared: settings.shared.filter(|_| shares), ..settings.clone() };
         let pool = settings.new_pool(self.context())?;
         let origin = Some(self.0.origin.as_ref().unwrap_or(self).clone());
         Ok(Self(Arc::new(Inner {
             origin,
-            ..Inner::new(settings, port.clone(), pool, watcher.clone(), drivers.clone())
+            ..Inner::new(settings, port, pool, watcher.clone(), drivers.clone())
         })))
     }
 
@@ -102,7 +107,7 @@ impl Resources {
     }
 
     /// The same device, domain and pool, with a shared receive queue of this shape. Equal calls get the same one.
-    pub(crate) fn with_shared_receive_queue(&self, depth: usize, len: usize) -> Result<Self> {
+    fn with_shared_receive_queue(&self, depth: usize, len: usize) -> Result<Self> {
         let (shared, mut sharing) = (Some((depth, len)), self.0.sharing.lock());
         sharing.retain(|other| other.strong_count() != 0);
         let mut known = std::iter::once(self.0.clone()).chain(sharing.iter().filter_map(Weak::upgrade));
@@ -153,11 +158,6 @@ impl Resources {
         Exposed::new(self.domain(), buffer, access)
     }
 
-    /// As `expose`, for a lease. The peer's late access to an earlier one cannot reach this one.
-    pub(crate) fn expose_afresh(&self, buffer: Buffer, access: Access) -> Result<Exposed, Failed<Buffer>> {
-        Exposed::at_fresh_address(self.domain(), buffer, access)
-    }
-
     /// The protection domain.
     pub fn domain(&self) -> &ProtectionDomain {
         self.0.pool.domain()
@@ -197,11 +197,7 @@ impl Resources {
 
     /// This network namespace's addresses on the device now, those of its own port first.
     pub(crate) fn addresses(&self) -> Vec<IpAddr> {
-        let (context, own) = (self.context(), self.port());
-        let first = context.refresh_port(own).or_else(|_| context.port(own.number()));
-        let others = (1..=context.attributes().ports).filter(|&number| number != own.number());
-        let ports = first.into_iter().chain(others.filter_map(|number| context.port(number).ok()));
-        ports.filter(|port| port.state() == PortState::Active).flat_map(|port| port.ips()).collect()
+        addresses_on(self.context(), self.port())
     }
 
     /// Whether the program has chosen the GID.
@@ -209,8 +205,9 @@ impl Resources {
         self.0.settings.gid_index.is_some()
     }
 
-    pub(crate) fn shares_receives(&self) -> bool {
-        self.0.settings.shared.is_some()
+    /// The depth and length of their shared receive queue.
+    pub(crate) fn shared_receives(&self) -> Option<(usize, usize)> {
+        self.0.settings.shared
     }
 
     /// Calls `create` with a driver whose completion queue can take `entries` more.
@@ -244,6 +241,13 @@ impl Resources {
         }
         Ok((create(driver)?, driver.clone()))
     }
+}
+
+fn addresses_on(context: &Context, own: &Port) -> Vec<IpAddr> {
+    let first = context.refresh_port(own).or_else(|_| context.port(own.number()));
+    let others = (1..=context.attributes().ports).filter(|&number| number != own.number());
+    let ports = first.into_iter().chain(others.filter_map(|number| context.port(number).ok()));
+    ports.filter(|port| port.state() == PortState::Active).flat_map(|port| port.ips()).collect()
 }
 
 impl fmt::Debug for Resources {

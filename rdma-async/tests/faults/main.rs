@@ -5,6 +5,7 @@
 mod kv_transfer;
 
 mod addresses;
+mod endings;
 mod leaks;
 mod limits;
 mod managed;

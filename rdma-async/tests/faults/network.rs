@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, TryFutureExt, join};
-use rdma_async::verbs::Status;
+use rdma_async::transport::Rc;
+use rdma_async::verbs::{self, Request, Status};
 use rdma_async::{
     Access, AckTimeout, Connection, DatagramSocket, DeviceEventKind, Error, ErrorKind, EventSubject, Exposed,
-    Listener, Options, Resources, RetryCount,
+    Listener, Options, QueuePairState, Region, Resources, RetryCount, Transition,
 };
+use test_support::verbs::{Rig, end, take};
 
 use crate::support::*;
 
@@ -292,4 +294,41 @@ fn one_listener_holds_a_thousand_connections_with_traffic_on_all() {
         join_all(ends).await;
         progress.drop_each(servers);
     });
+}
+
+#[test]
+fn a_read_into_a_region_is_whole_or_fails_however_the_link_mangles_it() {
+    const LEN: usize = 8192;
+    let devices = TwoDevices::take();
+    let rigs = ["rxea", "rxeb"].map(|name| Rig::on(verbs::Context::open_named(name).unwrap()));
+    let connect = || {
+        let ends = rigs.each_ref().map(|rig| end(rig.builder::<Rc>()));
+        for (end, rig) in ends.iter().zip(&rigs) {
+            end.modify(Transition::reset_to_init(&rig.port, Access::REMOTE)).unwrap();
+        }
+        for (end, peer) in ends.iter().zip(ends.iter().rev()) {
+            end.modify(Transition::init_to_rtr(&peer.endpoint().unwrap())).unwrap();
+            end.modify(Transition::rtr_to_rts().ack_timeout(ack_timeout(8)).retries(RetryCount::MAX))
+                .unwrap();
+        }
+        ends
+    };
+    let theirs = Region::anonymous(&rigs[1].domain, LEN, Access::REMOTE).unwrap();
+    let ours = Region::anonymous(&rigs[0].domain, LEN, Access::empty()).unwrap();
+    let (mut ends, mut whole, mut found) = (connect(), 0, vec![0; LEN]);
+    devices.netem("delay 1ms loss 5% duplicate 5% reorder 25%");
+    for round in 0..scaled(150) as u64 {
+        let bytes = pattern(LEN, round);
+        ends[0].post_send(Request::write(rigs[0].bytes(&bytes), theirs.remote()), 0).unwrap();
+        ends[0].post_send(Request::read_into(&ours, theirs.remote()), 1).unwrap();
+        if take(ends[0].send_completions(), 2)[1].is_success() {
+            ours.read_at(&mut found, 0).unwrap();
+            assert!(found == bytes, "round {round} succeeded with the wrong bytes");
+            whole += 1;
+        }
+        if ends.iter().any(|end| end.query().unwrap().state != QueuePairState::Rts) {
+            ends = connect();
+        }
+    }
+    assert!(whole > scaled(100), "only {whole} succeeded");
 }

@@ -3,19 +3,21 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use futures::try_join;
+use futures::{FutureExt, try_join};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
-use rdma_async::verbs::MemoryRegion;
-use rdma_async::{Access, Buffer, DatagramSocket, ErrorKind, Listener, Resources};
+use rdma_async::transport::Rc;
+use rdma_async::verbs::{self, MemoryRegion, Request};
+use rdma_async::{Access, Buffer, DatagramSocket, Error, ErrorKind, Listener, Resources};
+use test_support::verbs::{Rig, payload, received, succeed};
 
 use crate::rerun::is_behind;
 use crate::support::*;
 
 /// Gives a copy of `value` to a child process, which must survive `work`.
 fn in_child<T>(value: T, work: impl FnOnce(T)) -> T {
-    // SAFETY: the child only runs destructors, and glibc keeps its allocator usable.
+    // SAFETY: the child takes no lock that another thread could hold, and glibc keeps its allocator usable.
     match unsafe { fork() }.unwrap() {
         ForkResult::Child => {
             let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(value)));
@@ -61,6 +63,56 @@ fn a_child_that_drops_its_copies_leaves_the_parent_alone() {
         socket.send_to(b"self", &socket.lookup(socket.local_addr().unwrap()).await.unwrap()).await.unwrap();
         assert_eq!(&socket.recv_from().await.unwrap().0[..], b"self");
     });
+}
+
+#[test]
+fn a_child_can_use_nothing_that_it_inherits() {
+    let _alone = alone();
+    let rig = Rig::new();
+    let ((a, b), memory) = (rig.pair(), rig.expose(8, Access::REMOTE));
+    let mut owned = verbs::OwnedCompletionQueue::new(&rig.context).unwrap();
+    let key = owned.create_queue_pair(verbs::QueuePairBuilder::<Rc>::new(&rig.domain), None).unwrap();
+    let buffers = [(); 3].map(|()| rig.bytes(b"parent's"));
+    let (connection, _peer) = run(pair(&options()));
+    let listener = run(Listener::bind((host(), 0))).unwrap();
+    let id = verbs::cm::Id::new(&verbs::cm::EventChannel::new().unwrap(), verbs::cm::Service::Connection);
+
+    let (buffers, memory, _) =
+        in_child((buffers, memory, owned), |([first, second, third], memory, mut owned)| {
+            let results = [
+                b.post_receive(first, 0).map_err(Error::from),
+                a.post_send(Request::send(b"child's"), 0).map_err(Error::from),
+                a.send_completions().poll(&mut Vec::new()).map(drop),
+                a.send_completions().arm(),
+                a.send_completions().channel().unwrap().wait(Some(Duration::ZERO)).map(drop),
+                a.modify(verbs::Transition::to_reset()),
+                a.query().map(drop),
+                owned.post_receive(key, second, 0).map_err(Error::from),
+                owned.poll(|_, _| ()).map(drop),
+                rig.pool.zeroed(8).map(drop),
+                verbs::QueuePair::<Rc>::builder(&rig.domain, a.send_completions()).build().map(drop),
+                verbs::ProtectionDomain::new(&rig.context).map(drop),
+                verbs::CompletionQueue::builder(&rig.context).build().map(drop),
+                rig.context.wait_event(Some(Duration::ZERO)).map(drop),
+                verbs::Exposed::new(&rig.domain, third, Access::REMOTE).map(drop).map_err(Error::from),
+                memory.revoke().map(drop).map_err(Error::from),
+                id.as_ref().unwrap().bind((host(), 0).into()),
+                connection.send(b"child's").now_or_never().unwrap(),
+                connection.send(b"child's").unsignalled().now_or_never().unwrap(),
+                connection.recv().now_or_never().unwrap().map(drop),
+                connection.count_immediates(0).map(drop),
+                connection.close().now_or_never().unwrap(),
+                listener.accept().now_or_never().unwrap().map(drop),
+            ];
+            for (index, result) in results.into_iter().enumerate() {
+                assert_eq!(result.map_err(|error| error.kind()), Err(ErrorKind::InvalidState), "use {index}");
+            }
+        });
+
+    b.post_receive(rig.zeros(8), 0).unwrap();
+    succeed(&a, Request::send(b"arrives"));
+    succeed(&a, Request::write(b"lands", memory.remote()));
+    assert!(payload(received(&b)) == b"arrives" && buffers.iter().all(|buffer| &buffer[..] == b"parent's"));
 }
 
 #[test]

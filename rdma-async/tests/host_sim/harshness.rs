@@ -66,7 +66,10 @@ fn a_read_sees_a_later_write_unless_that_is_fenced() {
         let target = rigs[1].expose(3, Access::REMOTE);
         let write = Request::write(b"new", target.remote());
         let write = if is_fenced { write.fenced() } else { write };
-        a.post_send_batch([(Request::read(rigs[0].zeros(3), target.remote()), 0), (write, 1)]).unwrap();
+        a.post_send_batch(
+            &mut [(Request::read(rigs[0].zeros(3), target.remote()), 0), (write, 1)].into_iter(),
+        )
+        .unwrap();
         assert_eq!(payload(take(a.send_completions(), 2).remove(0)), seen);
     }
 }
@@ -107,7 +110,7 @@ fn ends_that_disagree_on_the_mtu_or_the_read_depth_fail() {
         b.modify(if reads { edge.responder_depth(1) } else { edge.mtu(Mtu::new(1024).unwrap()) }).unwrap();
         let read = || Request::read(rigs[0].zeros(8), target.remote());
         let second = if reads { read() } else { Request::write(rigs[0].zeros(2048), target.remote()) };
-        a.post_send_batch([(read(), 0), (second, 1)]).unwrap();
+        a.post_send_batch(&mut [(read(), 0), (second, 1)].into_iter()).unwrap();
         let done = take(a.send_completions(), 2);
         assert_eq!(outcomes(&done), [(0, Status::Success), (1, Status::RemoteInvalidRequest)]);
     }

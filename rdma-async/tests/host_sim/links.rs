@@ -53,7 +53,7 @@ fn a_request_whose_reply_is_lost_is_repeated_and_runs_once() {
     let two = Two::new();
     let rigs = two.rigs();
     let ([a, b], word) = (connect(&rigs, forgiving(), 7), rigs[1].expose(8, Access::REMOTE));
-    b.post_receive_batch((0..2).map(|tag| (rigs[1].zeros(8), tag))).unwrap();
+    b.post_receive_batch(&mut (0..2).map(|tag| (rigs[1].zeros(8), tag))).unwrap();
     two.back().hold();
     a.post_send(Request::fetch_and_add(rigs[0].zeros(8), word.remote(), 5), 0).unwrap();
     a.post_send(Request::send(b"once"), 1).unwrap();
@@ -158,9 +158,10 @@ fn random_traffic_arrives_whole_and_in_order_over_a_link_that_comes_and_goes() {
         let rigs = two.rigs();
         let [a, b] = connect(&rigs, forgiving(), 7);
         let messages = Vec::from_iter((0..20).map(|_| pattern(random.usize(..5 * PACKET))));
-        b.post_receive_batch((0..20).map(|tag| (rigs[1].zeros(5 * PACKET), tag))).unwrap();
+        b.post_receive_batch(&mut (0..20).map(|tag| (rigs[1].zeros(5 * PACKET), tag))).unwrap();
         two.link().hold();
-        a.post_send_batch(messages.iter().map(|bytes| (Request::send(rigs[0].bytes(bytes)), 0))).unwrap();
+        a.post_send_batch(&mut messages.iter().map(|bytes| (Request::send(rigs[0].bytes(bytes)), 0)))
+            .unwrap();
         two.forth().pass(random.usize(..60));
         two.back().pass(random.usize(..60));
         let lossy = [two.forth(), two.back(), two.link()];

@@ -66,7 +66,7 @@ fn a_write_that_overtakes_a_read_does_not_release_its_buffer() {
             Request::read(rig.zeros(LEN), source.remote()).fenced(),
             Request::write(b"inline", target.remote()),
         ];
-        a.post_send_batch(requests.into_iter().zip(0..)).unwrap();
+        a.post_send_batch(&mut requests.into_iter().zip(0..)).unwrap();
         let (mut done, mut next) = (Vec::new(), 0);
         while next < 4 {
             assert_ne!(a.send_completions().wait(&mut done, Some(PATIENCE)).unwrap(), 0);
@@ -222,4 +222,34 @@ fn a_region_that_peers_may_write_to_is_read_into_by_its_own_key() {
     succeed(&a, Request::read_into(&region, source.remote()));
     assert_eq!(sink(), region.remote());
     assert_eq!(region.into_owner::<Vec<u8>>().unwrap(), pattern(64));
+}
+
+#[test]
+fn memory_that_is_revoked_during_a_peers_read_shows_nothing_of_its_next_use() {
+    needs_delayed_iwarp!();
+    const LEN: usize = 256 << 10;
+    let rig = Rig::new();
+    // The device has given the pages to TCP once the peer's request has come, 20 ms before the first of them arrives.
+    let read_while = |remote: RemoteRegion, reuse: &mut dyn FnMut()| {
+        let (a, b) = rig.pair();
+        b.post_receive(rig.zeros(1), 0).unwrap();
+        a.post_send(Request::read(rig.zeros(LEN), remote), 0).unwrap();
+        a.post_send(Request::send(b"!"), 1).unwrap();
+        received(&b);
+        reuse();
+        let seen = payload(take(a.send_completions(), 2).remove(0));
+        assert!(!seen.contains(&0xff), "the peer got bytes that were written after the revocation");
+    };
+
+    let mut exposed = Some(source(&rig, LEN));
+    read_while(exposed.as_ref().unwrap().remote(), &mut || {
+        exposed.take().unwrap().revoke().unwrap().fill(0xff)
+    });
+
+    let mut region = Some(Region::from_vec(&rig.domain, pattern(LEN), Access::REMOTE_READ).unwrap());
+    let mut kept = Vec::new();
+    read_while(region.as_ref().unwrap().remote(), &mut || {
+        kept = region.take().unwrap().into_owner().unwrap();
+        kept.fill(0xff);
+    });
 }

@@ -206,6 +206,26 @@ fn a_batch_that_the_peer_refuses_gives_its_memory_back() {
 }
 
 #[test]
+fn a_refused_batch_tells_how_many_pages_have_moved() {
+    needs!(Acknowledgements);
+    run(async {
+        // With neighbours, the first 200 are one request. With none, the refusal comes in the middle of a chain.
+        for mut pages in [Vec::from_iter(0..256), apart(256)] {
+            let (a, b) = rc_pair(&options(), &options());
+            let ours = region(&a, vec![1; 512 * PAGE], Access::empty());
+            let theirs = region(&b, vec![0; 512 * PAGE], Access::REMOTE_WRITE);
+            let too_long =
+                RemoteRegion::new(theirs.remote().address(), 1 << 30, theirs.remote().key()).unwrap();
+            let from = pages.clone();
+            pages[200] = 1000;
+            let error = a.write_pages(PAGE, &ours, &from, too_long, &pages).await.unwrap_err();
+            let moved = contents(&theirs).iter().filter(|&&byte| byte == 1).count() / PAGE;
+            assert_eq!((error.kind(), error.posted(), moved), (ErrorKind::PermissionDenied, Some(200), 200));
+        }
+    });
+}
+
+#[test]
 fn another_task_takes_its_turn_during_a_batch() {
     run(async {
         let (a, b, chains, stub) = recorded(8);

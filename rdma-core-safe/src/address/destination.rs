@@ -86,6 +86,7 @@ impl Destination {
     }
 
     fn create(domain: &ProtectionDomain, port: Port, endpoint: &Endpoint, checked_at: u32) -> Result<Self> {
+        domain.context().process().check()?;
         let path = endpoint.path;
         let mut vector = path.to_raw(&port, port.gid())?;
         // SAFETY: the domain is alive, and `vector` is valid for the call.

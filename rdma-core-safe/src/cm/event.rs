@@ -86,6 +86,7 @@ impl EventChannel {
     /// Takes the next event, waiting up to `timeout`, or for ever if that is `None`.
     #[doc(alias = "rdma_get_cm_event", alias = "rdma_ack_cm_event")]
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<Event>> {
+        self.process().check()?;
         wait::until_taken(self.as_fd(), timeout, || self.take_event())
     }
 

@@ -65,6 +65,7 @@ impl Id {
     /// Creates an id whose events arrive on `channel`.
     #[doc(alias = "rdma_create_id")]
     pub fn new(channel: &EventChannel, service: Service) -> Result<Self> {
+        channel.process().check()?;
         let space = match service {
             Service::Connection => sys::rdma_port_space::RDMA_PS_TCP,
             Service::Datagram => sys::rdma_port_space::RDMA_PS_UDP,
@@ -105,6 +106,7 @@ impl Id {
     /// Binds to a local address. A wildcard covers every device, and port 0 picks a free one.
     #[doc(alias = "rdma_bind_addr")]
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        self.channel.process().check()?;
         check_not_loopback(address.ip())?;
         let is_local =
             || address.ip().is_unspecified() || interfaces::owner(address.ip().to_canonical()).is_some();
@@ -130,6 +132,7 @@ impl Id {
     /// wait in the channel, and clients beyond those retry.
     #[doc(alias = "rdma_listen")]
     pub fn listen(&self, backlog: usize) -> Result<()> {
+        self.channel.process().check()?;
         // SAFETY: the id is alive.
         self.call(|raw| unsafe { sys::rdma_listen(raw, backlog.try_into().unwrap_or(c_int::MAX)) }).map_err(
             |errno| match (errno, self.local_addr()) {
@@ -144,6 +147,7 @@ impl Id {
     /// Starts to find the device that reaches `peer`, from `source` if given.
     #[doc(alias = "rdma_resolve_addr")]
     pub fn resolve_address(&self, source: Option<SocketAddr>, peer: SocketAddr) -> Result<()> {
+        self.channel.process().check()?;
         source.iter().chain([&peer]).try_for_each(|address| check_not_loopback(address.ip()))?;
         let from = source.map(|source| scoped(source, Some(peer)));
         let (from, to) = (from.map(SockaddrStorage::from), SockaddrStorage::from(scoped(peer, from)));
@@ -348,6 +352,7 @@ impl Id {
         step: &str,
         call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int,
     ) -> Result<()> {
+        self.channel.process().check()?;
         if self.read(|raw| raw.verbs.is_null()) {
             return Err(no_device(step));
         }
@@ -364,6 +369,7 @@ impl Id {
         to: &[Message],
         call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int,
     ) -> Result<()> {
+        self.channel.process().check()?;
         let mut state = self.channel.lock();
         let result = match state.unanswered.get(&self.key.0) {
             Some(message) if to.contains(message) => sys::minus_one(|| call(self.raw.as_ptr())),
@@ -401,6 +407,7 @@ impl Id {
     }
 
     fn set_option<V>(&self, step: &str, name: c_int, mut value: V) -> Result<()> {
+        self.channel.process().check()?;
         // SAFETY: the value is valid for the call, and as long as we say.
         self.call(|raw| unsafe {
             sys::rdma_set_option(raw, sys::OPTION_LEVEL_ID, name, (&raw mut value).cast(), size_of::<V>())

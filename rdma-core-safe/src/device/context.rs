@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::{fmt, slice};
 
 use nix::errno::Errno;
@@ -115,6 +115,7 @@ struct Inner {
     filler: Option<Filler>,
     /// Counts the events that told of a change in a GID table.
     address_changes: AtomicU32,
+    has_sole_user: AtomicBool,
 }
 
 // SAFETY: libibverbs calls are thread-safe.
@@ -184,6 +185,7 @@ impl Context {
             process: Process::current(),
             filler: None,
             address_changes: 0.into(),
+            has_sole_user: false.into(),
         };
         let mut attributes = sys::zeroed();
         // SAFETY: the context is open, and `attributes` is valid for the call.
@@ -242,6 +244,11 @@ impl Context {
     /// The process that opened it, which alone may destroy what was made on it.
     pub(crate) fn process(&self) -> Process {
         self.0.process
+    }
+
+    /// Whether a completion queue uses the provider's common doorbells, where those have no locks.
+    pub(crate) fn has_sole_user(&self) -> &AtomicBool {
+        &self.0.has_sole_user
     }
 
     /// The name, in the form that errors carry.

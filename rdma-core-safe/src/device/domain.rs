@@ -1,8 +1,11 @@
 //! Protection domains.
 
 use std::ffi::c_void;
+use std::hash::{Hash, Hasher};
 use std::ptr::NonNull;
 use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
 
 use super::context::Context;
 use crate::error::{Error, Result};
@@ -10,7 +13,7 @@ use crate::sys;
 
 /// The scope of memory keys: a queue pair, and its peer, reach only memory of the same domain.
 ///
-/// Clones share it.
+/// Clones share it, and are equal.
 #[derive(Clone, Debug)]
 #[doc(alias = "ibv_pd", alias = "PD")]
 pub struct ProtectionDomain(Arc<Inner>);
@@ -19,6 +22,8 @@ pub struct ProtectionDomain(Arc<Inner>);
 struct Inner {
     raw: NonNull<sys::ibv_pd>,
     context: Context,
+    /// See `memory/rights.rs`.
+    claims: Mutex<[isize; 3]>,
 }
 
 // SAFETY: libibverbs calls are thread-safe.
@@ -30,12 +35,13 @@ impl ProtectionDomain {
     /// Allocates a domain on the device.
     #[doc(alias = "ibv_alloc_pd")]
     pub fn new(context: &Context) -> Result<Self> {
+        context.process().check()?;
         // SAFETY: the context is open.
         let raw = sys::pointer(|| unsafe { sys::ibv_alloc_pd(context.raw()) }).map_err(|errno| {
             Error::os(format_args!("allocate a protection domain on {}", context.name()), errno)
                 .with_device(context)
         })?;
-        Ok(Self(Arc::new(Inner { raw, context: context.clone() })))
+        Ok(Self(Arc::new(Inner { raw, context: context.clone(), claims: Mutex::default() })))
     }
 
     /// The device.
@@ -52,10 +58,29 @@ impl ProtectionDomain {
         self.0.raw.as_ptr()
     }
 
+    pub(crate) fn claims(&self) -> MutexGuard<'_, [isize; 3]> {
+        self.0.claims.lock()
+    }
+
     /// A number that tells live domains apart.
     #[inline]
     pub(crate) fn id(&self) -> usize {
         self.0.raw.addr().get()
+    }
+}
+
+impl PartialEq for ProtectionDomain {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for ProtectionDomain {}
+
+impl Hash for ProtectionDomain {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
     }
 }
 

@@ -123,6 +123,7 @@ impl Context {
     /// Each event goes to one caller.
     #[doc(alias = "ibv_get_async_event", alias = "ibv_ack_async_event")]
     pub fn wait_event(&self, timeout: Option<Duration>) -> Result<Option<DeviceEvent>> {
+        self.process().check()?;
         wait::until_taken(self.as_fd(), timeout, || self.take_event())
     }
 

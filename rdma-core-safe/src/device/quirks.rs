@@ -30,6 +30,7 @@ pub struct Quirks {
     needs_connection_manager: bool,
     registers_read_destinations: bool,
     stalls_behind_reads: bool,
+    shares_within_domain: bool,
     /// Whether the device may read an unsignalled request's memory after a later request has completed,
     /// and may complete a SEND or WRITE before an earlier READ. Only a request's own completion counts then.
     pub(crate) completes_out_of_order: bool,
@@ -49,6 +50,14 @@ pub struct Quirks {
     pub(crate) receives_by_cpu: bool,
     /// Whether peers can address a registration by another number than its real address.
     pub(crate) translates_addresses: bool,
+    /// The same, for memory that is paged in on demand.
+    pub(crate) translates_paged_addresses: bool,
+    /// Whether the device may go on using memory's pages after their key is gone or their queue pair has stopped.
+    pub(crate) outlasts_keys: bool,
+    /// Whether a window opens all of its memory, whatever range it was bound to.
+    pub(crate) ignores_window_bounds: bool,
+    /// Whether the provider has been told to leave out its locks.
+    pub(crate) lacks_locks: bool,
     /// Whether a queue pair must be flushed, and its completions taken, before a RESET or a destroy.
     pub(crate) needs_flush_to_stop: bool,
     /// Whether one RESET can be undone by a flush under way, or leave old sends to run again.
@@ -57,8 +66,6 @@ pub struct Quirks {
     pub(crate) needs_fixed_responder_depth: bool,
     /// Whether the sends that SQD held start only at the next post.
     pub(crate) needs_post_to_resume: bool,
-    /// Whether a shared receive queue must be in the domain of its queue pairs.
-    pub(crate) shares_within_domain: bool,
     /// Whether a queue pair that stops in the middle of a message keeps its shared receive.
     pub(crate) strands_shared_receives: bool,
 }
@@ -87,6 +94,10 @@ impl Quirks {
         copies_inline: true,
         receives_by_cpu: false,
         translates_addresses: true,
+        translates_paged_addresses: false,
+        outlasts_keys: false,
+        ignores_window_bounds: false,
+        lacks_locks: false,
         needs_flush_to_stop: false,
         needs_second_reset: false,
         needs_fixed_responder_depth: false,
@@ -126,6 +137,7 @@ impl Quirks {
                 needs_post_to_resume: true,
                 shares_within_domain: true,
                 strands_shared_receives: true,
+                ignores_window_bounds: true,
                 ..Self::NONE
             },
             // irdma
@@ -133,7 +145,7 @@ impl Quirks {
             // bnxt_re. Some versions can resize, but free the live queue if that fails.
             0x14e4 => Self { fences_by_access: false, overstates_completion_queues: true, ..fixed_queues },
             // mlx4 and mlx5
-            0x02c9 | 0x15b3 => Self { receives_by_cpu: true, ..Self::NONE },
+            0x02c9 | 0x15b3 => Self { receives_by_cpu: true, translates_paged_addresses: true, ..Self::NONE },
             // hns
             0x19e5 => Self { receives_by_cpu: true, ..fixed_queues },
             // ionic
@@ -151,6 +163,7 @@ impl Quirks {
             // siw
             0x62_6d74 => Self {
                 translates_addresses: false,
+                outlasts_keys: true,
                 stalls_behind_reads: true,
                 completes_out_of_order: true,
                 abandons_requests_in_error: true,
@@ -163,10 +176,13 @@ impl Quirks {
         }
     }
 
-    /// Allows for the variable with which a program turns mlx5's copying off.
+    /// Allows for the variables with which a program turns mlx5's copying or its locks off.
     pub(super) fn in_environment(mut self, device: &DeviceAttributes) -> Self {
-        let is_off = std::env::var_os("MLX5_SCATTER_TO_CQE").is_some_and(|value| value == "0");
-        self.receives_by_cpu &= !(is_off && matches!(device.vendor_id, 0x02c9 | 0x15b3));
+        let is_set = |name, value| std::env::var_os(name).is_some_and(|found| found == value);
+        if matches!(device.vendor_id, 0x02c9 | 0x15b3) {
+            self.receives_by_cpu &= !is_set("MLX5_SCATTER_TO_CQE", "0");
+            self.lacks_locks = is_set("MLX5_SINGLE_THREADED", "1");
+        }
         self
     }
 
@@ -183,7 +199,8 @@ impl Quirks {
     }
 
     /// Whether a queue pair's [access rights](crate::Transition::access) hold a peer back. If not, only
-    /// the memory's rights do, and taking a right away is [`Unsupported`](crate::ErrorKind::Unsupported).
+    /// the memory's rights do. Taking a right away is then [`Unsupported`](crate::ErrorKind::Unsupported), and so is
+    /// a domain in which a queue pair withholds a right that some memory grants.
     pub fn fences_by_access(&self) -> bool {
         self.fences_by_access
     }
@@ -248,6 +265,11 @@ impl Quirks {
     pub fn stalls_behind_reads(&self) -> bool {
         self.stalls_behind_reads
     }
+
+    /// Whether a shared receive queue serves only the queue pairs of its own protection domain.
+    pub fn shares_within_domain(&self) -> bool {
+        self.shares_within_domain
+    }
 }
 
 #[cfg(test)]
@@ -266,10 +288,11 @@ mod tests {
                 quirks.needs_post_to_resume,
                 quirks.shares_within_domain,
                 quirks.strands_shared_receives,
+                quirks.ignores_window_bounds,
             ]
         };
-        assert_eq!(work_arounds(0xff_ffff), [true; 7]);
-        assert!((0..=0xffff).all(|vendor| work_arounds(vendor) == [false; 7]));
+        assert_eq!(work_arounds(0xff_ffff), [true; 8]);
+        assert!((0..=0xffff).all(|vendor| work_arounds(vendor) == [false; 8]));
     }
 
     #[test]
@@ -291,13 +314,14 @@ mod tests {
                 quirks.swaps_answered_depths,
                 quirks.misses_solicited_events,
                 quirks.refuses_one_mapping,
+                quirks.outlasts_keys,
             ];
             (rules, faults)
         };
-        assert_eq!(of(0x62_6d74, true), ([true; 6], [true; 6]));
+        assert_eq!(of(0x62_6d74, true), ([true; 6], [true; 7]));
         for vendor in 0..=0xffff {
-            assert_eq!(of(vendor, true), ([true; 6], [false; 6]));
-            assert_eq!(of(vendor, false), ([false; 6], [false; 6]));
+            assert_eq!(of(vendor, true), ([true; 6], [false; 7]));
+            assert_eq!(of(vendor, false), ([false; 6], [false; 7]));
         }
     }
 }

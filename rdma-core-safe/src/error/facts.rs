@@ -64,10 +64,24 @@ impl Error {
     /// the first of the batch, and each ends in a completion as usual.
     ///
     /// If the device fails a chain without saying where, all of that chain counts, since any of it may run.
-    /// A batch in `rdma-async` answers too, with the requests that its ranges were merged into. A managed
-    /// connection may cut those up again, and counts each of which it posted any part.
+    ///
+    /// For a batch of a connection in `rdma-async`, it is how many of the first pages or entries are known to have
+    /// moved whole. Any of the later ones may have moved too.
     pub fn posted(&self) -> Option<usize> {
         (self.posted != NOT_A_BATCH).then_some(self.posted as usize)
+    }
+
+    /// Whether the connection or socket in `rdma-async` that gave this error has ended with it. If not, only that
+    /// call has failed.
+    pub fn ended_connection(&self) -> bool {
+        self.ended_connection
+    }
+
+    /// Marks it as having [ended its connection](Self::ended_connection).
+    #[doc(hidden)]
+    pub const fn ending(mut self) -> Self {
+        self.ended_connection = true;
+        self
     }
 
     /// Names the peer, for layers built on this library. Given an `Arc`, it allocates nothing.

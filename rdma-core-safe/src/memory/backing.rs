@@ -10,11 +10,12 @@ use nix::fcntl::{FcntlArg, OFlag, SealFlag, fcntl};
 use nix::sys::stat::fstat;
 
 use super::access::Access;
+use super::address;
+use super::buffer::Buffer;
 use super::cells::Cells;
-use super::exposed::fresh_address;
 use super::mapping::{HUGE_PAGE, Mapping, page_len};
 use super::region::{Region, within_len};
-use super::registration::{MemoryRegion, keep_in_children};
+use super::registration::{LocalKey, MemoryRegion, keep_in_children};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Failed, Result};
 
@@ -23,15 +24,9 @@ pub(super) struct Backing {
     place: Place,
     len: usize,
     is_writable: bool,
+    /// The owner's own bytes, where `place` is a [copy](Self::keep_from_device) of them.
+    original: Option<(*mut u8, Mapping)>,
     owner: Box<dyn Any + Send>,
-}
-
-/// What peers know a registration by.
-#[derive(Clone, Copy)]
-pub(super) enum Address {
-    Real,
-    /// See [`Exposed::at_fresh_address`](crate::Exposed::at_fresh_address).
-    Fresh,
 }
 
 enum Place {
@@ -51,40 +46,85 @@ unsafe impl Send for Backing {}
 unsafe impl Sync for Backing {}
 
 impl Backing {
+    fn new(place: Place, len: usize, is_writable: bool, owner: Box<dyn Any + Send>) -> Self {
+        Self { place, len, is_writable, original: None, owner }
+    }
+
+    /// `locate` gives the memory's place and length, and whether it is writable.
+    fn around<T: Any + Send>(owner: T, locate: impl FnOnce(&mut T) -> (Place, usize, bool)) -> Self {
+        // It is boxed first, since moving a boxed slice would invalidate pointers into it.
+        let mut owner = Box::new(owner);
+        let (place, len, is_writable) = locate(&mut owner);
+        Self::new(place, len, is_writable, owner)
+    }
+
+    /// Where the device outlasts its keys, puts a copy of the memory in its place. The heap and the pools use
+    /// their pages again, but the copy's are unmapped, and the kernel frees those once the device lets go of them.
+    ///
+    /// # Safety
+    ///
+    /// The memory is initialised and not yet registered, and nothing writes to it but through this backing.
+    unsafe fn keep_from_device(&mut self, domain: &ProtectionDomain) -> Result<()> {
+        let (Place::Host(start) | Place::Foreign(start)) = &mut self.place else { return Ok(()) };
+        if domain.context().quirks().outlasts_keys {
+            let copy = Mapping::anonymous(nonzero(self.len)?, false)?;
+            let original = std::mem::replace(start, copy.start.as_ptr());
+            // SAFETY: the caller's promise, and the mapping is new and as long.
+            unsafe { original.copy_to_nonoverlapping(*start, self.len) };
+            self.original = Some((original, copy));
+        }
+        Ok(())
+    }
+
     /// Registers a range that is within it, and returns the rights that it has too.
     pub(super) fn register(
         &self,
         domain: &ProtectionDomain,
-        (range, address): (Range<usize>, Address),
+        range: Range<usize>,
         access: Access,
     ) -> Result<(MemoryRegion, Access)> {
-        let mut access = access.for_registration().difference(Access::BIND_WINDOW);
+        let mut access = access.for_registration();
         if access.contains(Access::LOCAL_WRITE) && !self.is_writable {
             return Err(Error::invalid("cannot give a right to write to memory that is read-only"));
         }
         access.set(Access::LOCAL_WRITE, self.is_writable);
-        let (len, address) = (range.len(), |real| match address {
-            Address::Real => real,
-            Address::Fresh => fresh_address(domain, real, range.len(), access),
-        });
+        let len = range.len();
+        let address = |real| address::choose(domain, real, len, access);
         let registration = match self.place {
             Place::Host(start) | Place::Foreign(start) => {
                 let start = start.wrapping_add(range.start);
                 let address = address(start.expose_provenance() as u64);
                 // SAFETY: a region keeps its backing until its keys are gone, and yields no reference to it.
-                unsafe { MemoryRegion::register_at(domain, start, len, address, access) }
+                unsafe { MemoryRegion::of_pages(domain, start, len, address, access) }
             }
             Place::DmaBuf { ref file, offset } => {
                 let offset = offset + range.start as u64;
                 let address = address(offset % page_len() as u64);
                 // SAFETY: as above, and the address has the same place in its page as the offset.
-                unsafe { MemoryRegion::register_dma_buf(domain, file.as_fd(), offset, len, address, access) }
+                unsafe { MemoryRegion::of_dma_buf(domain, file.as_fd(), offset, len, address, access) }
             }
         }?;
         if let Place::Host(start) = self.place {
             keep_in_children(start.wrapping_add(range.start), len);
         }
         Ok((registration, access.within(domain.context().attributes())))
+    }
+
+    /// The real address of the byte at `offset`, and a key for that, if the CPU may write there.
+    ///
+    /// # Safety
+    ///
+    /// `registration` is of this memory from `offset`, with `access`.
+    pub(super) unsafe fn for_cpu(
+        &self,
+        registration: &MemoryRegion,
+        offset: usize,
+        access: Access,
+    ) -> Option<Result<(*mut u8, LocalKey)>> {
+        let Place::Host(start) = self.place else { return None };
+        let start = start.wrapping_add(offset);
+        // SAFETY: the caller's promise.
+        Some(unsafe { registration.key_for_pointers(start, access) }.map(|key| (start, key)))
     }
 
     /// Always of the whole, since the bounds decide the size of each atomic access.
@@ -107,6 +147,10 @@ impl Backing {
     }
 
     pub(super) fn into_owner<T: Any>(self) -> Option<T> {
+        if let Some((original, copy)) = self.original.as_ref().filter(|_| self.is_writable) {
+            // SAFETY: the owner keeps its bytes alive and nobody has a reference to them. The copy is as long.
+            unsafe { original.copy_from_nonoverlapping(copy.start.as_ptr(), self.len) };
+        }
         self.owner.downcast().ok().map(|owner| *owner)
     }
 }
@@ -121,7 +165,7 @@ impl Region {
         bytes: Vec<u8>,
         access: Access,
     ) -> Result<Self, Failed<Vec<u8>>> {
-        Self::owning(domain, bytes, access, |bytes| (Place::Host(bytes.as_mut_ptr()), bytes.len(), true))
+        Self::of_heap(domain, bytes, access, |bytes| (bytes.as_mut_ptr(), bytes.len()))
     }
 
     /// Registers a boxed slice, without copying it.
@@ -130,14 +174,22 @@ impl Region {
         bytes: Box<[u8]>,
         access: Access,
     ) -> Result<Self, Failed<Box<[u8]>>> {
-        Self::owning(domain, bytes, access, |bytes| (Place::Host(bytes.as_mut_ptr()), bytes.len(), true))
+        Self::of_heap(domain, bytes, access, |bytes| (bytes.as_mut_ptr(), bytes.len()))
+    }
+
+    /// Registers the selected bytes of the first segment.
+    pub(super) fn from_buffer(
+        domain: &ProtectionDomain,
+        buffer: Buffer,
+        access: Access,
+    ) -> Result<Self, Failed<Buffer>> {
+        Self::of_heap(domain, buffer, access, |buffer| (buffer.data(), buffer.selected_len()))
     }
 
     /// Registers a range of bytes that others may be reading, such as an `Arc<[u8]>` or an `Arc<Bytes>`, without
     /// copying them.
     ///
-    /// The region is read-only, and has no [`read_at`](Self::read_at). Peers know it by a
-    /// [fresh address](crate::Exposed::at_fresh_address).
+    /// The region is read-only, and has no [`read_at`](Self::read_at).
     pub fn from_shared<T: AsRef<[u8]> + Send + Sync + ?Sized + 'static>(
         domain: &ProtectionDomain,
         owner: Arc<T>,
@@ -146,12 +198,14 @@ impl Region {
     ) -> Result<Self> {
         // An `Arc` can move without invalidating what is borrowed from its contents.
         let bytes: &[u8] = (*owner).as_ref();
-        let (start, len, range) = (bytes.as_ptr().cast_mut(), bytes.len(), within_len(range, bytes.len())?);
+        let bytes = &bytes[within_len(range, bytes.len())?];
+        let (start, len) = (bytes.as_ptr().cast_mut(), bytes.len());
         // The borrow stays valid, since no `&mut` can be had of the contents while this clone lives.
-        let backing =
-            Backing { place: Place::Foreign(start), len, is_writable: false, owner: Box::new(owner) };
-        let region = Self::register(domain, Arc::new(backing), (range.clone(), Address::Fresh), access)?;
-        keep_in_children(start.wrapping_add(range.start), range.len());
+        let mut backing = Backing::new(Place::Foreign(start), len, false, Box::new(owner));
+        // SAFETY: those are the bytes of a shared borrow.
+        unsafe { backing.keep_from_device(domain) }?;
+        let region = Self::register(domain, Arc::new(backing), 0..len, access)?;
+        keep_in_children(start, len);
         Ok(region)
     }
 
@@ -168,8 +222,11 @@ impl Region {
 
     /// Maps and registers the whole of a memfd, which other processes may share.
     ///
-    /// It must have the seal `F_SEAL_SHRINK`, so that its pages cannot vanish. If it is sealed against
+    /// It must have the seal `F_SEAL_SHRINK`, so that copying to or from it cannot fault. If it is sealed against
     /// writing or opened only for reading, the region is read-only.
+    ///
+    /// Linux lets anybody who can write to the memfd punch a hole in it, whatever that seal says. The device then keeps
+    /// the old pages while every CPU gets new ones, so neither sees what the other writes there.
     pub fn from_memfd(domain: &ProtectionDomain, memfd: impl AsFd, access: Access) -> Result<Self> {
         // Once, since another call could give another file.
         let memfd = memfd.as_fd();
@@ -243,18 +300,40 @@ impl Region {
         Ok(Self::owning(domain, mapping, access, |mapping| (Place::Host(mapping.start.as_ptr()), len, true))?)
     }
 
-    /// `locate` gives the memory's place and length, and whether it is writable.
+    /// `locate` gives the start and length of initialised bytes that `owner` alone has.
+    fn of_heap<T: Any + Send>(
+        domain: &ProtectionDomain,
+        owner: T,
+        access: Access,
+        locate: fn(&mut T) -> (*mut u8, usize),
+    ) -> Result<Self, Failed<T>> {
+        let mut backing = Backing::around(owner, |owner| {
+            let (start, len) = locate(owner);
+            (Place::Host(start), len, true)
+        });
+        // SAFETY: the backing is new, and has the owner.
+        match unsafe { backing.keep_from_device(domain) } {
+            Ok(()) => Self::of_backing(domain, backing, access),
+            Err(error) => Err(Failed::new(error, backing.into_owner().expect("it has that type"))),
+        }
+    }
+
     fn owning<T: Any + Send>(
         domain: &ProtectionDomain,
         owner: T,
         access: Access,
         locate: impl FnOnce(&mut T) -> (Place, usize, bool),
     ) -> Result<Self, Failed<T>> {
-        // It is boxed first, since moving a boxed slice would invalidate pointers into it.
-        let mut owner = Box::new(owner);
-        let (place, len, is_writable) = locate(&mut owner);
-        let backing = Arc::new(Backing { place, len, is_writable, owner });
-        Self::register(domain, backing.clone(), (0..len, Address::Real), access).map_err(|error| {
+        Self::of_backing(domain, Backing::around(owner, locate), access)
+    }
+
+    fn of_backing<T: Any>(
+        domain: &ProtectionDomain,
+        backing: Backing,
+        access: Access,
+    ) -> Result<Self, Failed<T>> {
+        let backing = Arc::new(backing);
+        Self::register(domain, backing.clone(), 0..backing.len, access).map_err(|error| {
             let owner = Arc::into_inner(backing).and_then(Backing::into_owner);
             Failed::new(error, owner.expect("a failed registration keeps nothing"))
         })

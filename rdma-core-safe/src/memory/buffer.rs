@@ -41,7 +41,7 @@ pub(crate) const READY_LEN: u32 = 1 << 16;
 
 /// What a [`Buffer`] points to. It is made once for each chunk, so a buffer moves as one word.
 ///
-/// Invariant: `data..data + len` lies in `base..base + capacity`, which lies in `chunk`.
+/// Invariant: `data..data + len` lies in `base..base + clean`, that in `base..base + capacity`, and that in `chunk`.
 #[repr(C)]
 pub(crate) struct Header {
     /// The selection, ready for the device.
@@ -56,6 +56,9 @@ pub(crate) struct Header {
     base: *mut u8,
     capacity: usize,
     chunk: Chunk,
+    /// How many bytes from `base` are its present owner's. The rest may be an earlier owner's, and are zeroed when
+    /// they are first selected.
+    clean: usize,
     /// Whether the chunk still holds the zeros that it was mapped with.
     fresh: bool,
     origin: Origin,
@@ -83,6 +86,7 @@ impl Header {
             next: None,
             base,
             capacity: chunk.len,
+            clean: chunk.len,
             chunk,
             fresh: true,
             origin,
@@ -135,6 +139,17 @@ impl Header {
         self.ready.length = len as u32;
         let is_plain = self.next.is_none() && (1..=READY_LEN as usize).contains(&len);
         self.ready_for = if is_plain { self.domain } else { 0 };
+    }
+
+    /// Makes the first `end` bytes of the capacity fit to be seen.
+    #[inline]
+    fn clean_to(&mut self, end: usize) {
+        debug_assert!(end <= self.capacity);
+        if end > self.clean {
+            // SAFETY: the range is in the capacity, which no other header reaches: a view has no unclean bytes.
+            unsafe { self.base.add(self.clean).write_bytes(0, end - self.clean) };
+            self.clean = end;
+        }
     }
 
     fn replace_next(&mut self, next: Option<Buffer>) -> Option<Buffer> {
@@ -215,7 +230,11 @@ impl Buffer {
 
     /// Deregisters a buffer made by [`from_vec`](Self::from_vec), and gives the whole vector back.
     pub fn into_vec(mut self) -> Result<Vec<u8>, Failed<Self>> {
+        let is_chain = self.is_chain();
         let taken = match Arc::get_mut(&mut self.0.chunk.slab) {
+            _ if is_chain => {
+                Err(Error::invalid("cannot turn a chain of buffers into a vector; unchain it first"))
+            }
             Some(slab) => slab.take_vec(),
             None => Err(Error::invalid("the buffer is from a pool or is a part, not a whole vector")),
         };
@@ -224,17 +243,14 @@ impl Buffer {
 
     /// Makes an empty buffer of `capacity` bytes, aligned to `align`, from a pool's chunk.
     #[inline]
-    pub(super) fn from_header(mut header: Box<Header>, capacity: usize, align: usize, zeroed: bool) -> Self {
+    pub(super) fn from_header(mut header: Box<Header>, capacity: usize, align: usize) -> Self {
         let start = header.chunk.slab.start.as_ptr().wrapping_add(header.chunk.offset);
         let padding = start.addr().wrapping_neg() & (align - 1);
         assert!(padding + capacity <= header.chunk.len);
         header.base = start.wrapping_add(padding);
         header.capacity = capacity;
         header.select(header.base, 0);
-        if !std::mem::take(&mut header.fresh) && zeroed {
-            // SAFETY: the range is in the chunk, which the header alone owns.
-            unsafe { header.base.write_bytes(0, capacity) };
-        }
+        header.clean = if std::mem::take(&mut header.fresh) { capacity } else { 0 };
         Self(ManuallyDrop::new(header))
     }
 
@@ -251,7 +267,7 @@ impl Buffer {
         start..start + self.0.len
     }
 
-    /// Selects any part of the capacity. No byte changes, so this can reveal what the memory last held.
+    /// Selects any part of the capacity. The bytes that nothing has written since it left its pool are zeros.
     ///
     /// # Panics
     ///
@@ -260,8 +276,30 @@ impl Buffer {
     #[track_caller]
     pub fn select(&mut self, range: impl RangeBounds<usize>) {
         let range = resolve(range, self.capacity());
+        self.0.clean_to(range.end);
         let data = self.0.base.wrapping_add(range.start);
         self.0.select(data, range.end - range.start);
+    }
+
+    /// As `select(..len)`, but zeroes nothing. The caller must overwrite all of those bytes, or drop the buffer.
+    #[doc(hidden)]
+    #[inline]
+    #[track_caller]
+    pub fn select_to_overwrite(&mut self, len: usize) -> &mut [u8] {
+        let len = resolve(..len, self.capacity()).end;
+        self.0.clean = self.0.clean.max(len);
+        let base = self.0.base;
+        self.0.select(base, len);
+        self
+    }
+
+    /// Adds `count` bytes to the end of the selection, which the caller has written or is about to.
+    #[inline]
+    fn extend(&mut self, count: usize) {
+        let (data, len, end) = (self.0.data, self.0.len, self.selection().end + count);
+        assert!(end <= self.capacity());
+        self.0.clean = self.0.clean.max(end);
+        self.0.select(data, len + count);
     }
 
     /// Selects nothing, so that writing starts from the beginning again.
@@ -272,8 +310,8 @@ impl Buffer {
 
     /// Appends `next` to this buffer's chain, for scatter/gather.
     ///
-    /// A chain is posted, returned and dropped as one buffer. Every other method, and deref, sees
-    /// only its first segment.
+    /// A chain is posted, returned and dropped as one buffer. Deref, and the methods that select, see only its
+    /// first segment.
     pub fn chain(mut self, next: Self) -> Self {
         self.last_segment().0.replace_next(Some(next));
         self
@@ -290,12 +328,22 @@ impl Buffer {
         std::iter::successors(Some(self), |segment| segment.0.next.as_ref())
     }
 
+    pub(crate) fn is_chain(&self) -> bool {
+        self.0.next.is_some()
+    }
+
     pub(crate) fn last_segment(&mut self) -> &mut Self {
         let mut last = self;
         while last.0.next.is_some() {
             last = last.0.next.as_mut().expect("it was just seen");
         }
         last
+    }
+
+    /// Whether it and the rest of its chain can be posted on the queues of `domain`.
+    #[inline]
+    pub fn is_in(&self, domain: &ProtectionDomain) -> bool {
+        self.0.ready_for == domain.id() || self.segments().all(|segment| segment.0.domain == domain.id())
     }
 
     /// Makes it read-only and shareable, so that it can be in many sends at once.
@@ -348,6 +396,7 @@ impl Buffer {
             let end = len.min(header.capacity);
             let start = skip.min(end);
             let data = header.base.wrapping_add(start);
+            header.clean = header.clean.max(end);
             header.select(data, end - start);
             (skip, len) = (0, len - end);
             segment = header.next.as_mut();
@@ -397,8 +446,7 @@ impl io::Write for Buffer {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let (old, count) = (self.len(), bytes.len().min(self.capacity() - self.selection().end));
-        let data = self.0.data;
-        self.0.select(data, old + count);
+        self.extend(count);
         self[old..].copy_from_slice(&bytes[..count]);
         Ok(count)
     }

@@ -16,7 +16,7 @@ pub(super) fn page_len() -> usize {
     unsafe { nix::libc::sysconf(nix::libc::_SC_PAGESIZE) as usize }
 }
 
-pub(super) struct Mapping {
+pub(crate) struct Mapping {
     pub(super) start: NonNull<u8>,
     pub(super) len: usize,
 }

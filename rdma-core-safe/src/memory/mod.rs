@@ -1,6 +1,7 @@
 //! Registered memory: local buffers, their pool, the program's own regions, and memory that peers may reach.
 
 mod access;
+mod address;
 mod backing;
 mod buffer;
 mod cells;
@@ -12,6 +13,7 @@ mod pool;
 mod region;
 mod registration;
 mod remote;
+mod rights;
 mod shelves;
 mod sink;
 mod slab;
@@ -26,6 +28,7 @@ pub use pool::{BufferPool, BufferPoolBuilder, PoolStats};
 pub use region::{Region, Span};
 pub use registration::{LocalKey, MemoryRegion, is_fork_protected, protect_from_fork};
 pub use remote::{RemoteKey, RemoteRegion};
+pub(crate) use rights::Claim;
 pub(crate) use sink::Sink;
 pub use window::{MemoryWindow, WindowKind};
 pub(crate) use window::{OwnedWindow, PendingBind};

@@ -13,6 +13,7 @@ use super::shelves::{ALIGNMENT, Cause, class};
 use super::slab::{Chunk, Slab};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Result, Size};
+use crate::process::Process;
 
 const PAGE: usize = 4096;
 const SMALLEST_SLAB: usize = 16 << 10;
@@ -37,12 +38,13 @@ pub struct BufferPool(Arc<Inner>);
 
 struct Inner {
     home: Arc<Home>,
+    process: Process,
     settings: BufferPoolBuilder,
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.home.close(self.settings.domain.context().process());
+        self.home.close(self.process);
     }
 }
 
@@ -100,7 +102,11 @@ impl BufferPoolBuilder {
 
     /// Makes the pool.
     pub fn build(self) -> BufferPool {
-        BufferPool(Arc::new(Inner { home: Home::new(), settings: self }))
+        BufferPool(Arc::new(Inner {
+            home: Home::new(),
+            process: self.domain.context().process(),
+            settings: self,
+        }))
     }
 }
 
@@ -123,14 +129,15 @@ impl BufferPool {
     /// A buffer with nothing selected, to write or receive into.
     #[inline]
     pub fn with_capacity(&self, capacity: usize) -> Result<Buffer> {
-        Ok(Buffer::from_header(self.take(capacity)?, capacity, 1, false))
+        Ok(Buffer::from_header(self.take(capacity)?, capacity, 1))
     }
 
     /// As [`with_capacity`](Self::with_capacity), if one is idle. It never registers memory.
     #[inline]
     pub fn take_idle(&self, capacity: usize) -> Option<Buffer> {
+        self.0.process.check().ok()?;
         let header = self.0.home.take(class(capacity.min(LARGEST_BUFFER)).0)?;
-        Some(Buffer::from_header(header, capacity, 1, false))
+        Some(Buffer::from_header(header, capacity, 1))
     }
 
     /// A buffer of `len` zeros, all selected.
@@ -145,7 +152,7 @@ impl BufferPool {
 
     fn zeroed_with(&self, len: usize, align: usize) -> Result<Buffer> {
         let header = self.take(len.saturating_add(align.saturating_sub(ALIGNMENT)))?;
-        let mut buffer = Buffer::from_header(header, len, align, true);
+        let mut buffer = Buffer::from_header(header, len, align);
         buffer.select(0..len);
         Ok(buffer)
     }
@@ -154,17 +161,16 @@ impl BufferPool {
     #[inline]
     pub fn copy_from(&self, bytes: &[u8]) -> Result<Buffer> {
         let mut buffer = self.with_capacity(bytes.len())?;
-        buffer.select(0..bytes.len());
-        buffer.copy_from_slice(bytes);
+        buffer.select_to_overwrite(bytes.len()).copy_from_slice(bytes);
         Ok(buffer)
     }
 
     /// A buffer that holds a copy of all that remains of `source`, which is how to send any `Buf`.
     #[cfg(feature = "bytes")]
     pub fn copy_from_buf(&self, mut source: impl bytes::Buf) -> Result<Buffer> {
-        let mut buffer = self.with_capacity(source.remaining())?;
-        buffer.select(..);
-        source.copy_to_slice(&mut buffer);
+        let len = source.remaining();
+        let mut buffer = self.with_capacity(len)?;
+        source.copy_to_slice(buffer.select_to_overwrite(len));
         Ok(buffer)
     }
 
@@ -190,14 +196,10 @@ impl BufferPool {
         if len > LARGEST_BUFFER {
             return Err(Error::limit(&"the size of the buffers", len as u64, LARGEST_BUFFER as u64));
         }
+        self.0.process.check()?;
         if count != 0 {
             let (class, size) = class(capacity);
-            drop(Buffer::from_header(
-                self.add_slab(class, size, size * count, Cause::Reservation)?,
-                0,
-                1,
-                false,
-            ));
+            drop(Buffer::from_header(self.add_slab(class, size, size * count, Cause::Reservation)?, 0, 1));
         }
         Ok(())
     }
@@ -229,6 +231,7 @@ impl BufferPool {
         if len > LARGEST_BUFFER {
             return Err(Error::limit(&"the buffer's size", len as u64, LARGEST_BUFFER as u64));
         }
+        self.0.process.check()?;
         let (class, size) = class(len);
         let header = self.0.home.take(class);
         header.map_or_else(|| self.grow(class, size), Ok)

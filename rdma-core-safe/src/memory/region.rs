@@ -1,14 +1,17 @@
 //! Registrations of memory that the program owns.
 
 use std::any::Any;
+use std::collections::HashSet;
 use std::ffi::c_void;
 use std::ops::{Range, RangeBounds};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::{fmt, mem};
+
+use parking_lot::Mutex;
 
 use super::Leftover;
 use super::access::Access;
-use super::backing::{Address, Backing};
+use super::backing::Backing;
 use super::registration::{LocalKey, MemoryRegion};
 use super::remote::{RemoteRegion, within};
 use crate::device::ProtectionDomain;
@@ -21,6 +24,9 @@ use crate::sys;
 /// further registration. Many requests may use it at once, and so may peers, if it was given remote
 /// rights. So it never yields a reference, and the library never touches it with the CPU while it moves
 /// data. It can be a GPU's memory.
+///
+/// Peers know it by a *fresh address*, which no earlier registration has had. So once it is gone its descriptor opens
+/// nothing, though the device may give its key to the next.
 ///
 /// ```
 /// # use rdma_core_safe::{transport::Rc, *};
@@ -55,9 +61,17 @@ struct Inner {
     registration: MemoryRegion,
     /// Where it starts in its backing.
     offset: usize,
-    has_real_address: bool,
+    window_keys: Mutex<WindowKeys>,
     /// `None` only once the owner has been taken.
     backing: Option<Arc<Backing>>,
+}
+
+/// The keys that windows on a region have had at one address.
+#[derive(Default)]
+struct WindowKeys {
+    used: HashSet<u32>,
+    /// The registration that has that address, unless it is the region's own.
+    successor: Option<Weak<Inner>>,
 }
 
 /// A range of a [`Region`], for one request. Making one costs only a check of its bounds.
@@ -75,11 +89,17 @@ impl<'a> Span<'a> {
         self.offset..self.offset + self.len
     }
 
-    /// Registers just this range again, so that a peer can be given a key that reaches nothing else. Peers
-    /// know it by a [fresh address](crate::Exposed::at_fresh_address). Dropping the result removes the key.
+    /// Registers just this range again, so that a peer can be given a key that reaches nothing else. Dropping the
+    /// result removes the key.
     pub fn register_at_fresh_address(&self, domain: &ProtectionDomain, access: Access) -> Result<Region> {
-        let place = (self.region.place(self.range()), Address::Fresh);
-        Region::register(domain, self.region.backing().clone(), place, access)
+        Region::register(domain, self.region.backing().clone(), self.region.place(self.range()), access)
+    }
+
+    /// As that, for the response to a READ of ours, which no queue pair's rights are meant to keep out.
+    pub(super) fn register_as_sink(&self, access: Access) -> Result<Region> {
+        let (backing, place) = (self.region.backing().clone(), self.region.place(self.range()));
+        let (registration, access) = backing.register(self.region.domain(), place.clone(), access)?;
+        Ok(Region::new(registration, access, backing, place.start))
     }
 
     /// The region that it is a range of.
@@ -100,31 +120,49 @@ impl Region {
     pub(super) fn register(
         domain: &ProtectionDomain,
         backing: Arc<Backing>,
-        place: (Range<usize>, Address),
+        place: Range<usize>,
         access: Access,
     ) -> Result<Self> {
-        let (offset, has_real_address) = (place.0.start, matches!(place.1, Address::Real));
-        let (registration, access) = backing.register(domain, place, access)?;
-        let (remote, key, domain) = (registration.remote(), registration.local_key(), domain.id());
-        let (address, len, backing) = (remote.address, remote.len as usize, Some(backing));
-        Ok(Self(Arc::new(Inner {
-            address,
-            len,
-            key,
-            domain,
+        let (registration, access) = backing.register(domain, place.clone(), access)?;
+        Ok(Self::new(registration.granting(access)?, access, backing, place.start))
+    }
+
+    fn new(registration: MemoryRegion, access: Access, backing: Arc<Backing>, offset: usize) -> Self {
+        Self(Arc::new(Inner {
+            address: registration.remote().address,
+            len: registration.remote().len as usize,
+            key: registration.local_key(),
+            domain: registration.domain().id(),
             access,
             registration,
             offset,
-            has_real_address,
-            backing,
-        })))
+            window_keys: Mutex::default(),
+            backing: Some(backing),
+        }))
     }
 
     /// Registers the same memory again: with another device or domain, or with other rights.
     ///
     /// The memory lives until the last of these regions has gone.
     pub fn register_with(&self, domain: &ProtectionDomain, access: Access) -> Result<Self> {
-        Self::register(domain, self.backing().clone(), (self.place(0..self.len()), Address::Real), access)
+        Span::from(self).register_at_fresh_address(domain, access)
+    }
+
+    /// A registration of its memory at whose address no window has had `key`, which then counts as used.
+    ///
+    /// A window's key has only 8 bits that change, and a new window may get an old one's other bits. So the memory
+    /// moves to a fresh address whenever a key would come up again.
+    pub(super) fn for_window_key(&self, key: u32) -> Result<Self> {
+        /// This bounds the memory that the keys take.
+        const MOST_KEYS: usize = 1 << 16;
+        let keys = &mut *self.0.window_keys.lock();
+        let current = keys.successor.as_ref().map_or(Some(self.0.clone()), Weak::upgrade);
+        if let Some(current) = current.filter(|_| keys.used.len() < MOST_KEYS && keys.used.insert(key)) {
+            return Ok(Self(current));
+        }
+        let successor = self.register_with(self.domain(), self.access().difference(Access::OF_PEERS))?;
+        *keys = WindowKeys { used: [key].into(), successor: Some(Arc::downgrade(&successor.0)) };
+        Ok(successor)
     }
 
     /// A range of it, or an error if that is out of bounds.
@@ -158,14 +196,18 @@ impl Region {
         self.0.registration.domain()
     }
 
-    /// Copies bytes out, as [`Exposed::read_at`](crate::Exposed::read_at) does. For a region that an
-    /// `unsafe` call made, this is [`Unsupported`](ErrorKind::Unsupported).
+    /// Copies bytes out, from `offset`. For a region that an `unsafe` call made, this is
+    /// [`Unsupported`](ErrorKind::Unsupported).
+    ///
+    /// A concurrent write may be seen in part, but each aligned 8 bytes are read at once.
     pub fn read_at(&self, out: &mut [u8], offset: usize) -> Result<()> {
         self.backing().cells(false)?.read_at(out, self.start_of(offset, out.len())?)
     }
 
-    /// Copies bytes in, as [`Exposed::write_at`](crate::Exposed::write_at) does. For a region that an
-    /// `unsafe` call made, this is [`Unsupported`](ErrorKind::Unsupported).
+    /// Copies bytes in, at `offset`, after all earlier writes. For a region that an `unsafe` call made, this is
+    /// [`Unsupported`](ErrorKind::Unsupported).
+    ///
+    /// A concurrent read may see a part of them, but each aligned 8 bytes are written at once.
     pub fn write_at(&self, bytes: &[u8], offset: usize) -> Result<()> {
         self.backing().cells(true)?.write_at(bytes, self.start_of(offset, bytes.len())?)
     }
@@ -174,13 +216,12 @@ impl Region {
     ///
     /// # Errors
     ///
-    /// [`InvalidState`](ErrorKind::InvalidState) while a clone, a request or another registration of the
-    /// memory is left, and [`InvalidInput`](ErrorKind::InvalidInput) if the owner is not a `T`.
+    /// [`InvalidState`](ErrorKind::InvalidState) while a clone, a request, a window or another registration of
+    /// the memory is left, and [`InvalidInput`](ErrorKind::InvalidInput) if the owner is not a `T`.
     #[doc(alias = "ibv_dereg_mr")]
     pub fn into_owner<T: Any>(mut self) -> Result<T, Failed<Self>> {
         let busy = || {
-            let message =
-                "cannot take a region's memory while a clone, a request or another registration has it";
+            let message = "cannot take a region's memory while clones, requests, windows or other registrations have it";
             Error::from_static(ErrorKind::InvalidState, message)
         };
         let taken = Arc::get_mut(&mut self.0).ok_or_else(busy).and_then(|inner| {
@@ -206,7 +247,7 @@ impl Region {
         released.map_err(|error| Failed::new(error, self))
     }
 
-    /// The key, for the [`raw`](crate::raw) path.
+    /// The key, for the [`raw`](crate::raw) path. Under it, the first byte has the address of [`remote`](Self::remote).
     #[inline]
     pub fn local_key(&self) -> LocalKey {
         self.0.key
@@ -231,9 +272,20 @@ impl Region {
         Ok(self.place(within_len(offset..offset.saturating_add(len), self.len())?).start)
     }
 
-    /// Whether the CPU may copy into it, through the address that requests name it by.
-    pub(crate) fn is_host_memory(&self) -> bool {
-        self.0.has_real_address && self.backing().cells(false).is_ok()
+    /// Makes a segment of it name its bytes by their real address, for a provider that copies to that with the CPU.
+    pub(crate) fn point_for_cpu(&self, segment: &mut sys::ibv_sge) -> Result<()> {
+        const OUT_OF_REACH: Error = Error::from_static(
+            ErrorKind::Unsupported,
+            "cannot receive into a region that may be out of the CPU's reach: this device copies small messages with \
+             the CPU; use WRITEs, or on mlx5 set MLX5_SCATTER_TO_CQE=0",
+        );
+        let Inner { registration, offset, access, address, .. } = &*self.0;
+        // SAFETY: those are what it was registered with.
+        let (start, key) =
+            unsafe { self.backing().for_cpu(registration, *offset, *access) }.ok_or(OUT_OF_REACH)??;
+        segment.addr = start.expose_provenance() as u64 + (segment.addr - address);
+        segment.lkey = key.0;
+        Ok(())
     }
 
     /// A range that is within it, as a segment for a queue of `domain`.

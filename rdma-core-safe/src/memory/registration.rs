@@ -3,13 +3,15 @@
 use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
 use nix::errno::Errno;
 use parking_lot::RwLock;
 
 use super::access::Access;
 use super::remote::{RemoteKey, RemoteRegion};
-use super::{mapping, obstacle, with_locked_memory};
+use super::rights::Claim;
+use super::{address, mapping, obstacle, with_locked_memory};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Failed, Result, Size, log_leak};
 use crate::sys;
@@ -88,6 +90,9 @@ pub struct MemoryRegion {
     local_key: LocalKey,
     remote: RemoteRegion,
     domain: ProtectionDomain,
+    /// The same memory at its real address and with no remote right, where this has another address and that will not do.
+    local: OnceLock<Box<Self>>,
+    claim: Option<Claim>,
 }
 
 // SAFETY: libibverbs calls are thread-safe.
@@ -97,6 +102,9 @@ unsafe impl Sync for MemoryRegion {}
 
 impl MemoryRegion {
     /// Registers `len` bytes at `start`: host, GPU or, with [`Access::ON_DEMAND`], pageable memory.
+    ///
+    /// Local requests name it by pointers, and peers by the fresh address in [`remote`](Self::remote). So with a remote
+    /// right it takes two registrations, and counts twice against the limit on locked memory.
     ///
     /// # Safety
     ///
@@ -109,16 +117,40 @@ impl MemoryRegion {
         len: usize,
         access: Access,
     ) -> Result<Self> {
+        let address = address::choose(domain, start.expose_provenance() as u64, len, access);
         // SAFETY: the caller's promise.
-        unsafe { Self::register_at(domain, start, len, start.expose_provenance() as u64, access) }
+        unsafe {
+            let mut region = Self::register_at(domain, start, len, address, access)?;
+            region.local_key = region.key_for_pointers(start, access)?;
+            Ok(region)
+        }
     }
 
-    /// Registers memory whose first byte requests address as `address`.
+    /// Registers it once, at an address of your choice. Both local requests and peers name its first byte by that.
+    ///
+    /// A device may reuse a key. So if an earlier registration had this address too, its descriptor may open this one.
     ///
     /// # Safety
     ///
     /// As for [`register`](Self::register).
-    pub(super) unsafe fn register_at(
+    #[doc(alias = "ibv_reg_mr_iova")]
+    pub unsafe fn register_at(
+        domain: &ProtectionDomain,
+        start: *mut u8,
+        len: usize,
+        address: u64,
+        access: Access,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::of_pages(domain, start, len, address, access) }?.granting(access)
+    }
+
+    /// As `register_at`, with no [`Claim`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    pub(super) unsafe fn of_pages(
         domain: &ProtectionDomain,
         start: *mut u8,
         len: usize,
@@ -132,7 +164,33 @@ impl MemoryRegion {
         })
     }
 
-    /// Registers `len` bytes of a dma-buf from `offset`. Requests address its first byte as `address`.
+    /// Fails if a queue pair of its domain withholds one of its rights in vain.
+    pub(super) fn granting(mut self, access: Access) -> Result<Self> {
+        self.claim = Claim::grant(&self.domain, access)?;
+        Ok(self)
+    }
+
+    /// A local key under which the memory has its real address. The first call may have to register it again.
+    ///
+    /// # Safety
+    ///
+    /// `start` and `access` are those that it was registered with.
+    pub(super) unsafe fn key_for_pointers(&self, start: *mut u8, access: Access) -> Result<LocalKey> {
+        let real = start.expose_provenance() as u64;
+        if self.remote.address == real {
+            return Ok(self.local_key);
+        }
+        if let Some(local) = self.local.get() {
+            return Ok(local.local_key);
+        }
+        let access = access.for_registration().difference(Access::OF_PEERS | Access::BIND_WINDOW);
+        // SAFETY: it is the same memory with fewer rights, and `release` removes this key first.
+        let local = unsafe { Self::of_pages(&self.domain, start, self.remote.len as usize, real, access) }?;
+        Ok(self.local.get_or_init(|| local.into()).local_key)
+    }
+
+    /// Registers `len` bytes of a dma-buf from `offset`. Requests address its first byte as `address`,
+    /// as for [`register_at`](Self::register_at).
     ///
     /// # Safety
     ///
@@ -140,6 +198,23 @@ impl MemoryRegion {
     /// have the same offset in its page as `offset`.
     #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub unsafe fn register_dma_buf(
+        domain: &ProtectionDomain,
+        dma_buf: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        address: u64,
+        access: Access,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::of_dma_buf(domain, dma_buf, offset, len, address, access) }?.granting(access)
+    }
+
+    /// As `register_dma_buf`, with no [`Claim`].
+    ///
+    /// # Safety
+    ///
+    /// As for that.
+    pub(super) unsafe fn of_dma_buf(
         domain: &ProtectionDomain,
         dma_buf: BorrowedFd<'_>,
         offset: u64,
@@ -164,6 +239,7 @@ impl MemoryRegion {
         manner: &str,
         register: impl Fn(u32) -> *mut sys::ibv_mr,
     ) -> Result<Self> {
+        domain.context().process().check()?;
         if len == 0 {
             return Err(Error::invalid("cannot register 0 bytes"));
         }
@@ -199,7 +275,14 @@ impl MemoryRegion {
         // SAFETY: the region was just created, and nobody else has it.
         let created = unsafe { raw.as_ref() };
         remote.key = RemoteKey(created.rkey);
-        Ok(Self { raw: Some(raw), local_key: LocalKey(created.lkey), remote, domain: domain.clone() })
+        Ok(Self {
+            raw: Some(raw),
+            local_key: LocalKey(created.lkey),
+            remote,
+            domain: domain.clone(),
+            local: OnceLock::new(),
+            claim: None,
+        })
     }
 
     /// The key for local requests.
@@ -231,6 +314,11 @@ impl MemoryRegion {
 
     pub(super) fn release(&mut self) -> Result<()> {
         let Some(raw) = self.raw else { return Ok(()) };
+        self.domain.context().process().check()?;
+        if let Some(local) = self.local.get_mut() {
+            local.release()?;
+            self.local.take();
+        }
         let _shared = FORK_STATE.read();
         // SAFETY: we own the region, and forget the pointer once it is freed.
         sys::returned(unsafe { sys::ibv_dereg_mr(raw.as_ptr()) }).map_err(|errno| {
@@ -241,6 +329,7 @@ impl MemoryRegion {
             .with_device(self.domain.context())
         })?;
         self.raw = None;
+        self.claim = None;
         Ok(())
     }
 
@@ -252,7 +341,7 @@ impl MemoryRegion {
             log_leak(format_args!("{error}"));
         }
         self.raw = None;
-        std::mem::forget(self.domain.clone());
+        std::mem::forget((self.domain.clone(), self.claim.take()));
         false
     }
 }

@@ -1,17 +1,17 @@
 //! Memory windows.
 
+use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::fmt;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Leftover;
 use super::access::Access;
-use super::exposed::{Exposed, Exposure};
-use crate::device::ProtectionDomain;
+use super::region::Region;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
 
@@ -28,10 +28,14 @@ pub enum WindowKind {
     Type2,
 }
 
-/// A second key to a part of [`Exposed`] memory, which is bound and invalidated without a system call.
+/// A second key to a part of a [`Region`] or of [`Exposed`](crate::Exposed) memory, which is bound and invalidated without a system call.
 ///
 /// Bind it with [`QueuePair::bind_window`](crate::QueuePair::bind_window). Clones share it, and its
-/// key ends with the last of them. Soft-RoCE does not enforce a window's bounds, only its memory's.
+/// key ends with the last of them.
+///
+/// No two binds give the same descriptor. A key comes round again after 256 binds, or sooner with a new window, and
+/// that bind first registers the memory at a fresh address. The memory then counts against the limit on locked memory
+/// up to three times.
 ///
 /// After a bind that fails or is cancelled, its key is unknown, and it cannot be bound again.
 ///
@@ -46,8 +50,8 @@ pub enum WindowKind {
 /// # let queue_pair = queue_pair.modify(Transition::init_to_rtr(&itself))?.modify(Transition::rtr_to_rts())?;
 /// let memory = Exposed::new(&domain, pool.zeroed(4096)?, Access::BIND_WINDOW)?;
 /// let window = MemoryWindow::new(&memory, WindowKind::Type2)?;
-/// let for_the_peer = queue_pair.bind_window(&window, 1024..2048, Access::REMOTE_READ, 1)?;
-/// assert_eq!(for_the_peer.len(), 1024);
+/// let for_the_peer = queue_pair.bind_window(&window, .., Access::REMOTE_READ, 1)?;
+/// assert_eq!(for_the_peer.len(), 4096);
 /// queue_pair.post_send(Request::invalidate(for_the_peer.key()), 2)?;
 /// # Ok::<(), Error>(())
 /// ```
@@ -60,7 +64,9 @@ struct Inner {
     binding: Mutex<Binding>,
     /// Outside `binding`, since it is set under a completion queue's lock, which is taken after that.
     spoilt: AtomicBool,
-    memory: Arc<Exposure>,
+    /// How many of its binds have succeeded. It is outside `binding` for the same reason.
+    finished: AtomicU64,
+    memory: Region,
 }
 
 /// What binds change.
@@ -69,6 +75,12 @@ pub(crate) struct Binding {
     pub(crate) raw: Option<NonNull<sys::ibv_mw>>,
     /// The queue pair that a type 2 window belongs to.
     pub(crate) owner: Option<NonNull<sys::ibv_qp>>,
+    /// How many binds have been posted.
+    pub(crate) posted: u64,
+    /// The key that its latest registration was chosen for.
+    key: Option<u32>,
+    /// The registrations that it may be bound to, oldest first, each with the number of binds before its first.
+    registrations: VecDeque<(Region, u64)>,
 }
 
 /// The window of an outstanding bind, if any. It stays alive, and is spoilt unless the bind succeeds.
@@ -84,6 +96,7 @@ impl PendingBind {
     pub(crate) fn finish(mut self, succeeded: bool) -> Option<Leftover> {
         let window = self.0.take()?;
         window.0.spoilt.fetch_or(!succeeded, Relaxed);
+        window.0.finished.fetch_add(succeeded.into(), Relaxed);
         // It stays in its `Arc`, where its queue pair must still find it in order to be destroyed.
         (Arc::strong_count(&window.0) == 1).then(|| Leftover::new(window))
     }
@@ -121,11 +134,12 @@ unsafe impl Sync for Inner {}
 impl MemoryWindow {
     /// Allocates an unbound window on `memory`, which needs [`Access::BIND_WINDOW`].
     #[doc(alias = "ibv_alloc_mw")]
-    pub fn new(memory: &Exposed, kind: WindowKind) -> Result<Self> {
-        if !memory.0.access.contains(Access::BIND_WINDOW) {
-            return Err(Error::invalid("cannot make a window: expose the memory with Access::BIND_WINDOW"));
+    pub fn new(memory: &Region, kind: WindowKind) -> Result<Self> {
+        if !memory.access().contains(Access::BIND_WINDOW) {
+            return Err(Error::invalid("cannot make a window: register the memory with Access::BIND_WINDOW"));
         }
-        let domain = memory.0.region.domain();
+        let domain = memory.domain();
+        domain.context().process().check()?;
         let (name, device) = (domain.context().name(), domain.context().attributes());
         let (code, supported) = match kind {
             WindowKind::Type1 => (sys::ibv_mw_type::IBV_MW_TYPE_1, device.type_1_windows),
@@ -141,8 +155,16 @@ impl MemoryWindow {
                 Error::os(format_args!("allocate a type {code} window on {name}"), errno)
                     .with_device(domain.context())
             })?;
-        let binding = Mutex::new(Binding { raw: Some(raw), owner: None });
-        Ok(Self(Arc::new(Inner { kind, binding, spoilt: false.into(), memory: memory.0.clone() })))
+        let binding =
+            Binding { raw: Some(raw), owner: None, posted: 0, key: None, registrations: VecDeque::new() }
+                .into();
+        Ok(Self(Arc::new(Inner {
+            kind,
+            binding,
+            spoilt: false.into(),
+            finished: 0.into(),
+            memory: memory.clone(),
+        })))
     }
 
     /// The window's kind.
@@ -156,12 +178,25 @@ impl MemoryWindow {
         self.lock().raw.map_or(ptr::null_mut(), |raw| raw.as_ptr().cast())
     }
 
-    pub(crate) fn domain(&self) -> &ProtectionDomain {
-        self.0.memory.region.domain()
+    pub(crate) fn memory(&self) -> &Region {
+        &self.0.memory
     }
 
-    pub(crate) fn memory(&self) -> &super::registration::MemoryRegion {
-        &self.0.memory.region
+    /// The registration for a bind that gives it `key`. The window keeps that for as long as it may be bound to it.
+    pub(crate) fn registration_for(&self, binding: &mut Binding, key: u32) -> Result<Region> {
+        let Binding { registrations, posted, .. } = binding;
+        while registrations.get(1).is_some_and(|&(_, earlier)| self.0.finished.load(Relaxed) > earlier) {
+            registrations.pop_front();
+        }
+        // A bind that was refused has left its key unused.
+        if binding.key != Some(key) {
+            let registration = self.0.memory.for_window_key(key)?;
+            if registrations.back().is_none_or(|(latest, _)| *latest != registration) {
+                registrations.push_back((registration, *posted));
+            }
+            binding.key = Some(key);
+        }
+        Ok(registrations.back().expect("a key has its registration").0.clone())
     }
 
     pub(crate) fn is_spoilt(&self) -> bool {
@@ -191,12 +226,15 @@ impl Drop for Inner {
 
 impl Inner {
     fn end(&self) {
-        let Some(raw) = self.binding.lock().raw.take() else { return };
+        let mut binding = self.binding.lock();
+        let Some(raw) = binding.raw.take() else { return };
+        let registrations = std::mem::take(&mut binding.registrations);
+        drop(binding);
         // SAFETY: no bind is outstanding. Each holds a handle, and the only queue pair that can
         // have posted one for a type 2 window is reset before it ends that.
         let destroy = || sys::returned(unsafe { sys::operation!(raw.as_ptr(), dealloc_mw()) });
-        if !self.memory.region.domain().context().process().destroys("memory window", destroy) {
-            std::mem::forget(self.memory.clone());
+        if !self.memory.domain().context().process().destroys("memory window", destroy) {
+            std::mem::forget((self.memory.clone(), registrations));
         }
     }
 }

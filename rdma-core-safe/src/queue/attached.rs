@@ -8,6 +8,7 @@ use super::item::Item;
 use super::posting::{Refused, post_many, post_one};
 use super::ring::Ring;
 use super::table::new_identity;
+use crate::error::Failed;
 
 /// A ring's place in a completion queue. Dropping it removes the ring.
 pub(crate) struct Attached {
@@ -37,6 +38,9 @@ impl Attached {
     /// The ring takes this kind of item, and its queue is alive.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) unsafe fn post(&self, item: impl Item, tag: u64) -> Result<(), Refused> {
+        if let Err(error) = self.queue.check_process() {
+            return Err(Failed::new(error, Item::give_back(item)));
+        }
         // It would otherwise be kept in memory, to be dropped if locking panics.
         let item = ManuallyDrop::new(item);
         let mut table = self.queue.lock();
@@ -50,8 +54,9 @@ impl Attached {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) unsafe fn post_all<Q: Item>(
         &self,
-        items: impl Iterator<Item = (Q, u64)>,
+        items: &mut impl Iterator<Item = (Q, u64)>,
     ) -> Result<usize, Refused> {
+        self.queue.check_process().map_err(|error| Failed::new(error, None).with_posted(0))?;
         // SAFETY: the caller's promise, and the index and the queue belong together.
         unsafe { post_many(&mut self.queue.lock(), self.index, items) }
     }
@@ -59,7 +64,9 @@ impl Attached {
     /// Cuts the ring down to the depth that the device granted, and returns the depth that it has.
     pub(crate) fn fit(&self, granted: u32) -> usize {
         let mut table = self.queue.lock();
-        table.reserved -= table.ring(self.index).shrink(granted) as usize;
+        table.reserved -= table.ring(self.index).completions();
+        table.ring(self.index).shrink(granted);
+        table.reserved += table.ring(self.index).completions();
         table.ring(self.index).depth()
     }
 

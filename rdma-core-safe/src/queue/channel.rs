@@ -59,6 +59,7 @@ impl CompletionChannel {
     /// Creates a channel, which takes one file descriptor.
     #[doc(alias = "ibv_create_comp_channel")]
     pub fn new(context: &Context) -> Result<Self> {
+        context.process().check()?;
         // SAFETY: the context is open.
         let raw =
             sys::pointer(|| unsafe { sys::ibv_create_comp_channel(context.raw()) }).map_err(|errno| {
@@ -75,6 +76,7 @@ impl CompletionChannel {
     /// Returns the queue that fired, which is then no longer armed. A zero timeout costs one `read`.
     #[doc(alias = "ibv_get_cq_event", alias = "ibv_ack_cq_events")]
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<QueueId>> {
+        self.context().process().check()?;
         wait::until_taken(self.as_fd(), timeout, || self.take_event())
     }
 

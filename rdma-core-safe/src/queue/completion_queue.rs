@@ -3,7 +3,8 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,7 @@ use super::ring::Ring;
 use super::table::{BATCH, POLL_FAILED, Table};
 use crate::device::{Context, ProtectionDomain, QueueId, ThreadDomain, Timestamp};
 use crate::error::{Error, ErrorKind, Result};
+use crate::process::Process;
 use crate::work::Completion;
 use crate::{raw, sys};
 
@@ -55,6 +57,9 @@ struct Inner {
     raw: NonNull<sys::ibv_cq>,
     channel: Option<CompletionChannel>,
     threads: Option<ThreadDomain>,
+    /// Set if it is the one queue of its context that uses the provider's common doorbells without locks.
+    _sole_use: Option<SoleUse>,
+    process: Process,
     context: Context,
 }
 
@@ -63,6 +68,26 @@ struct Inner {
 unsafe impl Send for Inner {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Inner {}
+
+/// Without its locks, mlx5 lets two queues of one context ring the same doorbell at once, unless they have thread domains.
+struct SoleUse(Context);
+
+impl SoleUse {
+    fn of(context: &Context) -> Result<Self> {
+        if context.has_sole_user().swap(true, AcqRel) {
+            let message = "cannot create a second completion queue on a context: MLX5_SINGLE_THREADED has taken the \
+                           provider's locks away; unset it, give the queue a thread domain, or open the device again";
+            return Err(Error::from_static(ErrorKind::Unsupported, message).with_device(context));
+        }
+        Ok(Self(context.clone()))
+    }
+}
+
+impl Drop for SoleUse {
+    fn drop(&mut self) {
+        self.0.has_sole_user().store(false, Release);
+    }
+}
 
 /// The settings of a [`CompletionQueue`].
 #[derive(Clone, Debug)]
@@ -137,6 +162,11 @@ impl CompletionQueueBuilder {
                 "cannot share a completion queue that is for one thread; use `build_owned`",
             ));
         }
+        if self.context.quirks().lacks_locks {
+            let message = "cannot share a completion queue: MLX5_SINGLE_THREADED has taken the provider's locks away; \
+                           unset it, or use `build_owned`";
+            return Err(Error::from_static(ErrorKind::Unsupported, message).with_device(&self.context));
+        }
         // SAFETY: the provider keeps its locks, so any thread may use it.
         unsafe { self.build_for_owner() }
     }
@@ -146,6 +176,10 @@ impl CompletionQueueBuilder {
     /// If it is single-threaded or has a thread domain, only one thread at a time may use it and its work queues.
     pub(crate) unsafe fn build_for_owner(self) -> Result<CompletionQueue> {
         let Self { context, capacity, channel, vector, mut extensions, thread_domain } = self;
+        let process = context.process();
+        process.check()?;
+        let needs_sole_use = context.quirks().lacks_locks && thread_domain.is_none();
+        let _sole_use = needs_sole_use.then(|| SoleUse::of(&context)).transpose()?;
         let device = context.attributes();
         let vector = vector.or(channel.as_ref().map(|_| next_vector(device.completion_vectors))).unwrap_or(0);
         context.check_limit("a completion-queue capacity", capacity, device.max_completions)?;
@@ -183,8 +217,16 @@ impl CompletionQueueBuilder {
         let table =
             unsafe { Table::new(raw.as_ptr(), if overstates { capacity } else { stated.max(capacity) }) };
         let (has_raw_backlog, table) = (table.has_raw_backlog.clone(), Mutex::new(table));
-        let queue =
-            CompletionQueue(Arc::new(Inner { table, has_raw_backlog, raw, channel, threads, context }));
+        let queue = CompletionQueue(Arc::new(Inner {
+            table,
+            has_raw_backlog,
+            raw,
+            channel,
+            threads,
+            _sole_use,
+            process,
+            context,
+        }));
         if is_extended {
             // SAFETY: it was just made so, and the table does not outlive it.
             let poller = unsafe { Poller::adapter(queue.raw(), extensions) };
@@ -223,6 +265,7 @@ impl CompletionQueue {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&self, out: &mut Vec<Completion>) -> Result<usize> {
+        self.check_process()?;
         let mut table = self.lock();
         let polled = table.poll(|_, completion| out.push(completion));
         if !table.leftovers.is_empty() {
@@ -236,6 +279,7 @@ impl CompletionQueue {
     /// A failure has no timestamp. An unsignalled send has that of the next signalled one, if that succeeded.
     #[doc(alias = "ibv_wc_read_completion_ts")]
     pub fn poll_timed(&self, out: &mut Vec<(Completion, Option<Timestamp>)>) -> Result<usize> {
+        self.check_process()?;
         let mut table = self.lock();
         let polled = table.poll_timed(|_, completion, timestamp| out.push((completion, timestamp)));
         drop_leftovers(table);
@@ -276,6 +320,7 @@ impl CompletionQueue {
     /// No request of the safe path may be outstanding on this queue.
     #[inline]
     pub unsafe fn poll_raw(&self, out: &mut [raw::Completion]) -> Result<usize> {
+        self.check_process()?;
         if self.0.has_raw_backlog.load(Relaxed)
             && let count @ 1.. = self.take_raw_backlog(out)
         {
@@ -307,6 +352,7 @@ impl CompletionQueue {
 
     #[inline]
     fn request_event(&self, solicited_only: bool) -> Result<()> {
+        self.check_process()?;
         self.channel().ok_or_else(no_channel)?;
         // SAFETY: the queue is alive.
         sys::returned(unsafe { sys::operation!(self.raw(), req_notify_cq(solicited_only.into())) }).map_err(
@@ -330,6 +376,7 @@ impl CompletionQueue {
     /// [`Unsupported`](ErrorKind::Unsupported).
     #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&self, entries: usize) -> Result<()> {
+        self.check_process()?;
         self.resize_locked(&mut self.lock(), entries)
     }
 
@@ -386,6 +433,11 @@ impl CompletionQueue {
         self.0.table.lock()
     }
 
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn check_process(&self) -> Result<()> {
+        self.0.process.check()
+    }
+
     /// The table, for a caller that knows that nobody else can lock it.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn table(&self) -> *mut Table {
@@ -399,9 +451,10 @@ impl CompletionQueue {
 
     /// Adds a ring, growing the queue if its depth does not fit.
     pub(crate) fn attach(&self, mut ring: Ring) -> Result<Attached> {
+        self.check_process()?;
         ring.device = self.context().device();
         let mut table = self.lock();
-        let needed = table.reserved + ring.depth();
+        let needed = table.reserved + ring.completions();
         if needed > table.capacity {
             let entries = (2 * table.capacity).min(self.context().attributes().max_completions).max(needed);
             self.resize_locked(&mut table, entries).map_err(|error| {

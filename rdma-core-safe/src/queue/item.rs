@@ -3,10 +3,11 @@
 use std::mem::ManuallyDrop;
 
 use super::kept::HeldRegion;
+use super::read_proof::post_with_proofs;
 use super::ring::{Kind, Ring};
 use super::staging::{Link, SIGNALLED};
 use crate::address::{Destination, header};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::memory::{Buffer, SharedBuffer, Span};
 use crate::status::Operation;
 use crate::sys;
@@ -74,7 +75,13 @@ unsafe impl<T> Item for Request<'_, T> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     unsafe fn post(ring: &Ring, first: *mut Self::Raw, bad: &mut *mut Self::Raw) -> i32 {
         // SAFETY: the caller's promise, and a send ring's queue is a queue pair or passes for one.
-        unsafe { sys::operation!(ring.queue.cast::<sys::ibv_qp>(), post_send(first, bad)) }
+        let post =
+            |bad: &mut _| unsafe { sys::operation!(ring.queue.cast::<sys::ibv_qp>(), post_send(first, bad)) };
+        if ring.places_each == 1 {
+            return post(bad);
+        }
+        // SAFETY: the caller's promise, and that is how many places the ring has asked the device for.
+        unsafe { post_with_proofs(first, bad, |id| ring.has_canary(id), post) }
     }
 }
 
@@ -108,9 +115,8 @@ unsafe impl Item for Buffer {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn keep(ring: &mut Ring, mut buffer: Self, tag: u64, raw: &mut Self::Raw) -> bool {
         if ring.datagram {
-            // An earlier datagram's header must not pass for this one's; see `Header::parse`.
-            buffer.select(..1);
-            buffer[0] = 0;
+            // The device may leave the header unwritten, and an earlier one must not pass for it; see `Header::parse`.
+            buffer.select_to_overwrite(header::LEN).fill(0);
         }
         raw.wr_id = ring.push(ring.kind(), tag, Operation::Receive, Some(buffer));
         false
@@ -143,15 +149,11 @@ unsafe impl Item for Span<'_> {
                 "cannot receive a datagram into a region, since its header must be read",
             ));
         }
-        if ring.limits.receives_by_cpu && !span.region.is_host_memory() {
-            return Err(Error::from_static(
-                ErrorKind::Unsupported,
-                "cannot receive into a region that may be out of the CPU's reach, or that has a fresh address: \
-                 this device copies small messages with the CPU; use WRITEs, or on mlx5 set MLX5_SCATTER_TO_CQE=0",
-            ));
-        }
         ring.limits.check_len(span.len)?;
         segments[0] = span.region.segment(span.offset, span.len as u32, ring.limits.domain, true)?;
+        if ring.limits.receives_by_cpu {
+            span.region.point_for_cpu(&mut segments[0])?;
+        }
         (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), i32::from(span.len != 0));
         Ok(())
     }

@@ -13,6 +13,8 @@ pub(crate) struct Kept {
     /// hold further regions.
     pub(super) followers: u32,
     pub(super) further_regions: u32,
+    /// For such a chain that has failed: how many of its requests had succeeded.
+    pub(super) moved: u8,
 }
 
 impl Kept {

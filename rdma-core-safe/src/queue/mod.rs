@@ -6,7 +6,6 @@
 
 mod adapter;
 mod attached;
-mod canary;
 mod chain;
 mod channel;
 mod completion_queue;
@@ -17,6 +16,7 @@ pub(crate) mod kept;
 mod mutex;
 pub(crate) mod posting;
 mod queues;
+mod read_proof;
 pub(crate) mod ring;
 mod shared_receive;
 pub(crate) mod staging;

@@ -113,7 +113,7 @@ pub(crate) fn post_error<Raw: Link>(number: u32, code: i32) -> Error {
 pub(crate) unsafe fn post_many<Q: Item>(
     table: &mut Table,
     index: u32,
-    mut items: impl Iterator<Item = (Q, u64)>,
+    items: &mut impl Iterator<Item = (Q, u64)>,
 ) -> Result<usize, Refused> {
     // SAFETY: the caller's promise.
     let (ring, staging, backlog) = unsafe { table.for_posting(index) };

@@ -105,6 +105,7 @@ impl Queues {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&mut self, mut each: impl FnMut(&mut Self, Completion)) -> Result<usize> {
+        self.table.process.check()?;
         self.table.poll(
             #[cfg_attr(not(debug_assertions), inline(always))]
             |table, completion| each(Self::new(table), completion),
@@ -116,6 +117,7 @@ impl Queues {
         &mut self,
         mut each: impl FnMut(&mut Self, Completion, Option<Timestamp>),
     ) -> Result<usize> {
+        self.table.process.check()?;
         self.table.poll_timed(|table, completion, timestamp| each(Self::new(table), completion, timestamp))
     }
 
@@ -143,14 +145,14 @@ impl Queues {
     pub fn post_send_batch<'a, T>(
         &mut self,
         key: QueuePairKey<T>,
-        requests: impl IntoIterator<Item = (Request<'a, T>, u64)>,
+        requests: &mut impl Iterator<Item = (Request<'a, T>, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
-        self.post_all(key.sends, requests.into_iter())
+        self.post_all(key.sends, requests)
     }
 
     /// Posts 1 to 32 WRITEs or READs, each between a span and the start of its remote region, with one doorbell.
     /// They take a place each in the send queue, but end in one completion together. This is the cheapest way to
-    /// move scattered pages.
+    /// move scattered pages. After a failure, [`Completion::pieces_moved`] tells how far it got.
     ///
     /// # Errors
     ///
@@ -164,8 +166,8 @@ impl Queues {
         pieces: impl IntoIterator<Item = (Span<'a>, RemoteRegion), IntoIter: ExactSizeIterator>,
         tag: u64,
     ) -> Result<()> {
-        let (index, ring) = self.table.find(key.sends).ok_or(UNKNOWN)?;
-        if u32::from(ring.limits.transport) != Rc::CODE {
+        let index = self.find_to_post(key.sends)?;
+        if u32::from(self.table.ring(index).limits.transport) != Rc::CODE {
             return Err(Error::invalid("only an RC queue pair takes a chain"));
         }
         // SAFETY: a ring with an identity has a live queue, and this is the send ring of an RC one.
@@ -200,9 +202,9 @@ impl Queues {
     pub fn post_receive_batch(
         &mut self,
         key: impl Into<ReceiveKey>,
-        buffers: impl IntoIterator<Item = (Buffer, u64)>,
+        buffers: &mut impl Iterator<Item = (Buffer, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
-        self.post_all(key.into().0, buffers.into_iter())
+        self.post_all(key.into().0, buffers)
     }
 
     /// As [`QueuePair::post_receive_into`](crate::QueuePair::post_receive_into).
@@ -240,9 +242,19 @@ impl Queues {
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
+    fn find_to_post(&self, identity: u64) -> Result<u32> {
+        self.table.process.check()?;
+        match self.table.find(identity) {
+            Some((index, _)) => Ok(index),
+            None => Err(UNKNOWN),
+        }
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn post<Q: Item>(&mut self, identity: u64, item: Q, tag: u64) -> Result<(), Refused> {
-        let Some((index, _)) = self.table.find(identity) else {
-            return Err(Failed::new(UNKNOWN, Q::give_back(item)));
+        let index = match self.find_to_post(identity) {
+            Ok(index) => index,
+            Err(error) => return Err(Failed::new(error, Q::give_back(item))),
         };
         // SAFETY: a ring with an identity has a live queue, and each kind of key names its own kind of ring.
         unsafe { post_one(&mut self.table, index, item, tag) }
@@ -252,11 +264,9 @@ impl Queues {
     fn post_all<Q: Item>(
         &mut self,
         identity: u64,
-        items: impl Iterator<Item = (Q, u64)>,
+        items: &mut impl Iterator<Item = (Q, u64)>,
     ) -> Result<usize, Refused> {
-        let Some((index, _)) = self.table.find(identity) else {
-            return Err(Failed::new(UNKNOWN, None).with_posted(0));
-        };
+        let index = self.find_to_post(identity).map_err(|error| Failed::new(error, None).with_posted(0))?;
         // SAFETY: as in `post`.
         unsafe { post_many(&mut self.table, index, items) }
     }

@@ -10,9 +10,9 @@ use std::{mem, ptr};
 use parking_lot::Mutex;
 
 use super::adapter::Adapter;
-use super::canary::Canary;
 use super::extended_posting::Poster;
 use super::kept::{HeldRegion, Kept};
+use super::read_proof::Canary;
 use super::staging::Entry;
 use crate::device::ProtectionDomain;
 use crate::error::{DeviceName, Error, ErrorKind};
@@ -104,6 +104,8 @@ pub(crate) struct Ring {
     pub(crate) on_infiniband: bool,
     /// Set if the device's word on a READ cannot be trusted.
     canary: Option<Canary>,
+    /// How many places a request can take in the device's queue, and in its completion queue; see `read_proof`.
+    pub(crate) places_each: u8,
     /// Set on the send ring of an iWARP device.
     iwarp: Option<Box<Iwarp>>,
     /// Whether either of those is set, so that READs need [`prepare_read`](Self::prepare_read).
@@ -146,6 +148,7 @@ impl Ring {
             datagram,
             on_infiniband: false,
             canary: None,
+            places_each: 1,
             iwarp: None,
             prepares_reads: false,
             number: 0,
@@ -180,7 +183,7 @@ impl Ring {
     /// Makes a send ring allow for the quirks of its device.
     pub(crate) fn allow_for_quirks(&mut self, domain: &ProtectionDomain) {
         let quirks = domain.context().quirks();
-        self.canary = quirks.reads_may_be_cut_short().then(Canary::new);
+        self.canary = (self.places_each != 1).then(Canary::new);
         self.iwarp = quirks.registers_read_destinations().then(|| Iwarp::new(domain, self.slots.len()));
         self.prepares_reads = self.canary.is_some() || self.iwarp.is_some();
         if self.is_unordered() {
@@ -194,13 +197,22 @@ impl Ring {
         self.kind
     }
 
-    /// Makes it no deeper than the device's queue turned out to be, and returns by how much it shrank.
-    pub(super) fn shrink(&mut self, depth: u32) -> u32 {
-        let excess = self.depth.saturating_sub(depth);
-        self.depth -= excess;
+    /// Makes it no deeper than the device's queue turned out to be.
+    pub(super) fn shrink(&mut self, places: u32) {
+        self.depth = self.depth.min(places / u32::from(self.places_each));
         self.longest_quiet = self.longest_quiet.min(self.depth.div_ceil(2));
-        self.free.retain(|&slot| slot < depth);
-        excess
+        self.free.retain(|&slot| slot < self.depth);
+    }
+
+    /// The most completions that the device can have for it at once.
+    pub(super) fn completions(&self) -> usize {
+        self.depth() * usize::from(self.places_each)
+    }
+
+    /// Whether the outstanding READ with this id has a secret word in its buffer.
+    pub(super) fn has_canary(&self, id: u64) -> bool {
+        let slot = &self.slots[(id as u32 & self.mask) as usize];
+        slot.buffer.is_some() && !slot.is_plain
     }
 
     pub(crate) fn depth(&self) -> usize {

@@ -119,10 +119,10 @@ impl<T: Transport> SharedReceiveQueue<T> {
     #[inline]
     pub fn post_receive_batch(
         &self,
-        buffers: impl IntoIterator<Item = (Buffer, u64)>,
+        buffers: &mut impl Iterator<Item = (Buffer, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
         // SAFETY: the queue is alive, and this is its ring.
-        unsafe { self.0.ring.post_all(buffers.into_iter()) }
+        unsafe { self.0.ring.post_all(buffers) }
     }
 
     /// As [`QueuePair::post_receive_into`](crate::QueuePair::post_receive_into).
@@ -136,6 +136,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
     #[doc(alias = "ibv_modify_srq", alias = "srq_limit")]
     pub fn arm_limit(&self, limit: usize) -> Result<()> {
         let context = self.0.domain.context();
+        context.process().check()?;
         context.check_limit("a shared receive limit", limit, self.0.ring.with_ring(|ring| ring.depth()))?;
         let mut attributes: sys::ibv_srq_attr = sys::zeroed();
         attributes.srq_limit = limit as u32;

@@ -14,6 +14,7 @@ use super::staging::Staging;
 use crate::device::Timestamp;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Leftover;
+use crate::process::Process;
 use crate::raw;
 use crate::sys;
 use crate::work::Completion;
@@ -52,6 +53,7 @@ pub(crate) struct Table {
     /// The depths of all rings. Every request may complete, since unsignalled ones flush too.
     pub(super) reserved: usize,
     pub(super) capacity: usize,
+    pub(super) process: Process,
 }
 
 // SAFETY: libibverbs calls are thread-safe, and the staging area is the table's alone.
@@ -80,6 +82,7 @@ impl Table {
             markers: Vec::new(),
             reserved: 0,
             capacity,
+            process: Process::current(),
         }
     }
 
@@ -124,7 +127,7 @@ impl Table {
             ));
         }
         ring.place(index, self.rings.get(index as usize).map(Box::as_ref));
-        self.reserved += ring.depth();
+        self.reserved += ring.completions();
         match self.rings.get_mut(index as usize) {
             Some(place) => **place = ring,
             None => self.rings.push(Box::new(ring)),
@@ -143,7 +146,7 @@ impl Table {
         let mut placeholder = Ring::new(Kind::Receive, 0, false, Fault::default());
         placeholder.place(index, Some(self.ring(index)));
         let ring = mem::replace(self.ring(index), placeholder);
-        self.reserved -= ring.depth();
+        self.reserved -= ring.completions();
         self.vacant.push(index);
         ring
     }

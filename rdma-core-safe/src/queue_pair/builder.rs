@@ -155,7 +155,9 @@ impl<T: Transport> QueuePairBuilder<T> {
         self.check(queues)?;
         let (mut capacities, fault) = (self.capacities, Fault::default());
         let ring = |kind, depth: usize| Ring::new(kind, depth as u32, T::DATAGRAM, fault.clone());
-        let mut sends = queues[0].attach(ring(Kind::Send, capacities.send_depth))?;
+        let mut sends = ring(Kind::Send, capacities.send_depth);
+        sends.places_each = self.places_for_each_send();
+        let mut sends = queues[0].attach(sends)?;
         let mut receives = queues[1].attach(ring(Kind::Receive, capacities.receive_depth))?;
 
         let (context, mut created) = (self.domain.context(), Err(Errno::EINVAL));
@@ -230,6 +232,11 @@ impl<T: Transport> QueuePairBuilder<T> {
         Ok(QueuePair(Arc::new(inner), PhantomData))
     }
 
+    /// A READ may need a second behind it; see `queue/read_proof.rs`.
+    fn places_for_each_send(&self) -> u8 {
+        1 + u8::from(T::RELIABLE && self.domain.context().quirks().reads_may_be_cut_short())
+    }
+
     fn check(&self, queues: [&CompletionQueue; 2]) -> Result<()> {
         let context = self.domain.context();
         let (device, capacities) = (context.attributes(), &self.capacities);
@@ -239,7 +246,7 @@ impl<T: Transport> QueuePairBuilder<T> {
                 "cannot create a queue pair: its domain and its queues are of different contexts",
             ));
         }
-        if context.quirks().shares_within_domain
+        if context.quirks().shares_within_domain()
             && self.shared.as_ref().is_some_and(|shared| shared.domain().id() != self.domain.id())
         {
             return Err(Error::from_static(
@@ -249,7 +256,11 @@ impl<T: Transport> QueuePairBuilder<T> {
         }
         self.extended.check::<T>(context)?;
         queues[0].domain_for(&self.domain)?;
-        context.check_limit("a send depth", capacities.send_depth, device.max_queue_depth)?;
+        context.check_limit(
+            "a send depth",
+            capacities.send_depth,
+            device.max_queue_depth / usize::from(self.places_for_each_send()),
+        )?;
         context.check_limit("a receive depth", capacities.receive_depth, device.max_queue_depth)?;
         let segments = capacities.send_segments.max(capacities.receive_segments);
         context.check_limit("a segment count", segments, device.max_segments.min(MAX_SEGMENTS))?;
@@ -267,7 +278,7 @@ impl<T: Transport> QueuePairBuilder<T> {
         (raw.send_cq, raw.recv_cq) = (queues[0].raw(), queues[1].raw());
         raw.srq = self.shared.as_ref().map_or(ptr::null_mut(), SharedReceiveQueue::raw);
         // Some providers cannot make an empty queue. Our ring still admits nothing.
-        raw.cap.max_send_wr = capacities.send_depth.max(1) as u32;
+        raw.cap.max_send_wr = capacities.send_depth.max(1) as u32 * u32::from(self.places_for_each_send());
         raw.cap.max_send_sge = capacities.send_segments as u32;
         raw.cap.max_inline_data = capacities.inline_len as u32;
         if self.shared.is_none() {

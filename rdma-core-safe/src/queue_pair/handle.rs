@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::address::{Endpoint, Path};
 use crate::device::{Gid, Port, ProtectionDomain};
 use crate::error::{Error, ErrorKind, Result, destroyed};
-use crate::memory::OwnedWindow;
+use crate::memory::{Claim, OwnedWindow};
 use crate::queue::ring::Fault;
 use crate::queue::{Attached, CompletionQueue, QueuePairKey, ReceiveKey, SharedReceiveQueue};
 use crate::state::{Any, QueuePairState};
@@ -104,6 +104,8 @@ pub(super) struct Control {
     pub(super) sequence: u32,
     /// The peer's rights, as bits.
     pub(super) access: u32,
+    /// The other rights, where the device ignores that they are missing.
+    pub(super) withheld: Option<Claim>,
     pub(super) queue_key: QueueKey,
     pub(super) responder_depth: Option<u8>,
     pub(super) peer_responder_depth: Option<u8>,
@@ -124,6 +126,11 @@ impl<T> Inner<T> {
 
     pub(super) fn default_initiator_depth(&self) -> u8 {
         READ_DEPTH.min(self.domain.context().attributes().max_initiator_depth) as u8
+    }
+
+    #[inline]
+    pub(super) fn check_process(&self) -> Result<()> {
+        self.sends.queue.check_process()
     }
 
     /// The ring that its receives are posted to.
@@ -244,7 +251,8 @@ impl<T> Drop for Inner<T> {
                 sys::returned(unsafe { sys::ibv_detach_mcast(raw, &gid.to_raw(), lid.0) }),
             );
         }
-        let Control { windows, port, .. } = std::mem::take(self.control.get_mut());
+        let Control { windows, port, withheld: _until_destroyed, .. } =
+            std::mem::take(self.control.get_mut());
         if !self.prepare_to_destroy(port.as_ref(), windows) {
             return self.leak();
         }

@@ -8,7 +8,7 @@ use super::query::QueuePairAttributes;
 use super::transition::{Changes, Transition};
 use crate::device::{LinkLayer, Port};
 use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::memory::Access;
+use crate::memory::{Access, Claim};
 use crate::queue::ring::Gate;
 use crate::state::{Any, Known, QueuePairState, Starts, State};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
@@ -42,9 +42,37 @@ impl<T: Transport> QueuePair<T, Any> {
         self.0.modify(edge.0, From::VALUE, value::<To>())
     }
 
+    /// Stops it, so that once this has returned, nothing of its peer's can land or be read. That holds though the peer
+    /// is dead, or its packets are still on their way.
+    ///
+    /// It ends in RESET, or on a device that [has none](crate::Quirks::reuses_queue_pairs), in ERR and flushed. Other
+    /// queue pairs of its domain still reach the domain's memory.
+    ///
+    /// # Errors
+    ///
+    /// Soft-iWARP goes on sending the pages that a READ has asked for. So there it stops the queue pair, but is
+    /// [`Unsupported`](ErrorKind::Unsupported) while any memory of the domain can be read.
+    pub fn fence(&self) -> Result<()> {
+        let context = self.0.domain.context();
+        match self.modify(Transition::to_reset()) {
+            Err(error)
+                if error.kind() == ErrorKind::Unsupported && !context.quirks().reuses_queue_pairs() => {}
+            reset => reset?,
+        }
+        if context.quirks().outlasts_keys && Claim::is_granted(&self.0.domain, Access::REMOTE_READ) {
+            let message = format_args!(
+                "cannot fence {}: it has stopped, but Soft-iWARP may still send what the peer had asked to READ; \
+                 revoke the readable memory first",
+                self.0.name()
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message).with_device(context));
+        }
+        Ok(())
+    }
+
     /// Puts the state back into the type, if the device is in it.
     pub fn try_into_state<S: Known>(self) -> Result<QueuePair<T, S>, Failed<Self>> {
-        let real = self.0.query_or_recall(&self.0.control.lock());
+        let real = self.0.check_process().and_then(|()| self.0.query_or_recall(&self.0.control.lock()));
         let error = match real {
             Ok(real) if real.state == value::<S>() => return Ok(self.cast()),
             Ok(real) => Error::new(
@@ -75,6 +103,7 @@ fn refused_by_linux<T: Transport>(changes: &Changes, from: QueuePairState) -> Op
 
 impl<T: Transport> Inner<T> {
     fn modify(&self, mut changes: Changes, from: Option<QueuePairState>, to: QueuePairState) -> Result<()> {
+        self.check_process()?;
         let mut control = self.control.lock();
         if to == Reset {
             return self.reset(&mut control);
@@ -119,6 +148,7 @@ impl<T: Transport> Inner<T> {
             return Err(refuse(ErrorKind::Unsupported, &cause));
         }
         let context = self.domain.context();
+        let mut withheld = None;
         if changes.has(Mask::IBV_QP_ACCESS_FLAGS) {
             let access = Access::from_bits_retain(changes.raw.qp_access_flags).within(context.attributes());
             changes.raw.qp_access_flags = access.bits();
@@ -126,9 +156,13 @@ impl<T: Transport> Inner<T> {
                 return Err(refuse(ErrorKind::Unsupported, &"such flushes are unsupported by this device"));
             }
             if control.access & !access.bits() != 0 && !context.quirks().fences_by_access() {
-                let cause = "this device would ignore the loss of a right; revoke the memory, or move to ERR";
+                let cause =
+                    "this device would ignore the loss of a right; revoke the memory, or fence the peer";
                 return Err(refuse(ErrorKind::Unsupported, &cause));
             }
+            let usable = if T::RELIABLE { Access::REMOTE } else { Access::REMOTE_WRITE };
+            withheld = Claim::withhold(&self.domain, usable - access)
+                .map_err(|error| refuse(error.kind(), &error))?;
         }
         if let Some(mut port) = changes.port.clone().or_else(|| control.port.clone()) {
             // The port's MTU and the slot of its address may have changed since the snapshot.
@@ -156,6 +190,9 @@ impl<T: Transport> Inner<T> {
             .caused_by(errno)
             .with_device(self.domain.context())
         })?;
+        if changes.has(Mask::IBV_QP_ACCESS_FLAGS) || to == QueuePairState::Error {
+            control.withheld = withheld;
+        }
         self.record(changes, &mut control, real.state, to);
         Ok(())
     }
@@ -299,6 +336,7 @@ impl<T: Transport> Inner<T> {
         self.close_gates(Gate::NotReady);
         if let Err(errno) = self.stop(control.port.as_ref()) {
             self.close_gates(Gate::Failed);
+            control.withheld.take_if(|_| errno == Errno::EOPNOTSUPP);
             control.recalled_state = control.recalled_state.and(Some(QueuePairState::Error));
             return Err(match errno {
                 Errno::EOPNOTSUPP => Error::new(
@@ -318,6 +356,7 @@ impl<T: Transport> Inner<T> {
         }
         *self.fault.lock() = None;
         (control.port, control.responder_depth, control.access) = (None, None, 0);
+        control.withheld = None;
         Ok(())
     }
 }

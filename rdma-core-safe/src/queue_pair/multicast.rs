@@ -13,6 +13,7 @@ impl<S> QueuePair<Ud, S> {
     /// [`cm::Id::join_multicast`](crate::cm::Id::join_multicast) arranges.
     #[doc(alias = "ibv_attach_mcast")]
     pub fn attach_multicast(&self, group: &Endpoint) -> Result<()> {
+        self.0.check_process()?;
         let (gid, lid) = (group.path.gid, group.path.lid);
         let mut control = self.0.control.lock();
         if !control.groups.contains(&(gid, lid)) {
@@ -31,6 +32,7 @@ impl<S> QueuePair<Ud, S> {
     /// Stops delivering a group's datagrams.
     #[doc(alias = "ibv_detach_mcast")]
     pub fn detach_multicast(&self, group: &Endpoint) -> Result<()> {
+        self.0.check_process()?;
         let (gid, lid) = (group.path.gid, group.path.lid);
         let mut control = self.0.control.lock();
         // SAFETY: the queue pair is alive, and the GID is valid for the call.

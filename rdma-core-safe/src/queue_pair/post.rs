@@ -34,7 +34,7 @@ impl<T: Transport, S: CanSend> QueuePair<T, S> {
 
     /// Posts `(request, tag)` pairs with one doorbell for every 32, and returns how many it took.
     ///
-    /// It stops taking them when the queue is full, so pass `&mut` an iterator to keep the rest. The
+    /// It stops taking them when the queue is full or one fails, and the rest stay in the iterator. The
     /// iterator runs under the completion queue's lock: it must not use that queue or its queue pairs.
     ///
     /// # Errors
@@ -45,10 +45,10 @@ impl<T: Transport, S: CanSend> QueuePair<T, S> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post_send_batch<'a>(
         &self,
-        requests: impl IntoIterator<Item = (Request<'a, T>, u64)>,
+        requests: &mut impl Iterator<Item = (Request<'a, T>, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
         // SAFETY: the queue pair is alive, and this is its send ring.
-        unsafe { self.0.sends.post_all(requests.into_iter()) }
+        unsafe { self.0.sends.post_all(requests) }
     }
 
     /// How many more sends it takes now.
@@ -103,13 +103,13 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
     #[inline]
     pub fn post_receive_batch(
         &self,
-        buffers: impl IntoIterator<Item = (Buffer, u64)>,
+        buffers: &mut impl Iterator<Item = (Buffer, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
         if let Some(shared) = &self.0.shared {
             return shared.post_receive_batch(buffers);
         }
         // SAFETY: the queue pair is alive, and this is its receive ring.
-        unsafe { self.0.receives.post_all(buffers.into_iter()) }
+        unsafe { self.0.receives.post_all(buffers) }
     }
 
     /// Posts a [`Span`] or a whole [`Region`](crate::Region) for one incoming message, on RC or UC.
@@ -119,7 +119,8 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
     /// # Errors
     ///
     /// The providers of mlx5 and hns copy small messages with the CPU. There, a region that an `unsafe`
-    /// call made is [`Unsupported`](ErrorKind::Unsupported), unless `MLX5_SCATTER_TO_CQE=0` turns that off.
+    /// call made is [`Unsupported`](ErrorKind::Unsupported), unless `MLX5_SCATTER_TO_CQE=0` turns that off. They also
+    /// need its real address, so the first receive into a region that has a remote right registers it once more.
     pub fn post_receive_into<'a>(&self, span: impl Into<Span<'a>>, tag: u64) -> Result<()> {
         // SAFETY: the queue pair is alive and keeps a shared queue so, and this is the ring of its receives.
         Ok(unsafe { self.0.receive_ring().post(span.into(), tag) }?)
@@ -164,6 +165,7 @@ impl<T: Transport, S> QueuePair<T, S> {
         len: usize,
         post: impl FnOnce(*mut Raw, &mut *mut Raw) -> i32,
     ) -> Result<(), Failed<Option<usize>>> {
+        self.0.check_process().map_err(|error| Failed::new(error, Some(0)))?;
         let Some(last) = len.checked_sub(1) else { return Ok(()) };
         // SAFETY: the caller's promise.
         unsafe {
@@ -189,6 +191,10 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
     ///
     /// Returns the description for the peer, which holds once the request has completed. A SEND
     /// posted after this may carry it.
+    ///
+    /// # Errors
+    ///
+    /// On Soft-RoCE a window opens all of its memory, so any smaller range is [`Unsupported`](ErrorKind::Unsupported).
     #[doc(alias = "ibv_bind_mw", alias = "IBV_WR_BIND_MW")]
     pub fn bind_window(
         &self,
@@ -197,18 +203,20 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
         access: Access,
         tag: u64,
     ) -> Result<RemoteRegion> {
-        if window.domain().id() != self.domain().id() {
+        let context = self.domain().context();
+        context.process().check()?;
+        if window.memory().domain() != self.domain() {
             return Err(Error::invalid(
                 "cannot bind a window of another protection domain than the queue pair's",
             ));
         }
-        let mut remote = window.memory().remote().slice(range)?;
-        let info = sys::ibv_mw_bind_info {
-            mr: window.memory().as_raw().cast(),
-            addr: remote.address,
-            length: remote.len,
-            mw_access_flags: (access & Access::REMOTE).bits(),
-        };
+        let range = (range.start_bound().cloned(), range.end_bound().cloned());
+        let len = window.memory().remote().slice(range)?.len;
+        if context.quirks().ignores_window_bounds && len != 0 && len != window.memory().len() as u64 {
+            let message = "cannot bind a window to a part of its memory: Soft-RoCE would open all of it; \
+                           register that part with `Span::register_at_fresh_address`";
+            return Err(Error::from_static(ErrorKind::Unsupported, message).with_device(context));
+        }
 
         let mut binding = window.lock();
         let Some(raw_window) = binding.raw.filter(|_| binding.owner.is_none_or(|owner| owner == self.0.raw))
@@ -220,6 +228,18 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
             return Err(Error::from_static(ErrorKind::InvalidState, message));
         }
         let raw_window = raw_window.as_ptr();
+        // SAFETY: the window is alive, and we hold the lock of its key.
+        let key = unsafe { (*raw_window).rkey };
+        // Only the low 8 bits of a key change. For type 1, every provider counts them up like this.
+        let rkey = key & !0xff | key.wrapping_add(1) & 0xff;
+        let registration = window.registration_for(&mut binding, rkey)?;
+        let mut remote = registration.remote().slice(range)?;
+        let info = sys::ibv_mw_bind_info {
+            mr: registration.as_raw().cast(),
+            addr: remote.address,
+            length: remote.len,
+            mw_access_flags: (access & Access::REMOTE).bits(),
+        };
         let claims = window.kind() == WindowKind::Type2 && binding.owner.is_none();
         let control = claims.then(|| self.0.control.lock());
         let mut table = self.0.sends.queue.lock();
@@ -236,16 +256,13 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
         let id = ring.push(Kind::Send, tag, Operation::BindWindow, None);
         ring.kept(id).bind = PendingBind::new(window);
         // SAFETY: all three objects are alive and of one domain, the range is within the memory, and
-        // the window keeps that exposed. We hold the lock of its key.
+        // the window keeps that registered. We hold the lock of its key.
         let (code, named, new_key) = unsafe {
             if window.kind() == WindowKind::Type1 {
                 let mut bind: sys::ibv_mw_bind = sys::zeroed();
                 (bind.wr_id, bind.send_flags, bind.bind_info) = (id, SIGNALLED, info);
                 (sys::operation!(self.raw(), bind_mw(raw_window, &mut bind)), false, (*raw_window).rkey)
             } else {
-                // Only the low 8 bits of a key are ours to choose.
-                let key = (*raw_window).rkey;
-                let rkey = key & !0xff | key.wrapping_add(1) & 0xff;
                 let (mut request, mut bad): (sys::ibv_send_wr, _) = (sys::zeroed(), ptr::null_mut());
                 (request.wr_id, request.send_flags, request.opcode) =
                     (id, SIGNALLED, sys::ibv_wr_opcode::IBV_WR_BIND_MW);
@@ -258,6 +275,7 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
         }
         // SAFETY: we hold the lock of its key. Providers name the window by it in the next bind.
         unsafe { (*raw_window).rkey = new_key };
+        binding.posted += 1;
         remote.key = RemoteKey(new_key);
         Ok(remote)
     }

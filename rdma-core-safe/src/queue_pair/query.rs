@@ -60,6 +60,7 @@ impl<T: Transport, S> QueuePair<T, S> {
     /// Asks the device for the real state and attributes.
     #[doc(alias = "ibv_query_qp")]
     pub fn query(&self) -> Result<QueuePairAttributes> {
+        self.0.check_process()?;
         self.0.query(&self.0.control.lock())
     }
 

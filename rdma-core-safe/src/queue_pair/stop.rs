@@ -38,7 +38,7 @@ impl<T> Inner<T> {
             let flushed =
                 self.move_to_error().is_ok() && (quirks.abandons_requests_in_error || self.await_flush());
             if !quirks.reuses_queue_pairs() {
-                return Err(Errno::EOPNOTSUPP);
+                return Err(if flushed { Errno::EOPNOTSUPP } else { Errno::EBUSY });
             }
             if !flushed && quirks.needs_flush_to_stop {
                 return Err(Errno::EBUSY);

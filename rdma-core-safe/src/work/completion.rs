@@ -33,7 +33,7 @@ impl Cause {
 pub(crate) enum Outcome {
     Sent,
     Received(Arrival),
-    Failed { status: u16, device: DeviceName, cause: Cause },
+    Failed { moved: u8, status: u16, device: DeviceName, cause: Cause },
 }
 
 /// What the device says of a message. It is packed because completions are copied on the data path.
@@ -103,7 +103,7 @@ impl Completion {
         let outcome = match operation {
             _ if !raw.is_success() => {
                 let cause = Cause { operation, status: raw.0.status as u16, vendor_code: raw.0.vendor_err };
-                Outcome::Failed { status: cause.status, device: DeviceName::NONE, cause }
+                Outcome::Failed { moved: 0, status: cause.status, device: DeviceName::NONE, cause }
             }
             Operation::Receive | Operation::ReceiveWrite => {
                 Outcome::Received(Arrival::new(raw, false, false))
@@ -140,6 +140,14 @@ impl Completion {
         match self.outcome {
             Outcome::Failed { device, cause, .. } => Err(cause.to_error(self.queue_pair).on(device)),
             _ => Ok(()),
+        }
+    }
+
+    /// For a [chain](crate::Queues::post_chain) that failed, how many of its first pieces are known to have moved.
+    pub fn pieces_moved(&self) -> usize {
+        match self.outcome {
+            Outcome::Failed { moved, .. } => moved.into(),
+            _ => 0,
         }
     }
 
@@ -214,6 +222,13 @@ impl Completion {
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
         self.buffer
+    }
+
+    /// Its buffer, to take or to replace.
+    #[doc(hidden)]
+    #[inline]
+    pub fn buffer_mut(&mut self) -> &mut Option<Buffer> {
+        &mut self.buffer
     }
 }
 

@@ -115,7 +115,7 @@ const UNADDRESSED: u32 = MISMATCHED - 1;
 /// // Write a record and read it back, with one doorbell and one completion from the device.
 /// let write = Request::write(b"a record", remote).unsignalled();
 /// let read = Request::read(pool.zeroed(8)?, remote);
-/// assert_eq!(queue_pair.post_send_batch([(write, 1), (read, 2)])?, 2);
+/// assert_eq!(queue_pair.post_send_batch(&mut [(write, 1), (read, 2)].into_iter())?, 2);
 ///
 /// let mut done = Vec::new();
 /// while done.len() < 2 {
@@ -169,8 +169,8 @@ impl<'a, T: Connected> Request<'a, T> {
 }
 
 impl<'a> Request<'a, Rc> {
-    /// A READ that fills the selected bytes of `buffer` from the start of `remote`. A buffer from
-    /// [`with_capacity`](BufferPool::with_capacity) has none selected yet.
+    /// A READ that fills the selected bytes of `buffer` from the start of `remote`. One that has room but nothing
+    /// selected, as from [`with_capacity`](BufferPool::with_capacity), is refused.
     ///
     /// After a failure, those bytes may hold anything.
     #[inline]
@@ -295,6 +295,13 @@ impl<T> Request<'_, T> {
     #[inline]
     pub fn is_fenced(&self) -> bool {
         self.verb.flags & flag::IBV_SEND_FENCE.0 != 0
+    }
+
+    /// As [`fenced`](Request::fenced), for a request of any transport that follows a READ.
+    #[doc(hidden)]
+    #[inline]
+    pub fn set_fenced(&mut self) {
+        self.verb.flags |= flag::IBV_SEND_FENCE.0;
     }
 
     /// The peer's memory, for a WRITE, READ, atomic or flush.

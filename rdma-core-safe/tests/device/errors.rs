@@ -26,7 +26,7 @@ fn a_failed_request_and_all_that_it_causes_give_its_vendor_code_and_device() {
         count
     });
     let forbidden = rig.expose(8, Access::REMOTE_READ);
-    a.post_send_batch((0..2).map(|tag| (Request::write(b"no", forbidden.remote()), tag))).unwrap();
+    a.post_send_batch(&mut (0..2).map(|tag| (Request::write(b"no", forbidden.remote()), tag))).unwrap();
     let done = take(a.send_completions(), 2);
     assert_eq!(outcomes(&done), [(0, Status::RemoteAccess), (1, Status::Flushed)]);
 
@@ -84,8 +84,8 @@ fn a_batch_with_an_invalid_request_counts_those_before_it() {
         // One that is already outstanding must not count.
         a.post_send(Request::write(b"x", exposed.remote()), 99).unwrap();
         let data = |tag| if tag == invalid { &b"too long"[..] } else { b"x" };
-        let batch = (0..80).map(|tag| (Request::write(data(tag), exposed.remote()), tag as u64));
-        assert_eq!(a.post_send_batch(batch).unwrap_err().error().posted(), Some(invalid));
+        let mut batch = (0..80).map(|tag| (Request::write(data(tag), exposed.remote()), tag as u64));
+        assert_eq!(a.post_send_batch(&mut batch).unwrap_err().error().posted(), Some(invalid));
         assert!(take(a.send_completions(), 1 + invalid).iter().all(Completion::is_success));
         assert_eq!(a.send_room(), a.capacities().send_depth);
     }
@@ -103,7 +103,7 @@ fn a_batch_that_the_device_refuses_counts_those_that_it_took() {
             left.store(index.saturating_sub(post.requests().count()), Relaxed);
             post.refuse_from(index, ENOMEM)
         });
-        let refused = a.post_receive_batch((0..40).map(|tag| (rig.zeros(8), tag))).unwrap_err();
+        let refused = a.post_receive_batch(&mut (0..40).map(|tag| (rig.zeros(8), tag))).unwrap_err();
         assert_eq!((refused.error().posted(), refused.error().raw_os_error()), (Some(taken), Some(ENOMEM)));
         assert_eq!(a.receive_room(), a.capacities().receive_depth - taken);
         stub.clear();
@@ -116,7 +116,7 @@ fn a_chain_that_fails_with_no_request_named_counts_whole_and_the_next_batch_as_n
     let (stub, (a, _b)) = (Stub::new(&rig.context), rig.pair());
     stub.on_post_send(|_| EINVAL);
     for posted in [3, 0] {
-        let refused = a.post_send_batch((0..3).map(|tag| (Request::send(b""), tag))).unwrap_err();
+        let refused = a.post_send_batch(&mut (0..3).map(|tag| (Request::send(b""), tag))).unwrap_err();
         assert_eq!(refused.error().posted(), Some(posted));
     }
 }

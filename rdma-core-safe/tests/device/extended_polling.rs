@@ -45,9 +45,9 @@ fn collect(queue: &mut OwnedCompletionQueue, count: usize) -> Vec<Completion> {
 /// Takes it round its ring several times, in bursts on both sides of a batch's size, and then to a failure.
 fn exercise(rig: &Rig, queue: &mut OwnedCompletionQueue, key: QueuePairKey<Rc>) {
     for burst in [1, 15, 16, 17, 60, 60, 60, 60, 60, 2] {
-        queue.post_receive_batch(key, (0..burst).map(|tag| (rig.zeros(64), tag))).unwrap();
+        queue.post_receive_batch(key, &mut (0..burst).map(|tag| (rig.zeros(64), tag))).unwrap();
         let send = |tag| (Request::send(rig.bytes(&pattern(tag as usize))).immediate(tag as u32), tag);
-        queue.post_send_batch(key, (0..burst).map(send)).unwrap();
+        queue.post_send_batch(key, &mut (0..burst).map(send)).unwrap();
         let (received, sent): (Vec<_>, Vec<_>) = collect(queue, 2 * burst as usize)
             .into_iter()
             .partition(|done| done.operation() == Operation::Receive);
@@ -184,7 +184,7 @@ fn successes_have_timestamps_which_survive_being_set_aside() {
 
     let start = clock.now().unwrap();
     let age = |timestamp: Option<Timestamp>| clock.between(start, timestamp.unwrap());
-    a.post_send_batch((0..50).map(|tag| (if tag == 0 { write().unsignalled() } else { write() }, tag)))
+    a.post_send_batch(&mut (0..50).map(|tag| (if tag == 0 { write().unsignalled() } else { write() }, tag)))
         .unwrap();
     let (done, end) = (poll(50), clock.now().ok());
     assert!(done.is_sorted_by_key(|&(_, timestamp)| age(timestamp)) && age(done[49].1) <= age(end));

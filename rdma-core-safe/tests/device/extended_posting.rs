@@ -118,7 +118,7 @@ fn a_batch_mixes_atomic_writes_with_classic_requests_in_order() {
                 .push((if random.bool() { request.fenced().unsignalled() } else { request.fenced() }, tag));
         }
         let count = requests.len();
-        assert_eq!(a.post_send_batch(requests).unwrap(), count);
+        assert_eq!(a.post_send_batch(&mut requests.into_iter()).unwrap(), count);
         let done = take(a.send_completions(), count);
         assert_eq!(outcomes(&done), Vec::from_iter((0..count as u64).map(|tag| (tag, Status::Success))));
         let seen = done.into_iter().filter(|done| done.operation() == Operation::Read);
@@ -142,7 +142,8 @@ fn a_refusal_in_a_mixed_batch_cancels_only_what_follows() {
     stub.on_post_send(|post| post.refuse_from(1, ENOMEM));
     let batch =
         [Request::atomic_write(word(0), !0), Request::write(b"x", word(1)), Request::write(b"y", word(2))];
-    let refused = a.post_send_batch(batch.into_iter().chain([Request::atomic_write(word(3), !0)]).zip(0..));
+    let refused =
+        a.post_send_batch(&mut batch.into_iter().chain([Request::atomic_write(word(3), !0)]).zip(0..));
     assert_eq!(refused.unwrap_err().error().posted(), Some(2));
     let mut done = outcomes(&take(a.send_completions(), 4));
     done.sort_by_key(|&(tag, _)| tag);
@@ -186,7 +187,7 @@ fn a_flush_needs_its_right_on_the_memory_and_on_the_queue_pair() {
         Request::atomic_write(remote, u64::MAX),
         Request::flush_all(remote.key(), FlushPlacement::Global),
     ];
-    a.post_send_batch(commit.into_iter().zip(0..)).unwrap();
+    a.post_send_batch(&mut commit.into_iter().zip(0..)).unwrap();
     let done = take(a.send_completions(), 4);
     assert!(done.iter().all(Completion::is_success) && done[3].operation() == Operation::Flush, "{done:?}");
     assert_eq!(contents(&memory)[..16], *b"\xff\xff\xff\xff\xff\xff\xff\xffa record");

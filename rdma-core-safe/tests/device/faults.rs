@@ -67,7 +67,7 @@ fn a_refusal_that_names_nothing_keeps_the_buffer_until_it_is_proven_free() {
         rig.connect(&a, &b);
     }
     assert_eq!(sorted(a.send_completions(), 1), [Status::Cancelled]);
-    fails(a.post_send_batch((0..3).map(|tag| (write(&rig), tag))), InvalidInput, "post a send");
+    fails(a.post_send_batch(&mut (0..3).map(|tag| (write(&rig), tag))), InvalidInput, "post a send");
     assert!(ready(a.send_completions()).is_empty());
     rig.connect(&a, &b);
     assert_eq!(sorted(a.send_completions(), 3), [Status::Cancelled; 3]);
@@ -80,9 +80,9 @@ fn a_batch_refused_midway_cancels_only_the_rest() {
     let (rig, stub, a, b) = stubbed();
     stub.on_post_send(|post| post.refuse_from(2, ENOMEM));
     stub.on_post_receive(|post| post.refuse_from(2, ENOMEM));
-    fails(b.post_receive_batch((0..4).map(|tag| (rig.zeros(1), tag))), OutOfResources, "post a receive");
+    fails(b.post_receive_batch(&mut (0..4).map(|tag| (rig.zeros(1), tag))), OutOfResources, "post a receive");
     fails(
-        a.post_send_batch((0..4).map(|tag| (Request::send(rig.zeros(1)), tag))),
+        a.post_send_batch(&mut (0..4).map(|tag| (Request::send(rig.zeros(1)), tag))),
         OutOfResources,
         "post a send",
     );
@@ -97,8 +97,9 @@ fn a_batch_refused_midway_cancels_only_the_rest() {
 fn an_invalid_request_ends_a_batch_after_those_before_it() {
     let (rig, _stub, a, _b) = stubbed();
     let invalid = Request::write(rig.bytes(b"long"), RemoteRegion::default());
-    let failed =
-        a.post_send_batch([(write(&rig).unsignalled(), 0), (invalid, 1), (write(&rig), 2)]).unwrap_err();
+    let failed = a
+        .post_send_batch(&mut [(write(&rig).unsignalled(), 0), (invalid, 1), (write(&rig), 2)].into_iter())
+        .unwrap_err();
     assert_eq!(&failed.into_parts().1.unwrap()[..], b"long");
     assert_eq!(sorted(a.send_completions(), 1), [Status::Success]);
 }
@@ -106,8 +107,8 @@ fn an_invalid_request_ends_a_batch_after_those_before_it() {
 #[test]
 fn a_panic_in_a_batchs_iterator_loses_nothing() {
     let (rig, _stub, a, _b) = stubbed();
-    let requests = (0..).inspect(|&tag| assert!(tag < 35, "on purpose")).map(|tag| (write(&rig), tag));
-    assert!(catch_unwind(AssertUnwindSafe(|| a.post_send_batch(requests))).is_err());
+    let mut requests = (0..).inspect(|&tag| assert!(tag < 35, "on purpose")).map(|tag| (write(&rig), tag));
+    assert!(catch_unwind(AssertUnwindSafe(|| a.post_send_batch(&mut requests))).is_err());
     assert_eq!(
         sorted(a.send_completions(), 35),
         [&[Status::Success; 32][..], &[Status::Cancelled; 3]].concat()
@@ -207,7 +208,7 @@ fn a_stale_completion_releases_nothing() {
 fn a_reset_delivers_what_had_already_arrived() {
     needs!(Reset);
     let (rig, _stub, a, b) = stubbed();
-    b.post_receive_batch((0..2).map(|tag| (rig.zeros(8), tag))).unwrap();
+    b.post_receive_batch(&mut (0..2).map(|tag| (rig.zeros(8), tag))).unwrap();
     succeed(&a, Request::send(b"kept"));
     succeed(&a, write(&rig));
     b.modify(Transition::to_reset()).unwrap();

@@ -2,6 +2,7 @@
 
 mod buf_mut;
 mod cm;
+mod contract;
 mod counters;
 mod datagrams;
 mod errors;

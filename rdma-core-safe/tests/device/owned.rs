@@ -29,7 +29,7 @@ fn the_closure_gets_each_completion_in_order_and_may_post() {
     needs!(Endpoints);
     let rig = Rig::new();
     let ((mut queue, key), memory) = (looped(&rig), rig.expose(64, Access::REMOTE));
-    assert_eq!(queue.post_send_batch(key, writes(&rig, &memory, 10)).unwrap(), 10);
+    assert_eq!(queue.post_send_batch(key, &mut writes(&rig, &memory, 10)).unwrap(), 10);
     assert_eq!((queue.outstanding_sends(key), queue.send_room(key)), (10, 54));
     let mut tags = Vec::new();
     until(|| {
@@ -52,7 +52,7 @@ fn a_closure_that_panics_or_polls_loses_no_completion() {
     needs!(Endpoints);
     let rig = Rig::new();
     let ((mut queue, key), memory) = (looped(&rig), rig.expose(64, Access::REMOTE));
-    queue.post_send_batch(key, writes(&rig, &memory, 9)).unwrap();
+    queue.post_send_batch(key, &mut writes(&rig, &memory, 9)).unwrap();
     let mut tags = Vec::new();
     until(|| {
         let poll = || {

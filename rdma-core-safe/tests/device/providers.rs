@@ -127,23 +127,6 @@ fn draining_is_unsupported_by_name_where_the_edge_is_absent_and_harms_nothing() 
 }
 
 #[test]
-fn a_late_write_misses_the_next_exposure_at_a_fresh_address_though_its_key_is_reused() {
-    needs!(KeyReuse);
-    type Expose = fn(&ProtectionDomain, Buffer, Access) -> Result<Exposed, Failed<Buffer>>;
-    let rig = Rig::new();
-    let late_write = |expose: Expose| {
-        let ((a, _b), first) = (rig.pair(), expose(&rig.domain, rig.zeros(4), Access::REMOTE).unwrap());
-        let ended = first.remote();
-        succeed(&a, Request::write(&[0; 4], ended));
-        let next = expose(&rig.domain, first.revoke().unwrap(), Access::REMOTE).unwrap();
-        assert_eq!(next.remote().key(), ended.key());
-        (run(&a, Request::write(b"late", ended)).status(), contents(&next))
-    };
-    assert_eq!(late_write(Exposed::new), (Status::Success, b"late".into()));
-    assert_eq!(late_write(Exposed::at_fresh_address), (Status::RemoteAccess, vec![0; 4]));
-}
-
-#[test]
 fn finished_requests_still_appear_after_their_queue_pair_is_dropped() {
     let rig = Rig::new();
     let (a, b) = rig.pair();

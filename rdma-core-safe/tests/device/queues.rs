@@ -101,8 +101,8 @@ fn a_completion_queue_grows_to_fit_and_loses_nothing() {
         let end = end(builder.clone());
         rig.connect(&end, &crate::support::end(rig.builder()));
         end.modify(Transition::rts_to_sqd()).unwrap();
-        end.post_receive_batch((0..).map(|tag| (rig.zeros(1), tag))).unwrap();
-        end.post_send_batch((0..).map(|tag| (Request::send(b"").unsignalled(), tag))).unwrap();
+        end.post_receive_batch(&mut (0..).map(|tag| (rig.zeros(1), tag))).unwrap();
+        end.post_send_batch(&mut (0..).map(|tag| (Request::send(b"").unsignalled(), tag))).unwrap();
         end.modify(Transition::to_error()).unwrap();
         end
     };
@@ -145,7 +145,7 @@ fn polling_does_not_arm() {
 /// A queue of 4 posted receives, and two pairs whose second ends draw on it.
 fn sharing(rig: &Rig) -> (SharedReceiveQueue<Rc>, [(End, End); 2]) {
     let shared = SharedReceiveQueue::new(&rig.domain, &rig.queue(), 4, 1).unwrap();
-    assert_eq!(shared.post_receive_batch((0..).map(|tag| (rig.zeros(64), tag))).unwrap(), 4);
+    assert_eq!(shared.post_receive_batch(&mut (0..).map(|tag| (rig.zeros(64), tag))).unwrap(), 4);
     let pairs = [(); 2].map(|()| (end(rig.builder()), end(rig.builder().shared_receive_queue(&shared))));
     pairs.iter().for_each(|(a, b)| rig.connect(a, b));
     (shared, pairs)
@@ -194,7 +194,7 @@ fn a_shared_receive_that_is_cut_off_in_mid_message_is_recovered() {
     let shared = SharedReceiveQueue::<Rc>::new(&rig.domain, &rig.queue(), 2, 1).unwrap();
     let (a, b) = (end(rig.builder().send_segments(2)), end(rig.builder().shared_receive_queue(&shared)));
     rig.connect(&a, &b);
-    shared.post_receive_batch((0..2).map(|tag| (rig.zeros(16384), tag))).unwrap();
+    shared.post_receive_batch(&mut (0..2).map(|tag| (rig.zeros(16384), tag))).unwrap();
     shared.arm_limit(2).unwrap();
     // The second segment is not registered, so the sender fails after its first packets.
     let first = rig.zeros(8192);

@@ -178,13 +178,13 @@ fn handles_drop_in_any_order_under_traffic_and_released_memory_stays_untouched()
         }
         let source = Exposed::new(&outside.domain, outside.bytes(&[0xee; 4096]), Access::REMOTE).unwrap();
         let (remote, noise) = (exposed.remote(), outside.bytes(&[0xee; 4096]).freeze());
-        ours.post_receive_batch((0..16).map(|tag| (rig.zeros(4096), tag))).unwrap();
-        ours.post_send_batch((0..8).map(|tag| (Request::read(rig.zeros(4096), source.remote()), tag)))
+        ours.post_receive_batch(&mut (0..16).map(|tag| (rig.zeros(4096), tag))).unwrap();
+        ours.post_send_batch(&mut (0..8).map(|tag| (Request::read(rig.zeros(4096), source.remote()), tag)))
             .unwrap();
         let traffic = || {
             let requests = (0..8).flat_map(|_| [Request::send(&noise), Request::write(&noise, remote)]);
             // This fails once our end has gone.
-            let _ = peer.post_send_batch(requests.zip(0..));
+            let _ = peer.post_send_batch(&mut requests.zip(0..));
         };
 
         let mut handles: Vec<Box<dyn Any + Send>> = vec![

@@ -152,7 +152,7 @@ fn each_region_of_a_chain_is_held_until_its_last_request_even_if_the_rest_are_re
     let [first, second, third] = [b"1", b"2", b"3"].map(|byte| vector(&rig, byte, Access::empty()));
     stub.on_post_send(|post| post.refuse_from(3, nix::libc::ENOMEM));
     let requests = [&first, &first, &second, &second, &third].map(|region| (Request::send(region), 0));
-    a.post_send_batch(requests).unwrap_err();
+    a.post_send_batch(&mut requests.into_iter()).unwrap_err();
     assert_eq!(ready(a.send_completions()).len(), 2);
     third.into_owner::<Vec<u8>>().unwrap();
     let complete = || {

@@ -206,7 +206,7 @@ fn the_erased_form_names_both_states_and_converts_back() {
     fails(end.post_receive(rig.zeros(1), 0), InvalidState, "INIT");
     end.modify(Transition::reset_to_init(&rig.port, Access::empty())).unwrap();
     fails(end.post_send(Request::send(b""), 0), InvalidState, "RTS");
-    fails(end.post_send_batch([(Request::send(b""), 0)]), InvalidState, "RTS");
+    fails(end.post_send_batch(&mut [(Request::send(b""), 0)].into_iter()), InvalidState, "RTS");
     if has(Need::Uc) {
         let end = crate::support::end(rig.builder::<Uc>());
         end.modify(Transition::reset_to_init(&rig.port, Access::empty())).unwrap();
@@ -249,7 +249,10 @@ fn revoked_access_fails_both_ends_with_the_first_cause_and_they_reconnect() {
     let ((a, b), exposed) = (rig.pair(), rig.expose(4, Access::REMOTE));
     let write = |bytes| Request::write(rig.bytes(bytes), exposed.remote());
     b.modify(Transition::rts_to_rts().access(Access::REMOTE_READ)).unwrap();
-    a.post_send_batch([(write(b"nope"), 0), (write(b"nope").unsignalled(), 1), (write(b"nope"), 2)]).unwrap();
+    a.post_send_batch(
+        &mut [(write(b"nope"), 0), (write(b"nope").unsignalled(), 1), (write(b"nope"), 2)].into_iter(),
+    )
+    .unwrap();
     let done = take(a.send_completions(), 3);
     assert_eq!(
         outcomes(&done),
@@ -271,7 +274,7 @@ fn flushed_and_cancelled_receives_report_their_operation_and_no_length() {
     let rig = Rig::new();
     let (a, b) = rig.pair();
     for end in [&a, &b] {
-        end.post_receive_batch((0..3).map(|tag| (rig.zeros(8), tag))).unwrap();
+        end.post_receive_batch(&mut (0..3).map(|tag| (rig.zeros(8), tag))).unwrap();
     }
     a.modify(Transition::to_error()).unwrap();
     b.modify(Transition::to_reset()).unwrap();
@@ -342,7 +345,7 @@ fn sends_that_a_reset_cancelled_do_not_run_after_reconnecting() {
     let rig = Rig::new();
     let (a, b) = rig.pair();
     a.modify(Transition::rts_to_sqd()).unwrap();
-    a.post_send_batch((0..3).map(|tag| (Request::send(b"held"), tag))).unwrap();
+    a.post_send_batch(&mut (0..3).map(|tag| (Request::send(b"held"), tag))).unwrap();
     rig.connect(&a, &b);
     assert_eq!(outcomes(&take(a.send_completions(), 3)), [0, 1, 2].map(|tag| (tag, Status::Cancelled)));
     // A wiped slot would run as an empty WRITE, which this refuses.

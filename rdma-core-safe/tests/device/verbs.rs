@@ -185,7 +185,7 @@ fn a_batch_rings_once_for_every_32_and_stops_when_full() {
     let stub = Stub::new(&rig.context);
     let chains = record_flags(&stub);
     let (a, b) = rig.pair_with::<Rc>(|builder| builder.send_depth(70).receive_depth(70));
-    assert_eq!(b.post_receive_batch((0..).map(|tag| (rig.zeros(8), tag))).unwrap(), 70);
+    assert_eq!(b.post_receive_batch(&mut (0..).map(|tag| (rig.zeros(8), tag))).unwrap(), 70);
     let mut requests = (0..75_u64).map(|tag| (Request::send(rig.bytes(&tag.to_le_bytes())), tag));
     assert_eq!(a.post_send_batch(&mut requests).unwrap(), 70);
     assert_eq!((a.post_send_batch(&mut requests).unwrap(), requests.count()), (0, 5));
@@ -203,9 +203,9 @@ fn a_batch_of_long_chains_keeps_each_requests_segments() {
     let most = rig.context.attributes().max_segments.min(32);
     let (a, b) = rig.pair_with::<Rc>(|builder| builder.send_segments(most).inline_len(0));
     let messages = [most, most, 1, most - 1, 2, most].map(|len| pattern(len + len)[len..].to_vec());
-    b.post_receive_batch((0..6).map(|tag| (rig.zeros(32), tag))).unwrap();
+    b.post_receive_batch(&mut (0..6).map(|tag| (rig.zeros(32), tag))).unwrap();
     let chain = |bytes: &Vec<u8>| bytes.chunks(1).map(|byte| rig.bytes(byte)).reduce(Buffer::chain).unwrap();
-    a.post_send_batch(messages.iter().map(|bytes| (Request::send(chain(bytes)), 0))).unwrap();
+    a.post_send_batch(&mut messages.iter().map(|bytes| (Request::send(chain(bytes)), 0))).unwrap();
     assert_eq!(take(b.receive_completions(), 6).into_iter().map(payload).collect::<Vec<_>>(), messages);
 }
 
@@ -224,7 +224,7 @@ fn a_long_unsignalled_run_never_fills_the_queue() {
                 assert_ne!(a.send_completions().wait(&mut done, Some(PATIENCE)).unwrap(), 0);
             }
             match tag {
-                99 => drop(a.post_send_batch([(write(), tag)]).unwrap()),
+                99 => drop(a.post_send_batch(&mut [(write(), tag)].into_iter()).unwrap()),
                 _ => a.post_send(write(), tag).unwrap(),
             }
         }
@@ -248,7 +248,7 @@ fn a_fenced_write_follows_a_read_and_options_reach_the_device() {
         Request::read(rig.zeros(65_536), exposed.remote()).unsignalled(),
         Request::write(b"late", exposed.remote().slice(65_532..).unwrap()).fenced().unsignalled(),
     ];
-    a.post_send_batch(requests.into_iter().zip(0..)).unwrap();
+    a.post_send_batch(&mut requests.into_iter().zip(0..)).unwrap();
     assert!(payload(take(a.send_completions(), 2).remove(0)) == pattern(65_536));
     let last = flag::IBV_SEND_FENCE | flag::IBV_SEND_SIGNALED | flag::IBV_SEND_INLINE;
     assert_eq!(*chains.lock().unwrap(), [[0, last.0]]);
@@ -260,7 +260,7 @@ fn only_a_solicited_message_wakes_a_queue_armed_for_those() {
     let rig = Rig::new();
     let (a, b) = rig.pair();
     let (queue, channel) = (b.receive_completions(), b.receive_completions().channel().unwrap());
-    b.post_receive_batch((0..2).map(|tag| (rig.zeros(8), tag))).unwrap();
+    b.post_receive_batch(&mut (0..2).map(|tag| (rig.zeros(8), tag))).unwrap();
     queue.arm_solicited().unwrap();
     succeed(&a, Request::send(b"quiet"));
     until(|| !ready(queue).is_empty());

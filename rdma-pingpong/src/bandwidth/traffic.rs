@@ -139,16 +139,16 @@ impl<'a> Sender<'a> {
         let tagged = |request: Request<'static, Rc>| (request.unsignalled(), 0);
         let in_turn = |targets: &[RemoteRegion], number: usize| targets[number % targets.len()];
         Ok(match &mut self.source {
-            Source::Send(data) => pair.post_send_batch(numbers.map(|_| tagged(Request::send(&*data)))),
+            Source::Send(data) => pair.post_send_batch(&mut numbers.map(|_| tagged(Request::send(&*data)))),
             Source::Write { data, targets } => pair.post_send_batch(
-                numbers.map(|number| tagged(Request::write(&*data, in_turn(targets, number)))),
+                &mut numbers.map(|number| tagged(Request::write(&*data, in_turn(targets, number)))),
             ),
             Source::Read { idle, targets } => pair.post_send_batch(
-                numbers
+                &mut numbers
                     .map_while(|number| Some(tagged(Request::read(idle.pop()?, in_turn(targets, number))))),
             ),
             Source::ReadInto { region, targets } => pair.post_send_batch(
-                numbers
+                &mut numbers
                     .map(|number| (Request::read_into(&*region, in_turn(targets, number)).unsignalled(), 0)),
             ),
         }?)
@@ -175,8 +175,8 @@ impl<'a> Receiver<'a> {
             let credits = Some((Grants::new(client.memory(4)?, count as usize), region));
             return Ok(Self { posted, queue, size, count, credits });
         }
-        let buffers = buffers(queue, size, count)?.into_iter().map(|buffer| (buffer, 0));
-        Ok(Self { posted: queue.pair.post_receive_batch(buffers)?, queue, size, count, credits: None })
+        let mut buffers = buffers(queue, size, count)?.into_iter().map(|buffer| (buffer, 0));
+        Ok(Self { posted: queue.pair.post_receive_batch(&mut buffers)?, queue, size, count, credits: None })
     }
 
     /// Takes all the messages. It leaves no receive posted, since the next size needs longer ones.
@@ -205,7 +205,7 @@ impl<'a> Receiver<'a> {
                 grants.update(self.queue, finished)?;
             }
             let wanted = idle.len().min(total - self.posted);
-            self.posted += pair.post_receive_batch(idle.drain(..wanted).map(|buffer| (buffer, 0)))?;
+            self.posted += pair.post_receive_batch(&mut idle.drain(..wanted).map(|buffer| (buffer, 0)))?;
             progress.set_finished(finished as u32);
         }
         Ok(start.elapsed())

@@ -7,9 +7,10 @@ use rdma_core_safe::{Error, ErrorKind, Result};
 
 use super::line::Mark;
 
-pub(super) const CLOSED: Error = Error::from_static(ErrorKind::Closed, "the connection was closed");
+pub(super) const CLOSED: Error = Error::from_static(ErrorKind::Closed, "the connection was closed").ending();
 const FINISHED: Error = Error::from_static(ErrorKind::Closed, "cannot send after closing");
-const PEER_CLOSED: Error = Error::from_static(ErrorKind::Closed, "the peer has closed the connection");
+const PEER_CLOSED: Error =
+    Error::from_static(ErrorKind::Closed, "the peer has closed the connection").ending();
 
 /// How often in each timeout a closing end looks for progress.
 const LOOKS: u32 = 4;

@@ -29,9 +29,9 @@ unsafe impl BufMut for Buffer {
 
     #[inline]
     unsafe fn advance_mut(&mut self, count: usize) {
-        let (selection, room) = (self.selection(), self.remaining_mut());
+        let room = self.remaining_mut();
         assert!(count <= room, "cannot advance by {count} bytes: the buffer has room for {room}");
-        self.select(selection.start..selection.end + count);
+        self.extend(count);
     }
 
     #[inline]

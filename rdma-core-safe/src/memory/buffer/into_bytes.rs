@@ -4,18 +4,21 @@ use bytes::Bytes;
 
 use super::{Buffer, SharedBuffer};
 
-/// The selected bytes, with no copy. Of a chain, those are only its first segment's. The buffer goes back to
-/// its pool when the last clone or slice of the `Bytes` is dropped.
+/// The selected bytes, with no copy. The buffer goes back to its pool when the last clone or slice of the `Bytes` is
+/// dropped. A chain's segments are copied together.
 impl From<Buffer> for Bytes {
     fn from(buffer: Buffer) -> Self {
-        Self::from_owner(buffer)
+        if buffer.is_chain() { join(&buffer) } else { Self::from_owner(buffer) }
     }
 }
 
-/// The selected bytes, with no copy. The buffer stays shared until the last clone or slice of the `Bytes` is
-/// dropped.
+/// As for a [`Buffer`]. It stays shared until the last clone or slice of the `Bytes` is dropped.
 impl From<SharedBuffer> for Bytes {
     fn from(buffer: SharedBuffer) -> Self {
-        Self::from_owner(buffer)
+        if buffer.is_chain() { join(&buffer) } else { Self::from_owner(buffer) }
     }
+}
+
+fn join(chain: &Buffer) -> Bytes {
+    Vec::from_iter(chain.segments().map(|segment| &segment[..])).concat().into()
 }

@@ -38,6 +38,7 @@ impl Buffer {
         // SAFETY: `self` gives that range up at once.
         let mut rest = unsafe { self.piece(cut..capacity, Origin::Part(whole)) };
         self.0.capacity = cut;
+        self.0.clean = self.0.clean.min(cut);
         self.select(selection.start..selection.end.min(cut));
         rest.select(..selection.end.saturating_sub(cut));
         rest.0.replace_next(next);
@@ -79,6 +80,11 @@ impl Buffer {
             ));
         }
         let (next, len) = (rest.unchain(), len + rest.len());
+        let cut = self.0.capacity;
+        if rest.0.clean != 0 {
+            self.0.clean_to(cut);
+        }
+        let clean = self.0.clean + rest.0.clean;
         self.0.capacity += rest.0.capacity;
         drop(rest);
         if let Header { origin: Origin::Part(whole), capacity, .. } = &mut **self.0
@@ -89,6 +95,7 @@ impl Buffer {
             let whole = Self(mem::replace(&mut whole.0, shell));
             *self = whole;
         }
+        self.0.clean = clean;
         self.0.select(data, len);
         self.0.replace_next(next);
         Ok(())
@@ -102,6 +109,7 @@ impl Buffer {
         let part = Self(ManuallyDrop::new(self.0.stand_in()));
         let (base, capacity, data, len) = (self.0.base, self.0.capacity, self.0.data, self.0.len);
         let whole = Arc::new(mem::replace(self, part));
+        self.0.clean = whole.0.clean;
         (self.0.origin, self.0.base, self.0.capacity) = (Origin::Part(whole.clone()), base, capacity);
         self.0.select(data, len);
         whole
@@ -116,6 +124,7 @@ impl Buffer {
         let mut header = self.0.stand_in();
         (header.origin, header.base, header.capacity) =
             (origin, self.0.base.wrapping_add(range.start), range.len());
+        header.clean = self.0.clean.clamp(range.start, range.end) - range.start;
         header.select(header.base, 0);
         Self(ManuallyDrop::new(header))
     }
@@ -127,6 +136,7 @@ impl Header {
         // SAFETY: with no capacity, it reaches no byte.
         let mut header = unsafe { Self::new(self.chunk.clone(), Origin::Vector) };
         header.capacity = 0;
+        header.clean = 0;
         header
     }
 }

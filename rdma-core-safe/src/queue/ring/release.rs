@@ -117,8 +117,9 @@ impl Ring {
     pub(super) fn release_failed(&mut self, position: u32, status: u32, vendor_code: u32) -> Completion {
         let earlier = self.fault.lock().filter(|_| matches!(status, IBV_WC_WR_FLUSH_ERR | CANCELLED));
         let own = Cause { operation: self.slot(position).operation, status: status as u16, vendor_code };
+        let moved = self.kept.get((position & self.mask) as usize).map_or(0, |kept| kept.moved);
         let outcome =
-            Outcome::Failed { status: own.status, device: self.device, cause: earlier.unwrap_or(own) };
+            Outcome::Failed { status: own.status, moved, device: self.device, cause: earlier.unwrap_or(own) };
         let mut completion = self.release(position, self.number, outcome);
         if let Some(buffer) = completion.buffer.as_mut().filter(|_| self.kind != Kind::Send) {
             buffer.received(0, 0);
@@ -174,6 +175,7 @@ impl Ring {
                 return Proof::Earlier(self.pass_over(raw.0.status));
             } else if distance < followers {
                 // A chain has failed part of the way. Its memory is in use until its last request is flushed.
+                self.note_moved(self.tail, raw);
                 self.record_failure(self.tail, raw.0.status, raw.0.vendor_err);
                 return Proof::Nothing;
             }
@@ -187,6 +189,7 @@ impl Ring {
             (status, _) => {
                 let status =
                     if self.recovering.contains(&raw.0.qp_num) { IBV_WC_WR_FLUSH_ERR } else { status };
+                self.note_moved(position, raw);
                 self.record_failure(position, status, raw.0.vendor_err);
                 Completion {
                     queue_pair: raw.0.qp_num,
@@ -194,6 +197,15 @@ impl Ring {
                 }
             }
         })
+    }
+
+    /// If `raw` is the first failure of the chain at `first`, notes how many of its requests the device passed over.
+    #[cold]
+    fn note_moved(&mut self, first: u32, raw: &raw::Completion) {
+        let moved = (raw.tag() as u32).wrapping_sub(first);
+        if moved != 0 && raw.0.status != IBV_WC_WR_FLUSH_ERR {
+            self.kept[(first & self.mask) as usize].moved = moved as u8;
+        }
     }
 
     /// How many further requests of the device the oldest one stands for. Only a chain has any.

@@ -54,7 +54,7 @@ impl<T> Request<'_, T> {
                     raw.sg_list = ptr::from_ref(segment).cast_mut();
                     segment.length.into()
                 }
-                None => describe_chain(buffer, self.operation, limits, raw, segments)?,
+                None => describe_chain(buffer, self.operation, remote.len, limits, raw, segments)?,
             },
             Source::Bytes(bytes) if bytes.len() > limits.inline as usize => {
                 return Err(Error::limit(
@@ -156,6 +156,7 @@ fn lack_of(operation: Operation) -> Error {
 fn describe_chain(
     first: &Header,
     operation: Operation,
+    remote_len: u64,
     limits: &Limits,
     raw: &mut sys::ibv_send_wr,
     segments: &mut Segments,
@@ -166,6 +167,11 @@ fn describe_chain(
         _ => limits.segments,
     };
     let (count, len) = limits.gather(first, false, most, segments)?;
+    if operation == Operation::Read && len == 0 && remote_len != 0 && first.segment(true).1 != 0 {
+        return Err(Error::invalid(
+            "cannot READ into a buffer with nothing selected; take it from `zeroed`, or `select` the bytes to fill",
+        ));
+    }
     (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), count as i32);
     Ok(len as u64)
 }

@@ -128,8 +128,8 @@ pub(super) fn batches(target: &Target) -> Result<()> {
         receives.push((rig.pool.zeroed(8)?, tag));
         sends.push((Request::send(rig.pool.copy_from(&tag.to_be_bytes())?), tag));
     }
-    expect("the number of receives posted", far.post_receive_batch(receives)?, COUNT)?;
-    expect("the number of sends posted", near.post_send_batch(sends)?, COUNT)?;
+    expect("the number of receives posted", far.post_receive_batch(&mut receives.into_iter())?, COUNT)?;
+    expect("the number of sends posted", near.post_send_batch(&mut sends.into_iter())?, COUNT)?;
     for queue in [near.send_completions(), far.receive_completions()] {
         for (done, tag) in take(queue, COUNT)?.into_iter().zip(0_u64..) {
             expect("the tag of the next completion", done.tag(), tag)?;

@@ -1,0 +1,113 @@
+//! What a call has said Ok for arrives.
+
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt};
+use rdma_async::{Connection, Listener, Options, Reactor};
+
+use crate::imitation::needs;
+use crate::support::*;
+
+/// More than the peer has receives for, so that the last are still with the sender.
+async fn send_ahead(connection: &Connection) {
+    for number in 0..48 {
+        connection.send(&[number]).unsignalled().await.unwrap();
+    }
+}
+
+async fn assert_all_arrive(connection: &Connection) {
+    let numbers = connection.messages().map_ok(|message| message[0]).try_collect::<Vec<_>>();
+    assert_eq!(soon(numbers).await.unwrap(), Vec::from_iter(0..48));
+}
+
+#[test]
+fn unsignalled_sends_arrive_though_their_connection_is_dropped() {
+    needs!(LateReceives);
+    run(async {
+        for access in [rdma_async::Access::REMOTE, rdma_async::Access::empty()] {
+            let (a, b) = pair_at(host(), &options(), &options().access(access)).await;
+            send_ahead(&a).await;
+            drop(a);
+            let numbers = b.messages().take(48).map_ok(|message| message[0]).try_collect::<Vec<_>>();
+            assert_eq!(soon(numbers).await.unwrap(), Vec::from_iter(0..48));
+            b.closed().await;
+        }
+    });
+}
+
+#[test]
+fn they_arrive_though_their_runtime_has_gone() {
+    needs!(LateReceives);
+    let listener = run(Listener::bind_with((host(), 0), &options())).unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    let server = runtime.block_on(async {
+        let options = options().reactor(Reactor::Tokio);
+        let client = Connection::connect_with(listener.local_addr(), &options);
+        let (client, (server, _)) = futures::try_join!(client, listener.accept()).unwrap();
+        send_ahead(&client).await;
+        server
+    });
+    drop(runtime);
+    run(assert_all_arrive(&server));
+}
+
+#[test]
+fn they_arrive_though_their_process_exits() {
+    needs!(Kernel, LateReceives);
+    if let Ok(address) = std::env::var("RDMA_TEST_SERVER") {
+        return run(async {
+            let client = Connection::connect_with(address, &options()).await.unwrap();
+            send_ahead(&client).await;
+            let _signal = Connection::connect_with(client.peer_addr().unwrap(), &options()).await;
+            std::process::exit(0)
+        });
+    }
+    run(async {
+        let listener = Listener::bind_with((host(), 0), &options()).await.unwrap();
+        let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
+        let address = format!("RDMA_TEST_SERVER={}", listener.local_addr());
+        let client =
+            Program::start(&["env", &address, program.to_str().unwrap(), "--exact", thread.name().unwrap()]);
+        let (server, _) = listener.accept().await.unwrap();
+        // The client connects again once it has sent them all, and exits when that is refused.
+        drop(listener.next_request().await.unwrap());
+        assert!(timeout(Duration::from_secs(1), server.closed()).await.is_none(), "it has left without them");
+        assert_all_arrive(&server).await;
+        client.finishes().await;
+    });
+}
+
+#[test]
+fn two_ends_that_are_dropped_with_unread_messages_do_not_wait_for_each_other() {
+    needs!(LateReceives);
+    run(async {
+        let resources = rdma_async::Resources::open().unwrap();
+        let (a, b) = pair(&options_on(&resources).timeout(10 * PATIENCE)).await;
+        send_ahead(&a).await;
+        send_ahead(&b).await;
+        drop((a, b));
+        until(|| resources.pool().idle_bytes() == resources.pool().registered_bytes()).await;
+    });
+}
+
+#[test]
+fn datagrams_wait_for_a_socket_that_is_not_reading_and_those_beyond_its_limit_are_counted() {
+    needs!(Ud);
+    run(async {
+        let (from, to, destination) = ud_pair(&Options::new());
+        for number in 0..100 {
+            from.send_to(&[number], &destination).await.unwrap();
+        }
+        for number in 0..100 {
+            assert_eq!(soon(to.recv_from()).await.unwrap().0[0], number);
+        }
+
+        let (from, to, destination) = ud_pair(&Options::new().receive_depth(4));
+        for number in 0..100 {
+            from.send_to(&[number], &destination).await.unwrap();
+            until(|| to.stats().unread as u64 + to.stats().dropped == u64::from(number) + 1).await;
+        }
+        assert_eq!((to.stats().unread, to.stats().dropped), (4, 96));
+        assert_eq!(to.recv_from().await.unwrap().0[0], 0);
+    });
+}
