@@ -6,7 +6,7 @@ static int (*real_query_port)(struct ibv_context *, uint8_t, struct ibv_port_att
 
 static struct ibv_mw *allocate_window(struct ibv_pd *pd, enum ibv_mw_type type) {
     bool offered = profile->windows == WINDOWS_BOTH || (profile->windows == WINDOWS_TYPE_1 && type == IBV_MW_TYPE_1);
-    return offered ? soft_roce.alloc_mw(pd, type) : null_with(EOPNOTSUPP);
+    return offered ? soft_roce.alloc_mw(host_domain(pd), type) : null_with(EOPNOTSUPP);
 }
 
 static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr, size_t size) {

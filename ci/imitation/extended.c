@@ -90,7 +90,10 @@ static struct ibv_pd *allocate_parent(struct ibv_context *context, struct ibv_pa
 
 EXPORT int ibv_dealloc_pd(struct ibv_pd *pd) {
     struct parent_domain *parent = as_parent(pd);
-    if (!parent) return REAL(ibv_dealloc_pd)(pd);
+    if (!parent) {
+        forget_domain(pd);
+        return REAL(ibv_dealloc_pd)(pd);
+    }
     if (parent->users) return EBUSY;
     parent->threads->users--;
     free(parent);

@@ -141,6 +141,13 @@ bool is_datagram(struct ibv_device *device, uint32_t number, uint16_t *lid);
 /* The P_Key index of one of this process's queue pairs, or -1 if it has none. */
 int partition_of(struct ibv_device *device, uint32_t number);
 
+/* shared_receives.c */
+
+void join_domain(struct ibv_pd *domain, struct ibv_pd *host);
+/* The domain in which Soft-RoCE makes what is asked for in `domain`. */
+struct ibv_pd *host_domain(struct ibv_pd *domain);
+void forget_domain(struct ibv_pd *domain);
+
 /* posting.c */
 
 int post_sends(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_send_wr **bad);

@@ -179,7 +179,7 @@ EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *asked
     int error = profile->infiniband ? hide_path(pd->context, &path) : 0;
     if (error) return null_with(error);
     in_provider = true;
-    struct ibv_ah *ah = REAL(ibv_create_ah)(pd, &path);
+    struct ibv_ah *ah = REAL(ibv_create_ah)(host_domain(pd), &path);
     in_provider = false;
     return ah;
 }

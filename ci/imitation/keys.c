@@ -65,7 +65,7 @@ static uint32_t take_key(struct ibv_context *context) {
 EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, uint64_t iova,
                                        unsigned access) {
     count(REG_MR);
-    struct ibv_mr *mr = REAL(ibv_reg_mr_iova2)(pd, start, length, iova, access);
+    struct ibv_mr *mr = REAL(ibv_reg_mr_iova2)(host_domain(pd), start, length, iova, access);
     unsigned remote = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
     if (mr && profile->reuses_keys && (access & remote)) {
         uint32_t key = take_key(pd->context);

@@ -86,7 +86,9 @@ EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *
 
     struct ibv_qp_init_attr real = *init;
     real.cap = granted;
-    struct ibv_qp *qp = REAL(ibv_create_qp)(real_domain(pd), &real);
+    struct ibv_pd *domain = real_domain(pd);
+    if (init->srq) join_domain(domain, init->srq->pd);
+    struct ibv_qp *qp = REAL(ibv_create_qp)(host_domain(domain), &real);
     if (!qp) {
         refund(entries(&granted));
         return NULL;

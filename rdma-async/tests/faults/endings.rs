@@ -133,9 +133,10 @@ fn a_thousand_connections_that_end_together_start_few_threads() {
         // With the reactor's thread held up, all the farewells are heard at once.
         let (resume, paused) = std::sync::mpsc::channel::<()>();
         let pause = futures::task::waker(std::sync::Arc::new(Pause(paused.into())));
-        let mut timer = async_io::Timer::after(Duration::from_millis(1));
-        let before = threads();
-        assert!(timer.poll_unpin(&mut std::task::Context::from_waker(&pause)).is_pending());
+        let (bell, rope) = std::io::pipe().unwrap();
+        let (bell, before) = (async_io::Async::new(bell).unwrap(), threads());
+        assert!(bell.poll_readable(&mut std::task::Context::from_waker(&pause)).is_pending());
+        drop(rope);
         progress.drop_each(clients);
         drop(resume);
         for server in &servers {

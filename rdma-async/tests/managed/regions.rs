@@ -116,7 +116,7 @@ fn a_plain_remote_region_is_read_and_written_singly_and_in_batches() {
 }
 
 #[test]
-fn a_batchs_error_says_how_many_requests_were_posted() {
+fn a_batchs_error_says_how_many_pages_have_moved() {
     const PAGE: usize = 4096;
     run(async {
         let (a, b) = pair(&options().raw(|raw| raw.send_depth(8))).await;
@@ -126,10 +126,10 @@ fn a_batchs_error_says_how_many_requests_were_posted() {
         );
         let (remote, apart) = (source.remote(), Vec::from_iter((0..200).step_by(2)));
         assert_eq!(a.read_pages(PAGE, &local, &[200], remote, &[0]).await.unwrap_err().posted(), Some(0));
-        // The 51st request is the first beyond the peer's region. At most a send queue of them is under way then.
+        // The 51st page is the first beyond the peer's region.
         let longer = RemoteRegion::new(remote.address(), 2 * remote.len(), remote.key()).unwrap();
         let error = a.read_pages(PAGE, &local, &apart, longer, &apart).await.unwrap_err();
-        assert!(matches!(error.posted(), Some(51..=58)), "{:?}", error.posted());
+        assert_eq!(error.posted(), Some(50));
         assert_eq!(a.read_pages(PAGE, &local, &[0], remote, &[0]).await.unwrap_err().posted(), Some(0));
     });
 }

@@ -21,7 +21,7 @@ async fn accept(listener: &Listener, client: &Options) -> (Connection, Connectio
 }
 
 #[test]
-fn connections_share_a_domain_and_pin_nothing_each() {
+fn connections_share_their_receives_and_a_domain_only_where_the_device_demands_it() {
     run(async {
         let (listener, client) =
             (Listener::bind_with((host(), 0), &patient().shared_receive_queue(4)).await.unwrap(), patient());
@@ -31,12 +31,14 @@ fn connections_share_a_domain_and_pin_nothing_each() {
         for _ in 0..10 {
             others.push(accept(&listener, &client).await);
         }
+        let shares = has(Need::SharedReceives) && has(Need::LateReceives);
+        let joins = shares && first.resources().context().quirks().shares_within_domain();
         for (a, b) in &others {
-            assert_eq!(b.resources().domain().as_raw(), first.resources().domain().as_raw());
+            assert_eq!(b.resources().domain() == first.resources().domain(), joins);
             works(a, b).await;
         }
         // One connection's own receives take more than this.
-        if has(Need::SharedReceives) && has(Need::LateReceives) {
+        if shares {
             assert!(first.pool().registered_bytes() < 38 * 4096, "{:?}", first.pool());
         }
         let bytes = pattern(400_000, 1);

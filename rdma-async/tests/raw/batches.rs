@@ -226,7 +226,7 @@ fn a_refused_batch_tells_how_many_pages_have_moved() {
 }
 
 #[test]
-fn another_task_takes_its_turn_during_a_batch() {
+fn a_send_that_is_started_during_a_batch_is_posted_after_it() {
     run(async {
         let (a, b, chains, stub) = recorded(8);
         stub.on_poll(|_| 0);
@@ -238,8 +238,8 @@ fn another_task_takes_its_turn_during_a_batch() {
         let other = pending(a.send("urgent"));
         stub.on_poll(|poll| poll.forward());
         try_join!(other, batch).unwrap();
-        // Two chains fill the queue, and the batch is first in line for the third.
-        assert_eq!(chains.lock().unwrap().iter().position(|chain| chain == &[(6, true)]), Some(3));
+        // The batch takes 100 chains of four pages.
+        assert_eq!(chains.lock().unwrap().iter().position(|chain| chain == &[(6, true)]), Some(100));
     });
 }
 

@@ -177,11 +177,15 @@ fn a_refused_post_returns_its_buffer_and_spares_the_connection() {
 }
 
 #[test]
-fn the_tokio_reactor_needs_its_runtime() {
+fn the_tokio_reactor_needs_a_runtime_to_start_and_outlives_it() {
     let settings = || Resources::builder().reactor(rdma_async::Reactor::Tokio);
     assert_eq!(settings().open().unwrap_err().kind(), ErrorKind::InvalidState);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_io().build().unwrap();
     let options = options_on(&runtime.block_on(async { settings().open() }).unwrap());
-    let (a, _b) = rc_pair(&options, &options);
-    run(async { join!(a.recv(), async { drop(runtime) }).0.unwrap_err() });
+    let (a, b) = rc_pair(&options, &options);
+    let send = async {
+        drop(runtime);
+        b.send("after").await.unwrap();
+    };
+    assert_eq!(run(async { soon(async { join!(a.recv(), send) }).await.0.unwrap() })[..], *b"after");
 }

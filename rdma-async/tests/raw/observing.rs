@@ -121,7 +121,7 @@ fn messages_are_a_stream_and_the_end_can_be_awaited() {
 }
 
 #[test]
-fn a_batchs_error_says_how_many_requests_were_posted() {
+fn a_batchs_error_names_the_peer_and_counts_no_page_that_failed() {
     run(async {
         let (a, _b) = pair(&options().send_depth(8)).await;
         let region = Region::anonymous(a.resources().domain(), 200, Access::empty()).unwrap();
@@ -130,10 +130,6 @@ fn a_batchs_error_says_how_many_requests_were_posted() {
         assert_eq!(a.read_pages(1, &region, &[200], nowhere, &[0]).await.unwrap_err().posted(), Some(0));
         // The first request fails, when at most a send queue of them is under way.
         let error = a.read_pages(1, &region, &apart, nowhere, &apart).await.unwrap_err();
-        assert!(
-            matches!(error.posted(), Some(4 | 8)) && error.peer() == a.peer_addr(),
-            "{:?}",
-            error.posted()
-        );
+        assert_eq!((error.posted(), error.peer()), (Some(0), a.peer_addr()));
     });
 }

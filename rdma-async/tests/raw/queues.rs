@@ -227,11 +227,12 @@ fn domains_and_completion_queues_are_shared_or_not_as_asked() {
             (first.with_own_domain().unwrap(), false),
         ] {
             let (a, b) = pair_at(host(), &options(), &options_on(&server)).await;
-            assert_eq!(b.send(first.pool().zeroed(1000).unwrap()).await.is_ok(), reaches);
+            b.send(first.pool().copy_from(&[7; 1000]).unwrap()).await.unwrap();
+            assert_eq!(a.recv().await.unwrap()[..], [7; 1000]);
             let denied = a.write(b"in reach", exposed.remote()).await.err().map(|error| error.kind());
             assert_eq!(denied, (!reaches).then_some(ErrorKind::PermissionDenied));
         }
         let (a, b) = pair(&options()).await;
-        assert_eq!(a.resources().domain().as_raw(), b.resources().domain().as_raw());
+        assert_ne!(a.resources().domain(), b.resources().domain());
     });
 }

@@ -172,14 +172,16 @@ fn revoking_or_dropping_removes_the_key_before_the_memory_is_reused() {
     let rig = Rig::new();
     let pair = rig.pair();
     for revoke in [true, false] {
-        let exposed = rig.expose(64, Access::REMOTE);
+        let buffer = rig.zeros(64);
+        let place = buffer.as_ptr();
+        let exposed = Exposed::new(&rig.domain, buffer, Access::REMOTE).unwrap();
         let remote = exposed.remote();
         succeed(&pair.0, Request::write(&[0], remote));
         if !has(Need::Acknowledgements) {
             succeed(&pair.0, Request::read(Buffer::from_vec(&rig.domain, vec![0]).unwrap(), remote));
         }
         let reused = if revoke { exposed.revoke().unwrap() } else { (drop(exposed), rig.zeros(64)).1 };
-        assert_eq!(reused.as_ptr().addr() as u64, remote.address());
+        assert_eq!(reused.as_ptr(), place);
         denied(&rig, &pair, remote);
         assert_eq!(reused[..], [0; 64]);
     }

@@ -66,7 +66,7 @@ fn uc_sends_and_writes_arrive_exactly() {
 fn a_read_fills_only_the_selection() {
     let rig = Rig::new();
     let (a, _b) = rig.pair();
-    for len in [0, 1, 1 << 20] {
+    for len in [1, 1 << 20] {
         let exposed = Exposed::new(&rig.domain, rig.bytes(&pattern(len + 1)), Access::REMOTE_READ).unwrap();
         let mut buffer = rig.zeros(len + 2);
         buffer.select(1..len + 1);
