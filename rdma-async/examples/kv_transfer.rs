@@ -6,17 +6,17 @@
 //! kv_transfer rxe0 rxea:rxeb   the same, where a link's two ends are different devices
 //! ```
 //!
-//! If a link goes down, the others take over its layers. Both ends are in this process, so they hand each
-//! other their endpoints and page lists directly. Two programs would send them by any means.
+//! If a link fails, the receiver fences it, and the others take over its layers. Both ends are in this process, so they
+//! hand each other their endpoints, page lists and that request directly. Two programs would send them by any means.
 
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 
-use futures::future::{join_all, try_join};
+use futures::future::{join, join_all};
 use futures::stream::{self, StreamExt};
 use nix::sys::mman::{self, MapFlags, ProtFlags};
 use rdma_async::verbs::ProtectionDomain;
-use rdma_async::{Access, Connection, Error, ErrorKind, Options, Region, Resources, Result};
+use rdma_async::{Access, Connection, Error, ErrorKind, Options, Region, Result};
 
 const PAGE_LEN: usize = 4096;
 /// The pages in each layer of an arena, and how many of them the request uses.
@@ -54,21 +54,21 @@ fn contents() -> Vec<u8> {
 }
 
 /// One link, with each end's arena registered on its device.
-struct Link {
+pub struct Link {
     name: String,
     sender: Connection,
     receiver: Connection,
     source: Region,
-    target: Region,
+    /// The receiver's arena.
+    pub target: Region,
 }
 
 impl Link {
     /// The first link makes the arenas, and the others register the same memory.
     async fn open(name: &str, first: Option<&Self>) -> Result<Self> {
         let end = |device: &str| {
-            let resources =
-                if device.is_empty() { Resources::builder() } else { Resources::builder().device(device) };
-            Connection::unconnected(&Options::new().resources_from(resources).receive_len(0))
+            let options = Options::new().receive_len(0);
+            Connection::unconnected(&if device.is_empty() { options } else { options.device(device) })
         };
         let (from, to) = name.split_once(':').unwrap_or((name, name));
         let (sender, receiver) = (end(from)?, end(to)?);
@@ -104,15 +104,18 @@ async fn send(links: &[Link], from: &[u32], to: &[u32], mut report: impl FnMut(u
         let stripe = Vec::from_iter(live.iter().map_while(|&link| Some((link, layers.pop()?))));
         let results = join_all(stripe.iter().map(|(link, layer)| link.send(*layer, from, to))).await;
         for ((link, layer), result) in stripe.into_iter().zip(results) {
-            match result {
-                Ok(()) => report(layer, &link.name),
-                Err(error) if live.len() == 1 => return Err(error),
-                Err(error) => {
-                    eprintln!("giving up on {}: {error}", link.name);
-                    live.retain(|&other| !std::ptr::eq(other, link));
-                    layers.push(layer);
-                }
+            let Err(error) = result else {
+                report(layer, &link.name);
+                continue;
+            };
+            // The link may only have stalled. Its packets would then land later, on the next request's pages.
+            link.receiver.fence().await?;
+            if live.len() == 1 {
+                return Err(error);
             }
+            eprintln!("giving up on {}: {error}", link.name);
+            live.retain(|&other| !std::ptr::eq(other, link));
+            layers.push(layer);
         }
     }
     Ok(())
@@ -138,21 +141,29 @@ async fn receive(links: &[Link], from: &[u32], to: &[u32]) -> Result<()> {
     Ok(())
 }
 
-/// Moves one request's pages over the links with these names.
-pub async fn transfer(names: &[&str], report: impl FnMut(u32, &str)) -> Result<()> {
+/// Opens the links with these names.
+pub async fn open(names: &[&str]) -> Result<Vec<Link>> {
     let mut links = Vec::new();
     for name in names {
         links.push(Link::open(name, links.first()).await?);
     }
+    Ok(links)
+}
+
+/// Moves one request's pages. They may be reused once the sender has finished too, and not when the receiver has heard of
+/// every layer, since one that was sent again may still be on its way then.
+pub async fn transfer(links: &[Link], report: impl FnMut(u32, &str)) -> Result<()> {
     // Each end's allocator has left the request's pages in other places.
     let [from, to] = [7, 13].map(|step| Vec::from_iter((0..USED).map(|index| index * step % PAGES)));
-    try_join(send(&links, &from, &to, report), receive(&links, &from, &to)).await.map(drop)
+    let (sent, received) = join(send(links, &from, &to, report), receive(links, &from, &to)).await;
+    sent.and(received)
 }
 
 fn main() -> Result<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     let names = if arguments.is_empty() { vec![""] } else { arguments.iter().map(String::as_str).collect() };
-    async_io::block_on(transfer(&names, |layer, link| println!("layer {layer} went over {link}")))?;
+    let links = async_io::block_on(open(&names))?;
+    async_io::block_on(transfer(&links, |layer, link| println!("layer {layer} went over {link}")))?;
     println!("the receiver has verified {} pages", LAYERS * USED);
     Ok(())
 }

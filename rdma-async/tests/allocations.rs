@@ -64,13 +64,16 @@ async fn stops_allocating<F: Future>(
 
 #[test]
 fn operations_allocate_nothing() {
-    Executor::Futures
-        .run(every_operation(Resources::builder().spin(PATIENCE), counting::process_allocations));
-    let (resources, on) = (Resources::open().unwrap(), Resources::builder());
-    let (a, b) = rc_pair(&options_on(&resources), &options_on(&resources));
-    let round = async || drop(try_join!(b.recv(), a.send(b"sleeps")).unwrap());
-    bounded(|| resources.block_on(stops_allocating(&on, counting::process_allocations, round)));
-    // async-io's reactor, here on a thread of its own, allocates a list of wakers on each turn.
+    let spinning = Resources::builder().spin(PATIENCE);
+    for on in [spinning.clone(), Resources::builder()] {
+        let resources = on.clone().open().unwrap();
+        let (a, b) = rc_pair(&options_on(&resources), &options_on(&resources));
+        let round = async || drop(try_join!(b.recv(), a.send(b"spins or sleeps")).unwrap());
+        bounded(|| resources.block_on(stops_allocating(&on, counting::process_allocations, round)));
+    }
+    // async-io's reactor, here on a thread of its own, allocates a list of wakers on each turn. While requests wait for
+    // room, it takes a turn every 10 ms to see that a task still spins.
+    Executor::Futures.run(every_operation(spinning, counting::thread_allocations));
     Executor::Futures.run(every_operation(Resources::builder(), counting::thread_allocations));
     Executor::Futures.run(small_managed_messages(Resources::builder(), counting::thread_allocations));
     Executor::TokioReactor

@@ -240,6 +240,11 @@ pub fn has(need: Need) -> bool {
     }
 }
 
+/// The places that an RC request takes in the device's queues. Soft-RoCE's READs may need a second one as their proof.
+pub fn places_for_each_send() -> usize {
+    1 + usize::from(has(Need::SoftRoce))
+}
+
 /// Every right that the default device can give a peer.
 pub fn remote_rights() -> Access {
     if has(Need::Atomics) { Access::REMOTE } else { Access::REMOTE - Access::REMOTE_ATOMIC }

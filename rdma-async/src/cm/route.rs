@@ -36,10 +36,24 @@ impl Origin<'_> {
         match &routed {
             Ok(link) if link.id.device_name().is_some_and(|name| name.eq_ignore_ascii_case(device)) => routed,
             Err(error) if error.kind() == ErrorKind::TimedOut => routed,
-            _ => match nearest(self.resources.addresses()?, peer.ip()) {
-                Some(source) => resolve_from(Some(source)).await,
-                None => routed,
-            },
+            _ => {
+                // Of a device that exists, this fails with `NoDevice` only if its ports are down.
+                let own = match self.resources.addresses() {
+                    Err(error) if error.kind() == ErrorKind::NoDevice && error.device().is_some() => {
+                        Vec::new()
+                    }
+                    own => own?,
+                };
+                match nearest(own, peer.ip()) {
+                    Some(source) => resolve_from(Some(source)).await,
+                    None => routed.and_then(|_| {
+                        let message = format_args!(
+                            "cannot reach {peer} from {device}: its port is down, or has no address of that IP version"
+                        );
+                        Err(Error::new(ErrorKind::AddressNotAvailable, message))
+                    }),
+                }
+            }
         }
     }
 

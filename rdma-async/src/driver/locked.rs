@@ -6,10 +6,12 @@ use rdma_core_safe::{Error, QueueGuard, Result};
 
 use super::Driver;
 use super::pair::Pair;
-use super::readers::PATIENCE;
 use super::sleep::{self, Sleep};
 use super::state::{Scope, State};
 use crate::wake::Wakeups;
+
+/// How often the reactor's thread looks whether a task still spins, while the driver has duties.
+const SPIN_CHECK: Duration = Duration::from_millis(10);
 
 /// Its methods are in the files that are named for what they do: `sending`, `receiving`, `routing` and
 /// `waiting`. They find the types that do the work, and join them up.
@@ -65,8 +67,9 @@ impl Locked<'_> {
     #[inline(never)]
     fn keep_watch(&mut self) {
         self.with_sleep(Sleep::before_unlock);
-        if !self.guard.sleep.is_listening() && self.guard.spin_grace != 0 {
-            self.start_alarm();
+        if !self.guard.sleep.is_listening() && self.guard.spin_grace != 0 && self.guard.spin_alarm.is_none() {
+            let Driver { clock, on_spin_alarm, .. } = self.driver;
+            self.guard.spin_alarm = Some(clock.alarm(Instant::now() + SPIN_CHECK, on_spin_alarm));
         }
     }
 
@@ -76,17 +79,9 @@ impl Locked<'_> {
         self.guard.spin_grace = 2;
     }
 
-    pub(super) fn start_alarm(&mut self) {
-        if self.guard.alarm.is_none() {
-            self.guard.alarm =
-                Some(self.driver.clock.alarm(Instant::now() + PATIENCE, &self.driver.on_alarm));
-        }
-    }
-
-    pub(super) fn on_alarm(&mut self) {
-        self.guard.alarm = None;
+    pub(super) fn on_spin_alarm(&mut self) {
+        self.guard.spin_alarm = None;
         self.guard.spin_grace = self.guard.spin_grace.saturating_sub(1);
-        self.wake_more_readers();
     }
 
     /// Nothing that `step` reaches releases the lock or looks at the state's own `Sleep`, so a copy will do.

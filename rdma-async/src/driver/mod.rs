@@ -71,6 +71,7 @@ pub(crate) struct Driver {
     this: Weak<Self>,
     on_readable: Waker,
     on_alarm: Waker,
+    on_spin_alarm: Waker,
 }
 
 impl Driver {
@@ -93,7 +94,8 @@ impl Driver {
             spin,
             this: this.clone(),
             on_readable: callback(this.clone(), |driver| driver.with(|locked| locked.on_readable(true))),
-            on_alarm: callback(this.clone(), |driver| driver.with(|locked| locked.on_alarm())),
+            on_alarm: callback(this.clone(), |driver| driver.with(|locked| locked.wake_more_readers())),
+            on_spin_alarm: callback(this.clone(), |driver| driver.with(|locked| locked.on_spin_alarm())),
         });
         driver.with(|locked| locked.refill_shared())?;
         Ok(driver)

@@ -1,11 +1,13 @@
 //! Taking received messages, and replacing their buffers.
 
 use std::task::Waker;
+use std::time::Instant;
 use std::{iter, mem};
 
 use rdma_core_safe::{Buffer, Completion, Error, ErrorKind, Queues, Result, Span};
 
 use super::locked::Locked;
+use super::readers::PATIENCE;
 use super::receive_queue::{Refill, Source};
 use super::state::{Scope, State};
 use super::tag::Tag;
@@ -277,12 +279,14 @@ impl Locked<'_> {
 
     /// See `readers.rs`.
     pub(super) fn set_alarm(&mut self) {
-        if !self.guard.tables.unclaimed.is_empty() {
-            self.start_alarm();
+        if !self.guard.tables.unclaimed.is_empty() && self.guard.alarm.is_none() {
+            self.guard.alarm =
+                Some(self.driver.clock.alarm(Instant::now() + PATIENCE, &self.driver.on_alarm));
         }
     }
 
     pub(super) fn wake_more_readers(&mut self) {
+        self.guard.alarm = None;
         let mut unclaimed = mem::take(&mut self.guard.tables.unclaimed);
         unclaimed.retain(|&index| {
             let (pair, mut scope) = self.pair(index);

@@ -24,10 +24,11 @@ pub(super) struct State {
     pub(super) sleep: Sleep,
     /// Whether the last poll emptied the completion queue.
     pub(super) is_emptied: bool,
-    /// Set while a pair has a message that a woken reader has yet to take; see `readers.rs`. Also set while
-    /// a spinning task stands in for the reactor.
+    /// Set while a pair has a message that a woken reader has yet to take; see `readers.rs`.
     pub(super) alarm: Option<Alarm>,
-    /// How often the alarm may still go off before the last task that spun is taken to have left.
+    /// Set while a spinning task stands in for the reactor.
+    pub(super) spin_alarm: Option<Alarm>,
+    /// How often that may still go off before the last task that spun is taken to have left.
     pub(super) spin_grace: u8,
     /// Why the completion queue is unusable.
     pub(super) failure: Option<Error>,

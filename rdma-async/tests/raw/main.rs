@@ -17,6 +17,7 @@ mod observing;
 mod order;
 mod providers;
 mod queues;
+mod quiet;
 mod sharing;
 mod unsignalled;
 mod verbs;

@@ -9,7 +9,7 @@ use rdma_async::{Access, Connection, Region, RemoteRegion, Resources};
 use crate::imitation::needs;
 use crate::support::*;
 
-const PAGE: usize = 64;
+pub const PAGE: usize = 64;
 
 /// A region of ones at `a`, one of zeros at `b`, and `count` pages of them that are no neighbours.
 pub fn pages(a: &Connection, b: &Connection, count: usize) -> (Region, Region, Vec<u32>) {

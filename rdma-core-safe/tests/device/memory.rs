@@ -187,14 +187,16 @@ fn revoking_or_dropping_removes_the_key_before_the_memory_is_reused() {
     }
 }
 
-/// Binds bytes 8 to 16 through the second end, and checks that the first can write there.
+/// Binds bytes 8 to 16 through the second end, and checks that the first can write there. Soft-RoCE binds only all of them.
 fn bind((a, b): &(End, End), window: &MemoryWindow, exposed: &Exposed) -> RemoteRegion {
-    let remote = b.bind_window(window, 8..16, Access::REMOTE_WRITE, 3).unwrap();
+    let range = if has(Need::SoftRoce) { 0..exposed.len() } else { 8..16 };
+    let remote =
+        b.bind_window(window, range.start as u64..range.end as u64, Access::REMOTE_WRITE, 3).unwrap();
     let done = take(b.send_completions(), 1).remove(0);
     assert_eq!((done.tag(), done.status(), done.operation()), (3, Status::Success, Operation::BindWindow));
     let key = remote.key().0.to_be_bytes();
     succeed(a, Request::write(&key, remote));
-    assert_eq!(contents(exposed)[8..12], key);
+    assert_eq!(contents(exposed)[range][..4], key);
     remote
 }
 

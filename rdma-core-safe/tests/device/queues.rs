@@ -8,7 +8,7 @@ use rdma_core_safe::ErrorKind::*;
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::*;
 
-use crate::imitation::{self, needs, needs_no};
+use crate::imitation::{self, needs, needs_no, places_for_each_send};
 use crate::support::stub::Stub;
 use crate::support::*;
 
@@ -107,8 +107,9 @@ fn a_completion_queue_grows_to_fit_and_loses_nothing() {
         end
     };
     let ends: Vec<_> = (0..8).map(flushing).collect();
-    assert_eq!(queue.reserved(), 256);
-    fails(queue.resize(255), InvalidInput, "reserved 256");
+    let reserved = 8 * (16 + 16 * places_for_each_send());
+    assert_eq!(queue.reserved(), reserved);
+    fails(queue.resize(reserved - 1), InvalidInput, &format!("reserved {reserved}"));
     queue.resize(5000).unwrap();
     assert!(queue.capacity() >= 5000);
     take(&queue, 256);

@@ -4,7 +4,7 @@ use rdma_core_safe::ErrorKind::*;
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::*;
 
-use crate::imitation::{Need, has, needs};
+use crate::imitation::{Need, has, needs, places_for_each_send};
 use crate::support::*;
 
 #[test]
@@ -34,7 +34,8 @@ fn sizes_above_the_devices_limits_name_the_limit() {
     let (device, builder) = (rig.context.attributes(), || rig.builder::<Rc>());
     let limit = |limit: usize| format!("the limit is {limit}");
     for size in [1 << 30, (1 << 32) + 1, usize::MAX] {
-        fails(builder().send_depth(size).build(), LimitExceeded, &limit(device.max_queue_depth));
+        let deepest = device.max_queue_depth / places_for_each_send();
+        fails(builder().send_depth(size).build(), LimitExceeded, &limit(deepest));
         fails(builder().receive_depth(size).build(), LimitExceeded, &limit(device.max_queue_depth));
         fails(builder().send_segments(size).build(), LimitExceeded, &limit(device.max_segments.min(32)));
         fails(builder().inline_len(size).build(), LimitExceeded, "inline");

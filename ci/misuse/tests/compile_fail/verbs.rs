@@ -22,4 +22,8 @@ fn receives_in_reset(queue_pair: QueuePair<Rc, Reset>, buffer: Buffer) {
     queue_pair.post_receive(buffer, 0);
 }
 
+fn gives_away_a_batch_that_may_not_fit(queue_pair: QueuePair<Rc, Rts>, batch: Vec<(Request<'_, Rc>, u64)>) {
+    queue_pair.post_send_batch(batch.into_iter());
+}
+
 fn main() {}
