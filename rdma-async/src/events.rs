@@ -202,7 +202,7 @@ pub(crate) fn removed(device: &str) -> Error {
 /// The events of a device, from [`Resources::events`](crate::Resources::events).
 ///
 /// Each stream sees every event after its creation, but keeps only the latest 1,024 unread ones. It
-/// ends when the device fails. Cancelling `next` loses no event.
+/// ends when the device fails, and in a forked child. Cancelling `next` loses no event.
 pub struct DeviceEvents {
     watcher: Arc<Watcher>,
     key: usize,
@@ -212,6 +212,9 @@ impl Stream for DeviceEvents {
     type Item = DeviceEvent;
 
     fn poll_next(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Option<DeviceEvent>> {
+        if !self.watcher.source.is_ours() {
+            return Poll::Ready(None);
+        }
         // Both this and the waker that it replaces are the program's code, and so outlive the lock.
         let mut other = Some(context.waker().clone());
         let state = &mut *self.watcher.state.lock();

@@ -10,7 +10,7 @@ use std::{fmt, future};
 use futures::stream::{self, BoxStream, Stream, StreamExt};
 use rdma_core_safe::cm::{Offer, Service};
 use rdma_core_safe::transport::Rc;
-use rdma_core_safe::{Error, ErrorKind, Result};
+use rdma_core_safe::{Error, ErrorKind, Process, Result};
 
 use super::connection::Connection;
 use super::options::Options;
@@ -47,6 +47,7 @@ pub struct Listener {
     options: Options,
     accepts: Arc<Accepts>,
     queues: Arc<Queues>,
+    process: Process,
 }
 
 impl Listener {
@@ -65,6 +66,7 @@ impl Listener {
             options: options.clone(),
             accepts: Arc::default(),
             queues: Queues::of_listener().into(),
+            process: Process::current(),
         })
     }
 
@@ -113,6 +115,7 @@ impl Listener {
     ///
     /// Dropping it loses no request.
     pub async fn next_request(&self) -> Result<ConnectRequest> {
+        self.process.check()?;
         loop {
             match self.listening.mailbox.next().await {
                 Notice::Request(link, offer) => {
