@@ -54,6 +54,7 @@ fn contents() -> Vec<u8> {
 }
 
 /// One link, with each end's arena registered on its device.
+#[derive(Debug)]
 pub struct Link {
     name: String,
     sender: Connection,

@@ -189,7 +189,7 @@ fn probe() -> Result<Vec<Need>> {
         let queue = CompletionQueue::new(domain.context())?;
         Ok(QueuePair::builder(domain, &queue).inline_len(0).build()?.erase())
     }
-    let init = || Transition::reset_to_init(&port, Access::REMOTE_WRITE);
+    let init = || Transition::reset_to_init(&port, Access::REMOTE);
     let connected = || -> Result<_> {
         let end = create::<Rc>(&domain)?;
         end.modify(init())?;

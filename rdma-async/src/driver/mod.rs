@@ -35,6 +35,7 @@ mod sleep;
 mod state;
 mod tag;
 mod transfers;
+mod unpinned;
 mod waiting;
 
 use std::sync::{Arc, Weak};
@@ -53,6 +54,7 @@ pub(crate) use receive_queue::{Refill, SPARE_DATAGRAMS, Source as ReceiveSource}
 pub(crate) use send_queue::Flow;
 pub(crate) use sending::Sender;
 pub(crate) use transfers::Outcome;
+pub(crate) use unpinned::{Attempt, Next};
 pub(crate) use waiting::{Spin, Wait};
 
 use self::state::State;

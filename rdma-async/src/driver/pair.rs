@@ -16,6 +16,7 @@ use super::receive_queue::{ReceiveQueue, Source};
 use super::send_queue::{Flow, SendQueue};
 use super::state::Scope;
 use super::tag::{Kind, Tag};
+use super::unpinned::{Attempt, Next};
 use crate::Stats;
 use crate::lists::List;
 use crate::wake::{Wakeups, detach};
@@ -30,6 +31,8 @@ pub(crate) trait Owner: Send + Sync {
     fn end_doubt(&self);
     /// Ends the pair on a device that may never flush it.
     fn abort(&self, error: Error);
+    /// Passes it to [`Locked::on_attempt`](super::Locked::on_attempt).
+    fn on_attempt(&self, attempt: Attempt) -> Next;
 }
 
 /// What a pair does for a program that uses it directly.
@@ -44,7 +47,7 @@ pub(crate) struct Conduct {
 pub(crate) struct Pair {
     index: usize,
     key: QueuePairKey<Erased>,
-    owner: Weak<dyn Owner>,
+    pub(super) owner: Weak<dyn Owner>,
     /// Whether the end of its connection fails the queue pair, perhaps before the connection manager says so.
     fails_with_connection: bool,
     awaits_causes: bool,
@@ -91,6 +94,10 @@ impl Pair {
     #[inline]
     pub(super) fn number(&self) -> QueuePairNumber {
         self.key.number()
+    }
+
+    pub(super) fn key(&self) -> QueuePairKey<Erased> {
+        self.key
     }
 
     pub(super) fn stats(&self, queues: &Queues) -> Stats {

@@ -3,7 +3,8 @@
 //! The driver posts those itself, so a future that is never polled again holds up nobody. The ring knows how
 //! many requests are outstanding, and is asked whenever that matters.
 
-use std::iter;
+use std::sync::Arc;
+use std::{iter, mem};
 
 use rdma_core_safe::transport::{Erased, Transport};
 use rdma_core_safe::{
@@ -13,11 +14,16 @@ use rdma_core_safe::{
 use super::read_guard::{ReadGuard, Verb};
 use super::state::{Scope, Tables};
 use super::tag::{Kind, Tag};
+use super::unpinned::{self, Unpinned};
 use crate::Stats;
 use crate::lists::List;
+use crate::wake::detach;
 
 /// The most requests of a batch under one doorbell, and with one completion.
 const CHAIN: usize = 32;
+
+/// The longest request that goes unsignalled. A longer one gains little by that, and would keep much memory pinned.
+pub(super) const LONGEST_UNSIGNALLED: usize = 16 << 10;
 
 /// Whether a queue's sends reach the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,15 +45,17 @@ pub(super) enum Work {
     /// It is in its transfer's entry.
     Batch,
     Barrier,
+    Unpinned(Box<Unpinned>),
 }
 
 pub(super) struct SendQueue {
     key: QueuePairKey<Erased>,
     flow: Flow,
     parked: List,
-    /// How many there are, and how many of those are detached.
+    /// How many there are, and how many of those are detached or unpinned.
     parked_len: usize,
     parked_detached: usize,
+    parked_unpinned: usize,
     /// Half the depth at most, so that the device has one chain to work on while the next waits for its room.
     pub(super) chain_len: usize,
     pub(super) guard: ReadGuard,
@@ -77,6 +85,7 @@ impl SendQueue {
             parked: List::default(),
             parked_len: 0,
             parked_detached: 0,
+            parked_unpinned: 0,
             stats: Stats::default(),
             chain_len: (queue_pair.capacities().send_depth / 2).clamp(1, CHAIN),
             guard: ReadGuard::new(queue_pair.domain().context().quirks()),
@@ -181,7 +190,7 @@ impl SendQueue {
         if let Some(verb) = verb {
             self.guard.note(verb, scope.queues.outstanding_sends(key) - 1);
         }
-        self.note_posted(operation, tag.kind() == Kind::Detached);
+        self.note_posted(operation, tag.kind() == Kind::Detached && len <= LONGEST_UNSIGNALLED);
         if let Some(key) = tag.transfer() {
             scope.tables.transfers.count_post(key);
         }
@@ -202,6 +211,7 @@ impl SendQueue {
     /// Puts checked work at the end of the line.
     pub(super) fn park(&mut self, tables: &mut Tables, tag: Tag, work: Work) {
         self.parked_len += 1;
+        self.parked_unpinned += usize::from(matches!(work, Work::Unpinned(_)));
         let position = tables.parked.push_back(&mut self.parked, Parked { tag, work });
         match tag.transfer() {
             Some(key) => tables.transfers.set_parked(key, Some(position)),
@@ -222,6 +232,13 @@ impl SendQueue {
                 Some(Parked { work: Work::Request(_), .. }) => self.post_requests(scope)?,
                 Some(&mut Parked { work: Work::Batch, tag }) => self.post_chain_of_batch(scope, tag)?,
                 Some(&mut Parked { work: Work::Barrier, tag }) => self.pass_barrier(scope, tag),
+                Some(Parked { work: Work::Unpinned(unpinned), .. }) => {
+                    if let Some((pool, owner)) = unpinned.pool.take() {
+                        let pin = unpinned::pin(unpinned.bytes.clone(), pool, owner);
+                        scope.wakeups.run(|| detach(pin));
+                    }
+                    false
+                }
                 None => false,
             };
             if !has_moved {
@@ -316,14 +333,33 @@ impl SendQueue {
         }
         match (posted, last) {
             (Err(error), _) => return self.fail_alone(scope, Some(key), Failed::new(error, None)),
-            (_, Some(Some(immediate))) => {
-                tables.parked.front_mut(&self.parked).expect("it is at the front").work =
-                    Work::Request(immediate)
-            }
+            (_, Some(Some(immediate))) => _ = self.replace_front(tables, Work::Request(immediate)),
             (_, Some(None)) => self.end_front(scope, tag),
             (_, None) => {}
         }
         Ok(true)
+    }
+
+    /// Returns the tag and the work that were there.
+    pub(super) fn replace_front(&mut self, tables: &mut Tables, work: Work) -> (Tag, Work) {
+        let front = tables.parked.front_mut(&self.parked).expect("something is at the front");
+        self.parked_unpinned -= usize::from(matches!(front.work, Work::Unpinned(_)));
+        (front.tag, mem::replace(&mut front.work, work))
+    }
+
+    /// Whether later copies must wait too, or they would take the memory that an earlier one waits for.
+    pub(super) fn has_unpinned(&self) -> bool {
+        self.parked_unpinned != 0
+    }
+
+    pub(super) fn is_pinning(&self, tables: &Tables, bytes: &Arc<[u8]>) -> bool {
+        let front = tables.parked.front(&self.parked).map(|parked| &parked.work);
+        matches!(front, Some(Work::Unpinned(unpinned)) if Arc::ptr_eq(&unpinned.bytes, bytes))
+    }
+
+    /// Whether a completion is sure to come, unless the peer stalls.
+    pub(super) fn awaits_completion(&self, queues: &Queues) -> bool {
+        !self.ends_unsignalled && queues.outstanding_sends(self.key) != 0
     }
 
     fn pass_barrier(&mut self, scope: &mut Scope<'_>, tag: Tag) -> bool {
@@ -388,6 +424,11 @@ impl SendQueue {
                 None
             }
             Work::Barrier => None,
+            Work::Unpinned(unpinned) => {
+                self.parked_unpinned -= 1;
+                scope.wakeups.run_slow(|| drop(unpinned));
+                None
+            }
         }
     }
 

@@ -11,7 +11,7 @@ use rdma_core_safe::{
 use super::batch::Batch;
 use super::locked::Locked;
 use super::read_guard::Verb;
-use super::send_queue::{Flow, Work};
+use super::send_queue::{Flow, LONGEST_UNSIGNALLED, Work};
 use super::tag::{Kind, Tag};
 use super::transfers::Outcome;
 use crate::lists::Ticket;
@@ -30,10 +30,14 @@ impl<T: Transport> Sender<T> {
     }
 }
 
-/// Makes it unsignalled, unless the read guard must hear when it ends.
+/// Makes it unsignalled, unless it is long or the read guard must hear when it ends.
 #[inline]
 fn quietly<T: Transport>(request: Request<'_, T>) -> Request<'_, T> {
-    if request.is_fenced() { request } else { request.unsignalled() }
+    if request.is_fenced() || request.payload_len() > LONGEST_UNSIGNALLED {
+        request
+    } else {
+        request.unsignalled()
+    }
 }
 
 impl Locked<'_> {
@@ -113,11 +117,20 @@ impl Locked<'_> {
     /// Submits a request that cannot be posted as it is, or not now.
     #[inline(never)]
     fn copy_and_submit<T: Transport>(&mut self, sender: &Sender<T>, request: Request<'_, T>, tag: Tag) {
-        let owned = match (request.borrowed_len(), self.flow(sender.pair)) {
-            (0, _) => request.into_owned(&sender.pool),
+        let can_wait = tag.transfer().is_some();
+        let owned = match (request.borrowed(), self.flow(sender.pair)) {
+            ([], _) => request.into_owned(&sender.pool),
             (_, Flow::Stopped) => Err(self.guard.pairs[sender.pair].health.refusal()),
+            _ if can_wait && self.has_unpinned(sender.pair) => {
+                return self.park_unpinned(sender, request, tag);
+            }
             // The pool may have to register memory for the copy.
-            _ => self.unlocked(|| request.into_owned(&sender.pool)),
+            (bytes, _) => match self.unlocked(|| sender.pool.copy_from(bytes)) {
+                Err(error) if can_wait && error.kind() == ErrorKind::OutOfResources => {
+                    return self.park_unpinned(sender, request, tag);
+                }
+                copy => copy.map(|buffer| request.with_payload(buffer.into())),
+            },
         };
         let result = owned.map_err(|error| Failed::new(error, None)).and_then(|request| {
             if self.can_post(sender, &request) {
@@ -226,7 +239,7 @@ impl Locked<'_> {
         Ok(())
     }
 
-    fn park(&mut self, index: usize, tag: Tag, work: Work) {
+    pub(super) fn park(&mut self, index: usize, tag: Tag, work: Work) {
         let (pair, mut scope) = self.pair(index);
         pair.sends.park(scope.tables, tag, work);
         pair.unpark(&mut scope);

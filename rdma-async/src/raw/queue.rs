@@ -12,7 +12,9 @@ use rdma_core_safe::{
 };
 
 use super::options::Options;
-use crate::driver::{Conduct, Driver, Flow, Owner, Pair, ReceiveSource, Refill, SPARE_DATAGRAMS, Sender};
+use crate::driver::{
+    Attempt, Conduct, Driver, Flow, Next, Owner, Pair, ReceiveSource, Refill, SPARE_DATAGRAMS, Sender,
+};
 use crate::exit;
 use crate::maybe;
 use crate::resources::{Receives, Resources};
@@ -270,6 +272,10 @@ impl<T: Transport> Owner for Queue<T> {
         let port = self.queue_pair.query().and_then(|real| self.resources.context().port(real.port));
         let is_port_down = port.is_ok_and(|port| port.state() != PortState::Active);
         self.driver().with(|locked| locked.end_doubt(self.pair(), is_port_down));
+    }
+
+    fn on_attempt(&self, attempt: Attempt) -> Next {
+        self.driver().with(|locked| locked.on_attempt(self.pair(), attempt))
     }
 
     /// A reset gets the buffers back if anything can. iWARP has none.

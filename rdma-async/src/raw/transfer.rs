@@ -330,19 +330,29 @@ fn post_unsignalled<'a, T: Transport>(
 ) -> Result<Attempt<'a, T>> {
     let sender = &queue.sender;
     queue.driver().check_process()?;
-    if request.borrowed_len() > sender.inline_len {
-        request = request.into_owned(&sender.pool)?;
+    let bytes = request.borrowed();
+    if bytes.len() > sender.inline_len {
+        let Ok(copy) = sender.pool.copy_from(bytes) else { return Ok(Attempt::MustWait(request)) };
+        request = request.with_payload(copy.into());
     }
-    queue.driver().with(|locked| {
+    let attempt = queue.driver().with(|locked| {
         if !locked.can_post(sender, &request) {
             // A task that only sends has no other occasion to poll.
             locked.poll_queue();
             if !locked.can_post(sender, &request) {
-                return Ok(Attempt::MustWait(request));
+                return Err((request, locked.has_unpinned(sender.pair)));
             }
         }
-        locked.post_detached(sender, request).map(|()| Attempt::Posted)
-    })
+        Ok(locked.post_detached(sender, request))
+    });
+    match attempt {
+        Ok(posted) => posted.map(|()| Attempt::Posted),
+        // An earlier request needs the copy's memory.
+        Err((request, true)) if !bytes.is_empty() => {
+            Ok(Attempt::MustWait(request.with_payload(bytes.into())))
+        }
+        Err((request, _)) => Ok(Attempt::MustWait(request)),
+    }
 }
 
 impl<T: Transport> Queue<T> {

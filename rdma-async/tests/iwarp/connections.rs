@@ -93,7 +93,7 @@ fn a_peer_that_leaves_resolves_every_future_with_its_buffer_after_its_last_words
             let memory = expose(&b, &[1; 64]);
             try_join!(a.send(b"hello"), b.recv()).unwrap();
             b.send(b"last words").await.unwrap();
-            drop(b);
+            b.close().await.unwrap();
             let reads = [(); 6].map(|()| a.read(a.pool().zeroed(64).unwrap(), memory.remote()));
             // These go on until one meets the end, at whatever stage that has got to.
             let write = async {

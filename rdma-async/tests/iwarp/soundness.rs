@@ -247,7 +247,7 @@ fn memory_that_is_revoked_during_a_peers_read_shows_nothing_of_its_next_use() {
     });
 
     let mut region = Some(Region::from_vec(&rig.domain, pattern(LEN), Access::REMOTE_READ).unwrap());
-    let mut kept = Vec::new();
+    let mut kept = Vec::<u8>::new();
     read_while(region.as_ref().unwrap().remote(), &mut || {
         kept = region.take().unwrap().into_owner().unwrap();
         kept.fill(0xff);

@@ -6,6 +6,7 @@ use futures::{StreamExt, join, try_join};
 use rdma_async::managed::{Connection, Listener, Options};
 use rdma_async::{Access, ErrorKind, Region};
 
+use crate::imitation::{Need, has};
 use crate::support::managed::{options, pair, pair_at, works};
 use crate::support::*;
 
@@ -79,6 +80,8 @@ fn a_further_connection_has_its_own_access_and_caps() {
     run(async {
         let (a, b) = pair(&options()).await;
         let strict = b.options().raw(|raw| raw.access(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC));
+        // A device that ignores a queue pair's rights can withhold one only from a whole domain.
+        let strict = strict.own_domain(!has(Need::AccessFence));
         let strict = strict.max_requested_access(Access::REMOTE_WRITE | Access::REMOTE_READ);
         let (c, d) = pair_at(host(), &a.options(), &strict.max_requested_bytes(100)).await;
         for (len, access, kind) in [

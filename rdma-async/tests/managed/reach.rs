@@ -11,9 +11,12 @@ use crate::support::managed::{options, pair};
 use crate::support::*;
 
 /// Checks that a lease was of the memory at `address`. Of the real address, it keeps the offset in a huge page.
+/// Soft-iWARP is given a copy instead.
 #[track_caller]
 fn assert_same_memory(region: RemoteRegion, address: usize) {
-    assert_eq!(region.address() % (2 << 20), address as u64 % (2 << 20));
+    if !has(Need::Iwarp) {
+        assert_eq!(region.address() % (2 << 20), address as u64 % (2 << 20));
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@ use futures::try_join;
 use rdma_async::managed::{Connection, LoanEnd};
 use rdma_async::{Access, ErrorKind, Region, RemoteRegion};
 
+use crate::imitation::{Need, has};
 use crate::peer::{LARGE, Peer, assert_denied};
 use crate::support::managed::{options, pair, works};
 use crate::support::*;
@@ -129,7 +130,9 @@ fn a_batchs_error_says_how_many_pages_have_moved() {
         // The 51st page is the first beyond the peer's region.
         let longer = RemoteRegion::new(remote.address(), 2 * remote.len(), remote.key()).unwrap();
         let error = a.read_pages(PAGE, &local, &apart, longer, &apart).await.unwrap_err();
-        assert_eq!(error.posted(), Some(50));
+        // On iWARP the refusal ends the connection, and with it the READs that are under way.
+        let known = if has(Need::Iwarp) { 42..=50 } else { 50..=50 };
+        assert!(known.contains(&error.posted().unwrap()), "{:?}", error.posted());
         assert_eq!(a.read_pages(PAGE, &local, &[0], remote, &[0]).await.unwrap_err().posted(), Some(0));
     });
 }

@@ -397,3 +397,39 @@ fn a_batch_registers_nothing() {
         assert_eq!(imitation::thread_count("reg_mr"), before);
     });
 }
+
+#[test]
+fn each_end_has_its_own_stride() {
+    run(async {
+        let (a, b) = pair(&options()).await;
+        let ours = region(&a, b"aa.bb.cc".to_vec(), Access::empty());
+        let theirs = region(&b, vec![b'_'; 12], Access::REMOTE_WRITE | Access::REMOTE_READ);
+        let layout = rdma_async::PageLayout::new(2).local_stride(3).remote_stride(5);
+        a.write_pages(layout, &ours, &[0, 1, 2], theirs.remote(), &[1, 2, 0]).await.unwrap();
+        a.read_pages(layout, &ours, &[0, 1, 2], theirs.remote(), &[0, 1, 2]).await.unwrap();
+        for (layout, page) in [(layout, 3), (layout.remote_stride(1), 0)] {
+            let error = a.write_pages(layout, &ours, &[0], theirs.remote(), &[page]).await.unwrap_err();
+            assert!(!error.ended_connection(), "{error}");
+        }
+        assert_eq!(ours.into_owner::<Vec<u8>>().unwrap(), b"cc.aa.bb");
+        assert_eq!(theirs.into_owner::<Vec<u8>>().unwrap(), b"cc___aa___bb");
+    });
+}
+
+#[test]
+fn counters_outlive_their_handle_in_a_table_and_can_be_read() {
+    needs!(Immediates);
+    run(async {
+        let (a, b) = pair(&options()).await;
+        let mut table = Vec::from_iter((0..3).map(|request| b.count_immediates(request).unwrap()));
+        drop(b);
+        for request in [2, 0, 2, 1] {
+            a.write("", rdma_async::RemoteRegion::default()).immediate(request).await.unwrap();
+        }
+        table[1].wait(1).await.unwrap();
+        let counts = table.iter().map(|counter| (counter.immediate(), counter.count()));
+        assert_eq!(Vec::from_iter(counts), [(0, 1), (1, 0), (2, 2)]);
+        drop(table);
+        assert_eq!(a.closed().await.kind(), ErrorKind::Disconnected);
+    });
+}

@@ -111,3 +111,33 @@ fn datagrams_wait_for_a_socket_that_is_not_reading_and_those_beyond_its_limit_ar
         assert_eq!(to.recv_from().await.unwrap().0[0], 0);
     });
 }
+
+#[test]
+fn sends_that_find_no_memory_wait_for_it_in_their_order() {
+    const LEN: usize = 256 << 10;
+    run(async {
+        let tight = options().resources_from(rdma_async::Resources::builder().pool_limit(4 * LEN));
+        let (a, b) = pair_at(host(), &tight, &options().receive_len(LEN).receive_depth(24)).await;
+        let messages =
+            Vec::from_iter((0..24).map(|number| vec![number; if number % 3 == 2 { 1 } else { LEN }]));
+        let receive = || b.messages().take(24).map_ok(|message| message.to_vec()).try_collect::<Vec<_>>();
+        let together = futures::future::try_join_all(messages.iter().map(|message| a.send(message)));
+        assert!(futures::try_join!(together, receive()).unwrap().1 == messages);
+
+        let in_turn = async {
+            for message in &messages {
+                a.send(message).unsignalled().await?;
+            }
+            Ok(())
+        };
+        assert!(futures::try_join!(in_turn, receive()).unwrap().1 == messages);
+
+        // No memory could hold this one. It fails alone, and one that is dropped holds nobody back.
+        let too_long = vec![0; 5 * LEN];
+        let (failed, dropped) = (pending(a.send(&too_long)), pending(a.send(&too_long)));
+        let next = pending(a.send("next"));
+        drop(dropped);
+        assert_eq!(failed.await.unwrap_err().kind(), rdma_async::ErrorKind::OutOfResources);
+        assert_eq!(&futures::try_join!(next, b.recv()).unwrap().1[..], b"next");
+    });
+}

@@ -92,7 +92,7 @@ pub struct MemoryRegion {
     domain: ProtectionDomain,
     /// The same memory at its real address and with no remote right, where this has another address and that will not do.
     local: OnceLock<Box<Self>>,
-    claim: Option<Claim>,
+    claim: Option<Box<Claim>>,
 }
 
 // SAFETY: libibverbs calls are thread-safe.
@@ -166,7 +166,7 @@ impl MemoryRegion {
 
     /// Fails if a queue pair of its domain withholds one of its rights in vain.
     pub(super) fn granting(mut self, access: Access) -> Result<Self> {
-        self.claim = Claim::grant(&self.domain, access)?;
+        self.claim = Claim::grant(&self.domain, access)?.map(Box::new);
         Ok(self)
     }
 

@@ -284,7 +284,7 @@ impl<'a, T: Transport> Request<'a, T> {
     }
 }
 
-impl<T> Request<'_, T> {
+impl<'a, T> Request<'a, T> {
     /// Its verb.
     #[inline]
     pub fn operation(&self) -> Operation {
@@ -322,30 +322,43 @@ impl<T> Request<'_, T> {
     /// The length of the payload if it is borrowed, and otherwise 0.
     #[inline]
     pub fn borrowed_len(&self) -> usize {
+        self.borrowed().len()
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn borrowed(&self) -> &'a [u8] {
         match self.data {
-            Data::Borrowed(bytes) => bytes.len(),
-            _ => 0,
+            Data::Borrowed(bytes) => bytes,
+            _ => &[],
         }
     }
 
     /// Copies a borrowed payload into a buffer from `pool`, so that the request can be kept, or can
     /// exceed the inline limit. Nothing else can fail.
-    pub fn into_owned(self, pool: &BufferPool) -> Result<Request<'static, T>> {
-        let data = match self.data {
+    pub fn into_owned(mut self, pool: &BufferPool) -> Result<Request<'static, T>> {
+        let data = match std::mem::replace(&mut self.data, Data::Borrowed(&[])) {
             Data::Owned(buffer) => Data::Owned(buffer),
             Data::Shared(buffer) => Data::Shared(buffer),
             Data::Borrowed([]) => Data::Borrowed(&[]),
             Data::Borrowed(bytes) => Data::Owned(pool.copy_from(bytes)?),
             Data::Span(region, offset, len) => Data::Span(Cow::Owned(region.into_owned()), offset, len),
         };
-        Ok(Request {
-            data,
-            destination: self.destination,
-            operation: self.operation,
-            verb: self.verb,
-            transport: self.transport,
-            marker: PhantomData,
-        })
+        Ok(self.with_data(data))
+    }
+
+    /// Replaces the payload of a SEND or WRITE.
+    #[doc(hidden)]
+    #[inline]
+    pub fn with_payload<'b>(self, payload: Payload<'b>) -> Request<'b, T> {
+        assert!(matches!(self.operation, Operation::Send | Operation::Write));
+        self.with_data(payload.0)
+    }
+
+    #[inline]
+    fn with_data<'b>(self, data: Data<'b>) -> Request<'b, T> {
+        let Self { destination, operation, verb, transport, .. } = self;
+        Request { data, destination, operation, verb, transport, marker: PhantomData }
     }
 
     /// As [`into_buffer`](Self::into_buffer), but what else it was the last to hold is left over, as by

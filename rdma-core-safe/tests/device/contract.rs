@@ -202,7 +202,10 @@ fn a_read_into_a_buffer_with_nothing_selected_is_refused() {
 
 #[test]
 fn queues_that_threads_could_share_are_refused_where_mlx5_has_dropped_its_locks() {
-    needs!(Imitation);
+    // Finding out what a device has takes a queue that threads could share.
+    if std::env::var_os("MLX5_SINGLE_THREADED").is_none() {
+        needs!(Imitation);
+    }
     if !rerun_behind(|| "MLX5_SINGLE_THREADED=1".into()) {
         return;
     }

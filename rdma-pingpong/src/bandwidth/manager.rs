@@ -40,7 +40,7 @@ impl Manager {
             _ => None,
         })?;
         self.id = id;
-        queue.pair.modify(self.id.reset_to_init(queue.pool.domain().context(), queue.access)?)?;
+        queue.pair.modify(self.id.reset_to_init(queue.pool.domain().context(), queue.rights)?)?;
         self.make_ready(queue, &offer)?;
         self.id.accept(&Parameters::new(&queue.pair))?;
         self.expect("the client to confirm", |event| matches!(event, EventKind::Established).then_some(()))?;
@@ -56,7 +56,7 @@ impl Manager {
         local.set_port(0);
         let deadline = Instant::now() + timeout;
         let mut client = Self::resolve(local, server, timeout)?;
-        queue.pair.modify(client.id.reset_to_init(queue.pool.domain().context(), queue.access)?)?;
+        queue.pair.modify(client.id.reset_to_init(queue.pool.domain().context(), queue.rights)?)?;
         let offer = loop {
             match client.request(queue) {
                 // A stock server starts to listen only after it has told us to connect, and the

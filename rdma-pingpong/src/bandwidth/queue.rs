@@ -20,8 +20,10 @@ pub(super) struct Queue {
     pub(super) depth: usize,
     /// The most READs that this end starts or serves at once.
     pub(super) reads: u8,
-    /// What the peer may do. A client allows nothing but the WRITEs of credits.
-    pub(super) access: Access,
+    /// What the peer may do to `exposed`. A client allows nothing but the WRITEs of credits.
+    access: Access,
+    /// What the queue pair allows. On iWARP that includes the WRITEs into a READ's destination.
+    pub(super) rights: Access,
     /// The memory of a write or read server, or the word for credits.
     pub(super) exposed: Option<Exposed>,
     /// Whether it is a send test on a device that needs [credits](super::credits).
@@ -39,6 +41,10 @@ impl Queue {
         let uses_credits =
             arguments.op == Operation::Send && !device.quirks().retries_when_receiver_not_ready();
         let access = if uses_credits { Access::REMOTE_WRITE } else { access };
+        let reads_into_region = arguments.is_client()
+            && arguments.op == Operation::Read
+            && device.quirks().registers_read_destinations();
+        let rights = if reads_into_region { Access::REMOTE_WRITE } else { access };
         let domain = ProtectionDomain::new(device)?;
         let completions = CompletionQueue::builder(device).capacity(sends + receives).build()?;
         let pair = QueuePair::builder(&domain, &completions).send_depth(sends).receive_depth(receives);
@@ -50,6 +56,7 @@ impl Queue {
             depth: sends.max(receives),
             reads: if arguments.op == Operation::Read { reads } else { reads.min(1) },
             access,
+            rights,
             exposed: None,
             uses_credits,
         })
@@ -85,7 +92,7 @@ impl Queue {
     }
 
     pub(super) fn bind(&self, port: &Port) -> Result<()> {
-        self.pair.modify(Transition::reset_to_init(port, self.access))
+        self.pair.modify(Transition::reset_to_init(port, self.rights))
     }
 
     /// Connects without the connection manager, after `bind`.
