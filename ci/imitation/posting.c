@@ -16,6 +16,8 @@ static int translate(const struct queue_pair *pair, struct ibv_send_wr *request)
         for (int index = 0; index < request->num_sge; index++) length += request->sg_list[index].length;
         if (length > pair->granted.max_inline_data) return profile->oversize_error;
     }
+    /* Soft-RoCE stalls if it must repeat a fenced request. With no loss it serves READs in order anyway. */
+    request->send_flags &= ~IBV_SEND_FENCE;
     enum ibv_wr_opcode opcode = request->opcode;
     if (pair->type == IBV_QPT_UD) {
         if (profile->infiniband)

@@ -40,8 +40,8 @@ pub(crate) trait Owner: Send + Sync {
 pub(crate) struct Conduct {
     /// Whether other requests wait for the READs before them.
     pub(crate) waits_for_reads: bool,
-    /// Whether it holds a failure back while its cause is in [doubt](super::doubt).
-    pub(crate) awaits_causes: bool,
+    /// Whether it holds a failure back while its cause is in [doubt](super::doubt), and [waits for memory](super::unpinned).
+    pub(crate) is_raw: bool,
 }
 
 pub(crate) struct Pair {
@@ -50,7 +50,7 @@ pub(crate) struct Pair {
     pub(super) owner: Weak<dyn Owner>,
     /// Whether the end of its connection fails the queue pair, perhaps before the connection manager says so.
     fails_with_connection: bool,
-    awaits_causes: bool,
+    pub(super) is_raw: bool,
     /// Whether the connection manager would tell of the peer's death.
     pub(super) hears_of_death: bool,
     /// Whether a request on the peer's memory has succeeded.
@@ -80,7 +80,7 @@ impl Pair {
             key,
             owner,
             fails_with_connection,
-            awaits_causes: conduct.awaits_causes,
+            is_raw: conduct.is_raw,
             hears_of_death: false,
             has_reached_memory: false,
             doubt: None,
@@ -175,8 +175,12 @@ impl Pair {
         buffer: Option<Buffer>,
     ) {
         self.has_reached_memory |= operation != Operation::Send && tag.kind() != Kind::Marker;
-        if let Some(batch) = tag.transfer().and_then(|key| scope.tables.transfers.batch(key)) {
-            batch.on_chain_moved();
+        match tag.transfer() {
+            Some(key) => scope.tables.transfers.batch(key).map_or((), |batch| batch.on_chain_moved()),
+            None if operation == Operation::Read => {
+                self.sends.marker_reads = self.sends.marker_reads.saturating_sub(1)
+            }
+            None => {}
         }
         self.on_finished(scope, tag, buffer);
     }
@@ -251,7 +255,7 @@ impl Pair {
     }
 
     fn is_doubtful(&self, error: &Error) -> bool {
-        self.awaits_causes && Doubt::is_raised_by(error, self.hears_of_death && self.has_reached_memory)
+        self.is_raw && Doubt::is_raised_by(error, self.hears_of_death && self.has_reached_memory)
     }
 
     /// Unless `error` explains itself: the doubt that it joins, or raises as the first failure. New requests wait meanwhile.

@@ -67,6 +67,8 @@ pub(super) struct SendQueue {
     promised: Option<u64>,
     /// Whether the newest request may be unsignalled, so that only a further one can show that it has finished.
     ends_unsignalled: bool,
+    /// How many READs that the driver has added as markers are under way.
+    pub(super) marker_reads: usize,
     /// Whether a send has failed, or was never posted.
     has_lost: bool,
     /// Whether the outstanding sends are no longer waited for, because the device may never give them back.
@@ -93,6 +95,7 @@ impl SendQueue {
             follows_read: false,
             promised: None,
             ends_unsignalled: false,
+            marker_reads: 0,
             has_lost: false,
             is_written_off: false,
             closers: List::default(),
@@ -143,6 +146,11 @@ impl SendQueue {
         self.ends_unsignalled = is_unsignalled;
     }
 
+    /// What `note_posted` changes, to take that back if the post is refused.
+    fn ending(&self) -> (bool, bool) {
+        (self.follows_read, self.ends_unsignalled)
+    }
+
     /// How many of the program's requests have been posted.
     fn posted(&self) -> u64 {
         let Stats { sent, written, read, atomics, .. } = self.stats;
@@ -160,12 +168,24 @@ impl SendQueue {
         self.promised = Some(self.posted());
     }
 
-    /// Whether a call has said Ok for a request that the peer may still lack.
+    /// How many requests are outstanding, up to the newest for which a call has said Ok.
+    fn promised(&self, queues: &Queues) -> u64 {
+        let later = self.promised.map_or(u64::MAX, |promised| self.posted().wrapping_sub(promised));
+        (queues.outstanding_sends(self.key) as u64).saturating_sub(later)
+    }
+
+    /// At most how many finish before a completion shows it. The ring signals a request in each half of its depth.
+    pub(super) fn unseen(&self, queues: &Queues) -> u32 {
+        let depth = queues.outstanding_sends(self.key) + queues.send_room(self.key);
+        self.promised(queues).min(depth.div_ceil(2) as u64) as u32
+    }
+
+    /// Whether a call has said Ok for a request that the peer may still lack. On iWARP, that is so until a READ behind
+    /// it has finished.
     pub(super) fn owes(&self, queues: &Queues) -> bool {
-        let is_outstanding =
-            |promised| queues.outstanding_sends(self.key) as u64 > self.posted().wrapping_sub(promised);
-        self.flow != Flow::Stopped
-            && (self.promised.is_some_and(is_outstanding) || self.guard.is_unconfirmed())
+        let is_unconfirmed =
+            self.guard.is_unconfirmed() || self.guard.is_iwarp() && queues.outstanding_sends(self.key) != 0;
+        self.flow != Flow::Stopped && (self.promised(queues) != 0 || is_unconfirmed)
     }
 
     /// How many SENDs may go straight to the device.
@@ -257,7 +277,8 @@ impl SendQueue {
     /// the news of an earlier one.
     fn post_requests(&mut self, scope: &mut Scope<'_>) -> Result<bool> {
         let (key, tables) = (self.key, &mut *scope.tables);
-        let (mut outstanding, mut newest) = (scope.queues.outstanding_sends(key), None);
+        let (mut outstanding, mut newest, mut before) =
+            (scope.queues.outstanding_sends(key), None, self.ending());
         let mut requests = iter::from_fn(|| {
             let Work::Request(request) = &tables.parked.front_mut(&self.parked)?.work else { return None };
             let verb = Verb::of(request);
@@ -273,6 +294,7 @@ impl SendQueue {
             if tag.kind() != Kind::Marker {
                 self.stats.count(request.operation(), 1, request.payload_len());
             }
+            before = self.ending();
             self.note_posted(request.operation(), false);
             outstanding += 1;
             newest = Some(tag);
@@ -280,7 +302,7 @@ impl SendQueue {
         });
         match scope.queues.post_send_batch(key, &mut requests) {
             Ok(posted) => Ok(posted != 0),
-            Err(refused) => self.fail_alone(scope, newest.and_then(Tag::transfer), refused),
+            Err(refused) => self.fail_alone(scope, newest.and_then(Tag::transfer), before, refused),
         }
     }
 
@@ -291,6 +313,7 @@ impl SendQueue {
         &mut self,
         scope: &mut Scope<'_>,
         transfer: Option<usize>,
+        before: (bool, bool),
         refused: Failed<Option<Buffer>>,
     ) -> Result<bool> {
         let (error, buffer) = refused.into_parts();
@@ -302,6 +325,7 @@ impl SendQueue {
             return Err(error);
         };
         self.guard.forget_read();
+        (self.follows_read, self.ends_unsignalled) = before;
         self.withdraw(scope, key);
         scope.tables.transfers.record_failure(key, error);
         scope.tables.transfers.complete(key, buffer, scope.wakeups);
@@ -320,7 +344,7 @@ impl SendQueue {
         if queues.send_room(self.key) < count || (count != 0 && !self.admits(verb, outstanding)) {
             return Ok(false);
         }
-        let mut posted = Ok(());
+        let (mut posted, before) = (Ok(()), self.ending());
         if count != 0 {
             self.guard.note_many(verb, outstanding, count);
             self.stats.count(operation, count, batch.bytes_of_next(count));
@@ -332,7 +356,7 @@ impl SendQueue {
             tables.transfers.count_post(key);
         }
         match (posted, last) {
-            (Err(error), _) => return self.fail_alone(scope, Some(key), Failed::new(error, None)),
+            (Err(error), _) => return self.fail_alone(scope, Some(key), before, Failed::new(error, None)),
             (_, Some(Some(immediate))) => _ = self.replace_front(tables, Work::Request(immediate)),
             (_, Some(None)) => self.end_front(scope, tag),
             (_, None) => {}
@@ -411,6 +435,13 @@ impl SendQueue {
         self.wake_closers(scope);
     }
 
+    /// As `fail_parked`, on a raw connection that lives on. Each request's own future is told, so none is lost.
+    pub(super) fn refuse_parked(&mut self, scope: &mut Scope<'_>, error: &Error) {
+        let has_lost = self.has_lost;
+        self.fail_parked(scope, error);
+        self.has_lost = has_lost;
+    }
+
     fn discard(&mut self, scope: &mut Scope<'_>, Parked { tag, work }: Parked) -> Option<Buffer> {
         self.leave_line(scope.tables, tag);
         match work {
@@ -471,5 +502,6 @@ impl SendQueue {
         self.has_lost = false;
         self.is_written_off = false;
         self.promised = None;
+        self.marker_reads = 0;
     }
 }

@@ -117,7 +117,7 @@ impl Locked<'_> {
     /// Submits a request that cannot be posted as it is, or not now.
     #[inline(never)]
     fn copy_and_submit<T: Transport>(&mut self, sender: &Sender<T>, request: Request<'_, T>, tag: Tag) {
-        let can_wait = tag.transfer().is_some();
+        let can_wait = tag.transfer().is_some() && self.guard.pairs[sender.pair].is_raw;
         let owned = match (request.borrowed(), self.flow(sender.pair)) {
             ([], _) => request.into_owned(&sender.pool),
             (_, Flow::Stopped) => Err(self.guard.pairs[sender.pair].health.refusal()),
@@ -193,7 +193,7 @@ impl Locked<'_> {
             let read = Work::Request(Request::empty_read().erase_transport());
             sends.park(scope.tables, Tag::new(Kind::Detached, sender.pair, 0), read);
         } else if sends.ends_unsignalled(scope.queues) {
-            self.mark(sender);
+            self.mark::<T>(sender.pair);
         }
         self.park(sender.pair, Tag::new(Kind::Transfer, sender.pair, key), Work::Barrier);
         key
@@ -205,13 +205,13 @@ impl Locked<'_> {
         let (pair, scope) = self.pair(sender.pair);
         let is_quiet = pair.sends.is_idle(scope.queues) || pair.sends.ends_unsignalled(scope.queues);
         if pair.sends.flow() == Flow::Open && is_quiet {
-            self.mark(sender);
+            self.mark::<T>(sender.pair);
         }
     }
 
-    fn mark<T: Connected>(&mut self, sender: &Sender<T>) {
+    pub(super) fn mark<T: Connected>(&mut self, index: usize) {
         let marker = Request::<T>::write(b"", RemoteRegion::default()).erase_transport();
-        self.park(sender.pair, Tag::new(Kind::Marker, sender.pair, 0), Work::Request(marker));
+        self.park(index, Tag::new(Kind::Marker, index, 0), Work::Request(marker));
     }
 
     /// Fails if the pair has stopped. Otherwise it makes sure that parked work will get its turn.
@@ -234,6 +234,7 @@ impl Locked<'_> {
         if let Some(byte) = byte {
             let marker = Work::Request(Request::read(byte, remote).erase_transport());
             let (pair, scope) = self.pair(sender.pair);
+            pair.sends.marker_reads += 1;
             pair.sends.park(scope.tables, Tag::new(Kind::Detached, sender.pair, 0), marker);
         }
         Ok(())
@@ -309,7 +310,7 @@ impl Locked<'_> {
             return Some(if is_whole { Ok(()) } else { Err(pair.health.refusal()) });
         }
         // Unsignalled sends that have succeeded are never flushed, and no request can follow them now to show it.
-        let is_unknowable = sends.flow() == Flow::Stopped && sends.ends_unsignalled(scope.queues);
+        let is_unknowable = pair.health.has_ended() && sends.ends_unsignalled(scope.queues);
         (is_unknowable && !scope.tables.transfers.has_in_flight(index)).then(|| Err(pair.health.refusal()))
     }
 
@@ -336,10 +337,15 @@ impl Locked<'_> {
         pair.sends.owes(scope.queues)
     }
 
-    /// A number that changes whenever a pair's request finishes.
-    pub(crate) fn finished(&mut self, index: usize) -> u64 {
+    /// A number that changes whenever a pair's request completes, and how many may finish unseen before the next does.
+    pub(crate) fn progress(&mut self, index: usize) -> (u64, u32) {
         let (pair, scope) = self.pair(index);
-        pair.sends.finished(scope.queues)
+        (pair.sends.finished(scope.queues), pair.sends.unseen(scope.queues))
+    }
+
+    /// Whether a marker that reads the peer's memory may be under way.
+    pub(crate) fn has_marker_read(&self, index: usize) -> bool {
+        self.guard.pairs[index].sends.marker_reads != 0
     }
 
     /// Tells a pair that the connection manager connects it, with this initiator depth.

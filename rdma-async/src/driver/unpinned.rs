@@ -7,8 +7,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_io::Timer;
-use rdma_core_safe::transport::{Erased, Transport};
-use rdma_core_safe::{Buffer, BufferPool, ErrorKind, Failed, Request, Result};
+use rdma_core_safe::transport::{Erased, Rc, Transport};
+use rdma_core_safe::{Buffer, BufferPool, Error, ErrorKind, Failed, Request, Result};
 
 use super::locked::Locked;
 use super::pair::Owner;
@@ -77,6 +77,10 @@ impl Locked<'_> {
         let (request, pool) =
             (request.with_payload("".into()), Some((sender.pool.clone(), pair.owner.clone())));
         let unpinned = Unpinned { request: request.erase_transport(), bytes, pool };
+        // Unsignalled requests keep their memory until a later one completes.
+        if T::RELIABLE && pair.sends.ends_unsignalled(scope.queues) {
+            self.mark::<Rc>(sender.pair);
+        }
         self.park(sender.pair, tag, Work::Unpinned(unpinned.into()));
     }
 
@@ -111,6 +115,12 @@ impl Locked<'_> {
             Ok(request) => _ = pair.sends.replace_front(scope.tables, Work::Request(request)),
             Err(refused) => {
                 pair.sends.withdraw(&mut scope, tag.transfer().expect("it is awaited"));
+                let message = format_args!(
+                    "it was not posted, because an earlier request was not: {}",
+                    refused.error()
+                );
+                // A message behind a WRITE would otherwise pass for the proof that it has landed.
+                pair.sends.refuse_parked(&mut scope, &Error::new(refused.error().kind(), message));
                 pair.refuse(&mut scope, tag, refused);
             }
         }

@@ -210,7 +210,7 @@ impl<T: Connected> Connection<T> {
 
     /// [Drains](Self::drain), and then disconnects.
     ///
-    /// It disconnects even if that fails, or if no request finishes for a whole [`Options::timeout`]. Messages that have
+    /// It disconnects even if that fails, or if the peer takes no request for a whole [`Options::timeout`]. Messages that have
     /// arrived can still be received. If it is cancelled, the connection stays open.
     pub async fn close(&self) -> Result<()> {
         let (driver, pair) = (self.queue.driver(), self.queue.pair());

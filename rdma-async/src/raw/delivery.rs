@@ -17,19 +17,20 @@ use crate::exit::Debtor;
 use crate::wake::detach;
 
 impl<T: Connected> Queue<T> {
-    /// As `drain`, but gives up once a whole timeout has passed in which no request has finished.
+    /// As `drain`, but gives up once the peer cannot have taken a request for a whole timeout. No completion tells of an
+    /// unsignalled one, so each of those gets a timeout of its own.
     pub(super) async fn deliver(&self) -> Result<()> {
-        let finished = || self.driver().with(|locked| locked.finished(self.pair()));
+        let progress = || self.driver().with(|locked| locked.progress(self.pair()));
         let mut drain = pin!(self.drain());
         loop {
-            let before = finished();
-            match select(&mut drain, Timer::after(self.timeout)).await {
+            let (before, unseen) = progress();
+            let patience = self.timeout.saturating_mul(unseen.max(1));
+            match select(&mut drain, Timer::after(patience)).await {
                 Either::Left((drained, _)) => return drained,
-                Either::Right(_) if finished() != before => {}
+                Either::Right(_) if progress().0 != before => {}
                 Either::Right(_) => {
                     let message = format_args!(
-                        "cannot deliver what was sent: the peer has taken nothing for {:?}",
-                        self.timeout
+                        "cannot deliver what was sent: no request has finished for {patience:?}"
                     );
                     return Err(self.locate(Error::new(ErrorKind::TimedOut, message)));
                 }

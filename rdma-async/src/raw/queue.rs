@@ -101,8 +101,7 @@ impl<T: Transport> Queue<T> {
             ReceiveSource::Own(Refill { key, pool: pool.clone(), len, depth })
         };
         let is_direct = options.managed.is_none() && !T::DATAGRAM;
-        let conduct =
-            Conduct { waits_for_reads: is_direct && !options.overtakes_reads, awaits_causes: is_direct };
+        let conduct = Conduct { waits_for_reads: is_direct && !options.overtakes_reads, is_raw: is_direct };
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
             let pair = driver.with(|locked| {
                 locked.add_pair(|index| Pair::new(index, &queue_pair, source, this.clone(), conduct))

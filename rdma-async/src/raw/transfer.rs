@@ -13,7 +13,7 @@ use super::data::{Data, Returned};
 use super::queue::Queue;
 use super::receive::delivery;
 use crate::budget;
-use crate::driver::{Locked, Outcome, Spin, Wait};
+use crate::driver::{Flow, Locked, Outcome, Spin, Wait};
 
 /// A SEND, WRITE, READ, atomic or flush, which yields `R` when the device has completed it.
 ///
@@ -267,7 +267,10 @@ impl<'a, T: Connected, R: Returned> Transfer<'a, T, R> {
         async move {
             if let Some(buffer) = withdrawn {
                 let buffer = self.foreign.take().map(|foreign| foreign.buffer).or(buffer);
-                return Ok(Cancelled::Withdrawn(buffer.filter(|_| R::IS_BUFFER)));
+                return match queue.await_marker_reads().await {
+                    Ok(()) => Ok(Cancelled::Withdrawn(buffer.filter(|_| R::IS_BUFFER))),
+                    Err(error) => R::from_outcome(Err(Failed::new(error, buffer))).map(Cancelled::Finished),
+                };
             }
             let mut outcome = future::poll_fn(|context| self.poll_outcome(context)).await;
             if let Ok(buffer) = &mut outcome
@@ -380,6 +383,7 @@ impl<T: Connected> Queue<T> {
             Transfer::<T, ()> { submission, spin: Spin::default(), foreign: None, returned: PhantomData };
         let drained = match barrier.await {
             Ok(()) => self.driver().with(|locked| locked.check_confirmable(self.pair())),
+            Err(error) if self.driver().with(|locked| locked.flow(self.pair())) == Flow::Open => Err(error),
             // The connection has ended, but perhaps only after the peer had it all.
             Err(_) => delivery(self).await,
         };
@@ -389,6 +393,16 @@ impl<T: Connected> Queue<T> {
     /// Waits until the peer has what has completed, on a device where that is still to be shown.
     pub(super) async fn confirm(&self) -> Result<()> {
         if self.resources.context().quirks().sends_complete_before_delivery() {
+            self.drain().await
+        } else {
+            self.await_marker_reads().await
+        }
+    }
+
+    /// A READ that was withdrawn may have had a marker ahead of it, which reads the same memory.
+    async fn await_marker_reads(&self) -> Result<()> {
+        self.driver().check_process()?;
+        if self.driver().with(|locked| locked.has_marker_read(self.pair())) {
             self.drain().await
         } else {
             Ok(())

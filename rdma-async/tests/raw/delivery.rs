@@ -132,12 +132,49 @@ fn sends_that_find_no_memory_wait_for_it_in_their_order() {
         };
         assert!(futures::try_join!(in_turn, receive()).unwrap().1 == messages);
 
-        // No memory could hold this one. It fails alone, and one that is dropped holds nobody back.
+        // No memory could hold these. One that is dropped holds nobody back, and nothing passes one that fails.
         let too_long = vec![0; 5 * LEN];
-        let (failed, dropped) = (pending(a.send(&too_long)), pending(a.send(&too_long)));
-        let next = pending(a.send("next"));
+        let (dropped, next) = (pending(a.send(&too_long)), pending(a.send("next")));
         drop(dropped);
-        assert_eq!(failed.await.unwrap_err().kind(), rdma_async::ErrorKind::OutOfResources);
         assert_eq!(&futures::try_join!(next, b.recv()).unwrap().1[..], b"next");
+        let failures = futures::join!(a.send(&too_long), a.send("never"), a.drain());
+        for failure in <[_; 3]>::from(failures) {
+            assert_eq!(failure.unwrap_err().kind(), rdma_async::ErrorKind::OutOfResources);
+        }
+        assert_eq!(&futures::try_join!(a.send("last"), b.recv()).unwrap().1[..], b"last");
+    });
+}
+
+#[test]
+fn unsignalled_sends_do_not_keep_the_memory_that_the_next_needs() {
+    const LEN: usize = 16 << 10;
+    run(async {
+        let tight = options().resources_from(rdma_async::Resources::builder().pool_limit(8 * LEN));
+        let (a, b) =
+            pair_at(host(), &tight.receive_depth(1), &options().receive_len(LEN).receive_depth(48)).await;
+        for number in 0..48 {
+            a.send(&[number; LEN]).unsignalled().await.unwrap();
+        }
+        a.close().await.unwrap();
+        assert_all_arrive(&b).await;
+    });
+}
+
+#[test]
+fn a_slow_reader_gets_unsignalled_sends_that_together_take_longer_than_the_timeout() {
+    needs!(LateReceives);
+    run(async {
+        let (a, b) = rc_pair(&options().timeout(Duration::from_millis(400)), &options().receive_depth(1));
+        for number in 0..31 {
+            a.send(&[number]).unsignalled().await.unwrap();
+        }
+        let read = async {
+            for number in 0..31 {
+                async_io::Timer::after(Duration::from_millis(30)).await;
+                assert_eq!(b.recv().await?[0], number);
+            }
+            Ok(())
+        };
+        futures::try_join!(a.close(), read).unwrap();
     });
 }

@@ -101,6 +101,24 @@ fn a_cancelled_transfer_is_withdrawn_with_its_buffer_or_finishes() {
 }
 
 #[test]
+fn memory_can_be_revoked_once_a_read_of_it_is_cancelled() {
+    needs!(LateReceives);
+    run(async {
+        let (a, b) = pair_at(host(), &options(), &options().receive_depth(1)).await;
+        let memory = b.resources().expose(b.pool().zeroed(4096).unwrap(), Access::REMOTE_READ).unwrap();
+        for _ in 0..2 {
+            a.send("").unsignalled().await.unwrap();
+        }
+        // It is behind a send for which the peer has no receive yet.
+        let mut read = a.read(a.pool().zeroed(4096).unwrap(), memory.remote());
+        assert!(poll_once(&mut read).is_pending());
+        let revoke = read.cancel().map(|cancelled| Ok(cancelled.map(|_| drop(memory))?));
+        try_join!(revoke, b.recv(), b.recv()).unwrap();
+        try_join!(a.send("alive"), b.recv()).unwrap();
+    });
+}
+
+#[test]
 fn nothing_lands_after_a_fence_whatever_clones_exist() {
     run(async {
         let (a, b) = pair(&options().ack_timeout(millis(4))).await;

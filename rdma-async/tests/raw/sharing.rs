@@ -112,6 +112,28 @@ fn the_order_of_settings_does_not_matter() {
 }
 
 #[test]
+fn one_call_sets_the_device_or_spinning_on_raw_and_managed_options() {
+    run(async {
+        let name = Resources::open().unwrap().context().name().to_uppercase();
+        let (raw, _peer) = pair(&options().device(&name).spin(PATIENCE)).await;
+        let (managed, _peer) =
+            crate::support::managed::pair(&crate::support::managed::options().device(&name).spin(PATIENCE))
+                .await;
+        for resources in [raw.resources(), managed.resources()] {
+            let agreeing = options_on(resources).device(&name).spin(PATIENCE);
+            Listener::bind_with((host(), 0), &agreeing).await.unwrap();
+            fails(Listener::bind_with((host(), 0), &agreeing.spin(2 * PATIENCE)).await, InvalidInput, "spin");
+        }
+        let absent = managed::Options::new().device("absent");
+        fails(
+            managed::Connection::connect_with((host(), 1), &absent).await,
+            rdma_async::ErrorKind::NoDevice,
+            "absent",
+        );
+    });
+}
+
+#[test]
 fn a_setting_that_cannot_apply_is_refused() {
     run(async {
         let resources = Resources::open().unwrap();

@@ -167,10 +167,10 @@ impl BufferPool {
 
     /// A buffer that holds a copy of all that remains of `source`, which is how to send any `Buf`.
     #[cfg(feature = "bytes")]
-    pub fn copy_from_buf(&self, mut source: impl bytes::Buf) -> Result<Buffer> {
+    pub fn copy_from_buf(&self, source: impl bytes::Buf) -> Result<Buffer> {
         let len = source.remaining();
         let mut buffer = self.with_capacity(len)?;
-        source.copy_to_slice(buffer.select_to_overwrite(len));
+        bytes::BufMut::put(&mut buffer, source.take(len));
         Ok(buffer)
     }
 

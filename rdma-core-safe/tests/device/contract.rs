@@ -181,6 +181,31 @@ fn a_buffer_never_shows_what_its_memory_held_before() {
 }
 
 #[test]
+fn a_source_of_bytes_is_not_shown_what_its_buffer_held_before() {
+    struct Prying(&'static [u8]);
+    impl bytes::Buf for Prying {
+        fn remaining(&self) -> usize {
+            self.0.len()
+        }
+
+        fn chunk(&self) -> &[u8] {
+            self.0
+        }
+
+        fn advance(&mut self, count: usize) {
+            self.0 = &self.0[count..];
+        }
+
+        fn copy_to_slice(&mut self, out: &mut [u8]) {
+            assert_ne!(out, b"secret");
+        }
+    }
+    let rig = Rig::new();
+    drop(rig.bytes(b"secret"));
+    assert_eq!(&rig.pool.copy_from_buf(Prying(b"public")).unwrap()[..], b"public");
+}
+
+#[test]
 fn a_chain_is_taken_whole_or_refused() {
     let rig = Rig::new();
     let chain = || rig.bytes(b"abcd").chain(rig.bytes(b"efgh"));

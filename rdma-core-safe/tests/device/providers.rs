@@ -104,11 +104,12 @@ fn a_reset_that_the_device_takes_for_an_error_releases_memory_only_by_flushes() 
     a.post_receive(rig.zeros(64), 0).unwrap();
     a.post_send(Request::send(rig.zeros(64)), 1).unwrap();
     stub.on_poll(|_| 0);
-    fails(a.modify(Transition::to_reset()), Unsupported, "make a new one");
+    fails(a.fence(), InvalidState, "still in use");
     assert!(ready(a.send_completions()).is_empty());
     assert_eq!((rig.lent(), a.query().unwrap().state), (128, QueuePairState::Error));
 
     stub.clear();
+    fails(a.modify(Transition::to_reset()), Unsupported, "make a new one");
     let mut done = outcomes(&take(a.send_completions(), 2));
     done.sort_by_key(|&(tag, _)| tag);
     assert_eq!((done, rig.lent()), (vec![(0, Status::Flushed), (1, Status::Flushed)], 0));

@@ -331,12 +331,7 @@ fn a_range_can_be_registered_again_and_sees_the_same_bytes() {
     a.post_send(Request::read(rig.zeros(10), part.remote()), 0).unwrap();
     assert_eq!(&take(a.send_completions(), 1).remove(0).into_result().unwrap().unwrap()[..], b"3456789abx");
 
-    // These providers would copy a small message to the fresh address, as if that were a pointer.
-    let copies_by_cpu = matches!(crate::imitation::name(), Some("mlx5" | "hns" | "infiniband"));
-    assert_eq!(
-        b.post_receive_into(&part, 0).err().map(|error| error.kind()),
-        copies_by_cpu.then_some(Unsupported)
-    );
+    b.post_receive_into(&part, 0).unwrap();
     b.post_receive_into(&whole, 0).unwrap();
     assert_eq!(whole.deregister().unwrap_err().kind(), InvalidState);
 }
