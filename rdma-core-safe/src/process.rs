@@ -38,13 +38,16 @@ impl Process {
     /// Whether this is the calling process, and not an ancestor. It makes no system call.
     #[inline]
     pub fn is_current(self) -> bool {
-        self.0 == FORKS.load(Relaxed)
+        // Most processes are no fork's child, and then `self` need not even be loaded.
+        let forks = FORKS.load(Relaxed);
+        forks == 0 || self.0 == forks
     }
 
     /// Fails unless this is the calling process. Call it before taking a lock, which may have been held at the fork.
     #[inline]
     pub fn check(self) -> Result<()> {
         #[cold]
+        #[inline(never)]
         fn inherited() -> Error {
             let message = "cannot use what a forked child has inherited, since that is its parent's; open the device again";
             Error::from_static(ErrorKind::InvalidState, message)

@@ -142,7 +142,7 @@ impl Transfers {
     }
 
     /// Gives it its buffer back, and ends it if nothing of it is posted or parked.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn settle(&mut self, key: usize, buffer: Option<Buffer>, wakeups: &mut Wakeups) {
         let entry = &mut self.entries[key];
         let is_over = entry.in_flight == 0 && entry.parked.is_none();

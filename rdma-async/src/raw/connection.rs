@@ -163,13 +163,13 @@ impl<T: Connected> Connection<T> {
     /// Sends a message. See [`Transfer`] for its options and its cancel safety.
     #[inline]
     pub fn send<'a, D: Data<'a>>(&'a self, data: D) -> Transfer<'a, T, D::Returned> {
-        Transfer::of_data(&self.queue, data, Request::send)
+        Transfer::new(&self.queue, Ok(Request::send(data.into_payload())))
     }
 
     /// Writes to the start of `remote`. See [`Transfer`] for its options and its cancel safety.
     #[inline]
     pub fn write<'a, D: Data<'a>>(&'a self, data: D, remote: RemoteRegion) -> Transfer<'a, T, D::Returned> {
-        Transfer::of_data(&self.queue, data, |payload| Request::write(payload, remote))
+        Transfer::new(&self.queue, Ok(Request::write(data.into_payload(), remote)))
     }
 
     /// Receives the next message. After the last one of a peer that has closed or died, the error is
@@ -376,11 +376,7 @@ impl Connection<Rc> {
     /// from [`with_capacity`](BufferPool::with_capacity), is refused. See [`Transfer`] for its cancel safety.
     #[inline]
     pub fn read(&self, buffer: Buffer, remote: RemoteRegion) -> Transfer<'_, Rc, Buffer> {
-        if buffer.is_in(self.pool().domain()) || buffer.is_empty() || buffer.segments().nth(1).is_some() {
-            return Transfer::new(&self.queue, Ok(Request::read(buffer, remote)));
-        }
-        let request = self.pool().zeroed(buffer.len()).map(|stand_in| Request::read(stand_in, remote));
-        Transfer::in_place_of(&self.queue, Some(buffer), request)
+        Transfer::new(&self.queue, Ok(Request::read(buffer, remote)))
     }
 
     /// Fills a [`Span`] or a whole [`Region`](crate::Region) from the start of `remote`. See [`Transfer`] for its

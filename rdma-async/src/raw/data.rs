@@ -1,8 +1,6 @@
 //! What a transfer takes, and what it gives back.
 
-use rdma_core_safe::{
-    Buffer, Error, ErrorKind, Failed, Payload, ProtectionDomain, Region, Result, SharedBuffer, Span,
-};
+use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, Payload, Region, Result, SharedBuffer, Span};
 
 use super::message::Message;
 use crate::driver::Outcome;
@@ -34,12 +32,6 @@ pub(crate) mod sealed {
     pub trait Data<'a>: Sized {
         fn into_payload(self) -> Payload<'a>;
         fn into_parts(self) -> Parts<'a>;
-
-        /// Whether it is a buffer that queues of `domain` cannot post.
-        #[inline]
-        fn is_foreign_to(&self, _: &ProtectionDomain) -> bool {
-            false
-        }
     }
 
     /// Data that has not been made into a request.
@@ -117,11 +109,6 @@ impl<'a> sealed::Data<'a> for Buffer {
     fn into_parts(self) -> sealed::Parts<'a> {
         sealed::Parts::Buffer(self)
     }
-
-    #[inline]
-    fn is_foreign_to(&self, domain: &ProtectionDomain) -> bool {
-        !self.is_in(domain)
-    }
 }
 
 impl Data<'_> for Buffer {
@@ -137,11 +124,6 @@ impl<'a> sealed::Data<'a> for &'a SharedBuffer {
     #[inline]
     fn into_parts(self) -> sealed::Parts<'a> {
         sealed::Parts::Shared(self)
-    }
-
-    #[inline]
-    fn is_foreign_to(&self, domain: &ProtectionDomain) -> bool {
-        !self.is_in(domain)
     }
 }
 

@@ -131,7 +131,7 @@ impl DatagramSocket {
         data: D,
         destination: &Destination,
     ) -> Transfer<'a, Ud, D::Returned> {
-        Transfer::of_data(&self.queue, data, |payload| Request::send_to(payload, destination))
+        Transfer::new(&self.queue, Ok(Request::send_to(data.into_payload(), destination)))
     }
 
     /// Receives the next datagram, without its routing header, and says who sent it.

@@ -7,6 +7,7 @@ mod counter;
 mod data;
 mod datagram;
 mod delivery;
+mod foreign;
 mod iwarp;
 mod keep_alive;
 mod listener;

@@ -1,15 +1,15 @@
 //! The future of every verb on a send queue.
 
-use std::io::Write;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::{fmt, future, mem};
 
 use rdma_core_safe::transport::{Connected, Rc, Transport};
-use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, Operation, Payload, RemoteKey, Request, Result};
+use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, Operation, RemoteKey, Request, Result};
 
-use super::data::{Data, Returned};
+use super::data::Returned;
+use super::foreign::Foreign;
 use super::queue::Queue;
 use super::receive::delivery;
 use crate::budget;
@@ -43,26 +43,6 @@ pub enum Cancelled<R> {
     Finished(R),
 }
 
-/// The program's buffer, while one from the connection's own pool stands in for it.
-struct Foreign {
-    buffer: Buffer,
-    is_read_into: bool,
-}
-
-impl Foreign {
-    #[cold]
-    fn restore(mut self, outcome: Outcome) -> Outcome {
-        let stand_in = match outcome {
-            Ok(stand_in) => stand_in,
-            Err(failed) => return Err(Failed::new(failed.into(), Some(self.buffer))),
-        };
-        if let Some(read) = stand_in.filter(|_| self.is_read_into) {
-            self.buffer.copy_from_slice(&read);
-        }
-        Ok(Some(self.buffer))
-    }
-}
-
 struct Submission<'a, T: Transport> {
     queue: &'a Queue<T>,
     /// Until it is submitted.
@@ -73,13 +53,14 @@ struct Submission<'a, T: Transport> {
 enum Stage {
     /// It is new, or has finished.
     Idle,
-    Refused(Failed<Option<Buffer>>),
+    Failed(Failed<Option<Buffer>>),
     /// With its key in the driver.
     Submitted(usize),
 }
 
 impl<T: Transport> Wait for Submission<'_, T> {
-    type Output = Outcome;
+    /// A failure is left in the stage, so that a success fits in registers.
+    type Output = Result<Option<Buffer>, ()>;
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn is_new(&self) -> bool {
@@ -98,11 +79,19 @@ impl<T: Transport> Wait for Submission<'_, T> {
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn check(&mut self, locked: &mut Locked<'_>) -> Option<Outcome> {
-        let Stage::Submitted(key) = self.stage else { return Some(self.refusal()) };
-        let outcome = locked.collect(key)?;
-        mem::forget(mem::replace(&mut self.stage, Stage::Idle));
-        Some(outcome)
+    fn check(&mut self, locked: &mut Locked<'_>) -> Option<Self::Output> {
+        let Stage::Submitted(key) = self.stage else { return Some(Err(())) };
+        let mut enter = |stage| mem::forget(mem::replace(&mut self.stage, stage));
+        Some(match locked.collect(key)? {
+            Ok(buffer) => {
+                enter(Stage::Idle);
+                Ok(buffer)
+            }
+            Err(failed) => {
+                enter(Stage::Failed(failed));
+                Err(())
+            }
+        })
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -118,74 +107,82 @@ impl<T: Transport> Wait for Submission<'_, T> {
     }
 }
 
-impl<T: Transport> Submission<'_, T> {
-    #[cold]
-    fn refusal(&mut self) -> Outcome {
-        match mem::replace(&mut self.stage, Stage::Idle) {
-            Stage::Refused(refused) => Err(refused),
-            _ => panic!("a transfer was polled after it had finished"),
-        }
-    }
-}
-
 impl<'a, T: Transport, R> Transfer<'a, T, R> {
     #[inline]
     pub(crate) fn new(queue: &'a Queue<T>, request: Result<Request<'a, T>, Failed<Option<Buffer>>>) -> Self {
         let (request, stage) = match request {
             Ok(request) => (Some(request), Stage::Idle),
-            Err(refused) => (None, Stage::Refused(refused)),
+            Err(refused) => (None, Stage::Failed(refused)),
         };
-        Self {
-            submission: Submission { queue, request, stage },
-            spin: Spin::default(),
-            foreign: None,
-            returned: PhantomData,
-        }
+        Self::of_parts(queue, request, stage)
     }
 
-    /// A SEND or WRITE of `data`.
     #[inline]
-    pub(super) fn of_data<D: Data<'a>>(
-        queue: &'a Queue<T>,
-        data: D,
-        request: impl FnOnce(Payload<'a>) -> Request<'a, T>,
-    ) -> Self {
-        if !data.is_foreign_to(queue.sender.pool.domain()) {
-            return Self::new(queue, Ok(request(data.into_payload())));
-        }
-        let parts = data.into_parts();
-        let copy = queue.sender.pool.with_capacity(parts.len()).map(|mut copy| {
-            parts.for_each_slice(|bytes| copy.write_all(bytes).expect("it has room for them all"));
-            request(copy.into())
-        });
-        Self::in_place_of(queue, parts.into_buffer(), copy)
+    fn of_parts(queue: &'a Queue<T>, request: Option<Request<'a, T>>, stage: Stage) -> Self {
+        let submission = Submission { queue, request, stage };
+        Self { submission, spin: Spin::default(), foreign: None, returned: PhantomData }
     }
 
-    /// Posts a request on a buffer of the pool's, and gives `buffer` back in the end.
+    /// Readies a new request whose buffer is of another domain.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn check_domain(&mut self) {
+        let Submission { queue, request, .. } = &self.submission;
+        if request
+            .as_ref()
+            .and_then(Request::buffer)
+            .is_some_and(|buffer| !buffer.is_in(queue.sender.pool.domain()))
+        {
+            self.replace_foreign();
+        }
+    }
+
     #[cold]
-    pub(super) fn in_place_of(
-        queue: &'a Queue<T>,
-        buffer: Option<Buffer>,
-        request: Result<Request<'a, T>>,
-    ) -> Self {
-        let is_read_into = request.as_ref().is_ok_and(|request| request.operation() == Operation::Read);
-        let mut this = Self::new(queue, request.map_err(|error| Failed::new(error, None)));
-        this.foreign = buffer.map(|buffer| Box::new(Foreign { buffer, is_read_into }));
-        this
+    #[inline(never)]
+    fn replace_foreign(&mut self) {
+        let Submission { queue, request, stage } = &mut self.submission;
+        match Foreign::replace(request.as_mut().expect("it is new"), &queue.sender.pool) {
+            Ok(foreign) => self.foreign = foreign,
+            Err(error) => {
+                *stage = Stage::Failed(Failed::new(error, request.take().and_then(Request::into_buffer)))
+            }
+        }
     }
 
-    #[inline]
-    fn poll_outcome(&mut self, context: &mut Context<'_>) -> Poll<Outcome> {
-        let Self { submission, spin, foreign, .. } = self;
-        let driver = submission.queue.driver();
-        let outcome = match driver.check_process() {
-            Ok(()) => ready!(driver.poll(submission, spin, context.waker())),
-            Err(error) => Err(Failed::new(error, submission.request.take().and_then(Request::into_buffer))),
-        };
-        let outcome = outcome.map_err(|failed| locate(submission.queue, failed));
-        Poll::Ready(match foreign.take() {
-            Some(foreign) => foreign.restore(outcome),
-            None => outcome,
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn poll_with<O>(&mut self, context: &mut Context<'_>, finish: impl Fn(Outcome) -> O) -> Poll<O> {
+        let driver = self.submission.queue.driver();
+        if !driver.is_ours() {
+            return Poll::Ready(finish(self.refuse_child()));
+        }
+        self.check_domain();
+        match ready!(driver.poll(&mut self.submission, &mut self.spin, context.waker())) {
+            Ok(buffer) if self.foreign.is_none() => Poll::Ready(finish(Ok(buffer))),
+            result => Poll::Ready(finish(self.conclude(result))),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refuse_child(&mut self) -> Outcome {
+        let error = self.submission.queue.driver().check_process().expect_err("this is a child");
+        let buffer = self.submission.request.take().and_then(Request::into_buffer);
+        self.submission.stage = Stage::Failed(Failed::new(error, buffer));
+        self.conclude(Err(()))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn conclude(&mut self, result: Result<Option<Buffer>, ()>) -> Outcome {
+        let mut outcome = result.map_err(|()| match mem::replace(&mut self.submission.stage, Stage::Idle) {
+            Stage::Failed(failed) => failed,
+            _ => panic!("a transfer was polled after it had finished"),
+        });
+        if let Some(foreign) = self.foreign.take() {
+            outcome = foreign.restore(outcome);
+        }
+        outcome.map_err(|failed| {
+            let (error, buffer) = failed.into_parts();
+            Failed::new(self.submission.queue.locate(error), buffer)
         })
     }
 
@@ -222,6 +219,7 @@ impl<T: Transport, R: Returned> Transfer<'_, T, R> {
     #[inline]
     #[doc(alias = "IBV_SEND_SIGNALED")]
     pub async fn unsignalled(mut self) -> Result<()> {
+        self.check_domain();
         if let Some(request) = self.submission.request.take() {
             if !matches!(request.operation(), Operation::Send | Operation::Write) {
                 return Err(Error::from_static(
@@ -272,7 +270,7 @@ impl<'a, T: Connected, R: Returned> Transfer<'a, T, R> {
                     Err(error) => R::from_outcome(Err(Failed::new(error, buffer))).map(Cancelled::Finished),
                 };
             }
-            let mut outcome = future::poll_fn(|context| self.poll_outcome(context)).await;
+            let mut outcome = future::poll_fn(|context| self.poll_with(context, |outcome| outcome)).await;
             if let Ok(buffer) = &mut outcome
                 && let Err(error) = queue.confirm().await
             {
@@ -302,7 +300,7 @@ impl<T: Transport, R: Returned> Future for Transfer<'_, T, R> {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.get_mut().poll_outcome(context).map(R::from_outcome)
+        self.get_mut().poll_with(context, R::from_outcome)
     }
 }
 
@@ -313,12 +311,6 @@ impl<T: Transport, R> Drop for Transfer<'_, T, R> {
             self.submission.queue.abandon(key);
         }
     }
-}
-
-#[cold]
-fn locate<T: Transport>(queue: &Queue<T>, failed: Failed<Option<Buffer>>) -> Failed<Option<Buffer>> {
-    let (error, buffer) = failed.into_parts();
-    Failed::new(queue.locate(error), buffer)
 }
 
 enum Attempt<'a, T> {
@@ -378,9 +370,7 @@ impl<T: Connected> Queue<T> {
     pub(super) async fn drain(&self) -> Result<()> {
         self.driver().check_process()?;
         let stage = Stage::Submitted(self.driver().with(|locked| locked.submit_barrier(&self.sender)));
-        let submission = Submission { queue: self, request: None, stage };
-        let barrier =
-            Transfer::<T, ()> { submission, spin: Spin::default(), foreign: None, returned: PhantomData };
+        let barrier = Transfer::<T, ()>::of_parts(self, None, stage);
         let drained = match barrier.await {
             Ok(()) => self.driver().with(|locked| locked.check_confirmable(self.pair())),
             Err(error) if self.driver().with(|locked| locked.flow(self.pair())) == Flow::Open => Err(error),

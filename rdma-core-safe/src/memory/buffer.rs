@@ -286,7 +286,7 @@ impl Buffer {
     #[inline]
     #[track_caller]
     pub fn select_to_overwrite(&mut self, len: usize) -> &mut [u8] {
-        let len = resolve(..len, self.capacity()).end;
+        assert!(len <= self.capacity());
         self.0.clean = self.0.clean.max(len);
         let base = self.0.base;
         self.0.select(base, len);
@@ -343,7 +343,11 @@ impl Buffer {
     /// Whether it and the rest of its chain can be posted on the queues of `domain`.
     #[inline]
     pub fn is_in(&self, domain: &ProtectionDomain) -> bool {
-        self.0.ready_for == domain.id() || self.segments().all(|segment| segment.0.domain == domain.id())
+        #[inline(never)]
+        fn are_all_in(chain: &Buffer, domain: &ProtectionDomain) -> bool {
+            chain.segments().all(|segment| segment.0.domain == domain.id())
+        }
+        self.0.ready_for == domain.id() || are_all_in(self, domain)
     }
 
     /// Makes it read-only and shareable, so that it can be in many sends at once.

@@ -158,7 +158,7 @@ impl BufferPool {
     }
 
     /// A buffer that holds a copy of `bytes`.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn copy_from(&self, bytes: &[u8]) -> Result<Buffer> {
         let mut buffer = self.with_capacity(bytes.len())?;
         buffer.select_to_overwrite(bytes.len()).copy_from_slice(bytes);

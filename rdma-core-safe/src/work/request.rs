@@ -347,6 +347,27 @@ impl<'a, T> Request<'a, T> {
         Ok(self.with_data(data))
     }
 
+    /// Its buffer, whether its own or shared.
+    #[doc(hidden)]
+    #[inline]
+    pub fn buffer(&self) -> Option<&Buffer> {
+        match &self.data {
+            Data::Owned(buffer) => Some(buffer),
+            Data::Shared(shared) => Some(shared),
+            _ => None,
+        }
+    }
+
+    /// Returns the buffer that it owned.
+    #[doc(hidden)]
+    pub fn replace_buffer(&mut self, buffer: Buffer) -> Option<Buffer> {
+        if let Data::Owned(old) = std::mem::replace(&mut self.data, Data::Owned(buffer)) {
+            Some(old)
+        } else {
+            None
+        }
+    }
+
     /// Replaces the payload of a SEND or WRITE.
     #[doc(hidden)]
     #[inline]
