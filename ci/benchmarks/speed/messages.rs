@@ -105,17 +105,17 @@ fn round_trips(directly: bool) -> impl FnMut(u64) {
     }
 }
 
-/// As many are under way as C has WRITEs.
+/// As many are under way as C has WRITEs. Like C, it makes its buffers once.
 fn one_way(len: usize) -> impl FnMut(u64) {
     let (peer, connection) = Peer::connect("sink");
+    let mut buffers = Vec::from_iter((0..LARGE_DEPTH).map(|_| connection.pool().zeroed(len).unwrap()));
     move |count| {
         let (_peer, left) = (&peer, Cell::new(count));
-        block_on(join_all([(); LARGE_DEPTH].map(async |()| {
-            let mut buffer = connection.pool().with_capacity(len).unwrap();
-            buffer.select(..);
+        buffers = block_on(join_all(buffers.drain(..).map(async |mut buffer| {
             while left.replace(left.get().saturating_sub(1)) != 0 {
                 buffer = connection.send(buffer).await.unwrap();
             }
+            buffer
         })));
     }
 }

@@ -127,7 +127,7 @@ impl BufferPool {
     }
 
     /// A buffer with nothing selected, to write or receive into.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn with_capacity(&self, capacity: usize) -> Result<Buffer> {
         Ok(Buffer::from_header(self.take(capacity)?, capacity, 1))
     }
@@ -226,7 +226,7 @@ impl BufferPool {
         &self.0.settings.domain
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn take(&self, len: usize) -> Result<Box<Header>> {
         if len > LARGEST_BUFFER {
             return Err(Error::limit(&"the buffer's size", len as u64, LARGEST_BUFFER as u64));
