@@ -75,6 +75,7 @@ impl<T: AsFd + Clone> Source<T> {
     /// own lock. Returns `false` if it did not register, because the descriptor may be readable now.
     pub(crate) fn watch(&self, waker: &Waker) -> Result<bool> {
         let mut context = Context::from_waker(waker);
+        #[cfg_attr(not(feature = "tokio"), expect(clippy::infallible_destructuring_match))]
         let source = match self.registration.as_ref().expect("it is not being dropped") {
             Registration::AsyncIo(source) => source,
             #[cfg(feature = "tokio")]

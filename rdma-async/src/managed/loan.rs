@@ -191,7 +191,7 @@ impl fmt::Debug for Lease {
 pub struct Loan(Lease);
 
 impl Loan {
-    /// Copies bytes out, as [`Exposed::read_at`](crate::Exposed::read_at) does. It works after the lease has
+    /// Copies bytes out, as [`Region::read_at`](crate::Region::read_at) does. It works after the lease has
     /// ended too, until the buffer is taken.
     pub fn read_at(&self, out: &mut [u8], offset: usize) -> Result<()> {
         if let Some(Exposure::Buffer(exposed)) = &*self.0.memory.exposure.read() {
@@ -203,7 +203,7 @@ impl Loan {
         Ok(())
     }
 
-    /// Copies bytes in, as [`Exposed::write_at`](crate::Exposed::write_at) does. It fails with
+    /// Copies bytes in, as [`Region::write_at`](crate::Region::write_at) does. It fails with
     /// [`Expired`](ErrorKind::Expired) once the lease has ended.
     pub fn write_at(&self, bytes: &[u8], offset: usize) -> Result<()> {
         match &*self.0.memory.exposure.read() {
