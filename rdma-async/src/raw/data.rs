@@ -115,24 +115,8 @@ impl Data<'_> for Buffer {
     type Returned = Buffer;
 }
 
-impl<'a> sealed::Data<'a> for &'a SharedBuffer {
-    #[inline]
-    fn into_payload(self) -> Payload<'a> {
-        self.into()
-    }
-
-    #[inline]
-    fn into_parts(self) -> sealed::Parts<'a> {
-        sealed::Parts::Shared(self)
-    }
-}
-
-impl<'a> Data<'a> for &'a SharedBuffer {
-    type Returned = ();
-}
-
 macro_rules! borrowed {
-    ($([$($generics:tt)*] $source:ty, |$this:ident| $payload:expr;)*) => {$(
+    ($([$($generics:tt)*] $source:ty, $variant:ident, |$this:ident| $payload:expr;)*) => {$(
         impl<'a, $($generics)*> sealed::Data<'a> for &'a $source {
             #[inline]
             fn into_payload(self) -> Payload<'a> {
@@ -143,7 +127,7 @@ macro_rules! borrowed {
             #[inline]
             fn into_parts(self) -> sealed::Parts<'a> {
                 let $this = self;
-                sealed::Parts::Borrowed($payload)
+                sealed::Parts::$variant($payload)
             }
         }
 
@@ -154,12 +138,13 @@ macro_rules! borrowed {
 }
 
 borrowed! {
-    [] [u8], |bytes| bytes;
-    [const N: usize] [u8; N], |bytes| bytes;
-    [] Vec<u8>, |bytes| bytes.as_slice();
-    [] str, |text| text.as_bytes();
-    [] String, |text| text.as_bytes();
-    [] Message, |message| &message[..];
+    [] SharedBuffer, Shared, |shared| shared;
+    [] [u8], Borrowed, |bytes| bytes;
+    [const N: usize] [u8; N], Borrowed, |bytes| bytes;
+    [] Vec<u8>, Borrowed, |bytes| bytes.as_slice();
+    [] str, Borrowed, |text| text.as_bytes();
+    [] String, Borrowed, |text| text.as_bytes();
+    [] Message, Borrowed, |message| &message[..];
 }
 
 /// A managed connection sends a long one with no copy.

@@ -18,7 +18,7 @@ use crate::resources::{Queues, Receives, Resources, ResourcesBuilder, Source};
 /// The settings of a [`Connection`](crate::Connection), [`Listener`](crate::Listener) or
 /// [`DatagramSocket`](crate::DatagramSocket).
 ///
-/// It is plain data, and the order of its calls does not matter. Each connection has a protection domain and a pool of
+/// It is plain data, and a later call replaces only the same setting. Each connection has a protection domain and a pool of
 /// its own, unless it is given [`resources`](Self::resources).
 ///
 /// ```
@@ -109,6 +109,7 @@ impl Options {
     }
 
     /// Opens each connection's own resources with these settings, on whichever device an address turns out to need.
+    /// This and [`resources`](Self::resources) are one setting.
     ///
     /// A shared receive queue serves all of one listener's connections, or all the clients that have equal settings.
     /// They share a domain only [if the device demands it](crate::verbs::Quirks::shares_within_domain).

@@ -70,13 +70,9 @@ impl<T: Transport> Queue<T> {
             }
             false => unread,
         };
-        // The core may follow each READ with another there.
-        let places_each = 1 + usize::from(T::RELIABLE && context.quirks().reads_may_be_cut_short());
-        let entries = options.send_depth.saturating_mul(places_each).saturating_add(if shares {
-            0
-        } else {
-            receive_depth
-        });
+        let sends =
+            options.send_depth.saturating_mul(context.quirks().places_for_each_send(T::RELIABLE).into());
+        let entries = sends.saturating_add(if shares { 0 } else { receive_depth });
         let (queue_pair, driver) = resources.with_room(entries, |driver| {
             let shared = driver.shared_receive_queue().filter(|_| shares);
             let shared = shared.and_then(|queue| (queue as &dyn Any).downcast_ref());

@@ -6,7 +6,6 @@ use futures::future::join_all;
 use futures::{FutureExt, StreamExt, TryStreamExt, join, stream, try_join};
 use rdma_async::{Access, Connection, ErrorKind, Listener, Region, RemoteRegion, Resources};
 
-use crate::network::ack_timeout;
 use crate::rerun::is_behind;
 use crate::support::*;
 

@@ -10,7 +10,7 @@ use rdma_async::{Access, AckTimeout, ErrorKind};
 
 use crate::counting::live_bytes;
 use crate::leaks::cancel_after;
-use crate::network::{BAD_REPEAT, LOSSY, ack_timeout, both, endure, stubborn};
+use crate::network::{BAD_REPEAT, LOSSY, both, endure, stubborn};
 use crate::support::managed::{options, pair_at, pour, works};
 use crate::support::{self, *};
 

@@ -16,10 +16,6 @@ use test_support::verbs::{Rig, end, take};
 
 use crate::support::*;
 
-pub fn ack_timeout(milliseconds: u64) -> AckTimeout {
-    AckTimeout::new(Duration::from_millis(milliseconds)).unwrap()
-}
-
 async fn works(devices: &TwoDevices, options: &Options) {
     let (a, b) = devices.pair(options).await;
     assert_eq!(&futures::try_join!(b.recv(), a.send(b"works")).unwrap().0[..], b"works");

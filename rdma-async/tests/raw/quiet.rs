@@ -121,7 +121,7 @@ fn memory_can_be_revoked_once_a_read_of_it_is_cancelled() {
 #[test]
 fn nothing_lands_after_a_fence_whatever_clones_exist() {
     run(async {
-        let (a, b) = pair(&options().ack_timeout(millis(4))).await;
+        let (a, b) = pair(&options().ack_timeout(ack_timeout(4))).await;
         let len = 2 * 1024 * PAGE;
         let ours = Region::from_vec(a.resources().domain(), vec![1; len], Access::empty()).unwrap();
         let theirs = Region::anonymous(b.resources().domain(), len, Access::REMOTE_WRITE).unwrap();
@@ -176,13 +176,13 @@ fn a_connection_tells_whether_it_has_ended_and_an_error_whether_it_was_the_end()
 
 #[test]
 fn a_keep_alive_is_not_seen_by_a_live_peer_and_notices_one_that_has_gone() {
-    let probing = options().ack_timeout(millis(4)).keep_alive(Some(Duration::from_millis(2)));
+    let probing = options().ack_timeout(ack_timeout(4)).keep_alive(Some(Duration::from_millis(2)));
     if has(Need::Iwarp) {
         let refused = rdma_async::Connection::<rdma_async::verbs::transport::Rc>::unconnected(&probing);
         return assert_eq!(refused.unwrap_err().kind(), ErrorKind::Unsupported);
     }
     run(async {
-        let (a, b) = rc_pair_by_hand(&probing.clone().ack_timeout(millis(1000)), &options());
+        let (a, b) = rc_pair_by_hand(&probing.clone().ack_timeout(ack_timeout(1000)), &options());
         assert!(timeout(Duration::from_millis(50), b.recv()).await.is_none());
         assert!(a.close_reason().is_none() && b.stats().received.operations == 0);
 
@@ -190,8 +190,4 @@ fn a_keep_alive_is_not_seen_by_a_live_peer_and_notices_one_that_has_gone() {
         drop(b);
         assert_eq!(soon(a.recv()).await.unwrap_err().kind(), ErrorKind::Unreachable);
     });
-}
-
-fn millis(count: u64) -> rdma_async::AckTimeout {
-    rdma_async::AckTimeout::new(Duration::from_millis(count)).unwrap()
 }

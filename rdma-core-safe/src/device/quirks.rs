@@ -266,6 +266,13 @@ impl Quirks {
         self.stalls_behind_reads
     }
 
+    /// How many places each request takes in a send queue, and in its completion queue. A READ may need a second behind
+    /// it; see `queue/read_proof.rs`.
+    #[doc(hidden)]
+    pub fn places_for_each_send(&self, is_reliable: bool) -> u8 {
+        1 + u8::from(is_reliable && self.reads_may_be_cut_short())
+    }
+
     /// Whether a shared receive queue serves only the queue pairs of its own protection domain.
     pub fn shares_within_domain(&self) -> bool {
         self.shares_within_domain

@@ -44,7 +44,7 @@ impl Sink {
     }
 
     fn stand_in(domain: &ProtectionDomain, len: usize) -> Result<(MemoryRegion, Mapping)> {
-        let mapping = Mapping::anonymous(NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN), false)?;
+        let mapping = Mapping::anonymous(NonZeroUsize::new(len).expect("an empty READ has no sink"), false)?;
         let start = mapping.start.as_ptr();
         let address = start.expose_provenance() as u64;
         // SAFETY: the mapping outlives the key, and no reference to it is ever made.

@@ -232,9 +232,8 @@ impl<T: Transport> QueuePairBuilder<T> {
         Ok(QueuePair(Arc::new(inner), PhantomData))
     }
 
-    /// A READ may need a second behind it; see `queue/read_proof.rs`.
     fn places_for_each_send(&self) -> u8 {
-        1 + u8::from(T::RELIABLE && self.domain.context().quirks().reads_may_be_cut_short())
+        self.domain.context().quirks().places_for_each_send(T::RELIABLE)
     }
 
     fn check(&self, queues: [&CompletionQueue; 2]) -> Result<()> {

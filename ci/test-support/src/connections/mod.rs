@@ -177,6 +177,10 @@ pub fn options() -> Options {
     Options::new().timeout(PATIENCE).ack_timeout(AckTimeout::new(Duration::from_secs(1)).unwrap())
 }
 
+pub fn ack_timeout(milliseconds: u64) -> AckTimeout {
+    AckTimeout::new(Duration::from_millis(milliseconds)).unwrap()
+}
+
 /// As [`options`], on these resources.
 pub fn options_on(resources: &Resources) -> Options {
     options().resources(resources)
