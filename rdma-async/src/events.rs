@@ -131,7 +131,7 @@ impl Watcher {
         };
         if let Err(error) = read() {
             self.update_streams(|state| state.failed = true);
-            self.drivers().iter().for_each(|driver| driver.with(|locked| locked.fail(&error)));
+            self.drivers().iter().for_each(|driver| driver.fail(&error));
         }
     }
 
@@ -161,12 +161,8 @@ impl Watcher {
         let error = Error::new(kind, format_args!("a connection on {name} failed: {cause}"));
         for driver in self.drivers() {
             match event.subject {
-                EventSubject::CompletionQueue(id) if id == driver.completions().id() => {
-                    driver.with(|locked| locked.fail(&error))
-                }
-                EventSubject::QueuePair(number) => {
-                    driver.with(|locked| locked.on_failure_event(number, &error))
-                }
+                EventSubject::CompletionQueue(id) if id == driver.completions().id() => driver.fail(&error),
+                EventSubject::QueuePair(number) => driver.on_failure_event(number, &error),
                 _ => {}
             }
         }

@@ -43,7 +43,9 @@ use std::task::Waker;
 use std::time::Duration;
 
 use rdma_core_safe::transport::Rc;
-use rdma_core_safe::{CompletionChannel, CompletionQueue, QueueMutex, Result, SharedReceiveQueue};
+use rdma_core_safe::{
+    CompletionChannel, CompletionQueue, Error, QueueMutex, QueuePairNumber, Result, SharedReceiveQueue,
+};
 
 pub(crate) use crate::lists::Ticket;
 pub(crate) use batch::Batch;
@@ -109,6 +111,16 @@ impl Driver {
         let mut wakeups = Wakeups::default();
         let mut locked = self.lock(&mut wakeups);
         work(&mut locked)
+    }
+
+    /// Fails every pair, for good.
+    pub(crate) fn fail(&self, error: &Error) {
+        self.with(|locked| locked.fail(error));
+    }
+
+    /// Acts on a device event that says that a queue pair has failed, if it is one of ours.
+    pub(crate) fn on_failure_event(&self, number: QueuePairNumber, error: &Error) {
+        self.with(|locked| locked.on_failure_event(number, error));
     }
 
     /// A pair's counts. It leaves the queue alone, so that no waker runs, whatever locks the caller holds.

@@ -120,10 +120,7 @@ impl Connection<Rc> {
             match notice {
                 Notice::Progress(EventKind::Established) => {
                     queue.trace("connection confirmed");
-                    let has_ended = queue.driver().with(|locked| {
-                        locked.release(queue.pair());
-                        locked.cause(queue.pair()).is_some_and(|cause| cause.kind() != ErrorKind::Cancelled)
-                    });
+                    let has_ended = queue.on_confirmed();
                     // A disconnect from before the confirmation was never sent.
                     if has_ended {
                         let _ = link.id.disconnect();
@@ -150,12 +147,8 @@ fn on_failure(queue: &Queue<Rc>, link: &Link, error: Error) {
     if error.kind() == ErrorKind::Rejected {
         return queue.shut_down(link.disconnected());
     }
-    let flow = queue.driver().with(|locked| {
-        locked.drain();
-        locked.flow(queue.pair())
-    });
     // A message is as good as the confirmation.
-    if error.kind() != ErrorKind::TimedOut || flow == Flow::Held {
+    if error.kind() != ErrorKind::TimedOut || queue.is_held() {
         queue.shut_down(error);
         // This answers a disconnect, and fails harmlessly where there was none.
         let _ = link.id.disconnect();
@@ -174,6 +167,6 @@ fn prepare(link: &Link, options: &Options, queues: &Queues) -> Result<(Arc<Queue
 fn agree(mut tuning: Tuning, offer: &Offer, queue: &Queue<Rc>) -> Tuning {
     tuning.initiator_depth = tuning.initiator_depth.min(Some(offer.initiator_depth));
     tuning.responder_depth = tuning.responder_depth.min(Some(offer.responder_depth));
-    queue.driver().with(|locked| locked.on_handshake(queue.pair(), tuning.initiator_depth.unwrap_or(0)));
+    queue.on_handshake(tuning.initiator_depth.unwrap_or(0));
     tuning
 }

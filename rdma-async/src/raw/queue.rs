@@ -200,6 +200,27 @@ impl<T: Transport> Queue<T> {
         result
     }
 
+    /// Notes that the connection manager connects it, with this initiator depth.
+    pub(super) fn on_handshake(&self, depth: u8) {
+        self.driver().with(|locked| locked.on_handshake(self.pair(), depth));
+    }
+
+    /// Lets the sends go that waited for the client's confirmation. Tells whether the connection has ended meanwhile.
+    pub(super) fn on_confirmed(&self) -> bool {
+        self.driver().with(|locked| {
+            locked.release(self.pair());
+            locked.cause(self.pair()).is_some_and(|cause| cause.kind() != ErrorKind::Cancelled)
+        })
+    }
+
+    /// Whether its sends still wait, after all that has arrived has been taken in.
+    pub(super) fn is_held(&self) -> bool {
+        self.driver().with(|locked| {
+            locked.drain();
+            locked.flow(self.pair()) == Flow::Held
+        })
+    }
+
     /// Refuses all further requests with `error`, and posts none of those that wait.
     pub(super) fn stop_posting(&self, error: Error) {
         let error = self.locate(error);
