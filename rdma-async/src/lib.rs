@@ -30,6 +30,7 @@ mod manual;
 mod raw;
 mod reactor;
 mod resources;
+mod soft;
 mod stats;
 mod time;
 mod upkeep;

@@ -1,13 +1,8 @@
 //! Counts of what a connection, socket or listener has done.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use rdma_core_safe::Operation;
-use slab::Slab;
-
-use crate::driver::Driver;
 
 /// A number of operations, and their bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -82,7 +77,7 @@ impl Stats {
     }
 
     /// Adds what `other` has done, but not what it is doing.
-    fn add_history(&mut self, other: &Self) {
+    pub(crate) fn add_history(&mut self, other: &Self) {
         let Self { sent, received, written, read, .. } = self;
         for (ours, theirs) in [sent, received, written, read].into_iter().zip([
             other.sent,
@@ -95,39 +90,6 @@ impl Stats {
         self.atomics += other.atomics;
         self.errors += other.errors;
         self.dropped += other.dropped;
-    }
-}
-
-/// The queue pairs of one set of resources, and the sum of those that have gone.
-#[derive(Default)]
-pub(crate) struct Census(Mutex<(Slab<Member>, Stats)>);
-
-/// A pair, by its driver and its index there.
-type Member = (Weak<Driver>, usize);
-
-impl Census {
-    /// Returns the key for `remove`.
-    pub(crate) fn add(&self, driver: &Arc<Driver>, pair: usize) -> usize {
-        self.0.lock().0.insert((Arc::downgrade(driver), pair))
-    }
-
-    /// Call this while the pair is still in its driver.
-    pub(crate) fn remove(&self, key: usize) {
-        let (pairs, gone) = &mut *self.0.lock();
-        let (driver, pair) = pairs.remove(key);
-        driver.upgrade().into_iter().for_each(|driver| gone.add_history(&driver.stats(pair)));
-    }
-
-    pub(crate) fn total(&self) -> Stats {
-        let (pairs, gone) = &*self.0.lock();
-        let mut total = *gone;
-        for stats in pairs.iter().filter_map(|(_, (driver, pair))| Some(driver.upgrade()?.stats(*pair))) {
-            total.add_history(&stats);
-            total.in_flight += stats.in_flight;
-            total.waiting += stats.waiting;
-            total.unread += stats.unread;
-        }
-        total
     }
 }
 

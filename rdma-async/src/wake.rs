@@ -9,7 +9,8 @@ use std::task::{Wake, Waker};
 
 use async_task::Runnable;
 use parking_lot::Mutex;
-use rdma_core_safe::{Buffer, Leftover};
+use rdma_core_safe::internal::{BufferExt, Leftover};
+use rdma_core_safe::{Buffer, Error, Failed};
 use smallvec::SmallVec;
 
 /// What must not run under a lock, and runs when this is dropped. Declare it before a lock's guard, so that
@@ -68,6 +69,14 @@ impl Wakeups {
     #[inline]
     pub(crate) fn recycle(&mut self, buffer: Option<Buffer>) {
         self.drop_slowly(buffer.and_then(Buffer::recycle));
+    }
+
+    /// The same for the buffer of a refused post, whose error it returns.
+    #[cold]
+    pub(crate) fn recycle_from(&mut self, refused: Failed<Option<Buffer>>) -> Error {
+        let (error, buffer) = refused.into_parts();
+        self.recycle(buffer);
+        error
     }
 
     #[inline(never)]

@@ -48,6 +48,7 @@ pub mod raw;
 mod serialization;
 #[cfg(feature = "sim")]
 pub mod sim;
+mod soft;
 pub mod state;
 mod status;
 mod sys;
@@ -73,7 +74,7 @@ pub use owned::{OwnedCompletionQueue, OwnedQueuePair};
 pub use process::Process;
 pub use queue::{
     CompletionChannel, CompletionQueue, CompletionQueueBuilder, QueueGuard, QueueMutex, QueuePairKey, Queues,
-    ReceiveKey, SharedReceiveQueue,
+    ReceiveKey, SendChain, SharedReceiveQueue,
 };
 pub use queue_pair::{
     Capacities, Migration, QueuePair, QueuePairAttributes, QueuePairBuilder, Transition, attribute,

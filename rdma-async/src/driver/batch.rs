@@ -1,6 +1,7 @@
 //! A list of WRITEs or READs, checked and merged, and how far it has been posted.
 
-use rdma_core_safe::transport::{Erased, Rc};
+use rdma_core_safe::internal::{Erased, ErrorExt, RegionExt, RequestExt};
+use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Error, ErrorKind, Operation, Region, RemoteKey, RemoteRegion, Request, Result, Span};
 
 use crate::wake::Wakeups;

@@ -1,9 +1,10 @@
 //! Whether a queue pair has failed, and why.
 
+use rdma_core_safe::internal::ended;
 use rdma_core_safe::{Error, ErrorKind};
 
 #[derive(Default)]
-pub(super) struct Health {
+pub(crate) struct Health {
     /// Why it has failed, or is about to.
     cause: Option<Error>,
     /// Whether every message that arrived before the failure is in the inbox.
@@ -18,14 +19,14 @@ impl Health {
     /// A flush says only that something else went wrong, and may be seen before that is.
     #[cold]
     pub(super) fn explain(&mut self, error: Error) -> Error {
-        let error = error.ending();
+        let error = ended(error);
         let is_vague = |error: &Error| error.kind() == ErrorKind::Cancelled;
         self.cause.take_if(|cause| is_vague(cause) && !is_vague(&error));
         let cause = self.cause.get_or_insert_with(|| error.clone());
         if is_vague(&error) { cause.clone() } else { error }
     }
 
-    pub(super) fn cause(&self) -> Option<&Error> {
+    pub(crate) fn cause(&self) -> Option<&Error> {
         self.cause.as_ref()
     }
 
@@ -37,17 +38,23 @@ impl Health {
         self.cause.clone().unwrap_or(UNCONNECTED)
     }
 
+    /// The cause, once it has ended.
+    #[inline]
+    pub(crate) fn ending(&self) -> Option<Error> {
+        self.has_ended.then(|| self.refusal())
+    }
+
     pub(super) fn end(&mut self) {
         self.has_ended = true;
     }
 
     #[inline]
-    pub(super) fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         self.has_ended
     }
 
     #[inline]
-    pub(super) fn epoch(&self) -> u32 {
+    pub(crate) fn epoch(&self) -> u32 {
         self.epoch
     }
 

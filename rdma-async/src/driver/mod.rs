@@ -4,66 +4,77 @@
 //! whose work has finished. Futures poll the queue too. So no future has a duty that others depend on, and
 //! any of them may be dropped or forgotten.
 //!
-//! There is one lock, which is the completion queue's own. [`Locked`] holds it, and is the way to all else.
+//! There is one lock, which is the completion queue's own. A [`Handle`] takes it, and gives its [`Pair`] a [`Scope`].
 //!
 //! | word | meaning |
 //! | --- | --- |
 //! | pair | what the driver keeps for one queue pair, known by its index |
-//! | transfer | requests on a send queue that a future awaits, known by a key |
-//! | detached | said of a request that no future awaits |
-//! | parked | said of a request that waits for room in the send queue |
+//! | entry | a place in the driver's one table, known by its key |
+//! | transfer | requests on a send queue whose completion a future awaits |
+//! | detached | said of a request whose completion no future awaits |
+//! | line | entries that wait in order: to be posted, or for a message |
 //! | barrier | a transfer that posts nothing, and holds the line until all before it has finished |
-//! | marker | a signalled, empty WRITE, whose completion shows that the peer is there and has all before it |
+//! | marker | a signalled request of ours, whose completion shows that the peer is there and has all before it |
 //! | ended | said of a pair that has failed, once all that had arrived is in its inbox |
 
 mod batch;
 mod blocking;
-mod counters;
+mod delivery;
 mod doubt;
+mod handle;
 mod health;
-mod locked;
+mod jobs;
+mod order;
 mod pair;
-mod read_guard;
 mod readers;
 mod receive_queue;
-mod receiving;
+mod refill;
 mod routes;
-mod routing;
+mod scope;
 mod send_queue;
-mod sending;
 mod sleep;
-mod state;
+mod table;
 mod tag;
+mod totals;
 mod transfers;
-mod unpinned;
-mod waiting;
 
 use std::sync::{Arc, Weak};
-use std::task::Waker;
-use std::time::Duration;
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+use std::mem;
 
+use rdma_core_safe::internal::{QueueGuard, QueueMutex, QueuesExt};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{
-    CompletionChannel, CompletionQueue, Error, QueueMutex, QueuePairNumber, Result, SharedReceiveQueue,
+    Completion, CompletionChannel, CompletionQueue, Error, QueuePairNumber, Queues, Result, SharedReceiveQueue,
 };
+use slab::Slab;
 
-pub(crate) use crate::lists::Ticket;
 pub(crate) use batch::Batch;
 pub use batch::PageLayout;
-pub(crate) use locked::Locked;
+pub(crate) use handle::{Handle, Pending};
 pub(crate) use pair::{Conduct, Owner, Pair};
-pub(crate) use receive_queue::{Refill, SPARE_DATAGRAMS, Source as ReceiveSource};
+pub(crate) use readers::Reader;
+pub(crate) use receive_queue::{Receives, SPARE_DATAGRAMS};
+pub(crate) use refill::Refill;
+pub(crate) use scope::Scope;
 pub(crate) use send_queue::Flow;
-pub(crate) use sending::Sender;
-pub(crate) use transfers::Outcome;
-pub(crate) use unpinned::{Attempt, Next};
-pub(crate) use waiting::{Spin, Wait};
+pub(crate) use table::{Key, Outcome, Request, Topic};
+pub(crate) use totals::Totals;
 
-use self::state::State;
-use crate::Stats;
-use crate::clock::Clock;
+use self::routes::Routes;
+use self::scope::{Common, Job};
+use self::sleep::Sleep;
+use self::tag::{Kind, Tag};
+use crate::clock::{Alarm, Clock};
 use crate::reactor::{Reactor, Source};
 use crate::wake::{Wakeups, callback};
+
+/// How often a spinning future polls the queue before it yields to its executor.
+const BURST: usize = 64;
+
+/// How often the reactor's thread checks that a task still spins, while the driver has duties.
+const SPIN_CHECK: Duration = Duration::from_millis(10);
 
 pub(crate) struct Driver {
     state: QueueMutex<State>,
@@ -71,12 +82,63 @@ pub(crate) struct Driver {
     source: Source<CompletionChannel>,
     shared: Option<SharedReceiveQueue<Rc>>,
     clock: Arc<Clock>,
-    spin: Duration,
-    this: Weak<Self>,
+    /// How long each future spins, unless none does.
+    spin: Option<Duration>,
     on_readable: Waker,
-    on_alarm: Waker,
+    on_reader_alarm: Waker,
     on_spin_alarm: Waker,
 }
+
+/// All that the lock covers, beside the queues themselves.
+struct State {
+    pairs: Slab<Pair>,
+    common: Common,
+    routes: Routes,
+    sleep: Sleep,
+    /// Set while a pair has a message that a woken reader has yet to take; see `readers.rs`.
+    reader_alarm: Option<Alarm>,
+    /// Set while a spinning task stands in for the reactor.
+    spin_alarm: Option<Alarm>,
+    /// How often that may still go off before the last task that spun is taken to have left.
+    spin_grace: u8,
+    /// Why the completion queue is unusable.
+    failure: Option<Error>,
+}
+
+/// The hold on a driver's lock. It keeps the invariant of `sleep.rs` whenever it lets go.
+pub(crate) struct Locked<'a> {
+    guard: QueueGuard<'a, State>,
+    driver: &'a Driver,
+    wakeups: &'a mut Wakeups,
+}
+
+/// What a future waits for.
+pub(crate) trait Wait {
+    type Output;
+
+    /// Whether it is about to start something that takes a round trip.
+    #[inline]
+    fn is_new(&self) -> bool {
+        false
+    }
+
+    /// Starts it, at the first poll.
+    #[inline]
+    fn start(&mut self, _: &mut Locked<'_>) {}
+
+    /// Takes the result, if there is one.
+    fn check(&mut self, locked: &mut Locked<'_>) -> Option<Self::Output>;
+
+    /// The entry in which an earlier poll may have left a waker.
+    fn key(&self) -> Option<Key>;
+
+    /// Keeps `waker` until `check` may find something.
+    fn watch(&mut self, locked: &mut Locked<'_>, waker: Waker);
+}
+
+/// When one future ended its first burst of spinning. Most need no second, and so never read the clock.
+#[derive(Debug, Default)]
+pub(crate) struct Spin(Option<Instant>);
 
 impl Driver {
     /// `shared` is a shared receive queue that completes on `completions`, with what keeps it full.
@@ -88,21 +150,39 @@ impl Driver {
         clock: Arc<Clock>,
     ) -> Result<Arc<Self>> {
         let channel = completions.channel().expect("a driver's queue has a channel").clone();
-        let (source, (shared, refill)) = (Source::new(channel.clone(), reactor)?, shared.unzip());
-        let driver = Arc::new_cyclic(|this| Self {
-            state: QueueMutex::new(completions, State::new(refill)),
-            channel,
-            source,
-            shared,
-            clock,
-            spin,
-            this: this.clone(),
-            on_readable: callback(this.clone(), |driver| driver.with(|locked| locked.on_readable(true))),
-            on_alarm: callback(this.clone(), |driver| driver.with(|locked| locked.wake_more_readers())),
-            on_spin_alarm: callback(this.clone(), |driver| driver.with(|locked| locked.on_spin_alarm())),
+        let source = Source::new(channel.clone(), reactor)?;
+        let (shared, refill) = shared.unzip();
+        let driver = Arc::new_cyclic(|this: &Weak<Self>| {
+            let state = State {
+                pairs: Slab::new(),
+                common: Common::new(refill, this.clone()),
+                routes: Routes::default(),
+                sleep: Sleep::default(),
+                reader_alarm: None,
+                spin_alarm: None,
+                spin_grace: 0,
+                failure: None,
+            };
+            Self {
+                state: QueueMutex::new(completions, state),
+                channel,
+                source,
+                shared,
+                clock,
+                spin: Some(spin).filter(|spin| !spin.is_zero()),
+                on_readable: callback(this.clone(), |driver| driver.with(|locked| locked.on_readable(true))),
+                on_reader_alarm: callback(this.clone(), |driver| driver.with(|locked| locked.on_reader_alarm())),
+                on_spin_alarm: callback(this.clone(), |driver| driver.with(|locked| locked.on_spin_alarm())),
+            }
         });
-        driver.with(|locked| locked.refill_shared())?;
+        driver.fill(None, false)?;
         Ok(driver)
+    }
+
+    /// `wakeups` gets all that must wait until this lock, and any that the caller holds, is released.
+    #[inline]
+    pub(crate) fn lock<'a>(&'a self, wakeups: &'a mut Wakeups) -> Locked<'a> {
+        Locked { guard: self.state.lock(), driver: self, wakeups }
     }
 
     /// Runs `work` under the lock, and then what that has deferred.
@@ -113,6 +193,62 @@ impl Driver {
         work(&mut locked)
     }
 
+    /// The body of every future's `poll`: check, poll the queue, spin, and at last sleep.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn poll<W: Wait>(&self, wait: &mut W, spin: &mut Spin, waker: &Waker) -> Poll<W::Output> {
+        let is_new = wait.is_new();
+        let spins = self.is_spinning(spin);
+        // Cloning a waker runs the program's code, so it never happens under the lock. A new request will
+        // nearly always need the clone, and making it now saves releasing the lock for it.
+        let mut clone = (is_new && !spins).then(|| waker.clone());
+        let mut wakeups = Wakeups::default();
+        let mut locked = self.lock(&mut wakeups);
+        if spins {
+            locked.note_spinning();
+        }
+        if is_new {
+            wait.start(&mut locked);
+        } else if let Some(output) = wait.check(&mut locked) {
+            return Poll::Ready(output);
+        }
+        if !spins {
+            // A request that was just posted is not done yet, and if the driver is listening, the completions of
+            // others will be noticed without this poll.
+            if !is_new || !locked.guard.sleep.is_listening() {
+                locked.poll_queue();
+            }
+            return locked.sleep(wait, waker, &mut clone);
+        }
+        for round in 1..=BURST {
+            // A request can also be refused with no completion, hence the check in the last round.
+            if locked.poll_inline() != 0 || round == BURST {
+                if let Some(output) = wait.check(&mut locked) {
+                    return Poll::Ready(output);
+                }
+                // Tasks that it has woken should not wait for the rest of the burst.
+                if !locked.wakeups.is_empty() {
+                    break;
+                }
+            }
+        }
+        drop(locked);
+        drop(wakeups);
+        spin.yield_once(waker);
+        Poll::Pending
+    }
+
+    /// Whether a future should still spin.
+    #[inline]
+    pub(crate) fn is_spinning(&self, spin: &Spin) -> bool {
+        self.spin.is_some_and(|budget| spin.0.is_none_or(|start| start.elapsed() < budget))
+    }
+
+    /// Spins for a short while, for a future that something else wakes.
+    pub(crate) fn spin(&self, spin: &mut Spin, waker: &Waker) {
+        self.with(|locked| (0..BURST).find(|_| locked.poll_queue() != 0));
+        spin.yield_once(waker);
+    }
+
     /// Fails every pair, for good.
     pub(crate) fn fail(&self, error: &Error) {
         self.with(|locked| locked.fail(error));
@@ -120,14 +256,11 @@ impl Driver {
 
     /// Acts on a device event that says that a queue pair has failed, if it is one of ours.
     pub(crate) fn on_failure_event(&self, number: QueuePairNumber, error: &Error) {
-        self.with(|locked| locked.on_failure_event(number, error));
-    }
-
-    /// A pair's counts. It leaves the queue alone, so that no waker runs, whatever locks the caller holds.
-    pub(crate) fn stats(&self, pair: usize) -> Stats {
-        let mut guard = self.state.lock();
-        let (queues, state) = guard.split();
-        state.pairs[pair].stats(queues)
+        self.with(|locked| {
+            if let Some(index) = locked.guard.routes.get(number) {
+                locked.guard.pairs[index].end_if_failed(error.clone(), locked.wakeups);
+            }
+        });
     }
 
     pub(crate) fn completions(&self) -> &CompletionQueue {
@@ -152,5 +285,251 @@ impl Driver {
     /// See [`Source::serves_caller`].
     pub(crate) fn serves_caller(&self) -> bool {
         self.source.serves_caller()
+    }
+}
+
+impl Spin {
+    fn yield_once(&mut self, waker: &Waker) {
+        self.0.get_or_insert_with(Instant::now);
+        waker.wake_by_ref();
+    }
+}
+
+/// Polling the completion queue, and taking each completion to its pair.
+impl Locked<'_> {
+    #[inline]
+    pub(crate) fn pair(&mut self, index: usize) -> (&mut Pair, Scope<'_>) {
+        let (queues, State { pairs, common, .. }) = self.guard.split();
+        (&mut pairs[index], Scope { queues, common, wakeups: self.wakeups })
+    }
+
+    /// Routes one batch of completions, and returns its size.
+    #[inline(never)]
+    pub(crate) fn poll_queue(&mut self) -> usize {
+        self.poll_inline()
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn poll_inline(&mut self) -> usize {
+        let (queues, state) = self.guard.split();
+        let polled = queues.poll(
+            #[cfg_attr(not(debug_assertions), inline(always))]
+            |queues, completion| route(state, queues, completion, self.wakeups),
+        );
+        let count = polled.unwrap_or_else(|error| {
+            self.fail(&error);
+            0
+        });
+        self.guard.common.is_emptied = count < CompletionQueue::BATCH;
+        if count != 0 {
+            let (queues, State { common, .. }) = self.guard.split();
+            self.wakeups.drop_slowly(queues.take_leftover());
+            if !common.unblocked.is_empty() || !common.unclaimed.is_empty() || common.refill.is_some() {
+                self.follow_up();
+            }
+        }
+        count
+    }
+
+    /// Routes all that is in the queue now. It stops after a queue's worth, so a flood cannot hold the caller.
+    pub(crate) fn drain(&mut self) {
+        let mut batches = 0;
+        while self.poll_queue() >= CompletionQueue::BATCH {
+            batches += 1;
+            if batches > self.guard.split().0.capacity() / CompletionQueue::BATCH {
+                break;
+            }
+        }
+    }
+
+    /// Does what a batch of completions has made possible. Waiting until now lets its posts share a doorbell.
+    #[inline(never)]
+    fn follow_up(&mut self) {
+        while let Some(index) = self.guard.common.unblocked.pop() {
+            let (pair, mut scope) = self.pair(index);
+            pair.post_line(&mut scope);
+        }
+        let (queues, State { common, .. }) = self.guard.split();
+        if let Some(refill) = &mut common.refill
+            && !matches!(refill.post(queues, std::iter::empty(), Tag::SHARED_RECEIVE, self.wakeups), Ok(true))
+            && refill.start_growing(false)
+        {
+            Scope { queues, common, wakeups: self.wakeups }.start(Job::Grow(None));
+        }
+        self.set_reader_alarm();
+    }
+
+    /// See `readers.rs`.
+    pub(crate) fn set_reader_alarm(&mut self) {
+        if !self.guard.common.unclaimed.is_empty() && self.guard.reader_alarm.is_none() {
+            let Driver { clock, on_reader_alarm, .. } = self.driver;
+            self.guard.reader_alarm = Some(clock.alarm(Instant::now() + readers::PATIENCE, on_reader_alarm));
+        }
+    }
+
+    fn on_reader_alarm(&mut self) {
+        self.guard.reader_alarm = None;
+        let mut unclaimed = mem::take(&mut self.guard.common.unclaimed);
+        unclaimed.retain(|&index| {
+            let (pair, mut scope) = self.pair(index);
+            let has_unread = pair.receives.unread() != 0;
+            pair.receives.readers.on_alarm(&mut scope, has_unread)
+        });
+        self.guard.common.unclaimed = unclaimed;
+        self.set_reader_alarm();
+    }
+
+    #[cold]
+    fn fail(&mut self, error: &Error) {
+        let State { pairs, failure: failure @ None, .. } = &mut *self.guard else { return };
+        *failure = Some(error.clone());
+        pairs.iter_mut().for_each(|(_, pair)| pair.abort(error.clone(), self.wakeups));
+    }
+}
+
+/// The successful send comes first, and makes no call.
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn route(state: &mut State, queues: &mut Queues, completion: Completion, wakeups: &mut Wakeups) {
+    let tag = Tag(completion.tag());
+    if !completion.is_success() || tag.kind() == Kind::Receive {
+        return route_other(state, queues, completion, wakeups);
+    }
+    let number = completion.queue_pair();
+    let operation = completion.operation();
+    let buffer = completion.into_buffer();
+    // A queue pair that could not be destroyed may complete requests after its pair has gone.
+    match state.pairs.get_mut(tag.pair()).filter(|pair| pair.number() == number) {
+        Some(pair) => {
+            pair.sends.on_sent(&mut Scope { queues, common: &mut state.common, wakeups }, tag, operation, buffer)
+        }
+        None => wakeups.recycle(buffer),
+    }
+}
+
+#[inline(never)]
+fn route_other(state: &mut State, queues: &mut Queues, completion: Completion, wakeups: &mut Wakeups) {
+    let tag = Tag(completion.tag());
+    let number = completion.queue_pair();
+    let index = if tag == Tag::SHARED_RECEIVE { state.routes.get(number) } else { Some(tag.pair()) };
+    let Some(pair) = index.and_then(|index| state.pairs.get_mut(index)).filter(|pair| pair.number() == number)
+    else {
+        return wakeups.recycle(completion.into_buffer());
+    };
+    let scope = &mut Scope { queues, common: &mut state.common, wakeups };
+    match tag.kind() {
+        Kind::Receive => pair.on_received(scope, completion),
+        _ => pair.on_send_failed(scope, tag, completion),
+    }
+}
+
+/// Going to sleep.
+impl Locked<'_> {
+    /// Leaves the waker, unless the result has come.
+    #[inline]
+    fn sleep<W: Wait>(&mut self, wait: &mut W, waker: &Waker, clone: &mut Option<Waker>) -> Poll<W::Output> {
+        // Unlocking would listen by itself. But the poll that follows the arming might then wake this very
+        // task, and finding the result here is cheaper.
+        let mut has_listened = self.guard.sleep.is_listening();
+        loop {
+            if let Some(output) = wait.check(self) {
+                return Poll::Ready(output);
+            }
+            if !mem::replace(&mut has_listened, true) {
+                self.with_sleep(Sleep::listen);
+            } else if let Some(waker) = clone.take() {
+                wait.watch(self, waker);
+                return Poll::Pending;
+            } else if wait.key().is_some_and(|key| self.guard.common.table[key].will_wake(waker)) {
+                return Poll::Pending;
+            } else {
+                *clone = Some(self.unlocked(|| waker.clone()));
+            }
+        }
+    }
+
+    /// Runs `work` with the lock released. Anything may have changed afterwards.
+    fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        self.before_unlock();
+        self.guard.unlocked(work)
+    }
+
+    fn on_readable(&mut self, by_reactor: bool) {
+        self.with_sleep(|sleep, queue| sleep.on_readable(queue, by_reactor));
+    }
+
+    #[inline]
+    fn before_unlock(&mut self) {
+        let State { common, sleep, .. } = &*self.guard;
+        // This covers the test of `Sleep`, and is here so that the common case makes no call.
+        if (common.table.has_sleepers() || common.duties != 0) && !sleep.is_listening() {
+            self.keep_watch();
+        }
+    }
+
+    /// A task that spins sees to the driver's duties, and arming would cost it interrupts. But it may never poll again,
+    /// and only time can tell that. So the alarm hands the queue to the reactor once nobody has spun for a while.
+    #[inline(never)]
+    fn keep_watch(&mut self) {
+        self.with_sleep(Sleep::before_unlock);
+        if !self.guard.sleep.is_listening() && self.guard.spin_grace != 0 && self.guard.spin_alarm.is_none() {
+            let Driver { clock, on_spin_alarm, .. } = self.driver;
+            self.guard.spin_alarm = Some(clock.alarm(Instant::now() + SPIN_CHECK, on_spin_alarm));
+        }
+    }
+
+    /// Notes that a task spins. The first alarm may come at once, so it takes two to show that none has since.
+    #[inline]
+    fn note_spinning(&mut self) {
+        self.guard.spin_grace = 2;
+    }
+
+    fn on_spin_alarm(&mut self) {
+        self.guard.spin_alarm = None;
+        self.guard.spin_grace = self.guard.spin_grace.saturating_sub(1);
+    }
+
+    /// Nothing that `step` reaches releases the lock or looks at the state's own `Sleep`, so a copy will do.
+    #[inline(never)]
+    fn with_sleep(&mut self, step: impl FnOnce(&mut Sleep, &mut Self) -> Result<()>) {
+        if self.guard.failure.is_none() {
+            let mut sleep = self.guard.sleep;
+            let result = step(&mut sleep, self);
+            self.guard.sleep = sleep;
+            result.unwrap_or_else(|error| self.fail(&error));
+        }
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.before_unlock();
+    }
+}
+
+impl sleep::Queue for Locked<'_> {
+    type Error = Error;
+
+    /// This is derived from where the wakers and the waiting requests are kept, so it cannot drift.
+    fn has_sleepers(&self) -> bool {
+        let State { common, spin_grace, .. } = &*self.guard;
+        common.table.has_sleepers() || common.duties != 0 && *spin_grace == 0
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        self.driver.completions().arm()
+    }
+
+    fn watch(&mut self) -> Result<bool> {
+        self.driver.source.watch(&self.driver.on_readable)
+    }
+
+    fn take_event(&mut self) -> Result<bool> {
+        self.driver.source.clear();
+        Ok(self.driver.channel.wait(Some(Duration::ZERO))?.is_some())
+    }
+
+    fn poll(&mut self) {
+        self.drain();
     }
 }

@@ -1,24 +1,25 @@
 //! One queue pair: its two queues, and what a failure of either means for both.
 
 use std::sync::Weak;
+use std::task::Waker;
 
 use async_io::Timer;
 use futures::FutureExt;
-use rdma_core_safe::transport::{Erased, Transport};
+use rdma_core_safe::transport::Transport;
 use rdma_core_safe::{
-    Buffer, Completion, Error, ErrorKind, Failed, Operation, QueuePair, QueuePairKey, QueuePairNumber,
-    Queues, Request, Status,
+    Buffer, Completion, Error, ErrorKind, Failed, QueuePair, QueuePairNumber, Queues, ReceiveKey,
+    Result, Span, Status,
 };
 
 use super::doubt::Doubt;
 use super::health::Health;
-use super::receive_queue::{ReceiveQueue, Source};
+use super::readers::Reader;
+use super::receive_queue::{ReceiveQueue, Receives};
+use super::scope::Scope;
 use super::send_queue::{Flow, SendQueue};
-use super::state::Scope;
+use super::table::{Key, Line};
 use super::tag::{Kind, Tag};
-use super::unpinned::{Attempt, Next};
-use crate::Stats;
-use crate::lists::List;
+use crate::stats::Stats;
 use crate::wake::{Wakeups, detach};
 
 /// Whoever holds the queue pair's handle. These calls are slow and take the lock, so the driver defers them.
@@ -31,8 +32,6 @@ pub(crate) trait Owner: Send + Sync {
     fn end_doubt(&self);
     /// Ends the pair on a device that may never flush it.
     fn abort(&self, error: Error);
-    /// Passes it to [`Locked::on_attempt`](super::Locked::on_attempt).
-    fn on_attempt(&self, attempt: Attempt) -> Next;
 }
 
 /// What a pair does for a program that uses it directly.
@@ -40,125 +39,208 @@ pub(crate) trait Owner: Send + Sync {
 pub(crate) struct Conduct {
     /// Whether other requests wait for the READs before them.
     pub(crate) waits_for_reads: bool,
-    /// Whether it holds a failure back while its cause is in [doubt](super::doubt), and [waits for memory](super::unpinned).
+    /// Whether it holds a failure back while its cause is in [doubt](super::doubt).
+    pub(crate) has_doubts: bool,
+    /// Whether the program awaits its transfers and keeps its messages. If so, those are gathered, and these replaced.
     pub(crate) is_raw: bool,
 }
 
 pub(crate) struct Pair {
-    index: usize,
-    key: QueuePairKey<Erased>,
-    pub(super) owner: Weak<dyn Owner>,
+    pub(super) index: usize,
+    pub(crate) sends: SendQueue,
+    pub(crate) receives: ReceiveQueue,
+    pub(crate) health: Health,
+    owner: Weak<dyn Owner>,
+    pub(super) conduct: Conduct,
+    pub(super) is_reliable: bool,
     /// Whether the end of its connection fails the queue pair, perhaps before the connection manager says so.
     fails_with_connection: bool,
-    pub(super) is_raw: bool,
     /// Whether the connection manager would tell of the peer's death.
-    pub(super) hears_of_death: bool,
-    /// Whether a request on the peer's memory has succeeded.
-    has_reached_memory: bool,
-    doubt: Option<Box<Doubt>>,
-    pub(super) health: Health,
-    pub(super) sends: SendQueue,
-    pub(super) receives: ReceiveQueue,
+    hears_of_death: bool,
+    /// Whether a job is pinning the bytes in its line.
+    pub(super) is_pinning: bool,
+    /// Whether a send has failed, or was never posted.
+    pub(super) has_lost: bool,
+    /// Whether the outstanding sends are no longer waited for, because the device may never give them back.
+    is_written_off: bool,
+    pub(super) doubt: Option<Box<Doubt>>,
     /// Those who wait for it to end.
-    pub(super) end_watchers: List,
+    pub(super) end_watchers: Line,
 }
 
 impl Pair {
     pub(crate) fn new<T: Transport, S>(
         index: usize,
         queue_pair: &QueuePair<T, S>,
-        source: Source,
+        receives: Receives,
         owner: Weak<dyn Owner>,
         conduct: Conduct,
     ) -> Self {
-        let sends = SendQueue::new(queue_pair, conduct.waits_for_reads);
-        let receives = ReceiveQueue::new(index, queue_pair, source);
-        let fails_with_connection = queue_pair.domain().context().quirks().needs_connection_manager();
-        let (key, health) = (queue_pair.key().erase_transport(), Health::default());
         Self {
             index,
-            key,
+            sends: SendQueue::new(index, queue_pair, conduct.waits_for_reads, conduct.is_raw),
+            receives: ReceiveQueue::new(index, queue_pair, receives),
+            health: Health::default(),
             owner,
-            fails_with_connection,
-            is_raw: conduct.is_raw,
+            conduct,
+            is_reliable: T::RELIABLE,
+            fails_with_connection: queue_pair.domain().context().quirks().needs_connection_manager(),
             hears_of_death: false,
-            has_reached_memory: false,
+            is_pinning: false,
+            has_lost: false,
+            is_written_off: false,
             doubt: None,
-            health,
-            sends,
-            receives,
-            end_watchers: List::default(),
+            end_watchers: Line::default(),
         }
     }
 
     #[inline]
     pub(super) fn number(&self) -> QueuePairNumber {
-        self.key.number()
-    }
-
-    pub(super) fn key(&self) -> QueuePairKey<Erased> {
-        self.key
+        self.sends.key.number()
     }
 
     pub(super) fn stats(&self, queues: &Queues) -> Stats {
-        let (in_flight, waiting) = self.sends.load(queues);
-        Stats { in_flight, waiting, unread: self.receives.unread(), ..self.sends.stats }
+        Stats {
+            in_flight: self.sends.outstanding(queues),
+            waiting: self.sends.line.len(),
+            unread: self.receives.unread(),
+            ..self.sends.stats
+        }
     }
 
-    /// Posts a request for which the send queue is [clear](SendQueue::is_clear).
-    ///
-    /// An error is that of a request which the queue pair has survived, and which nobody has been told of.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn post<T>(
-        &mut self,
-        scope: &mut Scope<'_>,
-        key: QueuePairKey<T>,
-        request: Request<'_, T>,
-        tag: Tag,
-    ) -> Result<(), Failed<Option<Buffer>>> {
-        self.sends.post(scope, key, request, tag).or_else(|refused| self.on_refused(scope, tag, refused))
+    /// Whether its pool should start with a buffer to replace the first message's.
+    pub(super) fn wants_spare(&self) -> bool {
+        self.conduct.is_raw && matches!(self.receives.receives, Receives::Own(_))
     }
 
+    /// Tells it that the connection manager connects it, with this initiator depth.
+    pub(crate) fn on_handshake(&mut self, depth: u8) {
+        self.hears_of_death = true;
+        self.sends.chain_len = self.sends.chain_len.min(self.sends.order.limit_reads(depth.into()));
+    }
+
+    /// Starts its sends, or holds them, unless it has failed.
+    pub(crate) fn start(&mut self, flow: Flow) {
+        if self.health.cause().is_none() && self.doubt.is_none() {
+            self.sends.flow = flow;
+        }
+    }
+
+    /// Forgets its failure, for a queue pair that is used again. Returns the key of its receives.
+    pub(super) fn renew(&mut self) -> ReceiveKey {
+        self.health.renew();
+        self.has_lost = false;
+        self.is_written_off = false;
+        self.sends.marker_reads = 0;
+        self.sends.order.renew();
+        self.receives.renew();
+        self.receives.key
+    }
+
+    /// Takes the next message, or once none is left, gives its failure.
+    #[inline]
+    pub(crate) fn receive(&mut self, scope: &mut Scope<'_>, reader: &mut Reader) -> Option<Result<Completion>> {
+        if self.health.has_ended() && self.receives.unread() == 0 {
+            return Some(Err(self.health.refusal()));
+        }
+        let received = self.receives.receive(scope, reader)?;
+        Some(received.map_err(|shortage| self.health.cause().cloned().unwrap_or(shortage)))
+    }
+
+    /// Posts a receive into the program's memory.
+    pub(crate) fn post_receive(&mut self, scope: &mut Scope<'_>, span: Span<'_>, tag: u32) -> Result<()> {
+        self.health.cause().cloned().map_or(Ok(()), Err)?;
+        self.receives.post_into(scope, span, tag)
+    }
+
+    /// Wakes `waker` for a message, or for its end.
+    #[inline]
+    pub(crate) fn watch_messages(&mut self, scope: &mut Scope<'_>, reader: &mut Reader, waker: Waker) {
+        self.receives.readers.watch(scope, reader, waker);
+        self.check_for_silent_failure(scope);
+    }
+
+    /// The same with one of the library's own wakers. It gives the failure instead once it has ended.
+    #[inline]
+    pub(crate) fn watch_or_end(&mut self, scope: &mut Scope<'_>, reader: &mut Reader, waker: &Waker) -> Option<Error> {
+        // Even then it watches on a shared queue, whose receives may go on completing until the queue pair is in ERR.
+        let ending = self.health.ending();
+        let is_watched = reader.key().is_some_and(|key| scope.common.table[key].will_wake(waker));
+        if !is_watched && (ending.is_none() || matches!(self.receives.receives, Receives::Shared { .. })) {
+            self.watch_messages(scope, reader, waker.clone());
+        }
+        ending
+    }
+
+    /// Wakes `waker` when a counter has the `wanted` count, or for its end.
+    pub(crate) fn watch_count(&mut self, scope: &mut Scope<'_>, immediate: u32, wanted: u64, waker: Waker) {
+        self.receives.watch_count(scope, immediate, wanted, waker);
+        self.check_for_silent_failure(scope);
+    }
+
+    #[inline]
+    fn check_for_silent_failure(&mut self, scope: &mut Scope<'_>) {
+        if self.receives.may_have_failed_silently(scope) {
+            // Only Soft-RoCE needs this, and there a query is an ordinary system call.
+            scope.wakeups.run(self.call_owner(|owner| owner.flush_if_failed()));
+        }
+    }
+
+    #[inline]
+    pub(super) fn on_received(&mut self, scope: &mut Scope<'_>, completion: Completion) {
+        // A bad datagram fails one receive. If it also fails the queue pair, flushes follow.
+        if let Err(error) = completion.result()
+            && (!self.receives.is_datagram()
+                || matches!(completion.status(), Status::Flushed | Status::Cancelled))
+        {
+            scope.wakeups.recycle(completion.into_buffer());
+            return self.on_failed(scope, self.interpret(error));
+        }
+        self.receives.deliver(scope, completion, &mut self.sends.stats);
+        // A message proves that the client is ready, even if its confirmation was lost.
+        self.release(scope);
+    }
+
+    /// Deals with the failed post of an entry's request, which is in no line.
     #[cold]
-    fn on_refused(
-        &mut self,
-        scope: &mut Scope<'_>,
-        tag: Tag,
-        refused: Failed<Option<Buffer>>,
-    ) -> Result<(), Failed<Option<Buffer>>> {
-        if scope.queues.send_room(self.key) != 0 {
-            return Err(refused);
+    pub(super) fn on_refused(&mut self, scope: &mut Scope<'_>, kind: Kind, key: Key, refused: Failed<Option<Buffer>>) {
+        if scope.queues.send_room(self.sends.key) != 0 {
+            return self.refuse(scope, key, refused);
+        }
+        // The device may run the request despite refusing it, so the queue has kept it and takes no more.
+        let error = scope.wakeups.recycle_from(refused);
+        let error = if self.fails_with_connection { self.interpret(error) } else { error };
+        let entry = &mut scope.common.table[key];
+        if kind == Kind::Transfer {
+            entry.count_post();
+        } else {
+            entry.record_failure(self.health.explain(error.clone()));
+            scope.common.table.settle(key, None, scope.wakeups);
         }
         if self.fails_with_connection {
             // The connection is ending, and its last messages may still be unpolled. The flush ends the request.
-            tag.transfer().into_iter().for_each(|key| scope.tables.transfers.count_post(key));
-            self.abort(self.interpret(refused.into()), scope.wakeups);
-            return Ok(());
+            return self.abort(error, scope.wakeups);
         }
-        // The device may run the request despite refusing it, so the queue has kept it and takes no more.
-        let error = self.stop(refused.into());
-        self.sends.note_loss();
-        if let Some(key) = tag.transfer() {
-            scope.tables.transfers.count_post(key);
-            scope.tables.transfers.fail_early(key, error, scope.wakeups);
+        let error = self.stop(error);
+        self.has_lost = true;
+        self.is_written_off = true;
+        if kind == Kind::Transfer {
+            scope.common.table.fail_early(key, error, scope.wakeups);
         }
-        self.sends.stop_waiting();
         self.end(scope);
-        Ok(())
     }
 
-    /// Fails a request that never reached the device.
+    /// Fails an entry whose request never reached the device.
     #[cold]
-    pub(super) fn refuse(&mut self, scope: &mut Scope<'_>, tag: Tag, refused: Failed<Option<Buffer>>) {
+    pub(super) fn refuse(&mut self, scope: &mut Scope<'_>, key: Key, refused: Failed<Option<Buffer>>) {
         let (error, buffer) = refused.into_parts();
         self.sends.stats.errors += 1;
-        if let Some(key) = tag.transfer() {
-            scope.tables.transfers.record_failure(key, error);
-            return scope.tables.transfers.settle(key, buffer, scope.wakeups);
+        scope.common.table[key].record_failure(error.clone());
+        if scope.common.table.settle(key, buffer, scope.wakeups) {
+            return;
         }
         // Nobody would hear that this one is missing, so nothing may follow it.
-        scope.wakeups.recycle(buffer);
-        self.sends.note_loss();
+        self.has_lost = true;
         // A pair that is stopped already ends once its last messages are in.
         if self.sends.flow() != Flow::Stopped {
             self.stop(error);
@@ -166,40 +248,10 @@ impl Pair {
         }
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn on_sent(
-        &mut self,
-        scope: &mut Scope<'_>,
-        tag: Tag,
-        operation: Operation,
-        buffer: Option<Buffer>,
-    ) {
-        self.has_reached_memory |= operation != Operation::Send && tag.kind() != Kind::Marker;
-        match tag.transfer() {
-            Some(key) => scope.tables.transfers.batch(key).map_or((), |batch| batch.on_chain_moved()),
-            None if operation == Operation::Read => {
-                self.sends.marker_reads = self.sends.marker_reads.saturating_sub(1)
-            }
-            None => {}
-        }
-        self.on_finished(scope, tag, buffer);
-    }
-
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn on_finished(&mut self, scope: &mut Scope<'_>, tag: Tag, buffer: Option<Buffer>) {
-        match tag.transfer() {
-            Some(key) => scope.tables.transfers.complete(key, buffer, scope.wakeups),
-            None => scope.wakeups.recycle(buffer),
-        }
-        if self.sends.has_followers() && scope.tables.unblocked.last() != Some(&self.index) {
-            scope.tables.unblocked.push(self.index);
-        }
-    }
-
     #[cold]
     pub(super) fn on_send_failed(&mut self, scope: &mut Scope<'_>, tag: Tag, completion: Completion) {
         let Err(error) = completion.result().map_err(|error| self.interpret(error)) else { return };
-        self.has_reached_memory |= completion.pieces_moved() != 0;
+        self.sends.has_reached_memory |= completion.pieces_moved() != 0;
         if let Some(doubt) = self.doubt_of(&error, scope.wakeups) {
             return doubt.held.push((tag, completion));
         }
@@ -218,36 +270,20 @@ impl Pair {
 
     fn fail_send(&mut self, scope: &mut Scope<'_>, tag: Tag, completion: Completion, error: Error) {
         self.sends.stats.errors += 1;
-        if tag.kind() != Kind::Marker {
-            self.sends.note_loss();
-        }
-        if let Some(key) = tag.transfer() {
-            if let Some(batch) = scope.tables.transfers.batch(key) {
+        self.has_lost |= tag.kind() != Kind::Marker;
+        if tag.kind() == Kind::Transfer {
+            let entry = &mut scope.common.table[Key(tag.number())];
+            if let Some(batch) = &mut entry.batch {
                 batch.on_chain_failed(completion.pieces_moved());
             }
-            scope.tables.transfers.record_failure(key, error);
+            entry.record_failure(error);
         }
-        self.on_finished(scope, tag, completion.into_buffer());
-    }
-
-    #[inline]
-    pub(super) fn on_received(&mut self, scope: &mut Scope<'_>, completion: Completion) {
-        // A bad datagram fails one receive. If it also fails the queue pair, flushes follow.
-        if let Err(error) = completion.result()
-            && (!self.receives.is_datagram()
-                || matches!(completion.status(), Status::Flushed | Status::Cancelled))
-        {
-            scope.wakeups.recycle(completion.into_buffer());
-            return self.on_failed(scope, self.interpret(error));
-        }
-        self.receives.deliver(scope, completion, &mut self.sends.stats);
-        // A message proves that the client is ready, even if its confirmation was lost.
-        self.release(scope);
+        self.sends.on_finished(scope, tag, completion.into_buffer());
     }
 
     /// Ends it for a failure that the device has reported, unless that is in doubt.
     #[cold]
-    pub(super) fn on_failed(&mut self, scope: &mut Scope<'_>, error: Error) {
+    pub(crate) fn on_failed(&mut self, scope: &mut Scope<'_>, error: Error) {
         if self.doubt_of(&error, scope.wakeups).is_none() {
             self.stop(error);
             self.end(scope);
@@ -255,7 +291,7 @@ impl Pair {
     }
 
     fn is_doubtful(&self, error: &Error) -> bool {
-        self.is_raw && Doubt::is_raised_by(error, self.hears_of_death && self.has_reached_memory)
+        self.conduct.has_doubts && Doubt::is_raised_by(error, self.hears_of_death && self.sends.has_reached_memory)
     }
 
     /// Unless `error` explains itself: the doubt that it joins, or raises as the first failure. New requests wait meanwhile.
@@ -267,19 +303,15 @@ impl Pair {
             doubt.add_sign(error);
         } else if self.health.cause().is_none() {
             let patience = self.doubt.insert(Doubt::new(error.clone()).into()).patience();
-            self.sends.set_flow(Flow::Held);
+            self.sends.flow = Flow::Held;
             let end_doubt = self.call_owner(|owner| owner.end_doubt());
             wakeups.run(move || detach(Timer::after(patience).map(|_| end_doubt())));
         }
         self.doubt.as_deref_mut()
     }
 
-    pub(super) fn has_doubt(&self) -> bool {
-        self.doubt.is_some()
-    }
-
     /// Ends it, if it is still in doubt.
-    pub(super) fn end_doubt(&mut self, scope: &mut Scope<'_>, is_port_down: bool) {
+    pub(crate) fn end_doubt(&mut self, scope: &mut Scope<'_>, is_port_down: bool) {
         if let Some(doubt) = &self.doubt {
             self.health.explain(doubt.unexplained(is_port_down));
             self.end(scope);
@@ -288,18 +320,27 @@ impl Pair {
 
     /// Lets sends that were held go.
     #[inline]
-    pub(super) fn release(&mut self, scope: &mut Scope<'_>) {
+    pub(crate) fn release(&mut self, scope: &mut Scope<'_>) {
         if self.sends.flow() == Flow::Held && self.doubt.is_none() {
-            self.sends.set_flow(Flow::Open);
-            self.unpark(scope);
+            self.sends.flow = Flow::Open;
+            self.post_line(scope);
         }
     }
 
-    pub(super) fn unpark(&mut self, scope: &mut Scope<'_>) {
-        // Parked requests have been checked, so only a device that is failing refuses them.
-        if let Err(error) = self.sends.unpark(scope) {
+    /// Posts what can go from its line.
+    pub(super) fn post_line(&mut self, scope: &mut Scope<'_>) {
+        // What waits has been checked, so only a device that is failing refuses it.
+        if let Err(error) = self.sends.post_line(scope) {
             self.abort(self.interpret(error), scope.wakeups);
         }
+        if !self.sends.closers.is_empty() && (self.sends.flow() == Flow::Stopped || self.is_idle(scope.queues)) {
+            scope.common.table.wake(&mut self.sends.closers, usize::MAX, scope.wakeups);
+        }
+    }
+
+    /// Whether there is no send left to wait for.
+    pub(super) fn is_idle(&self, queues: &Queues) -> bool {
+        self.sends.line.is_empty() && (self.is_written_off || self.sends.outstanding(queues) == 0)
     }
 
     /// On iWARP, a flush or a failure with no cause is as a rule the first sign that the connection has ended.
@@ -319,8 +360,8 @@ impl Pair {
     }
 
     /// Stops its sends, and records why. Returns the error to report.
-    pub(super) fn stop(&mut self, error: Error) -> Error {
-        self.sends.set_flow(Flow::Stopped);
+    pub(crate) fn stop(&mut self, error: Error) -> Error {
+        self.sends.flow = Flow::Stopped;
         match &self.doubt {
             Some(doubt) => self.health.explain(doubt.explained_by(error)),
             None => self.health.explain(error),
@@ -329,7 +370,7 @@ impl Pair {
 
     /// Reports the cause to all who wait on it, but for sends that the device still holds.
     #[cold]
-    pub(super) fn end(&mut self, scope: &mut Scope<'_>) {
+    pub(crate) fn end(&mut self, scope: &mut Scope<'_>) {
         if let Some(doubt) = self.doubt.take() {
             let cause = self.health.cause().cloned().unwrap_or_else(|| doubt.unexplained(false));
             let cause = self.stop(cause);
@@ -338,37 +379,37 @@ impl Pair {
             }
         }
         if !self.health.has_ended() && crate::is_traced() {
-            let (queue_pair, cause) = (self.number().get(), self.health.refusal());
+            let queue_pair = self.number().get();
+            let cause = self.health.refusal();
             scope.wakeups.run(move || tracing::debug!(queue_pair, %cause, "queue pair ended"));
         }
         self.health.end();
-        scope.tables.waiters.drain(&mut self.end_watchers).for_each(|waker| scope.wakeups.push(waker));
-        self.sends.fail_parked(scope, &self.health.refusal());
-        self.receives.readers.wake_all(scope);
-        scope.tables.counters.wake_all(self.index, scope.wakeups);
+        self.has_lost |= self.sends.fail_line(scope, &self.health.refusal());
+        scope.common.table.wake(&mut self.sends.closers, usize::MAX, scope.wakeups);
+        scope.common.table.wake(&mut self.end_watchers, usize::MAX, scope.wakeups);
+        self.receives.end(scope);
     }
 
-    /// Fails the transfers that the device will not give back, without their buffers.
+    /// As `end`, and also fails the transfers that the device will not give back, without their buffers.
     #[cold]
-    pub(super) fn give_up(&mut self, scope: &mut Scope<'_>) {
-        if !self.sends.is_idle(scope.queues) {
-            self.sends.note_loss();
-            self.sends.stop_waiting();
-        }
-        for key in scope.tables.transfers.keys_of(self.index) {
-            scope.tables.transfers.fail_early(key, self.health.refusal(), scope.wakeups);
-        }
+    pub(crate) fn give_up(&mut self, scope: &mut Scope<'_>) {
         self.end(scope);
+        if !self.is_idle(scope.queues) {
+            self.has_lost = true;
+            self.is_written_off = true;
+        }
+        for key in scope.common.table.keys_in_flight(self.index) {
+            scope.common.table.fail_early(key, self.health.refusal(), scope.wakeups);
+        }
     }
 
-    /// Removes all trace of it from the shared tables.
+    /// Removes all trace of it from what the pairs share.
     pub(super) fn clear(&mut self, scope: &mut Scope<'_>) {
         self.give_up(scope);
         self.receives.clear(scope);
-        scope.tables.transfers.remove_pair(self.index, scope.wakeups);
-        scope.tables.counters.remove_pair(self.index);
-        scope.tables.unclaimed.retain(|&index| index != self.index);
-        scope.tables.unblocked.retain(|&index| index != self.index);
+        scope.common.table.remove_pair(self.index, scope.wakeups);
+        scope.common.unclaimed.retain(|&index| index != self.index);
+        scope.common.unblocked.retain(|&index| index != self.index);
     }
 
     #[cold]
@@ -379,11 +420,6 @@ impl Pair {
 
     pub(super) fn end_if_failed(&self, error: Error, wakeups: &mut Wakeups) {
         wakeups.run_slow(self.call_owner(|owner| owner.end_if_failed(error)));
-    }
-
-    /// Only Soft-RoCE needs this, and there a query is an ordinary system call.
-    pub(super) fn flush_if_failed(&self, wakeups: &mut Wakeups) {
-        wakeups.run(self.call_owner(|owner| owner.flush_if_failed()));
     }
 
     /// If the owner has gone by then, it has removed the pair, and there is nothing to do.

@@ -1,18 +1,20 @@
-//! A receive queue, the messages that have arrived on it, and the buffers that replace theirs.
-//!
-//! How many receives are missing is never stored. It is the ring's room, less the unread messages that must
-//! hold the sender back.
+//! A receive queue, the messages that have arrived on it, and the counts of its immediates.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::task::Waker;
 use std::{iter, mem};
 
+use rdma_core_safe::internal::CompletionExt;
 use rdma_core_safe::transport::Transport;
-use rdma_core_safe::{Buffer, BufferPool, Completion, Operation, QueuePair, Queues, ReceiveKey, Result};
+use rdma_core_safe::{Buffer, Completion, Error, ErrorKind, Operation, QueuePair, ReceiveKey, Result, Span};
 
-use super::readers::Readers;
-use super::state::{Scope, Tables};
+use super::readers::{Reader, Readers};
+use super::refill::Refill;
+use super::scope::{Job, Scope};
+use super::table::Key;
 use super::tag::{Kind, Tag};
-use crate::Stats;
+use crate::soft::SilentFailure;
+use crate::stats::Stats;
 
 /// The receives that a datagram socket has beyond its limit on unread ones, so that it sees what it must drop.
 pub(crate) const SPARE_DATAGRAMS: usize = 16;
@@ -21,62 +23,8 @@ pub(crate) const SPARE_DATAGRAMS: usize = 16;
 const DROPPED_COUNTERS: usize = 4096;
 const BARE_IMMEDIATES: usize = 1024;
 
-/// Keeps one queue full of receives of one size.
-#[derive(Clone)]
-pub(crate) struct Refill {
-    pub(crate) key: ReceiveKey,
-    pub(crate) pool: BufferPool,
-    pub(crate) len: usize,
-    pub(crate) depth: usize,
-}
-
-impl Refill {
-    /// Posts `first` and then idle buffers, as one chain of up to `count`, and returns how many.
-    ///
-    /// It never grows the pool, which would register memory under the lock.
-    #[inline]
-    pub(super) fn post(
-        &self,
-        queues: &mut Queues,
-        first: impl Iterator<Item = Buffer>,
-        count: usize,
-        tag: Tag,
-    ) -> Result<usize> {
-        let mut buffers = first.chain(iter::from_fn(|| self.pool.take_idle(self.len)));
-        if count != 1 {
-            return Ok(queues
-                .post_receive_batch(self.key, &mut buffers.take(count).map(|buffer| (buffer, tag.0)))?);
-        }
-        buffers.next().map_or(Ok(0), |buffer| Ok(queues.post_receive(self.key, buffer, tag.0).map(|()| 1)?))
-    }
-}
-
-/// The driver's shared receive queue.
-pub(super) struct SharedReceives {
-    pub(super) refill: Refill,
-    /// The unread messages beyond their pairs' quotas. Their receives are replaced only as they are read.
-    withheld: usize,
-    /// Whether the pool is being grown on the blocking pool.
-    pub(super) is_growing: bool,
-    /// Whether the readers have been woken to hear that no receive could be posted. Telling them once keeps
-    /// that linear.
-    pub(super) has_told_readers: bool,
-}
-
-impl SharedReceives {
-    pub(super) fn new(refill: Refill) -> Self {
-        Self { refill, withheld: 0, is_growing: false, has_told_readers: false }
-    }
-
-    #[inline]
-    pub(super) fn missing(&self, queues: &Queues) -> usize {
-        // A queue that has refused a post has no room, whatever is withheld.
-        queues.receive_room(self.refill.key).saturating_sub(self.withheld)
-    }
-}
-
 /// Where a pair's receives come from.
-pub(crate) enum Source {
+pub(crate) enum Receives {
     Own(Refill),
     /// The driver's shared queue. A pair may leave `quota` messages unread at no cost to the others.
     Shared {
@@ -86,49 +34,54 @@ pub(crate) enum Source {
     Program,
 }
 
-pub(super) struct ReceiveQueue {
+/// The WRITEs that have arrived with one immediate.
+struct Counter {
+    count: u64,
+    /// The count that its task waits for, and the entry that keeps that task's waker.
+    wanted: u64,
+    key: Key,
+}
+
+pub(crate) struct ReceiveQueue {
     index: usize,
     pub(super) key: ReceiveKey,
-    source: Source,
-    is_datagram: bool,
+    pub(super) receives: Receives,
+    /// For a datagram socket, how many messages it keeps unread.
+    datagram_limit: Option<usize>,
     inbox: VecDeque<Completion>,
+    pub(super) readers: Readers,
+    counters: BTreeMap<u32, Counter>,
     /// The values of its latest dropped counters. Nobody may ever read those, so they must not hold the sender back.
     dropped_counters: VecDeque<u32>,
     /// How many such immediates are in the inbox. They are *bare*: their buffers have been posted again.
     bare: usize,
-    /// Whether it counts in [`Tables::self_serving`](super::state::Tables::self_serving).
+    /// Whether it has receives to post again although nobody reads them, which is one of the driver's duties.
     is_self_serving: bool,
-    pub(super) readers: Readers,
-    /// On a device that misses late receives: the messages taken since it was last known to hold all of them.
-    taken_since_full: Option<usize>,
-    depth: usize,
+    silent_failure: Option<SilentFailure>,
 }
 
 impl ReceiveQueue {
-    pub(super) fn new<T: Transport, S>(index: usize, queue_pair: &QueuePair<T, S>, source: Source) -> Self {
-        let (depth, quirks) = (queue_pair.capacities().receive_depth, queue_pair.domain().context().quirks());
+    pub(super) fn new<T: Transport, S>(index: usize, queue_pair: &QueuePair<T, S>, receives: Receives) -> Self {
+        let depth = queue_pair.capacities().receive_depth;
+        let surely_posted = if matches!(receives, Receives::Program) { 1 } else { depth };
         Self {
             index,
             key: queue_pair.key().into(),
-            source,
-            is_datagram: T::DATAGRAM,
+            receives,
+            datagram_limit: T::DATAGRAM.then(|| depth.saturating_sub(SPARE_DATAGRAMS).max(1)),
             inbox: VecDeque::with_capacity(depth),
+            readers: Readers::new(index),
+            counters: BTreeMap::new(),
             dropped_counters: VecDeque::new(),
             bare: 0,
             is_self_serving: false,
-            readers: Readers::default(),
-            taken_since_full: (quirks.misses_late_receives() && depth != 0).then_some(0),
-            depth,
+            silent_failure: SilentFailure::of(queue_pair.domain().context().quirks(), surely_posted),
         }
     }
 
-    pub(super) fn is_datagram(&self) -> bool {
-        self.is_datagram
-    }
-
     #[inline]
-    pub(super) fn source(&self) -> &Source {
-        &self.source
+    pub(super) fn is_datagram(&self) -> bool {
+        self.datagram_limit.is_some()
     }
 
     #[inline]
@@ -138,46 +91,50 @@ impl ReceiveQueue {
 
     /// How many of the unread messages hold a receive's buffer.
     #[inline]
-    pub(super) fn held(&self) -> usize {
+    fn held(&self) -> usize {
         self.inbox.len() - self.bare
     }
 
-    #[inline]
-    pub(super) fn is_next_bare(&mut self) -> bool {
-        self.bare != 0 && self.inbox.front_mut().is_some_and(is_bare)
-    }
-
     /// Has the driver watch its completions from now on, whoever waits.
-    pub(super) fn serve_itself(&mut self, tables: &mut Tables) {
-        tables.self_serving += usize::from(!mem::replace(&mut self.is_self_serving, true));
+    pub(super) fn serve_itself(&mut self, scope: &mut Scope<'_>) {
+        scope.common.duties += usize::from(!mem::replace(&mut self.is_self_serving, true));
     }
 
-    /// The tag of its own receives.
+    /// What keeps its receives posted.
     #[inline]
-    pub(super) fn tag(&self, number: u32) -> Tag {
-        Tag::new(Kind::Receive, self.index, number as usize)
+    pub(super) fn refill<'a>(&'a mut self, shared: &'a mut Option<Refill>) -> Option<(&'a mut Refill, Tag)> {
+        match &mut self.receives {
+            Receives::Own(refill) => Some((refill, Tag::new(Kind::Receive, self.index, 0))),
+            Receives::Shared { .. } => Some((shared.as_mut()?, Tag::SHARED_RECEIVE)),
+            Receives::Program => None,
+        }
     }
 
+    /// Posts a receive into the program's memory.
+    pub(super) fn post_into(&mut self, scope: &mut Scope<'_>, span: Span<'_>, tag: u32) -> Result<()> {
+        scope.queues.post_receive_into(self.key, span, Tag::new(Kind::Receive, self.index, tag).0)
+    }
+
+    /// Takes in a message.
     #[inline]
     pub(super) fn deliver(&mut self, scope: &mut Scope<'_>, mut completion: Completion, stats: &mut Stats) {
-        if self.is_datagram && self.inbox.len() + SPARE_DATAGRAMS >= self.depth.max(SPARE_DATAGRAMS + 1) {
+        if self.datagram_limit.is_some_and(|limit| self.inbox.len() >= limit) {
             stats.dropped += 1;
             return self.post_again(scope, &mut completion);
         }
-        match completion.received_len().filter(|_| completion.is_success()) {
+        match completion.received_len() {
             Some(len) => stats.received.add(len),
             None => stats.dropped += 1,
         }
-        let immediate = write_immediate(&completion);
-        if immediate.is_some_and(|immediate| self.count(scope, immediate, &mut completion)) {
-            return;
+        if let Some(immediate) = write_immediate(&completion) {
+            if self.count(scope, immediate, &mut completion) {
+                return;
+            } else if self.dropped_counters.contains(&immediate) {
+                return self.keep_bare(scope, completion, stats);
+            }
         }
-        if immediate.is_some_and(|immediate| self.dropped_counters.contains(&immediate)) {
-            self.keep_bare(scope, completion, stats);
-        } else {
-            self.change_inbox(scope, |this| this.inbox.push_back(completion));
-        }
-        self.wake_a_reader(scope);
+        self.change_inbox(scope, |this| this.inbox.push_back(completion));
+        self.readers.wake_one(scope);
     }
 
     #[cold]
@@ -191,35 +148,169 @@ impl ReceiveQueue {
         }
         self.inbox.push_back(completion);
         self.bare += 1;
-    }
-
-    #[inline]
-    pub(super) fn wake_a_reader(&mut self, scope: &mut Scope<'_>) {
-        self.readers.wake_one(scope, self.index);
-    }
-
-    /// Counts a WRITE's immediate if it has a counter, and tells whether it has.
-    #[inline]
-    fn count(&mut self, scope: &mut Scope<'_>, immediate: u32, completion: &mut Completion) -> bool {
-        let Some(counter) = scope.tables.counters.get(self.index, immediate) else { return false };
-        counter.increment(scope.wakeups);
-        self.post_again(scope, completion);
-        true
+        self.readers.wake_one(scope);
     }
 
     /// Posts the buffer of a completion that no reader will replace it for. The queue pair has failed if this does.
-    #[inline]
     fn post_again(&mut self, scope: &mut Scope<'_>, completion: &mut Completion) {
         let Some(buffer) = completion.buffer_mut().take() else { return };
         self.note_taken();
         if let Err(refused) = scope.queues.post_receive(self.key, buffer, completion.tag()) {
-            scope.wakeups.recycle(refused.into_parts().1);
+            scope.wakeups.recycle_from(refused);
         }
     }
 
-    /// Counts those of a new counter's immediates that are unread.
-    pub(super) fn on_counter_added(&mut self, scope: &mut Scope<'_>, immediate: u32) {
+    /// Takes the next message and replaces its receive. An error says that the pool is short, and that waiting is in vain.
+    ///
+    /// A sender may count on that receive as soon as the program has the message. So if no buffer is idle, the message
+    /// stays until the pool has grown, or has failed to.
+    #[inline]
+    pub(super) fn receive(&mut self, scope: &mut Scope<'_>, reader: &mut Reader) -> Option<Result<Completion>> {
+        if self.inbox.is_empty() {
+            return self.refill_for(scope, reader).err().map(Err);
+        }
+        let is_bare = self.is_next_bare();
+        let buffer = match &self.receives {
+            Receives::Own(refill) => refill.pool.take_idle(refill.len),
+            _ => scope.common.refill.as_ref().filter(|_| is_bare).and_then(|it| it.pool.take_idle(it.len)),
+        };
+        if buffer.is_none() && (is_bare || self.is_replaced_at_once(scope)) {
+            let shortage = self.grow_for(scope, reader)?;
+            // An immediate that has given its buffer back cannot be a message without another.
+            if is_bare {
+                return Some(Err(shortage));
+            }
+        }
+        let mut message = self.take(scope)?;
+        if is_bare {
+            *message.buffer_mut() = buffer;
+        } else if let Ok(false) = self.post(scope, buffer.into_iter()) {
+            // A shortage matters only once no receive is left, and the next call reports that.
+            self.grow_for(scope, reader);
+        }
+        Some(Ok(message))
+    }
+
+    /// Whether taking a message leaves a queue of its own with a receive missing.
+    fn is_replaced_at_once(&self, scope: &Scope<'_>) -> bool {
+        matches!(&self.receives, Receives::Own(refill) if !refill.has_ended && scope.queues.receive_room(refill.key) >= refill.withheld)
+    }
+
+    /// Posts the receives that are missing because memory was short before.
+    #[inline]
+    fn refill_for(&mut self, scope: &mut Scope<'_>, reader: &mut Reader) -> Result<()> {
+        let Some((refill, _)) = self.refill(&mut scope.common.refill) else { return Ok(()) };
+        reader.failures.get_or_insert(refill.failures());
+        if refill.missing(scope.queues) == 0 { Ok(()) } else { self.refill_slowly(scope, reader) }
+    }
+
+    #[cold]
+    fn refill_slowly(&mut self, scope: &mut Scope<'_>, reader: &mut Reader) -> Result<()> {
+        let shortage = match self.post(scope, iter::empty()) {
+            Ok(true) => None,
+            Ok(false) => self.grow_for(scope, reader),
+            Err(error) => Some(error),
+        };
+        let is_starved = self.refill(&mut scope.common.refill).is_some_and(|(it, _)| it.is_starved(scope.queues));
+        shortage.filter(|_| is_starved).map_or(Ok(()), Err)
+    }
+
+    /// Has the pool grown, unless that has failed since the reader came. It then returns why.
+    #[cold]
+    fn grow_for(&mut self, scope: &mut Scope<'_>, reader: &mut Reader) -> Option<Error> {
+        let pair = matches!(self.receives, Receives::Own(_)).then_some((self.index, self.key));
+        let (refill, _) = self.refill(&mut scope.common.refill)?;
+        let shortage = refill.shortage_since(*reader.failures.get_or_insert(refill.failures())).cloned();
+        if shortage.is_none() && refill.start_growing(true) {
+            scope.start(Job::Grow(pair));
+        }
+        shortage
+    }
+
+    /// Posts what is missing, from `first` and then from idle buffers. Tells whether that was enough.
+    #[inline]
+    pub(crate) fn post(&mut self, scope: &mut Scope<'_>, first: impl Iterator<Item = Buffer>) -> Result<bool> {
+        match self.refill(&mut scope.common.refill) {
+            Some((refill, tag)) => refill.post(scope.queues, first, tag, scope.wakeups),
+            None => Ok(true),
+        }
+    }
+
+    #[inline]
+    fn is_next_bare(&mut self) -> bool {
+        self.bare != 0 && self.inbox.front_mut().is_some_and(is_bare)
+    }
+
+    /// Takes the next message, and leaves its receive for the next [`post`](Self::post) to replace.
+    #[inline]
+    pub(crate) fn take(&mut self, scope: &mut Scope<'_>) -> Option<Completion> {
+        let message = self.change_inbox(scope, |this| {
+            this.bare -= usize::from(this.is_next_bare());
+            this.inbox.pop_front()
+        })?;
+        self.readers.note_progress();
+        self.note_taken();
+        Some(message)
+    }
+
+    /// Gives up a reader's place. With `passes_on`, a message that it was woken for wakes another.
+    #[inline]
+    pub(crate) fn leave(&mut self, scope: &mut Scope<'_>, reader: &mut Reader, passes_on: bool) {
+        if self.readers.leave(scope, reader) && passes_on && !self.inbox.is_empty() {
+            self.readers.wake_one(scope);
+        }
+    }
+
+    /// Drops the unread messages, whose buffers may be all that a shared queue's pool has.
+    pub(super) fn clear(&mut self, scope: &mut Scope<'_>) {
+        while let Some(message) = self.take(scope) {
+            scope.wakeups.recycle(message.into_buffer());
+        }
+        scope.common.duties -= usize::from(mem::take(&mut self.is_self_serving));
+    }
+
+    /// The only way to change how many messages are [held](Self::held), which decides how many receives are withheld.
+    #[inline]
+    fn change_inbox<R>(&mut self, scope: &mut Scope<'_>, change: impl FnOnce(&mut Self) -> R) -> R {
+        let before = self.held();
+        let result = change(self);
+        let after = self.held();
+        match (&mut self.receives, &mut scope.common.refill) {
+            (Receives::Own(refill), _) => refill.withheld = after,
+            (&mut Receives::Shared { quota }, Some(shared)) => {
+                shared.withheld += after.saturating_sub(quota);
+                shared.withheld -= before.saturating_sub(quota);
+            }
+            _ => {}
+        }
+        result
+    }
+
+    #[inline]
+    fn note_taken(&mut self) {
+        if let Some(silent_failure) = &mut self.silent_failure {
+            silent_failure.note_taken();
+        }
+    }
+
+    /// Whether the queue pair may have failed unnoticed, as a task goes to sleep.
+    #[inline]
+    pub(super) fn may_have_failed_silently(&mut self, scope: &Scope<'_>) -> bool {
+        self.silent_failure.as_mut().is_some_and(|silent_failure| {
+            silent_failure.is_possible(scope.common.is_emptied && scope.queues.receive_room(self.key) == 0)
+        })
+    }
+
+    /// Starts to count the WRITEs with this immediate, beginning with those that are unread.
+    pub(crate) fn add_counter(&mut self, scope: &mut Scope<'_>, immediate: u32) -> Result<()> {
+        if self.counters.contains_key(&immediate) {
+            let message = format_args!("cannot count the immediate {immediate}: it has a counter already");
+            return Err(Error::new(ErrorKind::InvalidState, message));
+        }
+        let key = scope.common.table.insert(self.index, 0);
+        self.counters.insert(immediate, Counter { count: 0, wanted: 0, key });
         self.dropped_counters.retain(|&dropped| dropped != immediate);
+        self.serve_itself(scope);
         let mut counted = Vec::new();
         self.change_inbox(scope, |this| {
             for _ in 0..this.inbox.len() {
@@ -235,70 +326,64 @@ impl ReceiveQueue {
         for mut completion in counted {
             self.count(scope, immediate, &mut completion);
         }
+        Ok(())
     }
 
-    pub(super) fn on_counter_dropped(&mut self, scope: &mut Scope<'_>, immediate: u32) {
+    pub(crate) fn remove_counter(&mut self, scope: &mut Scope<'_>, immediate: u32) {
+        if let Some(counter) = self.counters.remove(&immediate) {
+            scope.common.table.abandon(counter.key, scope.wakeups);
+        }
         if self.dropped_counters.len() == DROPPED_COUNTERS {
             self.dropped_counters.pop_front();
         }
         self.dropped_counters.push_back(immediate);
-        self.serve_itself(scope.tables);
     }
 
-    #[inline]
-    pub(super) fn take(&mut self, scope: &mut Scope<'_>) -> Option<Completion> {
-        let message = self.change_inbox(scope, |this| {
-            this.bare -= usize::from(this.is_next_bare());
-            this.inbox.pop_front()
-        })?;
-        self.readers.note_progress();
-        self.note_taken();
-        Some(message)
-    }
-
-    /// Drops the unread messages, whose buffers may be all that a shared queue's pool has.
-    pub(super) fn clear(&mut self, scope: &mut Scope<'_>) {
-        while let Some(message) = self.take(scope) {
-            scope.wakeups.recycle(message.into_buffer());
+    /// Counts a WRITE's immediate if it has a counter, and tells whether it has.
+    fn count(&mut self, scope: &mut Scope<'_>, immediate: u32, completion: &mut Completion) -> bool {
+        let Some(counter) = self.counters.get_mut(&immediate) else { return false };
+        counter.count += 1;
+        if counter.count >= counter.wanted {
+            scope.common.table.answer(counter.key, scope.wakeups);
         }
-        scope.tables.self_serving -= usize::from(mem::take(&mut self.is_self_serving));
+        self.post_again(scope, completion);
+        true
     }
 
-    /// The only way to change how many messages are [held](Self::held), which decides what a shared queue withholds.
-    #[inline]
-    fn change_inbox<R>(&mut self, scope: &mut Scope<'_>, change: impl FnOnce(&mut Self) -> R) -> R {
-        let before = self.held();
-        let result = change(self);
-        if let (Source::Shared { quota }, Some(shared)) = (&self.source, &mut scope.tables.shared) {
-            shared.withheld += self.held().saturating_sub(*quota);
-            shared.withheld -= before.saturating_sub(*quota);
+    /// The count of an immediate that has a counter.
+    pub(crate) fn count_of(&mut self, immediate: u32) -> &mut u64 {
+        &mut self.counters.get_mut(&immediate).expect("its handle is alive").count
+    }
+
+    /// Replaces the waker that a counter wakes at the `wanted` count.
+    pub(super) fn watch_count(&mut self, scope: &mut Scope<'_>, immediate: u32, wanted: u64, waker: Waker) {
+        let counter = self.counters.get_mut(&immediate).expect("its handle is alive");
+        counter.wanted = wanted;
+        scope.common.table.watch(counter.key, waker, scope.wakeups);
+    }
+
+    /// Forgets its end, for a queue pair that is used again.
+    pub(super) fn renew(&mut self) {
+        if let Receives::Own(refill) = &mut self.receives {
+            refill.has_ended = false;
         }
-        result
     }
 
-    #[inline]
-    fn note_taken(&mut self) {
-        self.taken_since_full.iter_mut().for_each(|taken| *taken += 1);
-    }
-
-    /// Whether the queue pair may have failed unnoticed, as a reader goes to sleep.
-    ///
-    /// Once a queue's worth of messages has been taken, there may have been a moment with no receive posted. If
-    /// Soft-RoCE failed the queue pair then, it raised no event, and flushes later receives only on another move
-    /// to ERR. `is_current` says that the completion queue was found empty.
-    pub(super) fn may_have_failed_silently(&mut self, queues: &Queues, is_current: bool) -> bool {
-        let Some(taken) = &mut self.taken_since_full else { return false };
-        let may_have = *taken >= self.depth || matches!(self.source, Source::Program) && *taken != 0;
-        if is_current && queues.receive_room(self.key) == 0 {
-            *taken = 0;
+    /// Posts no more receives of its own, and wakes all who wait for a message or a count.
+    pub(super) fn end(&mut self, scope: &mut Scope<'_>) {
+        if let Receives::Own(refill) = &mut self.receives {
+            refill.has_ended = true;
         }
-        may_have
+        self.readers.wake_all(scope);
+        for counter in self.counters.values() {
+            scope.common.table.answer(counter.key, scope.wakeups);
+        }
     }
 }
 
 #[inline]
 fn write_immediate(completion: &Completion) -> Option<u32> {
-    completion.immediate().filter(|_| completion.operation() == Operation::ReceiveWrite)
+    if completion.operation() == Operation::ReceiveWrite { completion.immediate() } else { None }
 }
 
 /// A receive into a region has no buffer either, but such a pair has no counters.

@@ -1,29 +1,35 @@
-//! A send queue, and the line of requests that wait for room in it.
+//! A send queue, and the line of requests that wait to be posted on it.
 //!
-//! The driver posts those itself, so a future that is never polled again holds up nobody. The ring knows how
-//! many requests are outstanding, and is asked whenever that matters.
+//! The driver posts those itself, so a future that is never polled again holds up nobody.
+//!
+//! **Sharing doorbells.** When a poll gives several of its transfers their outcomes, their tasks run one after another, and
+//! as a rule each starts the next. So while others have yet to collect theirs, a short request is *gathered* in the line.
+//! The line goes out as one chain when it is full, or when the last of them has come. Nothing is gathered unless a signalled
+//! request is in flight, whose completion posts the line in any case. So a lone request goes at once, and a task that never
+//! comes costs the others one round trip.
 
 use std::sync::Arc;
-use std::{iter, mem};
 
-use rdma_core_safe::transport::{Erased, Transport};
-use rdma_core_safe::{
-    Buffer, Error, ErrorKind, Failed, Operation, QueuePair, QueuePairKey, Queues, Request, Result,
-};
+use rdma_core_safe::internal::{Erased, QueuePairKeyExt, QueuesExt, RequestExt};
+use rdma_core_safe::transport::{Connected, Rc, Transport};
+use rdma_core_safe::{Buffer, Error, Failed, Operation, QueuePair, QueuePairKey, Queues, RemoteRegion, Result};
 
-use super::read_guard::{ReadGuard, Verb};
-use super::state::{Scope, Tables};
+use super::order::{Order, verb_of_batch};
+use super::scope::Scope;
+use super::table::{Key, Line, Request, Table, Work};
 use super::tag::{Kind, Tag};
-use super::unpinned::{self, Unpinned};
-use crate::Stats;
-use crate::lists::List;
-use crate::wake::detach;
+use crate::soft::Verb;
+use crate::stats::Stats;
+use crate::wake::Wakeups;
 
-/// The most requests of a batch under one doorbell, and with one completion.
+/// The most requests under one doorbell.
 const CHAIN: usize = 32;
 
 /// The longest request that goes unsignalled. A longer one gains little by that, and would keep much memory pinned.
-pub(super) const LONGEST_UNSIGNALLED: usize = 16 << 10;
+const LONGEST_UNSIGNALLED: usize = 16 << 10;
+
+/// The longest request that is gathered. A longer one is on the wire for about as long as a doorbell takes.
+const LONGEST_GATHERED: usize = 4 << 10;
 
 /// Whether a queue's sends reach the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,238 +41,269 @@ pub(crate) enum Flow {
     Open,
 }
 
-pub(super) struct Parked {
-    tag: Tag,
-    work: Work,
-}
-
-pub(super) enum Work {
-    Request(Request<'static, Erased>),
-    /// It is in its transfer's entry.
-    Batch,
-    Barrier,
-    Unpinned(Box<Unpinned>),
-}
-
-pub(super) struct SendQueue {
-    key: QueuePairKey<Erased>,
-    flow: Flow,
-    parked: List,
-    /// How many there are, and how many of those are detached or unpinned.
-    parked_len: usize,
-    parked_detached: usize,
-    parked_unpinned: usize,
+pub(crate) struct SendQueue {
+    index: usize,
+    pub(super) key: QueuePairKey<Erased>,
+    pub(super) flow: Flow,
+    pub(super) order: Order,
+    pub(super) line: Line,
+    /// How many in the line will be posted whatever becomes of any future.
+    sure_to_post: usize,
+    /// The first in the line whose bytes are not in a buffer yet.
+    pub(super) first_unpinned: Option<Key>,
+    /// How many of its transfers have an outcome that has not been collected. It is a guess, which only decides on gathering.
+    uncollected: u32,
+    may_gather: bool,
+    inline_len: usize,
     /// Half the depth at most, so that the device has one chain to work on while the next waits for its room.
     pub(super) chain_len: usize,
-    pub(super) guard: ReadGuard,
-    waits_for_reads: bool,
-    /// Whether the next request must wait for the newest, a READ, unless it is one too. The peer may serve a READ after
-    /// what follows it, and serves it again if its response is lost.
-    follows_read: bool,
-    /// How many requests had been posted when a call last said Ok for one that had not finished.
-    promised: Option<u64>,
-    /// Whether the newest request may be unsignalled, so that only a further one can show that it has finished.
-    ends_unsignalled: bool,
-    /// How many READs that the driver has added as markers are under way.
-    pub(super) marker_reads: usize,
-    /// Whether a send has failed, or was never posted.
-    has_lost: bool,
-    /// Whether the outstanding sends are no longer waited for, because the device may never give them back.
-    is_written_off: bool,
     /// Those who wait for the last send to finish.
-    pub(super) closers: List,
+    pub(super) closers: Line,
+    /// Whether a request on the peer's memory has succeeded.
+    pub(super) has_reached_memory: bool,
+    /// How many markers that read the peer's memory may be under way.
+    pub(super) marker_reads: usize,
     /// The whole pair's counts, most of which are of sends.
     pub(super) stats: Stats,
 }
 
+/// Makes a detached request unsignalled, unless it is long, or the end of its fence must be known.
+#[inline]
+pub(super) fn quieten(request: &mut Request<'_>) {
+    if !request.is_fenced() && request.payload_len() <= LONGEST_UNSIGNALLED {
+        request.set_unsignalled();
+    }
+}
+
 impl SendQueue {
-    pub(super) fn new<T: Transport, S>(queue_pair: &QueuePair<T, S>, waits_for_reads: bool) -> Self {
+    pub(super) fn new<T: Transport, S>(
+        index: usize,
+        queue_pair: &QueuePair<T, S>,
+        waits_for_reads: bool,
+        may_gather: bool,
+    ) -> Self {
         Self {
+            index,
             key: queue_pair.key().erase_transport(),
             flow: Flow::Stopped,
-            parked: List::default(),
-            parked_len: 0,
-            parked_detached: 0,
-            parked_unpinned: 0,
-            stats: Stats::default(),
+            order: Order::new(queue_pair.domain().context().quirks(), waits_for_reads),
+            line: Line::default(),
+            sure_to_post: 0,
+            first_unpinned: None,
+            uncollected: 0,
+            may_gather,
+            inline_len: queue_pair.capacities().inline_len,
             chain_len: (queue_pair.capacities().send_depth / 2).clamp(1, CHAIN),
-            guard: ReadGuard::new(queue_pair.domain().context().quirks()),
-            waits_for_reads,
-            follows_read: false,
-            promised: None,
-            ends_unsignalled: false,
+            closers: Line::default(),
+            has_reached_memory: false,
             marker_reads: 0,
-            has_lost: false,
-            is_written_off: false,
-            closers: List::default(),
+            stats: Stats::default(),
         }
     }
 
     #[inline]
-    pub(super) fn flow(&self) -> Flow {
+    pub(crate) fn flow(&self) -> Flow {
         self.flow
     }
 
-    pub(super) fn set_flow(&mut self, flow: Flow) {
-        self.flow = flow;
-    }
-
-    pub(super) fn limit_reads(&mut self, depth: usize) {
-        self.chain_len = self.chain_len.min(self.guard.limit_reads(depth));
-    }
-
-    /// Whether a request may go straight to the device, without passing one that waits.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn is_clear<T>(&self, queues: &Queues, request: &Request<'_, T>) -> bool {
-        self.flow == Flow::Open
-            && self.parked.is_empty()
-            && queues.send_room(self.key) != 0
-            && (!self.guard.is_needed() || self.admits(Verb::of(request), queues.outstanding_sends(self.key)))
-    }
-
-    /// Whether `verb` may be posted behind the `outstanding` requests. The device's own fence would keep it behind a READ,
-    /// but the software devices have faults in that, and a chain has none.
     #[inline]
-    fn admits(&self, verb: Verb, outstanding: usize) -> bool {
-        let would_overtake = self.follows_read && outstanding != 0 && verb.operation() != Operation::Read;
-        !would_overtake && self.guard.admits(verb, outstanding)
+    pub(super) fn outstanding(&self, queues: &Queues) -> usize {
+        queues.outstanding_sends(self.key)
     }
 
-    /// Fences a request that follows a READ, where the device can be left to that.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn order<T>(&self, request: &mut Request<'_, T>) {
-        if self.follows_read && request.operation() != Operation::Read && !self.guard.is_needed() {
-            request.set_fenced();
-        }
-    }
-
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn note_posted(&mut self, operation: Operation, is_unsignalled: bool) {
-        self.follows_read = operation == Operation::Read && self.waits_for_reads;
-        self.ends_unsignalled = is_unsignalled;
-    }
-
-    /// What `note_posted` changes, to take that back if the post is refused.
-    fn ending(&self) -> (bool, bool) {
-        (self.follows_read, self.ends_unsignalled)
-    }
-
-    /// How many of the program's requests have been posted.
-    fn posted(&self) -> u64 {
-        let Stats { sent, written, read, atomics, .. } = self.stats;
-        [sent.operations, written.operations, read.operations].into_iter().fold(atomics, u64::wrapping_add)
-    }
-
-    /// A number that changes whenever one of those finishes.
-    pub(super) fn finished(&self, queues: &Queues) -> u64 {
-        self.posted().wrapping_sub(queues.outstanding_sends(self.key) as u64)
-    }
-
-    /// Notes that a call says Ok for the newest request.
+    /// How many SENDs would go straight to the device.
     #[inline]
-    pub(super) fn promise(&mut self) {
-        self.promised = Some(self.posted());
+    pub(crate) fn room(&self, scope: &Scope<'_>) -> usize {
+        if self.flow == Flow::Open && self.line.is_empty() { scope.queues.send_room(self.key) } else { 0 }
     }
 
-    /// How many requests are outstanding, up to the newest for which a call has said Ok.
-    fn promised(&self, queues: &Queues) -> u64 {
-        let later = self.promised.map_or(u64::MAX, |promised| self.posted().wrapping_sub(promised));
-        (queues.outstanding_sends(self.key) as u64).saturating_sub(later)
+    /// How many requests wait that no future can withdraw.
+    pub(crate) fn sure_to_post(&self) -> usize {
+        self.sure_to_post
     }
 
-    /// At most how many finish before a completion shows it. The ring signals a request in each half of its depth.
-    pub(super) fn unseen(&self, queues: &Queues) -> u32 {
-        let depth = queues.outstanding_sends(self.key) + queues.send_room(self.key);
-        self.promised(queues).min(depth.div_ceil(2) as u64) as u32
-    }
-
-    /// Whether a call has said Ok for a request that the peer may still lack. On iWARP, that is so until a READ behind
-    /// it has finished.
-    pub(super) fn owes(&self, queues: &Queues) -> bool {
-        let is_unconfirmed =
-            self.guard.is_unconfirmed() || self.guard.is_iwarp() && queues.outstanding_sends(self.key) != 0;
-        self.flow != Flow::Stopped && (self.promised(queues) != 0 || is_unconfirmed)
-    }
-
-    /// How many SENDs may go straight to the device.
+    /// Whether the device would copy so many borrowed bytes of this request during the post.
     #[inline]
-    pub(super) fn room(&self, queues: &Queues) -> usize {
-        if self.flow == Flow::Open && self.parked.is_empty() { queues.send_room(self.key) } else { 0 }
+    pub(super) fn takes_inline(&self, request: &Request<'_>, len: usize) -> bool {
+        len == 0 || len <= self.inline_len && matches!(request.operation(), Operation::Send | Operation::Write)
     }
 
+    /// Whether a request can go straight to the device, without passing one that waits.
+    #[inline]
+    pub(super) fn can_post(&self, scope: &Scope<'_>, request: &Request<'_>) -> bool {
+        self.takes_inline(request, request.borrowed().len())
+            && self.order.admits(request, || self.outstanding(scope.queues))
+            && self.room(scope) != 0
+    }
+
+    /// Whether a transfer should wait in line for those that other tasks are about to start.
+    #[inline]
+    pub(super) fn gathers(&self, queues: &Queues, request: &Request<'_>) -> bool {
+        self.uncollected != 0
+            && self.may_gather
+            && self.line.len() + 1 < self.chain_len
+            && self.order.awaits_completion(self.outstanding(queues))
+            && request.payload_len() <= LONGEST_GATHERED
+    }
+
+    /// Posts a request that it [can](Self::can_post).
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn post<T>(
+    pub(super) fn post(
         &mut self,
-        scope: &mut Scope<'_>,
-        key: QueuePairKey<T>,
-        mut request: Request<'_, T>,
-        tag: Tag,
+        queues: &mut Queues,
+        request: &mut Request<'_>,
+        kind: Kind,
+        key: Key,
     ) -> Result<(), Failed<Option<Buffer>>> {
-        self.order(&mut request);
-        let verb = self.guard.is_needed().then(|| Verb::of(&request));
-        let (operation, len) = (request.operation(), request.payload_len());
-        scope.queues.post_send(key, request, tag.0)?;
-        self.stats.count(operation, 1, len);
-        if let Some(verb) = verb {
-            self.guard.note(verb, scope.queues.outstanding_sends(key) - 1);
-        }
-        self.note_posted(operation, tag.kind() == Kind::Detached && len <= LONGEST_UNSIGNALLED);
-        if let Some(key) = tag.transfer() {
-            scope.tables.transfers.count_post(key);
-        }
+        self.order.fence(request);
+        let len = queues.post_send_in_place(self.key, request, Tag::new(kind, self.index, key.0).0)?;
+        let is_unsignalled = kind == Kind::Detached && len <= LONGEST_UNSIGNALLED;
+        let key = self.key;
+        self.note(request, len, kind, is_unsignalled, || queues.outstanding_sends(key) - 1);
         Ok(())
     }
 
-    /// Whether the guard would hold `verb` back for sends whose end no completion will show.
-    pub(super) fn needs_marker(&self, queues: &Queues, verb: Verb) -> bool {
-        self.guard.waits_for_all(verb) && self.ends_unsignalled(queues)
-    }
-
-    /// The last request of each chain of parked ones is signalled. But a parked transfer may yet be withdrawn,
-    /// so only a detached one can be counted on for that.
-    pub(super) fn ends_unsignalled(&self, queues: &Queues) -> bool {
-        self.ends_unsignalled && self.parked_detached == 0 && queues.outstanding_sends(self.key) != 0
-    }
-
-    /// Puts checked work at the end of the line.
-    pub(super) fn park(&mut self, tables: &mut Tables, tag: Tag, work: Work) {
-        self.parked_len += 1;
-        self.parked_unpinned += usize::from(matches!(work, Work::Unpinned(_)));
-        let position = tables.parked.push_back(&mut self.parked, Parked { tag, work });
-        match tag.transfer() {
-            Some(key) => tables.transfers.set_parked(key, Some(position)),
-            None => self.parked_detached += 1,
+    #[inline]
+    fn note(&mut self, posted: &Request<'_>, len: usize, kind: Kind, is_unsignalled: bool, before: impl FnOnce() -> usize) {
+        let verb = Verb { operation: posted.operation(), len, is_fenced: posted.is_fenced() };
+        self.order.note(verb, 1, is_unsignalled, before);
+        if kind != Kind::Marker {
+            self.stats.count(verb.operation, 1, len);
         }
     }
 
-    /// Whether a completion can let something else happen.
+    /// Tells an entry that its request has been posted. That is all that the future of a detached one waits for.
     #[inline]
-    pub(super) fn has_followers(&self) -> bool {
-        !self.parked.is_empty() || !self.closers.is_empty()
+    pub(super) fn on_posted(&mut self, table: &mut Table, wakeups: &mut Wakeups, kind: Kind, key: Key) {
+        if kind == Kind::Transfer {
+            table[key].count_post();
+        } else if table.settle(key, None, wakeups) {
+            self.order.promise();
+        }
+    }
+
+    /// Takes in a send that has succeeded.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn on_sent(&mut self, scope: &mut Scope<'_>, tag: Tag, operation: Operation, buffer: Option<Buffer>) {
+        if tag.kind() != Kind::Marker {
+            self.has_reached_memory |= operation != Operation::Send;
+        } else if operation == Operation::Read {
+            self.marker_reads = self.marker_reads.saturating_sub(1);
+        }
+        if tag.kind() == Kind::Transfer
+            && let Some(batch) = &mut scope.common.table[Key(tag.number())].batch
+        {
+            batch.on_chain_moved();
+        }
+        self.on_finished(scope, tag, buffer);
+    }
+
+    /// Gives a send's buffer to its entry, or to the pool.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn on_finished(&mut self, scope: &mut Scope<'_>, tag: Tag, buffer: Option<Buffer>) {
+        if !self.line.is_empty() || !self.closers.is_empty() {
+            self.unblock(scope);
+        }
+        if tag.kind() == Kind::Transfer {
+            let is_answered = scope.common.table.complete(Key(tag.number()), buffer, scope.wakeups);
+            self.uncollected = self.uncollected.wrapping_add(is_answered.into());
+        } else {
+            scope.wakeups.recycle(buffer);
+        }
+    }
+
+    /// Has the line posted after the current poll, so that all for which that makes room share a doorbell.
+    #[inline(never)]
+    fn unblock(&mut self, scope: &mut Scope<'_>) {
+        if scope.common.unblocked.last() != Some(&self.index) {
+            scope.common.unblocked.push(self.index);
+            // The tasks that have not come by now are counted on no longer.
+            self.uncollected = 0;
+        }
+    }
+
+    /// Notes that a future has taken or given up its outcome. Tells whether what was gathered should go now.
+    #[inline]
+    pub(super) fn on_collected(&mut self) -> bool {
+        let was_last = self.uncollected == 1;
+        self.uncollected = self.uncollected.saturating_sub(1);
+        was_last && !self.line.is_empty()
+    }
+
+    /// The last request of each chain from the line is signalled. But a transfer may yet be withdrawn, so only one that
+    /// is sure to be posted can be counted on for that.
+    pub(super) fn ends_unsignalled(&self, queues: &Queues) -> bool {
+        self.sure_to_post == 0 && self.order.ends_unsignalled(self.outstanding(queues))
+    }
+
+    /// Puts checked work at the end of the line.
+    #[inline]
+    pub(super) fn enqueue(&mut self, scope: &mut Scope<'_>, key: Key, work: Work) {
+        scope.common.duties += usize::from(self.line.is_empty());
+        self.sure_to_post += usize::from(!scope.common.table[key].is_awaited());
+        if matches!(work, Work::Request { unpinned: Some(_), .. }) {
+            self.first_unpinned.get_or_insert(key);
+        }
+        scope.common.table.push_back(&mut self.line, key, work);
+    }
+
+    /// Puts a request of ours at the end of the line.
+    pub(super) fn enqueue_own(&mut self, scope: &mut Scope<'_>, request: Request<'static>, kind: Kind) {
+        let key = scope.common.table.insert_abandoned(self.index);
+        self.enqueue(scope, key, Work::Request { request, kind, unpinned: None });
+    }
+
+    /// The same for an empty WRITE, as a marker.
+    pub(super) fn enqueue_marker<T: Connected>(&mut self, scope: &mut Scope<'_>) {
+        let marker = rdma_core_safe::Request::<T>::write(b"", RemoteRegion::default());
+        self.enqueue_own(scope, marker.erase_transport(), Kind::Marker);
+    }
+
+    /// Puts a marker ahead of all that waits.
+    pub(super) fn mark_first(&mut self, scope: &mut Scope<'_>) {
+        self.enqueue_marker::<Rc>(scope);
+        scope.common.table.move_last_to_front(&mut self.line);
+    }
+
+    /// Takes an entry out of the line. Follow this with its post, or `settle` it.
+    #[inline]
+    pub(super) fn dequeue(&mut self, table: &mut Table, duties: &mut usize, key: Key) -> Work {
+        if self.first_unpinned == Some(key) {
+            self.pass_unpinned(table);
+        }
+        self.sure_to_post -= usize::from(!table[key].is_awaited());
+        let work = table.unlink(&mut self.line, key);
+        *duties -= usize::from(self.line.is_empty());
+        work
+    }
+
+    /// Moves on from the first unpinned entry to the next.
+    #[cold]
+    pub(super) fn pass_unpinned(&mut self, table: &Table) {
+        let mut later = std::iter::successors(self.first_unpinned, |&key| table[key].next()).skip(1);
+        self.first_unpinned = later.find(|&key| unpinned(table, key).is_some());
     }
 
     /// Posts from the front of the line while there is room. An error is the device's refusal of a chain.
-    pub(super) fn unpark(&mut self, scope: &mut Scope<'_>) -> Result<()> {
-        while self.flow == Flow::Open && scope.queues.send_room(self.key) != 0 {
-            let has_moved = match scope.tables.parked.front_mut(&self.parked) {
-                Some(Parked { work: Work::Request(_), .. }) => self.post_requests(scope)?,
-                Some(&mut Parked { work: Work::Batch, tag }) => self.post_chain_of_batch(scope, tag)?,
-                Some(&mut Parked { work: Work::Barrier, tag }) => self.pass_barrier(scope, tag),
-                Some(Parked { work: Work::Unpinned(unpinned), .. }) => {
-                    if let Some((pool, owner)) = unpinned.pool.take() {
-                        let pin = unpinned::pin(unpinned.bytes.clone(), pool, owner);
-                        scope.wakeups.run(|| detach(pin));
+    pub(super) fn post_line(&mut self, scope: &mut Scope<'_>) -> Result<()> {
+        while let Some(key) = self.line.first()
+            && self.flow == Flow::Open
+            && scope.queues.send_room(self.key) != 0
+        {
+            let has_moved = match scope.common.table[key].work {
+                Some(Work::Batch) => self.post_pieces(scope, key)?,
+                Some(Work::Barrier) => {
+                    let is_clear = self.outstanding(scope.queues) == 0;
+                    if is_clear {
+                        self.finish(scope, key);
                     }
-                    false
+                    is_clear
                 }
-                None => false,
+                _ => self.post_requests(scope, key)?,
             };
             if !has_moved {
                 break;
             }
-        }
-        if self.flow == Flow::Stopped || self.is_idle(scope.queues) {
-            self.wake_closers(scope);
         }
         Ok(())
     }
@@ -275,233 +312,152 @@ impl SendQueue {
     ///
     /// Each keeps its own completion. A later one may wait for the peer indefinitely, and must not hold back
     /// the news of an earlier one.
-    fn post_requests(&mut self, scope: &mut Scope<'_>) -> Result<bool> {
-        let (key, tables) = (self.key, &mut *scope.tables);
-        let (mut outstanding, mut newest, mut before) =
-            (scope.queues.outstanding_sends(key), None, self.ending());
-        let mut requests = iter::from_fn(|| {
-            let Work::Request(request) = &tables.parked.front_mut(&self.parked)?.work else { return None };
-            let verb = Verb::of(request);
-            if self.guard.is_needed() && !self.admits(verb, outstanding) {
-                return None;
+    fn post_requests(&mut self, scope: &mut Scope<'_>, first: Key) -> Result<bool> {
+        let Scope { queues, common, wakeups } = scope;
+        let before = self.outstanding(queues);
+        let mut outstanding = before;
+        let mut refusal = None;
+        // The first can go inline from the heap, with no buffer.
+        let first_bytes = unpinned(&common.table, first).cloned();
+        let mut chain = queues.send_chain(self.key)?;
+        while chain.has_room()
+            && let Some(key) = self.line.first()
+            && let Some(Work::Request { request, kind, unpinned }) = &mut common.table[key].work
+            && self.order.admits(request, || outstanding)
+        {
+            let kind = *kind;
+            let tag = Tag::new(kind, self.index, key.0).0;
+            self.order.fence(request);
+            let pushed = match (unpinned, &first_bytes) {
+                (None, _) => chain.push(request, tag),
+                (_, Some(bytes)) if key == first && self.takes_inline(request, bytes.len()) => {
+                    chain.push(&mut request.take_owned().with_bytes(bytes), tag)
+                }
+                _ => break,
+            };
+            match pushed {
+                Ok(len) => self.note(request, len, kind, false, || outstanding),
+                Err(refused) => {
+                    refusal = Some((key, refused));
+                    break;
+                }
             }
-            let parked = tables.parked.pop_front(&mut self.parked)?;
-            self.leave_line(tables, parked.tag);
-            let Parked { tag, work: Work::Request(mut request) } = parked else { return None };
-            self.order(&mut request);
-            tag.transfer().into_iter().for_each(|key| tables.transfers.count_post(key));
-            self.guard.note(verb, outstanding);
-            if tag.kind() != Kind::Marker {
-                self.stats.count(request.operation(), 1, request.payload_len());
-            }
-            before = self.ending();
-            self.note_posted(request.operation(), false);
             outstanding += 1;
-            newest = Some(tag);
-            Some((request, tag.0))
-        });
-        match scope.queues.post_send_batch(key, &mut requests) {
-            Ok(posted) => Ok(posted != 0),
-            Err(refused) => self.fail_alone(scope, newest.and_then(Tag::transfer), before, refused),
+            // The post has left nothing in it to drop, but for bytes that `first_bytes` holds too.
+            drop(self.dequeue(&mut common.table, &mut common.duties, key));
+            self.on_posted(&mut common.table, wakeups, kind, key);
         }
-    }
-
-    /// Fails just the transfer whose READ could not get its destination registered, as it must on iWARP. Any
-    /// other refusal of parked work is the device's, and is passed on.
-    #[cold]
-    fn fail_alone(
-        &mut self,
-        scope: &mut Scope<'_>,
-        transfer: Option<usize>,
-        before: (bool, bool),
-        refused: Failed<Option<Buffer>>,
-    ) -> Result<bool> {
-        let (error, buffer) = refused.into_parts();
-        let has_survived = self.guard.can_read_on_iwarp()
-            && error.kind() == ErrorKind::OutOfResources
-            && scope.queues.send_room(self.key) != 0;
-        let Some(key) = transfer.filter(|_| has_survived) else {
-            scope.wakeups.recycle(buffer);
-            return Err(error);
-        };
-        self.guard.forget_read();
-        (self.follows_read, self.ends_unsignalled) = before;
-        self.withdraw(scope, key);
-        scope.tables.transfers.record_failure(key, error);
-        scope.tables.transfers.complete(key, buffer, scope.wakeups);
-        Ok(true)
+        let posted = chain.post();
+        if let Some((key, refused)) = refusal {
+            self.fail_alone(scope, key, refused)?;
+            return posted.map(|()| true);
+        }
+        posted.map(|()| outstanding != before)
     }
 
     /// Posts one chain of the batch at the front.
-    fn post_chain_of_batch(&mut self, scope: &mut Scope<'_>, tag: Tag) -> Result<bool> {
-        let Scope { queues, tables, wakeups } = scope;
-        let key = tag.transfer().expect("a batch is awaited");
-        let batch = tables.transfers.batch(key).expect("its entry keeps it while it is parked");
-        let (count, outstanding) =
-            (batch.remaining().min(batch.chain_len), queues.outstanding_sends(self.key));
-        let (operation, verb) = (batch.operation(), Verb::of_batch(batch.operation()));
-        // Waiting for a whole chain's room is what keeps doorbells and completions few.
-        if queues.send_room(self.key) < count || (count != 0 && !self.admits(verb, outstanding)) {
-            return Ok(false);
-        }
-        let (mut posted, before) = (Ok(()), self.ending());
+    fn post_pieces(&mut self, scope: &mut Scope<'_>, key: Key) -> Result<bool> {
+        let Scope { queues, common, wakeups } = scope;
+        let entry = &mut common.table[key];
+        let batch = entry.batch.as_mut().expect("its entry keeps it while it waits");
+        let verb = verb_of_batch(batch.operation());
+        let count = batch.remaining().min(batch.chain_len);
         if count != 0 {
-            self.guard.note_many(verb, outstanding, count);
-            self.stats.count(operation, count, batch.bytes_of_next(count));
-            self.note_posted(operation, false);
-            posted = queues.post_chain(self.key, operation, batch.take(count), tag.0);
+            let outstanding = self.outstanding(queues);
+            // Waiting for a whole chain's room is what keeps doorbells and completions few.
+            if queues.send_room(self.key) < count || !self.order.admits_unfenced(verb, outstanding) {
+                return Ok(false);
+            }
+            let bytes = batch.bytes_of_next(count);
+            let tag = Tag::new(Kind::Transfer, self.index, key.0);
+            if let Err(error) = queues.post_chain(self.key, verb.operation, batch.take(count), tag.0) {
+                if queues.send_room(self.key) == 0 {
+                    // The ring has kept the chain, so it comes back in a completion.
+                    entry.count_post();
+                    return Err(error);
+                }
+                return self.fail_alone(scope, key, Failed::new(error, None)).map(|()| true);
+            }
+            self.order.note(verb, count, false, || outstanding);
+            self.stats.count(verb.operation, count, bytes);
         }
-        let last = (posted.is_ok() && batch.remaining() == 0).then(|| batch.finish(wakeups));
+        let end = (batch.remaining() == 0).then(|| batch.finish(wakeups));
         if count != 0 {
-            tables.transfers.count_post(key);
+            entry.count_post();
         }
-        match (posted, last) {
-            (Err(error), _) => return self.fail_alone(scope, Some(key), before, Failed::new(error, None)),
-            (_, Some(Some(immediate))) => _ = self.replace_front(tables, Work::Request(immediate)),
-            (_, Some(None)) => self.end_front(scope, tag),
-            (_, None) => {}
+        match end {
+            Some(Some(request)) => entry.work = Some(Work::Request { request, kind: Kind::Transfer, unpinned: None }),
+            Some(None) => self.finish(scope, key),
+            None => {}
         }
         Ok(true)
     }
 
-    /// Returns the tag and the work that were there.
-    pub(super) fn replace_front(&mut self, tables: &mut Tables, work: Work) -> (Tag, Work) {
-        let front = tables.parked.front_mut(&self.parked).expect("something is at the front");
-        self.parked_unpinned -= usize::from(matches!(front.work, Work::Unpinned(_)));
-        (front.tag, mem::replace(&mut front.work, work))
-    }
-
-    /// Whether later copies must wait too, or they would take the memory that an earlier one waits for.
-    pub(super) fn has_unpinned(&self) -> bool {
-        self.parked_unpinned != 0
-    }
-
-    pub(super) fn is_pinning(&self, tables: &Tables, bytes: &Arc<[u8]>) -> bool {
-        let front = tables.parked.front(&self.parked).map(|parked| &parked.work);
-        matches!(front, Some(Work::Unpinned(unpinned)) if Arc::ptr_eq(&unpinned.bytes, bytes))
-    }
-
-    /// Whether a completion is sure to come, unless the peer stalls.
-    pub(super) fn awaits_completion(&self, queues: &Queues) -> bool {
-        !self.ends_unsignalled && queues.outstanding_sends(self.key) != 0
-    }
-
-    fn pass_barrier(&mut self, scope: &mut Scope<'_>, tag: Tag) -> bool {
-        let is_clear = scope.queues.outstanding_sends(self.key) == 0;
-        if is_clear {
-            self.end_front(scope, tag);
-        }
-        is_clear
-    }
-
-    /// Takes a transfer that has nothing more to post from the front.
-    fn end_front(&mut self, scope: &mut Scope<'_>, tag: Tag) {
-        scope.tables.parked.pop_front(&mut self.parked);
-        self.leave_line(scope.tables, tag);
-        scope.tables.transfers.settle(tag.transfer().expect("it is awaited"), None, scope.wakeups);
-    }
-
-    fn leave_line(&mut self, tables: &mut Tables, tag: Tag) {
-        self.parked_len -= 1;
-        match tag.transfer() {
-            Some(key) => tables.transfers.set_parked(key, None),
-            None => self.parked_detached -= 1,
-        }
-    }
-
-    /// Takes whatever is parked of a transfer out of the line. If anything was, it returns that request's buffer.
-    pub(super) fn withdraw(&mut self, scope: &mut Scope<'_>, key: usize) -> Option<Option<Buffer>> {
-        let position = scope.tables.transfers.parked(key)?;
-        let parked = scope.tables.parked.remove(&mut self.parked, position)?;
-        Some(self.discard(scope, parked))
-    }
-
-    /// Fails all that is parked.
+    /// Fails just the entry that the ring would not take. It has been checked, so this is a READ on iWARP whose
+    /// destination could not be registered. If nobody would hear of that, the error is passed on.
     #[cold]
-    pub(super) fn fail_parked(&mut self, scope: &mut Scope<'_>, error: &Error) {
-        while let Some(parked) = scope.tables.parked.pop_front(&mut self.parked) {
-            if !matches!(parked.work, Work::Barrier) && parked.tag.kind() != Kind::Marker {
-                self.note_loss();
-                self.stats.errors += 1;
-            }
-            match (parked.tag.transfer(), self.discard(scope, parked)) {
-                (Some(key), buffer) => {
-                    scope.tables.transfers.record_failure(key, error.clone());
-                    scope.tables.transfers.settle(key, buffer, scope.wakeups);
+    fn fail_alone(&mut self, scope: &mut Scope<'_>, key: Key, refused: Failed<Option<Buffer>>) -> Result<()> {
+        let (error, buffer) = refused.into_parts();
+        let is_heard = scope.common.table[key].is_awaited();
+        let buffer = self.withdraw(scope, key).or(buffer);
+        scope.common.table[key].record_failure(error.clone());
+        scope.common.table.settle(key, buffer, scope.wakeups);
+        if is_heard { Ok(()) } else { Err(error) }
+    }
+
+    /// Takes a transfer that has nothing more to post out of the line.
+    fn finish(&mut self, scope: &mut Scope<'_>, key: Key) {
+        self.withdraw(scope, key);
+        scope.common.table.settle(key, None, scope.wakeups);
+    }
+
+    /// Takes an entry out of the line, lets go of what it had yet to post, and returns its buffer.
+    pub(super) fn withdraw(&mut self, scope: &mut Scope<'_>, key: Key) -> Option<Buffer> {
+        match self.dequeue(&mut scope.common.table, &mut scope.common.duties, key) {
+            Work::Request { request, unpinned, .. } => {
+                if unpinned.is_some() {
+                    scope.wakeups.run(|| drop(unpinned));
                 }
-                (None, buffer) => scope.wakeups.recycle(buffer),
-            }
-        }
-        self.wake_closers(scope);
-    }
-
-    /// As `fail_parked`, on a raw connection that lives on. Each request's own future is told, so none is lost.
-    pub(super) fn refuse_parked(&mut self, scope: &mut Scope<'_>, error: &Error) {
-        let has_lost = self.has_lost;
-        self.fail_parked(scope, error);
-        self.has_lost = has_lost;
-    }
-
-    fn discard(&mut self, scope: &mut Scope<'_>, Parked { tag, work }: Parked) -> Option<Buffer> {
-        self.leave_line(scope.tables, tag);
-        match work {
-            Work::Request(request) => {
                 let (buffer, leftover) = request.recycle();
                 scope.wakeups.drop_slowly(leftover);
                 buffer
             }
-            Work::Batch => {
-                scope.tables.transfers.batch(tag.transfer()?)?.release(scope.wakeups);
-                None
-            }
-            Work::Barrier => None,
-            Work::Unpinned(unpinned) => {
-                self.parked_unpinned -= 1;
-                scope.wakeups.run_slow(|| drop(unpinned));
+            _ => {
+                scope.common.table[key].batch.as_mut()?.release(scope.wakeups);
                 None
             }
         }
     }
 
-    fn wake_closers(&mut self, scope: &mut Scope<'_>) {
-        scope.tables.waiters.drain(&mut self.closers).for_each(|waker| scope.wakeups.push(waker));
+    /// Whether the line has a request of the program's whose failure no future would hear of.
+    pub(super) fn has_detached(&self, table: &Table) -> bool {
+        std::iter::successors(self.line.first(), |&key| table[key].next()).any(|key| {
+            !table[key].is_awaited() && matches!(table[key].work, Some(Work::Request { kind: Kind::Detached, .. }))
+        })
     }
 
-    /// How many requests are posted, and how many are parked.
-    pub(super) fn load(&self, queues: &Queues) -> (usize, usize) {
-        (queues.outstanding_sends(self.key), self.parked_len)
+    /// Fails all that is in the line. Tells whether any of it was the program's.
+    #[cold]
+    pub(super) fn fail_line(&mut self, scope: &mut Scope<'_>, error: &Error) -> bool {
+        let errors = self.stats.errors;
+        while let Some(key) = self.line.first() {
+            let is_ours = matches!(
+                scope.common.table[key].work,
+                Some(Work::Barrier | Work::Request { kind: Kind::Marker, .. })
+            );
+            self.stats.errors += u64::from(!is_ours);
+            let buffer = self.withdraw(scope, key);
+            scope.common.table[key].record_failure(error.clone());
+            scope.common.table.settle(key, buffer, scope.wakeups);
+        }
+        self.stats.errors != errors
     }
+}
 
-    pub(super) fn has_parked(&self) -> bool {
-        !self.parked.is_empty()
-    }
-
-    pub(super) fn parked_detached(&self) -> usize {
-        self.parked_detached
-    }
-
-    /// Whether there is nothing left to wait for.
-    pub(super) fn is_idle(&self, queues: &Queues) -> bool {
-        self.parked.is_empty() && (self.is_written_off || queues.outstanding_sends(self.key) == 0)
-    }
-
-    pub(super) fn note_loss(&mut self) {
-        self.has_lost = true;
-    }
-
-    pub(super) fn has_lost(&self) -> bool {
-        self.has_lost
-    }
-
-    pub(super) fn stop_waiting(&mut self) {
-        self.is_written_off = true;
-    }
-
-    /// Forgets its losses, for a queue pair that is used again.
-    pub(super) fn renew(&mut self) {
-        self.has_lost = false;
-        self.is_written_off = false;
-        self.promised = None;
-        self.marker_reads = 0;
+/// The bytes of an entry that wait for a buffer.
+pub(super) fn unpinned(table: &Table, key: Key) -> Option<&Arc<[u8]>> {
+    match &table[key].work {
+        Some(Work::Request { unpinned, .. }) => unpinned.as_ref(),
+        _ => None,
     }
 }

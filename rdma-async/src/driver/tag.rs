@@ -1,14 +1,14 @@
 //! What a request's tag says of it, when its completion comes back.
 
 /// A [`Kind`] in the top 2 bits, a pair's index in the next 30, and a number in the low 32.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Tag(pub(super) u64);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// A send that a future awaits. The number is its transfer's key.
+    /// A send whose completion a future awaits. The number is its entry's key.
     Transfer,
-    /// A send that nobody awaits.
+    /// A send whose completion nobody awaits.
     Detached,
     /// A receive. The number is the program's own tag, if it gave one.
     Receive,
@@ -21,7 +21,7 @@ impl Tag {
     pub(super) const SHARED_RECEIVE: Self = Self::new(Kind::Receive, (1 << 30) - 1, 0);
 
     #[inline]
-    pub(super) const fn new(kind: Kind, pair: usize, number: usize) -> Self {
+    pub(super) const fn new(kind: Kind, pair: usize, number: u32) -> Self {
         Self((kind as u64) << 62 | (pair as u64) << 32 | number as u64)
     }
 
@@ -40,9 +40,8 @@ impl Tag {
         (self.0 << 2 >> 34) as usize
     }
 
-    /// The key of its transfer, if it has one.
     #[inline]
-    pub(super) fn transfer(self) -> Option<usize> {
-        (self.kind() == Kind::Transfer).then_some(self.0 as u32 as usize)
+    pub(super) fn number(self) -> u32 {
+        self.0 as u32
     }
 }

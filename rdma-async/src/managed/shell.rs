@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
+use rdma_core_safe::internal::{BufferExt, RegionExt, RequestExt, ended};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Buffer, Error, Failed, Operation, Request, Result};
 
@@ -15,7 +16,7 @@ use super::outcomes::Outcomes;
 use super::session::Session;
 use super::sleepers::Sleepers;
 use crate::clock::Alarm;
-use crate::driver::{Locked, Outcome, Ticket};
+use crate::driver::{Handle, Key, Locked, Outcome, Reader};
 use crate::wake::Wakeups;
 use crate::{Stats, is_traced, maybe};
 
@@ -37,8 +38,8 @@ pub(super) struct Io {
     /// Keeps a session with no handles alive while it closes.
     pub(super) lingering: Option<Arc<Session>>,
     /// The driver's keys of signalled frames, and of work, oldest first. Only the oldest of each is watched.
-    frames: VecDeque<usize>,
-    work: VecDeque<(usize, Work, usize)>,
+    frames: VecDeque<Key>,
+    work: VecDeque<(Key, Work, usize)>,
     /// The buffer of the frame that has been reserved, unless that goes inline.
     reserved: Option<Buffer>,
     /// Unsignalled frames that wait for the end of the update, to share a doorbell.
@@ -48,7 +49,7 @@ pub(super) struct Io {
     unposted: usize,
     /// The buffers of the frames that have been read, until they are posted again together.
     emptied: Vec<Buffer>,
-    ticket: Ticket,
+    reader: Reader,
 }
 
 /// An engine's host, for the length of one update.
@@ -74,14 +75,17 @@ impl Shell<'_> {
 
     /// Returns the queue pair's failure, once no frame is left.
     fn take_frames(&mut self, engine: &mut Engine<Real>) -> Option<Error> {
-        let queue = &self.session.raw.queue;
+        let handle = &self.session.raw.queue.handle;
         loop {
-            let mut driver = queue.driver().lock(self.wakeups);
-            let Some(completion) = driver.take_message(queue.pair()) else {
+            let mut driver = handle.driver().lock(self.wakeups);
+            let (pair, mut scope) = driver.pair(handle.index());
+            let Some(completion) = pair.receives.take(&mut scope) else {
                 // Each receive gets its own buffer back, so a shortage of memory can never leave the queue empty.
-                let reposted = driver.repost(queue.pair(), &mut self.io.emptied);
-                let ended =
-                    driver.watch_or_end(queue.pair(), &mut self.io.ticket, &self.session.on_completion);
+                let reposted = match self.io.emptied.is_empty() {
+                    true => Ok(true),
+                    false => pair.receives.post(&mut scope, self.io.emptied.drain(..)),
+                };
+                let ended = pair.watch_or_end(&mut scope, &mut self.io.reader, &self.session.on_completion);
                 return ended.or(reposted.err());
             };
             drop(driver);
@@ -108,23 +112,32 @@ impl Shell<'_> {
         }
     }
 
+    /// Takes an entry's outcome, with the bytes that its batch is known to have moved. Until it has one, it is watched.
+    fn collect_or_watch(&mut self, key: Key) -> Option<(usize, Outcome)> {
+        let handle = &self.session.raw.queue.handle;
+        let mut driver = handle.driver().lock(self.wakeups);
+        let (pair, mut scope) = driver.pair(handle.index());
+        let collected = pair.collect_batch(&mut scope, key);
+        if collected.is_none() {
+            pair.watch(&mut scope, key, &self.session.on_completion);
+        }
+        collected.map(|(batch, outcome)| (batch.map_or(0, |front| front.known_bytes()), outcome))
+    }
+
     fn collect(&mut self, engine: &mut Engine<Real>) {
-        let (driver, waker) = (self.session.raw.queue.driver(), &self.session.on_completion);
-        while let Some(outcome) =
-            self.io.frames.front().and_then(|&key| driver.lock(self.wakeups).collect_or_watch(key, waker))
+        while let Some(&key) = self.io.frames.front()
+            && let Some((_, outcome)) = self.collect_or_watch(key)
         {
             self.io.frames.pop_front();
             let (result, buffer) = self.split(engine, outcome);
             self.wakeups.recycle(buffer);
             engine.on_sent(self, result);
         }
-        while let Some((moved, outcome)) = self.io.work.front().and_then(|&(key, ..)| {
-            let mut driver = driver.lock(self.wakeups);
-            let moved = driver.take_batch(key).map_or(0, |front| front.known_bytes());
-            Some((moved, driver.collect_or_watch(key, waker)?))
-        }) {
-            let ((_, mut work, len), (result, returned)) =
-                (self.io.work.pop_front().expect("it was just seen"), self.split(engine, outcome));
+        while let Some(&(key, ..)) = self.io.work.front()
+            && let Some((moved, outcome)) = self.collect_or_watch(key)
+        {
+            let (_, mut work, len) = self.io.work.pop_front().expect("it was just seen");
+            let (result, returned) = self.split(engine, outcome);
             match &mut work.local {
                 Local::Buffer { buffer, .. } => *buffer = returned,
                 Local::Batch(batch) => batch.on_front_ended(moved),
@@ -141,35 +154,49 @@ impl Shell<'_> {
     #[inline]
     pub(super) fn ring(&mut self) {
         if !self.io.chain.is_empty() {
-            self.with_driver(|_| ());
+            self.with_driver(|_, _| ());
         }
     }
 
     /// Posts something, after the chain.
     #[inline]
-    fn with_driver<R>(&mut self, post: impl FnOnce(&mut Locked<'_>) -> R) -> R {
-        let queue = &self.session.raw.queue;
-        let mut driver = queue.driver().lock(self.wakeups);
+    fn with_driver<R>(&mut self, post: impl FnOnce(&Handle, &mut Locked<'_>) -> R) -> R {
+        let handle = &self.session.raw.queue.handle;
+        let mut driver = handle.driver().lock(self.wakeups);
         if !self.io.chain.is_empty() {
-            driver.submit_chain(&queue.sender, &mut self.io.chain);
+            let (pair, mut scope) = driver.pair(handle.index());
+            pair.submit_chain(&mut scope, self.io.chain.drain(..));
         }
-        let result = post(&mut driver);
-        (self.io.room, self.io.unposted) =
-            (driver.send_room(queue.pair()), driver.parked_detached(queue.pair()));
+        let result = post(handle, &mut driver);
+        let (pair, scope) = driver.pair(handle.index());
+        self.io.room = pair.sends.room(&scope);
+        self.io.unposted = pair.sends.sure_to_post();
         result
+    }
+
+    /// Starts a transfer after the chain. With `is_oldest`, its outcome wakes the session.
+    #[inline]
+    fn submit(&mut self, is_oldest: bool, submit: impl FnOnce(&Handle, &mut Locked<'_>) -> Key) -> Key {
+        let session = self.session;
+        self.with_driver(|handle, driver| {
+            let key = submit(handle, driver);
+            if is_oldest {
+                let (pair, mut scope) = driver.pair(handle.index());
+                pair.watch(&mut scope, key, &session.on_completion);
+            }
+            key
+        })
     }
 
     #[inline]
     fn submit_frame(&mut self, request: Request<'_, Rc>, signalled: bool) {
-        let session = self.session;
-        if !signalled {
-            return self.with_driver(|driver| driver.submit_detached(&session.raw.queue.sender, request));
+        let request = &mut request.erase_transport();
+        if signalled {
+            let key = self.submit(self.io.frames.is_empty(), |handle, driver| handle.submit(driver, request));
+            self.io.frames.push_back(key);
+        } else {
+            self.with_driver(|handle, driver| handle.submit_detached(driver, request, false));
         }
-        let waker = self.io.frames.is_empty().then(|| session.on_completion.clone());
-        let key = self.with_driver(|driver| {
-            watch(driver, waker, |driver| driver.submit(&session.raw.queue.sender, request))
-        });
-        self.io.frames.push_back(key);
     }
 
     /// A subscriber is the program's code, so the event waits for the unlock.
@@ -207,17 +234,6 @@ impl Shell<'_> {
     }
 }
 
-#[inline]
-fn watch(
-    driver: &mut Locked<'_>,
-    waker: Option<Waker>,
-    submit: impl FnOnce(&mut Locked<'_>) -> usize,
-) -> usize {
-    let key = submit(driver);
-    waker.into_iter().for_each(|waker| driver.watch_transfer(key, waker));
-    key
-}
-
 impl Host<Real> for Shell<'_> {
     fn now(&self) -> Instant {
         Instant::now()
@@ -231,17 +247,17 @@ impl Host<Real> for Shell<'_> {
 
     #[inline]
     fn reserve_frame(&mut self, len: usize) -> bool {
-        let sender = &self.session.raw.queue.sender;
-        if len <= STACK_FRAME.min(sender.inline_len) {
+        let queue = &self.session.raw.queue;
+        if len <= STACK_FRAME.min(queue.queue_pair().capacities().inline_len) {
             // A frame that must wait for room needs a buffer after all, and the driver would grow the pool for it.
             if self.io.room <= self.io.chain.len() {
-                self.with_driver(|_| ());
+                self.with_driver(|_, _| ());
             }
             if self.io.room != 0 {
                 return true;
             }
         }
-        self.io.reserved = sender.pool.take_idle(self.session.capacity_for(len));
+        self.io.reserved = queue.handle.pool().take_idle(self.session.capacity_for(len));
         self.io.reserved.is_some()
     }
 
@@ -272,13 +288,13 @@ impl Host<Real> for Shell<'_> {
     }
 
     fn post(&mut self, mut work: Work, range: Range<usize>, immediate: Option<u32>) {
-        let (sender, len) = (&self.session.raw.queue.sender, range.len());
-        let waker = self.io.work.is_empty().then(|| self.session.on_completion.clone());
-        let key = self.with_driver(|driver| {
-            watch(driver, waker, |driver| match &mut work.local {
-                Local::Batch(batch) => driver.submit_batch(sender, batch.split_off_front(len, immediate)),
-                _ => driver.submit(sender, work.request(range, immediate)),
-            })
+        let len = range.len();
+        let key = self.submit(self.io.work.is_empty(), |handle, driver| match &mut work.local {
+            Local::Batch(batch) => {
+                let (pair, mut scope) = driver.pair(handle.index());
+                pair.submit_batch(&mut scope, batch.split_off_front(len, immediate), handle.pool())
+            }
+            _ => handle.submit(driver, &mut work.request(range, immediate).erase_transport()),
         });
         self.io.work.push_back((key, work, len));
     }
@@ -340,7 +356,7 @@ impl Host<Real> for Shell<'_> {
     }
 
     fn locate(&self, error: Error) -> Error {
-        self.session.raw.queue.locate(error.ending())
+        self.session.raw.queue.locate(ended(error))
     }
 
     fn trace(&mut self, state: &'static str) {

@@ -1,15 +1,16 @@
 //! Many WRITEs or READs under one future.
 
 use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
-use std::{fmt, future, mem};
+use std::task::{Context, Poll, ready};
+use std::{fmt, future};
 
+use rdma_core_safe::internal::ErrorExt;
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Operation, RemoteRegion, Result, Span};
 
 use super::connection::Connection;
 use super::queue::Queue;
-use crate::driver::{self, Locked, PageLayout, Spin, Wait};
+use crate::driver::{self, PageLayout, Pair, Pending};
 
 impl Connection<Rc> {
     /// Writes page `local_pages[i]` of `local` to page `remote_pages[i]` of `remote`, for every `i`.
@@ -23,8 +24,8 @@ impl Connection<Rc> {
         remote: RemoteRegion,
         remote_pages: &[u32],
     ) -> Batch<'a> {
-        let (local, remote) = ((local.into(), local_pages), (remote, remote_pages));
-        Batch::new(self, driver::Batch::of_pages(Operation::Write, layout.into(), local, remote))
+        let local = (local.into(), local_pages);
+        Batch::new(self, driver::Batch::of_pages(Operation::Write, layout.into(), local, (remote, remote_pages)))
     }
 
     /// As [`write_pages`](Self::write_pages), but reads the remote pages into the local ones.
@@ -36,8 +37,8 @@ impl Connection<Rc> {
         remote: RemoteRegion,
         remote_pages: &[u32],
     ) -> Batch<'a> {
-        let (local, remote) = ((local.into(), local_pages), (remote, remote_pages));
-        Batch::new(self, driver::Batch::of_pages(Operation::Read, layout.into(), local, remote))
+        let local = (local.into(), local_pages);
+        Batch::new(self, driver::Batch::of_pages(Operation::Read, layout.into(), local, (remote, remote_pages)))
     }
 
     /// Writes each span to the start of its remote region, in order. See [`Batch`].
@@ -84,8 +85,10 @@ impl Connection<Rc> {
 /// [`cancel`](Self::cancel) it. If it is forgotten, it goes on.
 #[must_use = "futures do nothing unless you `.await` or poll them"]
 pub struct Batch<'a> {
-    progress: Progress<'a>,
-    spin: Spin,
+    queue: &'a Queue<Rc>,
+    /// Until it is submitted.
+    list: Option<Result<driver::Batch>>,
+    pending: Pending<'a>,
 }
 
 /// How far a [cancelled](Batch::cancel) batch got. Nothing more of it moves.
@@ -100,24 +103,9 @@ pub struct Moved {
     pub is_complete: bool,
 }
 
-struct Progress<'a> {
-    queue: &'a Queue<Rc>,
-    stage: Stage,
-}
-
-enum Stage {
-    New(Result<driver::Batch>),
-    /// With its key in the driver.
-    Submitted(usize),
-    Finished,
-}
-
 impl<'a> Batch<'a> {
-    fn new(connection: &'a Connection<Rc>, batch: Result<driver::Batch>) -> Self {
-        Self {
-            progress: Progress { queue: &connection.queue, stage: Stage::New(batch) },
-            spin: Spin::default(),
-        }
+    fn new(connection: &'a Connection<Rc>, list: Result<driver::Batch>) -> Self {
+        Self { queue: &connection.queue, list: Some(list), pending: Pending::new(&connection.queue.handle) }
     }
 
     /// Ends it with an empty WRITE that carries `value`, which arrives after all its data has moved.
@@ -125,7 +113,7 @@ impl<'a> Batch<'a> {
     /// The peer [counts](Connection::count_immediates) it, or receives it as an empty [`Message`](crate::Message).
     /// Its queue pair must allow WRITEs, even if the batch reads.
     pub fn immediate(mut self, value: u32) -> Self {
-        if let Stage::New(Ok(batch)) = &mut self.progress.stage {
+        if let Some(Ok(batch)) = &mut self.list {
             batch.immediate = Some(value);
         }
         self
@@ -143,61 +131,35 @@ impl<'a> Batch<'a> {
     ///
     /// If it has already given its result.
     pub fn cancel(mut self) -> impl Future<Output = Result<Moved>> + use<'a> {
-        let queue = self.progress.queue;
-        let is_complete =
-            matches!(self.progress.stage, Stage::Submitted(key) if queue.withdraw(key).is_none());
+        let is_complete = self.pending.withdraw().is_none();
         async move {
-            if matches!(self.progress.stage, Stage::New(_)) {
+            if self.list.is_some() {
                 return Ok(Moved::default());
             }
             let batch = future::poll_fn(|context| self.poll_end(context)).await?;
-            queue.confirm().await.map_err(|error| batch.locate(error))?;
+            self.queue.confirm().await.map_err(|error| batch.locate(error))?;
             let bytes = batch.completed_bytes();
             Ok(Moved { count: batch.entries_within(bytes), bytes, is_complete })
         }
     }
 
     fn poll_end(&mut self, context: &mut Context<'_>) -> Poll<Result<Box<driver::Batch>>> {
-        let Self { progress, spin } = self;
-        let queue = progress.queue;
-        queue.driver().check_process()?;
-        queue.driver().poll(progress, spin, context.waker()).map_err(|error| queue.locate(error))
-    }
-}
-
-impl Wait for Progress<'_> {
-    type Output = Result<Box<driver::Batch>>;
-
-    fn is_new(&self) -> bool {
-        matches!(self.stage, Stage::New(Ok(_)))
-    }
-
-    fn start(&mut self, locked: &mut Locked<'_>) {
-        if let Stage::New(Ok(batch)) = mem::replace(&mut self.stage, Stage::Finished) {
-            self.stage = Stage::Submitted(locked.submit_batch(&self.queue.sender, batch));
+        let handle = &self.queue.handle;
+        handle.driver().check_process()?;
+        if let Some(Err(invalid)) = &self.list {
+            return Poll::Ready(Err(self.queue.locate(invalid.clone().with_posted(0))));
         }
-    }
-
-    fn check(&mut self, locked: &mut Locked<'_>) -> Option<Self::Output> {
-        let result = match &self.stage {
-            Stage::Submitted(key) => {
-                let batch = locked.take_batch(*key)?;
-                match locked.collect(*key).expect("it has its outcome") {
-                    Ok(_) => Ok(batch),
-                    Err(failed) => Err(batch.locate(failed.into())),
-                }
-            }
-            Stage::New(Err(invalid)) => Err(invalid.clone().with_posted(0)),
-            _ => panic!("a batch was polled after it had finished"),
+        let submit = |locked: &mut driver::Locked<'_>| {
+            let batch = self.list.take().and_then(Result::ok).expect("it is new and valid");
+            let (pair, mut scope) = locked.pair(handle.index());
+            pair.submit_batch(&mut scope, batch, handle.pool())
         };
-        self.stage = Stage::Finished;
-        Some(result)
-    }
-
-    fn watch(&mut self, locked: &mut Locked<'_>, waker: Waker) {
-        if let Stage::Submitted(key) = self.stage {
-            locked.watch_transfer(key, waker);
-        }
+        let (batch, outcome) = ready!(self.pending.poll_with(context.waker(), submit, Pair::collect_batch));
+        let batch = batch.expect("its entry has kept it");
+        Poll::Ready(match outcome {
+            Ok(_) => Ok(batch),
+            Err(failed) => Err(self.queue.locate(batch.locate(failed.into()))),
+        })
     }
 }
 
@@ -206,14 +168,6 @@ impl Future for Batch<'_> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         self.get_mut().poll_end(context).map_ok(drop)
-    }
-}
-
-impl Drop for Batch<'_> {
-    fn drop(&mut self) {
-        if let Stage::Submitted(key) = self.progress.stage {
-            self.progress.queue.abandon(key);
-        }
     }
 }
 

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use futures::channel::oneshot;
 use futures::stream::{self, Stream};
+use rdma_core_safe::internal::RcRequestExt;
 use rdma_core_safe::state::{Init, Known, Rtr, State};
 use rdma_core_safe::transport::{Connected, Rc};
 use rdma_core_safe::{
-    Buffer, BufferPool, Endpoint, Error, ErrorKind, Failed, FlushPlacement, QueuePairAttributes,
+    Buffer, BufferPool, Endpoint, Error, ErrorKind, FlushPlacement, QueuePairAttributes,
     QueuePairNumber, RemoteRegion, Request, Result, Span, Transition,
 };
 
@@ -20,10 +21,10 @@ use super::message::Message;
 use super::options::{Options, Tuning};
 use super::placement::place;
 use super::queue::Queue;
-use super::receive::{Receive, ending};
+use super::receive::Receive;
 use super::transfer::Transfer;
 use crate::cm::Link;
-use crate::driver::Locked;
+use crate::driver::{Pair, Scope, Topic};
 use crate::resources::Resources;
 use crate::stats::Stats;
 use crate::time::Deadline;
@@ -163,13 +164,13 @@ impl<T: Connected> Connection<T> {
     /// Sends a message. See [`Transfer`] for its options and its cancel safety.
     #[inline]
     pub fn send<'a, D: Data<'a>>(&'a self, data: D) -> Transfer<'a, T, D::Returned> {
-        Transfer::new(&self.queue, Ok(Request::send(data.into_payload())))
+        Transfer::new(&self.queue, Request::send(data.into_payload()))
     }
 
     /// Writes to the start of `remote`. See [`Transfer`] for its options and its cancel safety.
     #[inline]
     pub fn write<'a, D: Data<'a>>(&'a self, data: D, remote: RemoteRegion) -> Transfer<'a, T, D::Returned> {
-        Transfer::new(&self.queue, Ok(Request::write(data.into_payload(), remote)))
+        Transfer::new(&self.queue, Request::write(data.into_payload(), remote))
     }
 
     /// Receives the next message. After the last one of a peer that has closed or died, the error is
@@ -213,14 +214,13 @@ impl<T: Connected> Connection<T> {
     /// It disconnects even if that fails, or if the peer takes no request for a whole [`Options::timeout`]. Messages that have
     /// arrived can still be received. If it is cancelled, the connection stays open.
     pub async fn close(&self) -> Result<()> {
-        let (driver, pair) = (self.queue.driver(), self.queue.pair());
-        driver.check_process()?;
+        self.queue.driver().check_process()?;
         // Another task may send meanwhile, and be told Ok.
         let stop_if_settled =
-            |locked: &mut Locked<'_>| (!locked.owes(pair)).then(|| locked.stop(pair, CLOSED));
+            |pair: &mut Pair, scope: &mut Scope<'_>| (!pair.owes(scope)).then(|| pair.stop(CLOSED));
         let mut delivered = self.queue.deliver().await;
         let rest = async {
-            while driver.with(stop_if_settled).is_none() {
+            while self.queue.handle.with_current(stop_if_settled).is_none() {
                 self.queue.drain().await?;
             }
             Ok(())
@@ -269,16 +269,16 @@ impl<T: Connected> Connection<T> {
         if let Err(error) = self.queue.driver().check_process() {
             return Some(error);
         }
-        let reason = self.queue.driver().with(|locked| {
-            locked.drain();
-            locked.cause(self.queue.pair()).cloned()
-        });
+        let reason = self.queue.handle.with_current(|pair, _| pair.health.cause().cloned());
         reason.map(|error| self.queue.locate(error))
     }
 
     /// Waits until the connection has ended, and returns why. Messages that had arrived can still be received.
     pub async fn closed(&self) -> Error {
-        ending(&self.queue).await
+        if let Err(error) = self.queue.driver().check_process() {
+            return error;
+        }
+        self.queue.locate(self.queue.handle.until(Topic::End, |pair, _| pair.health.ending()).await)
     }
 
     /// The messages that [`recv`](Self::recv) would return. It ends when either end disconnects, and after any
@@ -297,7 +297,7 @@ impl<T: Connected> Connection<T> {
 
     /// What it has done so far, and what it is doing.
     pub fn stats(&self) -> Stats {
-        self.queue.stats()
+        self.queue.handle.stats()
     }
 
     pub(crate) fn shut_down(&self, error: Error) {
@@ -362,7 +362,7 @@ impl<T: Connected> Connection<T> {
     /// The pool whose buffers it posts with no copy.
     #[inline]
     pub fn pool(&self) -> &BufferPool {
-        &self.queue.sender.pool
+        self.queue.handle.pool()
     }
 
     /// The `ibv_qp` pointer, valid while this handle lives.
@@ -376,49 +376,41 @@ impl Connection<Rc> {
     /// from [`with_capacity`](BufferPool::with_capacity), is refused. See [`Transfer`] for its cancel safety.
     #[inline]
     pub fn read(&self, buffer: Buffer, remote: RemoteRegion) -> Transfer<'_, Rc, Buffer> {
-        Transfer::new(&self.queue, Ok(Request::read(buffer, remote)))
+        Transfer::new(&self.queue, Request::read(buffer, remote))
     }
 
     /// Fills a [`Span`] or a whole [`Region`](crate::Region) from the start of `remote`. See [`Transfer`] for its
     /// cancel safety.
     #[inline]
     pub fn read_into<'a>(&'a self, span: impl Into<Span<'a>>, remote: RemoteRegion) -> Transfer<'a, Rc, ()> {
-        Transfer::new(&self.queue, Ok(Request::read_into(span, remote)))
+        Transfer::new(&self.queue, Request::read_into(span, remote))
     }
 
     /// Replaces the `u64` at the start of `remote` with `new` if it equals `expected`, and yields the
     /// earlier value either way. `remote` must be aligned to 8. See [`Transfer`] for its cancel safety.
     #[inline]
     pub fn compare_and_swap(&self, remote: RemoteRegion, expected: u64, new: u64) -> Transfer<'_, Rc, u64> {
-        Transfer::new(
-            &self.queue,
-            self.word().map(|old| Request::compare_and_swap(old, remote, expected, new)),
-        )
+        Transfer::new(&self.queue, Request::compare_and_swap_unpinned(remote, expected, new))
     }
 
     /// Adds to the `u64` at the start of `remote`, wrapping, and yields the earlier value. `remote`
     /// must be aligned to 8. See [`Transfer`] for its cancel safety.
     #[inline]
     pub fn fetch_and_add(&self, remote: RemoteRegion, addend: u64) -> Transfer<'_, Rc, u64> {
-        Transfer::new(&self.queue, self.word().map(|old| Request::fetch_and_add(old, remote, addend)))
+        Transfer::new(&self.queue, Request::fetch_and_add_unpinned(remote, addend))
     }
 
     /// Stores `value` in the `u64` at the start of `remote`, all at once and after the earlier WRITEs and flushes.
     /// `remote` must be aligned to 8. This needs [`Options::atomic_writes`]. See [`Transfer`] for its cancel safety.
     pub fn atomic_write(&self, remote: RemoteRegion, value: u64) -> Transfer<'_, Rc, ()> {
-        Transfer::new(&self.queue, Ok(Request::atomic_write(remote, value)))
+        Transfer::new(&self.queue, Request::atomic_write(remote, value))
     }
 
     /// Finishes once the earlier WRITEs to `remote` have got as far as `placement`. This needs
     /// [`Options::flushes`]. See [`Transfer`] for its cancel safety.
     #[doc(alias = "ibv_wr_flush")]
     pub fn flush_remote(&self, remote: RemoteRegion, placement: FlushPlacement) -> Transfer<'_, Rc, ()> {
-        Transfer::new(&self.queue, Ok(Request::flush(remote, placement)))
-    }
-
-    #[inline]
-    fn word(&self) -> Result<Buffer, Failed<Option<Buffer>>> {
-        self.pool().copy_from(&[0; 8]).map_err(|error| Failed::new(error, None))
+        Transfer::new(&self.queue, Request::flush(remote, placement))
     }
 }
 

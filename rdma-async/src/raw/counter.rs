@@ -1,6 +1,5 @@
 //! Counting the WRITEs that arrive with one immediate.
 
-use std::sync::Arc;
 use std::task::Waker;
 use std::{fmt, future};
 
@@ -9,7 +8,7 @@ use rdma_core_safe::{Error, ErrorKind, Result};
 
 use super::connection::Connection;
 use super::receive::RESET;
-use crate::driver::{Driver, Locked, Spin, Wait};
+use crate::driver::{Handle, Key, Locked, Spin, Wait};
 
 impl<T: Connected> Connection<T> {
     /// Counts the peer's WRITEs that carry `immediate`, until the result is dropped.
@@ -26,9 +25,9 @@ impl<T: Connected> Connection<T> {
                 "cannot count immediates: they are unsupported on iWARP; follow the WRITEs with a SEND";
             return Err(Error::from_static(ErrorKind::Unsupported, message));
         }
-        let (driver, pair) = (self.queue.shared_driver(), self.queue.pair());
-        driver.with(|locked| locked.add_counter(pair, immediate))?;
-        Ok(ImmediateCounter { driver, pair, immediate, _connection: self.details.clone() })
+        self.queue.handle.with(|pair, scope| pair.receives.add_counter(scope, immediate))?;
+        let connection = Self { queue: self.queue.clone(), details: self.details.clone() };
+        Ok(ImmediateCounter { connection: Box::new(connection), immediate })
     }
 }
 
@@ -37,10 +36,19 @@ impl<T: Connected> Connection<T> {
 /// It keeps its connection open, as a clone does. [`Batch`](crate::Batch) has an example.
 #[must_use = "dropping it ends the count"]
 pub struct ImmediateCounter {
-    driver: Arc<Driver>,
-    pair: usize,
+    connection: Box<dyn AnyConnection>,
     immediate: u32,
-    _connection: Arc<dyn Send + Sync>,
+}
+
+/// A connection of any transport.
+trait AnyConnection: Send + Sync {
+    fn handle(&self) -> &Handle;
+}
+
+impl<T: Connected> AnyConnection for Connection<T> {
+    fn handle(&self) -> &Handle {
+        &self.queue.handle
+    }
 }
 
 impl ImmediateCounter {
@@ -51,11 +59,8 @@ impl ImmediateCounter {
 
     /// How many have arrived that [`wait`](Self::wait) has not subtracted. Their data is in place.
     pub fn count(&self) -> u64 {
-        if self.driver.is_ours() {
-            self.driver.with(|locked| locked.count(self.pair, self.immediate))
-        } else {
-            0
-        }
+        let handle = self.connection.handle();
+        if handle.driver().is_ours() { handle.with_current(|pair, _| *pair.receives.count_of(self.immediate)) } else { 0 }
     }
 
     /// Waits until `count` have arrived, and subtracts them. Their data is then in place.
@@ -64,40 +69,54 @@ impl ImmediateCounter {
     ///
     /// Dropping it leaves the count as it is.
     pub async fn wait(&mut self, count: u64) -> Result<()> {
-        self.driver.check_process()?;
-        let (mut wanted, mut spin) = (Wanted { counter: self, count, epoch: None }, Spin::default());
-        future::poll_fn(|context| self.driver.poll(&mut wanted, &mut spin, context.waker())).await
+        let handle = self.connection.handle();
+        handle.driver().check_process()?;
+        let mut wanted = Wanted { pair: handle.index(), immediate: self.immediate, count, epoch: None };
+        let mut spin = Spin::default();
+        future::poll_fn(|context| handle.driver().poll(&mut wanted, &mut spin, context.waker())).await
     }
 }
 
 /// A waker that it leaves behind goes with the next wait, or with the counter.
-struct Wanted<'a> {
-    counter: &'a ImmediateCounter,
+struct Wanted {
+    pair: usize,
+    immediate: u32,
     count: u64,
     /// The pair's epoch at the first poll.
     epoch: Option<u32>,
 }
 
-impl Wait for Wanted<'_> {
+impl Wait for Wanted {
     type Output = Result<()>;
 
     fn check(&mut self, locked: &mut Locked<'_>) -> Option<Result<()>> {
-        let epoch = locked.epoch(self.counter.pair);
+        let (pair, _) = locked.pair(self.pair);
+        let epoch = pair.health.epoch();
         if *self.epoch.get_or_insert(epoch) != epoch {
             return Some(Err(RESET));
         }
-        locked.take_count(self.counter.pair, self.counter.immediate, self.count)
+        let count = pair.receives.count_of(self.immediate);
+        let Some(rest) = count.checked_sub(self.count) else { return pair.health.ending().map(Err) };
+        *count = rest;
+        Some(Ok(()))
+    }
+
+    /// The waker that an earlier wait has left is for another count.
+    fn key(&self) -> Option<Key> {
+        None
     }
 
     fn watch(&mut self, locked: &mut Locked<'_>, waker: Waker) {
-        locked.watch_count(self.counter.pair, self.counter.immediate, self.count, waker);
+        let (pair, mut scope) = locked.pair(self.pair);
+        pair.watch_count(&mut scope, self.immediate, self.count, waker);
     }
 }
 
 impl Drop for ImmediateCounter {
     fn drop(&mut self) {
-        if self.driver.is_ours() {
-            self.driver.with(|locked| locked.remove_counter(self.pair, self.immediate));
+        let handle = self.connection.handle();
+        if handle.driver().is_ours() {
+            handle.with(|pair, scope| pair.receives.remove_counter(scope, self.immediate));
         }
     }
 }

@@ -13,14 +13,43 @@ use rdma_core_safe::{Error, ErrorKind, Result};
 use super::queue::Queue;
 use super::receive::Receive;
 use crate::cm::Link;
+use crate::driver::{Flow, Pair, Pending, Topic};
 use crate::exit::Debtor;
 use crate::wake::detach;
 
 impl<T: Connected> Queue<T> {
+    /// Resolves when all that was started before its first poll has finished, with whether all was delivered.
+    pub(super) async fn drain(&self) -> Result<()> {
+        self.driver().check_process()?;
+        let barrier = Pending::of(&self.handle, self.handle.with_current(Pair::submit_barrier::<T>));
+        let drained = match barrier.await {
+            Ok(_) => self.handle.with(|pair, _| pair.check_confirmable()),
+            Err(failed) if self.handle.with(|pair, _| pair.sends.flow()) == Flow::Open => Err(failed.into()),
+            // The connection has ended, but perhaps only after the peer had it all.
+            Err(_) => self.handle.until(Topic::Delivery, Pair::delivered).await,
+        };
+        drained.map_err(|error| self.locate(error))
+    }
+
+    /// Waits until the peer has what has completed, on a device where that is still to be shown.
+    pub(super) async fn confirm(&self) -> Result<()> {
+        if self.resources.context().quirks().sends_complete_before_delivery() {
+            self.drain().await
+        } else {
+            self.await_marker_reads().await
+        }
+    }
+
+    /// A READ that was withdrawn may have had a marker ahead of it, which reads the same memory.
+    pub(super) async fn await_marker_reads(&self) -> Result<()> {
+        self.driver().check_process()?;
+        if self.handle.with(|pair, _| pair.has_marker_read()) { self.drain().await } else { Ok(()) }
+    }
+
     /// As `drain`, but gives up once the peer cannot have taken a request for a whole timeout. No completion tells of an
     /// unsignalled one, so each of those gets a timeout of its own.
     pub(super) async fn deliver(&self) -> Result<()> {
-        let progress = || self.driver().with(|locked| locked.progress(self.pair()));
+        let progress = || self.handle.with(|pair, scope| pair.progress(scope));
         let mut drain = pin!(self.drain());
         loop {
             let (before, unseen) = progress();
@@ -40,7 +69,7 @@ impl<T: Connected> Queue<T> {
 
     /// Whether a call has said Ok for something that the peer may still lack.
     pub(super) fn owes(&self) -> bool {
-        self.driver().is_ours() && self.driver().with(|locked| locked.owes(self.pair()))
+        self.driver().is_ours() && self.handle.with_current(|pair, scope| pair.owes(scope))
     }
 
     /// Keeps it and its link in the background, until it owes nothing.

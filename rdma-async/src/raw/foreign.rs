@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use rdma_core_safe::internal::RequestExt;
 use rdma_core_safe::{Buffer, BufferPool, Failed, Operation, Request, Result};
 
 use crate::driver::Outcome;

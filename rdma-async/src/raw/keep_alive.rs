@@ -8,6 +8,7 @@ use rdma_core_safe::transport::Connected;
 
 use super::queue::Queue;
 use crate::clock::Alarm;
+use crate::driver::Pair;
 use crate::wake::{callback, release};
 
 /// It probes until it is dropped.
@@ -32,7 +33,7 @@ impl<T: Connected> KeepAlive<T> {
 
     fn probe(self: &Arc<Self>) {
         if let Some(queue) = self.queue.upgrade() {
-            queue.driver().with(|locked| locked.probe(&queue.sender));
+            queue.handle.with_current(Pair::probe::<T>);
             self.set_alarm(&queue);
             release(queue);
         }

@@ -48,7 +48,7 @@ impl<T: Connected> Connection<T> {
     pub fn post_receive_into<'a>(&self, span: impl Into<Span<'a>>, tag: u32) -> Result<()> {
         let span = span.into();
         self.check_receives(true)?;
-        self.queue.driver().with(|locked| locked.post_receive(self.queue.pair(), span, tag))
+        self.queue.handle.with(|pair, scope| pair.post_receive(scope, span, tag))
     }
 
     /// Waits until a message has filled one of the spans from [`post_receive_into`](Self::post_receive_into).

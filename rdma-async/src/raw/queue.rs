@@ -1,10 +1,10 @@
 //! A queue pair with its place in a driver, and the effect of each edge on those who wait.
 
-use std::any::Any;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use rdma_core_safe::internal::{ErrorExt, QueuePairBuilderExt};
 use rdma_core_safe::state::{self, Known, State};
 use rdma_core_safe::transport::{Transport, Ud};
 use rdma_core_safe::{
@@ -12,22 +12,18 @@ use rdma_core_safe::{
 };
 
 use super::options::Options;
-use crate::driver::{
-    Attempt, Conduct, Driver, Flow, Next, Owner, Pair, ReceiveSource, Refill, SPARE_DATAGRAMS, Sender,
-};
+use crate::driver::{self, Conduct, Driver, Flow, Handle, Owner, Pair, Refill, SPARE_DATAGRAMS};
 use crate::exit;
 use crate::maybe;
 use crate::resources::{Receives, Resources};
-use crate::stats::{Census, Stats};
 
 /// The largest datagram on any port.
 const LARGEST_MTU: usize = 4096;
 
 pub(crate) struct Queue<T> {
-    /// Dropped before `place`, so that the driver sees its last completions.
+    /// Dropped before `handle`, so that the driver sees its last completions.
     queue_pair: QueuePair<T, state::Any>,
-    place: Place,
-    pub(crate) sender: Sender<T>,
+    pub(crate) handle: Handle,
     /// Whether the program posts its receives.
     pub(super) receives_into_regions: bool,
     pub(crate) resources: Resources,
@@ -39,29 +35,11 @@ pub(crate) struct Queue<T> {
     pub(super) debtor: OnceLock<exit::Registration>,
 }
 
-struct Place {
-    driver: Arc<Driver>,
-    pair: usize,
-    /// With its key there.
-    census: (Arc<Census>, usize),
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        match self.driver.is_ours() {
-            true => {
-                self.census.0.remove(self.census.1);
-                drop(self.driver.with(|locked| locked.remove_pair(self.pair)));
-            }
-            false => std::mem::forget(self.driver.clone()),
-        }
-    }
-}
-
 impl<T: Transport> Queue<T> {
     /// Creates it in RESET.
     pub(super) fn new(resources: Resources, options: &Options) -> Result<Arc<Self>> {
-        let (context, unread) = (resources.context(), options.receive_depth_on::<T>());
+        let context = resources.context();
+        let unread = options.receive_depth_on::<T>();
         let receives_into_regions = options.receives_into_regions && !T::DATAGRAM;
         let shares = options.receives::<T>() != Receives::Own && resources.shared_receives().is_some();
         let receive_depth = match T::DATAGRAM {
@@ -70,44 +48,38 @@ impl<T: Transport> Queue<T> {
             }
             false => unread,
         };
-        let sends =
-            options.send_depth.saturating_mul(context.quirks().places_for_each_send(T::RELIABLE).into());
-        let entries = sends.saturating_add(if shares { 0 } else { receive_depth });
-        let (queue_pair, driver) = resources.with_room(entries, |driver| {
+        let builder = QueuePairBuilder::<T>::new(resources.domain())
+            .send_depth(options.send_depth)
+            .send_segments(options.send_segments)
+            .atomic_writes(options.atomic_writes && T::RELIABLE)
+            .flushes(options.flushes && T::RELIABLE)
+            .receive_depth(if shares { 0 } else { receive_depth });
+        let builder = maybe(builder, options.inline_len, QueuePairBuilder::inline_len);
+        let (queue_pair, driver) = resources.with_room(builder.completion_entries(), |driver| {
             let shared = driver.shared_receive_queue().filter(|_| shares);
-            let shared = shared.and_then(|queue| (queue as &dyn Any).downcast_ref());
-            let builder = QueuePair::<T>::builder(resources.domain(), driver.completions())
-                .send_depth(options.send_depth)
-                .send_segments(options.send_segments)
-                .atomic_writes(options.atomic_writes && T::RELIABLE)
-                .flushes(options.flushes && T::RELIABLE)
-                .receive_depth(receive_depth);
-            let builder = maybe(builder, options.inline_len, QueuePairBuilder::inline_len);
-            maybe(builder, shared, QueuePairBuilder::shared_receive_queue).build()
+            builder.build_on(driver.completions(), shared)
         })?;
-        let (queue_pair, pool) = (queue_pair.erase(), resources.pool().clone());
-        let source = if receives_into_regions {
-            ReceiveSource::Program
+        let queue_pair = queue_pair.erase();
+        let pool = resources.pool().clone();
+        let receives = if receives_into_regions {
+            driver::Receives::Program
         } else if shares {
-            ReceiveSource::Shared { quota: unread }
+            driver::Receives::Shared { quota: unread }
         } else {
             let len =
                 if T::DATAGRAM { Ud::HEADER_LEN + LARGEST_MTU } else { options.receive_len_or_default() };
-            let (key, depth) = (queue_pair.key().into(), queue_pair.capacities().receive_depth);
-            ReceiveSource::Own(Refill { key, pool: pool.clone(), len, depth })
+            let depth = queue_pair.capacities().receive_depth;
+            driver::Receives::Own(Refill::new(queue_pair.key().into(), pool.clone(), len, depth))
         };
-        let is_direct = options.managed.is_none() && !T::DATAGRAM;
-        let conduct = Conduct { waits_for_reads: is_direct && !options.overtakes_reads, is_raw: is_direct };
+        let is_raw = options.managed.is_none();
+        let is_connection = is_raw && !T::DATAGRAM;
+        let conduct =
+            Conduct { waits_for_reads: is_connection && !options.overtakes_reads, has_doubts: is_connection, is_raw };
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
-            let pair = driver.with(|locked| {
-                locked.add_pair(|index| Pair::new(index, &queue_pair, source, this.clone(), conduct))
-            });
-            let census = (resources.census().clone(), resources.census().add(&driver, pair));
-            let sender = Sender::new(pair, &queue_pair, pool);
+            let make = |index| Pair::new(index, &queue_pair, receives, this.clone(), conduct);
             Self {
+                handle: Handle::new(driver, pool, resources.census(), make),
                 queue_pair,
-                place: Place { driver, pair, census },
-                sender,
                 receives_into_regions,
                 resources,
                 peer: OnceLock::new(),
@@ -119,30 +91,16 @@ impl<T: Transport> Queue<T> {
 
     #[inline]
     pub(crate) fn driver(&self) -> &Driver {
-        &self.place.driver
-    }
-
-    pub(super) fn shared_driver(&self) -> Arc<Driver> {
-        self.place.driver.clone()
-    }
-
-    /// Its index in the driver.
-    #[inline]
-    pub(crate) fn pair(&self) -> usize {
-        self.sender.pair
-    }
-
-    pub(super) fn stats(&self) -> Stats {
-        Stats { registered_bytes: self.sender.pool.registered_bytes(), ..self.driver().stats(self.pair()) }
+        self.handle.driver()
     }
 
     /// Names a state that it has entered.
     pub(super) fn trace(&self, state: impl std::fmt::Display) {
-        let (device, queue_pair) = (self.resources.context().name(), self.queue_pair.number().get());
-        tracing::debug!(device, queue_pair, "{state}");
+        let device = self.resources.context().name();
+        tracing::debug!(device, queue_pair = self.queue_pair.number().get(), "{state}");
     }
 
-    pub(super) fn queue_pair(&self) -> &QueuePair<T, state::Any> {
+    pub(crate) fn queue_pair(&self) -> &QueuePair<T, state::Any> {
         &self.queue_pair
     }
 
@@ -165,17 +123,16 @@ impl<T: Transport> Queue<T> {
             Some(QueuePairState::Error) => return stop("the queue pair was moved to ERR", edge),
             _ => self.queue_pair.modify(edge)?,
         }
-        To::VALUE.into_iter().for_each(|state| self.trace(format_args!("queue pair in {state}")));
-        self.driver().with(|locked| {
-            if let Some(from @ (Reset | Sqe)) = From::VALUE {
-                locked.drain();
-                locked.renew(self.pair(), from == Reset)?;
-            }
-            if let Some(Rtr | Sqe) = From::VALUE {
-                locked.start(self.pair(), flow);
-            }
-            Ok(())
-        })
+        if let Some(state) = To::VALUE {
+            self.trace(format_args!("queue pair in {state}"));
+        }
+        if let Some(from @ (Reset | Sqe)) = From::VALUE {
+            self.handle.renew(from == Reset)?;
+        }
+        if let Some(Rtr | Sqe) = From::VALUE {
+            self.handle.with(|pair, _| pair.start(flow));
+        }
+        Ok(())
     }
 
     /// Takes an edge to ERR or RESET. All that is pending fails with `error`, after the messages
@@ -193,38 +150,32 @@ impl<T: Transport> Queue<T> {
         self.stop_posting(error);
         let result = stop_device();
         // A RESET's cancellations raise no event, so nobody else would poll for them.
-        self.driver().with(|locked| {
-            locked.drain();
-            locked.end(self.pair());
-        });
+        self.handle.with_current(Pair::end);
         result
     }
 
     /// Notes that the connection manager connects it, with this initiator depth.
     pub(super) fn on_handshake(&self, depth: u8) {
-        self.driver().with(|locked| locked.on_handshake(self.pair(), depth));
+        self.handle.with(|pair, _| pair.on_handshake(depth));
     }
 
     /// Lets the sends go that waited for the client's confirmation. Tells whether the connection has ended meanwhile.
     pub(super) fn on_confirmed(&self) -> bool {
-        self.driver().with(|locked| {
-            locked.release(self.pair());
-            locked.cause(self.pair()).is_some_and(|cause| cause.kind() != ErrorKind::Cancelled)
+        self.handle.with(|pair, scope| {
+            pair.release(scope);
+            pair.health.cause().is_some_and(|cause| cause.kind() != ErrorKind::Cancelled)
         })
     }
 
     /// Whether its sends still wait, after all that has arrived has been taken in.
     pub(super) fn is_held(&self) -> bool {
-        self.driver().with(|locked| {
-            locked.drain();
-            locked.flow(self.pair()) == Flow::Held
-        })
+        self.handle.with_current(|pair, _| pair.sends.flow() == Flow::Held)
     }
 
     /// Refuses all further requests with `error`, and posts none of those that wait.
     pub(super) fn stop_posting(&self, error: Error) {
         let error = self.locate(error);
-        self.driver().with(|locked| locked.stop(self.pair(), error));
+        self.handle.with(|pair, _| pair.stop(error));
     }
 
     /// Stops the device, so that nothing of the peer's lands or is read any more. This is slow.
@@ -232,7 +183,7 @@ impl<T: Transport> Queue<T> {
         match self.stop_by(error, || self.queue_pair.fence()) {
             // The kernel has destroyed the queue pair, and the sends that it held never come back.
             Err(error) if error.kind() == ErrorKind::DeviceRemoved => {
-                self.driver().with(|locked| locked.give_up(self.pair()))
+                self.handle.with(Pair::give_up)
             }
             fenced => fenced?,
         }
@@ -273,12 +224,11 @@ impl<T: Transport> Owner for Queue<T> {
 
     fn end_if_failed(&self, error: Error) {
         // It may have been reset and reused since the event, or may be while it is asked.
-        let epoch = self.driver().with(|locked| locked.epoch(self.pair()));
+        let epoch = self.handle.with(|pair, _| pair.health.epoch());
         if self.has_failed() {
-            self.driver().with(|locked| {
-                locked.drain();
-                if locked.epoch(self.pair()) == epoch {
-                    locked.on_failed(self.pair(), error);
+            self.handle.with_current(|pair, scope| {
+                if pair.health.epoch() == epoch {
+                    pair.on_failed(scope, error);
                 }
             });
         }
@@ -287,11 +237,7 @@ impl<T: Transport> Owner for Queue<T> {
     fn end_doubt(&self) {
         let port = self.queue_pair.query().and_then(|real| self.resources.context().port(real.port));
         let is_port_down = port.is_ok_and(|port| port.state() != PortState::Active);
-        self.driver().with(|locked| locked.end_doubt(self.pair(), is_port_down));
-    }
-
-    fn on_attempt(&self, attempt: Attempt) -> Next {
-        self.driver().with(|locked| locked.on_attempt(self.pair(), attempt))
+        self.handle.with_current(|pair, scope| pair.end_doubt(scope, is_port_down));
     }
 
     /// A reset gets the buffers back if anything can. iWARP has none.
@@ -303,6 +249,6 @@ impl<T: Transport> Owner for Queue<T> {
         if let Err(error) = stopped {
             tracing::warn!("{error}; its buffers stay posted until it is dropped");
         }
-        self.driver().with(|locked| locked.give_up(self.pair()));
+        self.handle.with(Pair::give_up);
     }
 }

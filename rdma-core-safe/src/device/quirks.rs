@@ -23,12 +23,8 @@ pub struct Quirks {
     fences_by_access: bool,
     reads_may_be_cut_short: bool,
     misses_late_receives: bool,
-    carries_immediates: bool,
-    retries_when_receiver_not_ready: bool,
-    sends_complete_before_delivery: bool,
-    client_speaks_first: bool,
-    needs_connection_manager: bool,
-    registers_read_destinations: bool,
+    /// All of that transport's rules follow from this.
+    is_iwarp: bool,
     stalls_behind_reads: bool,
     shares_within_domain: bool,
     /// Whether the device may read an unsignalled request's memory after a later request has completed,
@@ -78,12 +74,7 @@ impl Quirks {
         fences_by_access: true,
         reads_may_be_cut_short: false,
         misses_late_receives: false,
-        carries_immediates: true,
-        retries_when_receiver_not_ready: true,
-        sends_complete_before_delivery: false,
-        client_speaks_first: false,
-        needs_connection_manager: false,
-        registers_read_destinations: false,
+        is_iwarp: false,
         stalls_behind_reads: false,
         completes_out_of_order: false,
         abandons_requests_in_error: false,
@@ -114,12 +105,7 @@ impl Quirks {
     /// Adds what follows from the transport. Some vendors' NICs speak either iWARP or RoCE.
     fn on_iwarp(self) -> Self {
         Self {
-            carries_immediates: false,
-            retries_when_receiver_not_ready: false,
-            sends_complete_before_delivery: true,
-            client_speaks_first: true,
-            needs_connection_manager: true,
-            registers_read_destinations: true,
+            is_iwarp: true,
             reuses_queue_pairs: false,
             fences_by_access: false,
             ..self
@@ -221,33 +207,33 @@ impl Quirks {
     /// [`Unsupported`](crate::ErrorKind::Unsupported).
     #[inline]
     pub fn carries_immediates(&self) -> bool {
-        self.carries_immediates
+        !self.is_iwarp
     }
 
     /// Whether a SEND that finds no receive is tried again. If not, it ends the connection.
     #[inline]
     pub fn retries_when_receiver_not_ready(&self) -> bool {
-        self.retries_when_receiver_not_ready
+        !self.is_iwarp
     }
 
     /// Whether a SEND or a WRITE can complete before the peer has it. Its success then says only that
     /// its memory is free. A reply, or a later READ that completes, proves that it arrived.
     #[inline]
     pub fn sends_complete_before_delivery(&self) -> bool {
-        self.sends_complete_before_delivery
+        self.is_iwarp
     }
 
     /// Whether the side that accepted a connection must send nothing until the other side has.
     #[inline]
     pub fn client_speaks_first(&self) -> bool {
-        self.client_speaks_first
+        self.is_iwarp
     }
 
     /// Whether only the [connection manager](crate::cm) can connect a queue pair. If so, queue pairs are
     /// RC and have no [`Endpoint`](crate::Endpoint), and the end of a connection flushes them.
     #[inline]
     pub fn needs_connection_manager(&self) -> bool {
-        self.needs_connection_manager
+        self.is_iwarp
     }
 
     /// Whether a READ needs a destination that the peer may write to. The library then registers just
@@ -255,7 +241,7 @@ impl Quirks {
     /// [`REMOTE_WRITE`](crate::Access::REMOTE_WRITE) needs no such step.
     #[inline]
     pub fn registers_read_destinations(&self) -> bool {
-        self.registers_read_destinations
+        self.is_iwarp
     }
 
     /// Whether the device answers none of the peer's READs while a request of its own waits for READs:
@@ -264,13 +250,6 @@ impl Quirks {
     #[inline]
     pub fn stalls_behind_reads(&self) -> bool {
         self.stalls_behind_reads
-    }
-
-    /// How many places each request takes in a send queue, and in its completion queue. A READ may need a second behind
-    /// it; see `queue/read_proof.rs`.
-    #[doc(hidden)]
-    pub fn places_for_each_send(&self, is_reliable: bool) -> u8 {
-        1 + u8::from(is_reliable && self.reads_may_be_cut_short())
     }
 
     /// Whether a shared receive queue serves only the queue pairs of its own protection domain.
@@ -307,12 +286,12 @@ mod tests {
         let of = |vendor_id, iwarp_transport| {
             let quirks = Quirks::of(&DeviceAttributes { vendor_id, iwarp_transport, ..Default::default() });
             let rules = [
-                !quirks.carries_immediates,
-                !quirks.retries_when_receiver_not_ready,
-                quirks.sends_complete_before_delivery,
-                quirks.client_speaks_first,
-                quirks.needs_connection_manager,
-                quirks.registers_read_destinations,
+                !quirks.carries_immediates(),
+                !quirks.retries_when_receiver_not_ready(),
+                quirks.sends_complete_before_delivery(),
+                quirks.client_speaks_first(),
+                quirks.needs_connection_manager(),
+                quirks.registers_read_destinations(),
             ];
             let faults = [
                 quirks.stalls_behind_reads,

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::attached::Attached;
 use super::channel::CompletionChannel;
-use super::extended_polling::{Extensions, Poller};
+use super::extended_polling::{BATCH, Extensions, Poller};
+use super::queues::Queues;
 use super::ring::Ring;
-use super::table::{BATCH, POLL_FAILED, Table};
+use super::table::{POLL_FAILED, Table};
 use crate::device::{Context, ProtectionDomain, QueueId, ThreadDomain, Timestamp};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::Process;
@@ -52,7 +52,10 @@ use crate::{raw, sys};
 pub struct CompletionQueue(Arc<Inner>);
 
 struct Inner {
+    /// The lock that makes the single owner's [`Queues`] shareable.
     table: Mutex<Table>,
+    /// Held while the queue is resized or gains a ring. Resizing is slow, so it leaves the table's lock free.
+    sizing: Mutex<()>,
     has_raw_backlog: Arc<AtomicBool>,
     raw: NonNull<sys::ibv_cq>,
     channel: Option<CompletionChannel>,
@@ -204,22 +207,23 @@ impl CompletionQueueBuilder {
             if is_extended {
                 extensions.create(&context, asked.max(1), raw_channel, vector, threads.as_ref())?
             } else {
-                let (entries, vector) = (asked.max(1) as i32, vector as i32);
+                let entries = asked.max(1) as i32;
                 let create =
-                    || sys::ibv_create_cq(context.raw(), entries, ptr::null_mut(), raw_channel, vector);
+                    || sys::ibv_create_cq(context.raw(), entries, ptr::null_mut(), raw_channel, vector as i32);
                 crate::memory::with_locked_memory(|| sys::pointer(create))
                     .map_err(|errno| context.refused("create a completion queue", errno))?
             }
         };
         // SAFETY: the queue was just created. Some providers leave this field at 0.
         let stated = unsafe { raw.as_ref() }.cqe as usize;
+        let capacity = if overstates { capacity } else { stated.max(capacity) };
+        let is_soft_roce = device.is_soft_roce();
         // SAFETY: the table does not outlive the queue.
-        let table =
-            unsafe { Table::new(raw.as_ptr(), if overstates { capacity } else { stated.max(capacity) }) };
-        let (has_raw_backlog, table) = (table.has_raw_backlog.clone(), Mutex::new(table));
+        let table = unsafe { Table::new(raw.as_ptr(), capacity, is_soft_roce) };
         let queue = CompletionQueue(Arc::new(Inner {
-            table,
-            has_raw_backlog,
+            has_raw_backlog: table.backlog.has_raw.clone(),
+            table: table.into(),
+            sizing: Mutex::new(()),
             raw,
             channel,
             threads,
@@ -229,8 +233,8 @@ impl CompletionQueueBuilder {
         }));
         if is_extended {
             // SAFETY: it was just made so, and the table does not outlive it.
-            let poller = unsafe { Poller::adapter(queue.raw(), extensions) };
-            queue.lock().adapt(poller.ok_or_else(|| queue.context().lacks(extensions.step()))?);
+            let poller = unsafe { Poller::new(queue.raw(), extensions, is_soft_roce) };
+            queue.lock().extend(poller.ok_or_else(|| queue.context().lacks(extensions.step()))?);
         }
         Ok(queue)
     }
@@ -266,12 +270,10 @@ impl CompletionQueue {
     #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&self, out: &mut Vec<Completion>) -> Result<usize> {
         self.check_process()?;
-        let mut table = self.lock();
-        let polled = table.poll(|_, completion| out.push(completion));
-        if !table.leftovers.is_empty() {
-            drop_leftovers(table);
-        }
-        polled
+        self.with_queues(
+            #[cfg_attr(not(debug_assertions), inline(always))]
+            |queues| queues.poll(|_, completion| out.push(completion)),
+        )
     }
 
     /// As [`poll`](Self::poll), on a queue that was built with [`timestamps`](CompletionQueueBuilder::timestamps).
@@ -280,10 +282,7 @@ impl CompletionQueue {
     #[doc(alias = "ibv_wc_read_completion_ts")]
     pub fn poll_timed(&self, out: &mut Vec<(Completion, Option<Timestamp>)>) -> Result<usize> {
         self.check_process()?;
-        let mut table = self.lock();
-        let polled = table.poll_timed(|_, completion, timestamp| out.push((completion, timestamp)));
-        drop_leftovers(table);
-        polled
+        self.with_queues(|queues| queues.poll_timed(|_, completion, timestamp| out.push((completion, timestamp))))
     }
 
     /// As [`poll`](Self::poll), but sleeps until there is a completion or `timeout` has passed.
@@ -334,7 +333,7 @@ impl CompletionQueue {
 
     #[cold]
     fn take_raw_backlog(&self, out: &mut [raw::Completion]) -> usize {
-        self.lock().take_raw_backlog(out)
+        self.lock().backlog.take_raw(out)
     }
 
     /// Asks for one event on the channel, at the next completion. Those already queued raise none.
@@ -377,26 +376,27 @@ impl CompletionQueue {
     #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&self, entries: usize) -> Result<()> {
         self.check_process()?;
-        self.resize_locked(&mut self.lock(), entries)
+        self.resize_alone(&self.0.sizing.lock(), entries)
     }
 
-    fn resize_locked(&self, table: &mut Table, entries: usize) -> Result<()> {
+    fn resize_alone(&self, _sizing: &MutexGuard<'_, ()>, entries: usize) -> Result<()> {
         let context = self.context();
         context.check_limit("a completion-queue capacity", entries, context.attributes().max_completions)?;
         let step = format_args!("resize a completion queue on {} to {entries}", context.name());
-        if entries < table.reserved {
-            let message = format!("cannot {step}: its queue pairs have reserved {}", table.reserved);
+        let reserved = self.reserved();
+        if entries < reserved {
+            let message = format!("cannot {step}: its queue pairs have reserved {reserved}");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         if !context.quirks().resizes_completion_queues() {
             return Err(Error::unsupported(step).with_device(context));
         }
-        // SAFETY: the queue is alive, and the lock keeps other resizes from its `cqe` field.
+        // SAFETY: the queue is alive, and `sizing` keeps other resizes from its `cqe` field.
         unsafe {
             sys::returned(sys::ibv_resize_cq(self.raw(), entries.max(1) as i32)).map_err(|errno| {
                 Error::pinning(step, errno, context.locked_memory_limit()).with_device(context)
             })?;
-            table.capacity = (*self.raw()).cqe as usize;
+            self.lock().capacity = (*self.raw()).cqe as usize;
         }
         Ok(())
     }
@@ -449,15 +449,27 @@ impl CompletionQueue {
         self.0.threads.as_ref().map_or(Ok(domain.raw()), |threads| threads.standing_for(domain))
     }
 
-    /// Adds a ring, growing the queue if its depth does not fit.
-    pub(crate) fn attach(&self, mut ring: Ring) -> Result<Attached> {
+    /// Runs `work` under the lock. It then drops what finished requests were the last to hold, which may be slow.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn with_queues<R>(&self, work: impl FnOnce(&mut Queues) -> R) -> R {
+        let mut table = self.lock();
+        let result = work(Queues::new(&mut table));
+        if !table.leftovers.is_empty() {
+            drop_leftovers(table);
+        }
+        result
+    }
+
+    /// Adds a ring and returns its index. The queue grows if the ring's depth does not fit.
+    pub(super) fn insert(&self, mut ring: Ring) -> Result<u32> {
         self.check_process()?;
         ring.device = self.context().device();
-        let mut table = self.lock();
-        let needed = table.reserved + ring.completions();
-        if needed > table.capacity {
-            let entries = (2 * table.capacity).min(self.context().attributes().max_completions).max(needed);
-            self.resize_locked(&mut table, entries).map_err(|error| {
+        let sizing = self.0.sizing.lock();
+        let needed = self.reserved() + ring.completions();
+        let capacity = self.capacity();
+        if needed > capacity {
+            let entries = (2 * capacity).min(self.context().attributes().max_completions).max(needed);
+            self.resize_alone(&sizing, entries).map_err(|error| {
                 let kind = if error.kind() == ErrorKind::Unsupported {
                     ErrorKind::LimitExceeded
                 } else {
@@ -466,12 +478,12 @@ impl CompletionQueue {
                 Error::new(kind, format_args!("{error}; use another completion queue, or shallower queues"))
             })?;
         }
-        Ok(Attached { index: table.insert(ring)?, queue: self.clone(), identity: 0, in_use: false })
+        self.lock().insert(ring)
     }
 }
 
 #[cold]
-pub(super) fn drop_leftovers(mut table: MutexGuard<'_, Table>) {
+fn drop_leftovers(mut table: MutexGuard<'_, Table>) {
     let leftovers = std::mem::take(&mut table.leftovers);
     drop(table);
     drop(leftovers);

@@ -7,12 +7,15 @@ use std::ptr::NonNull;
 
 use nix::errno::Errno;
 
-use super::adapter::Adapter;
-use super::table::BATCH;
 use crate::device::{Context, ThreadDomain, Timestamp};
 use crate::error::Result;
+use crate::raw::Completion;
+use crate::soft;
 use crate::sys::extended::{self as raw, ibv_cq_ex};
 use crate::sys::{self, ibv_wc_flags, ibv_wc_opcode, ibv_wc_status};
+
+/// The most completions taken from the device at once.
+pub(super) const BATCH: usize = 32;
 
 /// The fields that a [`Completion`](crate::Completion) is made from.
 const FIELDS: u32 = raw::IBV_WC_EX_WITH_BYTE_LEN
@@ -51,7 +54,9 @@ impl Extensions {
     ) -> Result<NonNull<sys::ibv_cq>> {
         let create = context.extended_verbs().create_cq_ex.ok_or_else(|| context.lacks(self.step()))?;
         let mut settings: raw::ibv_cq_init_attr_ex = sys::zeroed();
-        (settings.cqe, settings.channel, settings.comp_vector) = (entries as u32, channel, vector as u32);
+        settings.cqe = entries as u32;
+        settings.channel = channel;
+        settings.comp_vector = vector as u32;
         settings.wc_flags = FIELDS.into();
         if self.timestamps {
             // Some providers take the flag whether or not the device has a clock.
@@ -83,6 +88,8 @@ type Read<T> = unsafe extern "C" fn(*mut ibv_cq_ex) -> T;
 pub(super) struct Poller {
     queue: *mut ibv_cq_ex,
     start: unsafe extern "C" fn(*mut ibv_cq_ex, *mut raw::ibv_poll_cq_attr) -> c_int,
+    /// `None` on Soft-RoCE, where it makes up endless completions before rdma-core 55, and unlocks twice before 59.
+    next: Option<Read<c_int>>,
     end: Read<()>,
     queue_pair: Read<u32>,
     vendor_code: Read<u32>,
@@ -90,6 +97,8 @@ pub(super) struct Poller {
     flags: Read<u32>,
     len: Read<u32>,
     immediate: Read<u32>,
+    /// The flags with which a completion has an immediate or an invalidated key.
+    word_flags: u32,
     source: Read<u32>,
     source_lid: Read<u32>,
     service_level: Read<u8>,
@@ -102,14 +111,16 @@ impl Poller {
     ///
     /// # Safety
     ///
-    /// `queue` was just made with these extensions, and must be alive whenever the adapter is polled.
-    pub(super) unsafe fn adapter(queue: *mut sys::ibv_cq, extensions: Extensions) -> Option<Adapter<Self>> {
+    /// `queue` was just made with these extensions, and must be alive whenever this is polled.
+    pub(super) unsafe fn new(queue: *mut sys::ibv_cq, extensions: Extensions, is_soft_roce: bool) -> Option<Self> {
         let queue = queue.cast::<ibv_cq_ex>();
         // SAFETY: the caller's promise, so nobody else has it yet.
         let calls = unsafe { &*queue };
-        let poller = Self {
+        let word_flags = (ibv_wc_flags::IBV_WC_WITH_IMM | ibv_wc_flags::IBV_WC_WITH_INV).0;
+        Some(Self {
             queue,
             start: calls.start_poll?,
+            next: if is_soft_roce { None } else { Some(calls.next_poll?) },
             end: calls.end_poll?,
             queue_pair: calls.read_qp_num?,
             vendor_code: calls.read_vendor_err?,
@@ -117,13 +128,13 @@ impl Poller {
             flags: calls.read_wc_flags?,
             len: calls.read_byte_len?,
             immediate: calls.read_imm_data?,
+            word_flags: if is_soft_roce { word_flags | soft::KEY_INVALIDATED } else { word_flags },
             source: calls.read_src_qp?,
             source_lid: calls.read_slid?,
             service_level: calls.read_sl?,
             timestamp: if extensions.timestamps { Some(calls.read_completion_ts?) } else { None },
             timestamps: [0; BATCH],
-        };
-        Some(Adapter::new(poller, |table| table.poll_cq = Some(poll)))
+        })
     }
 
     pub(super) fn has_timestamps(&self) -> bool {
@@ -135,61 +146,63 @@ impl Poller {
         self.timestamp.map(|_| Timestamp(self.timestamps[index as usize]))
     }
 
+    /// Does what `ibv_poll_cq` does.
+    pub(super) fn poll(&mut self, out: &mut [Completion; BATCH]) -> c_int {
+        let mut count = 0;
+        while count < BATCH {
+            // SAFETY: the promise of `new`. Only a poll that has started is read, continued and ended.
+            unsafe {
+                match sys::returned((self.start)(self.queue, &mut raw::ibv_poll_cq_attr { comp_mask: 0 })) {
+                    Ok(()) => {}
+                    Err(errno) if errno != Errno::ENOENT && count == 0 => return -1,
+                    Err(_) => break,
+                }
+                loop {
+                    self.timestamps[count] = self.read(&mut out[count].0);
+                    count += 1;
+                    if count == BATCH || self.next.is_none_or(|next| next(self.queue) != 0) {
+                        break;
+                    }
+                }
+                (self.end)(self.queue);
+            }
+            if self.next.is_some() {
+                break;
+            }
+        }
+        count as c_int
+    }
+
     /// Describes the current completion in `out`, and returns its timestamp or 0.
     ///
     /// # Safety
     ///
     /// A poll has started with success, and has not ended.
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     unsafe fn read(&self, out: &mut sys::ibv_wc) -> u64 {
         let queue = self.queue;
         // SAFETY: the caller's promise. Each field is read only where the completion has it.
         unsafe {
-            (out.wr_id, out.status, out.qp_num) = ((*queue).wr_id, (*queue).status, (self.queue_pair)(queue));
+            out.wr_id = (*queue).wr_id;
+            out.status = (*queue).status;
+            out.qp_num = (self.queue_pair)(queue);
             if out.status != ibv_wc_status::IBV_WC_SUCCESS {
                 out.vendor_err = (self.vendor_code)(queue);
                 return 0;
             }
-            (out.opcode, out.vendor_err) = ((self.opcode)(queue), 0);
+            out.opcode = (self.opcode)(queue);
+            out.vendor_err = 0;
             if out.opcode & ibv_wc_opcode::IBV_WC_RECV != 0 {
-                (out.byte_len, out.wc_flags) = ((self.len)(queue), (self.flags)(queue));
-                // Soft-RoCE marks an invalidated key with the checksum's flag.
-                let words = ibv_wc_flags::IBV_WC_WITH_IMM
-                    | ibv_wc_flags::IBV_WC_WITH_INV
-                    | ibv_wc_flags::IBV_WC_IP_CSUM_OK;
-                if out.wc_flags & words.0 != 0 {
+                out.byte_len = (self.len)(queue);
+                out.wc_flags = (self.flags)(queue);
+                if out.wc_flags & self.word_flags != 0 {
                     out.imm_data_invalidated_rkey_union.imm_data = (self.immediate)(queue);
                 }
                 out.src_qp = (self.source)(queue);
-                (out.slid, out.sl) = ((self.source_lid)(queue) as u16, (self.service_level)(queue));
+                out.slid = (self.source_lid)(queue) as u16;
+                out.sl = (self.service_level)(queue);
             }
             self.timestamp.map_or(0, |read| read(queue))
         }
     }
-}
-
-/// Does what `ibv_poll_cq` does.
-///
-/// It starts and ends a poll for each completion, which is right on every provider. With `ibv_next_poll`,
-/// Soft-RoCE's makes up endless completions before rdma-core 55, and unlocks twice before 59.
-///
-/// # Safety
-///
-/// `adapter` is that of a [`Poller`] whose table is borrowed mutably, and `out` has `room` initialised entries.
-unsafe extern "C" fn poll(adapter: *mut sys::ibv_cq, room: c_int, out: *mut sys::ibv_wc) -> c_int {
-    // SAFETY: the caller's promise.
-    let poller = unsafe { Adapter::<Poller>::state_of(adapter.cast()) };
-    let room = room.min(BATCH as c_int);
-    for count in 0..room {
-        // SAFETY: the queue is alive, `count` is within `out`, and only a poll that has started is ended.
-        unsafe {
-            match sys::returned((poller.start)(poller.queue, &mut raw::ibv_poll_cq_attr { comp_mask: 0 })) {
-                Ok(()) => poller.timestamps[count as usize] = poller.read(&mut *out.add(count as usize)),
-                Err(errno) if errno != Errno::ENOENT && count == 0 => return -1,
-                Err(_) => return count,
-            }
-            (poller.end)(poller.queue);
-        }
-    }
-    room
 }

@@ -7,14 +7,12 @@
 use std::ffi::c_int;
 use std::{mem, ptr};
 
-use super::adapter::Adapter;
 use crate::sys::extended::{self as raw, ibv_qp_ex};
 use crate::sys::{self, ibv_send_wr};
 use crate::work::ExtendedVerbs;
 
 /// An extended queue pair's calls.
 pub(crate) struct Poster {
-    classic: *mut sys::ibv_qp,
     extended: *mut ibv_qp_ex,
     start: unsafe extern "C" fn(*mut ibv_qp_ex),
     complete: unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int,
@@ -28,21 +26,53 @@ impl Poster {
     /// # Safety
     ///
     /// The provider has just agreed to make `classic` with these verbs, so it knows them. The queue pair must be
-    /// alive whenever the adapter is posted to.
-    pub(crate) unsafe fn adapter(classic: *mut sys::ibv_qp, verbs: ExtendedVerbs) -> Option<Adapter<Self>> {
+    /// alive whenever this posts.
+    pub(crate) unsafe fn new(classic: *mut sys::ibv_qp, verbs: ExtendedVerbs) -> Option<Self> {
         // SAFETY: the caller's promise, and only the entries of verbs that the provider knows are read.
-        let poster = unsafe {
+        unsafe {
             let extended = ptr::NonNull::new(sys::ibv_qp_to_qp_ex(classic))?.as_ptr().cast::<ibv_qp_ex>();
-            Self {
-                classic,
+            Some(Self {
                 extended,
                 start: (*extended).wr_start?,
                 complete: (*extended).wr_complete?,
                 atomic_write: if verbs.atomic_writes { Some((*extended).wr_atomic_write?) } else { None },
                 flush: if verbs.flushes { Some((*extended).wr_flush?) } else { None },
+            })
+        }
+    }
+
+    /// Does what `ibv_post_send` does. A refused extended request is never named in `bad`, because that call can fail
+    /// after it has queued the request.
+    ///
+    /// # Safety
+    ///
+    /// `classic` is its queue pair, on which nothing else posts, and `next` heads a staged chain.
+    pub(super) unsafe fn post(
+        &self,
+        classic: *mut sys::ibv_qp,
+        mut next: *mut ibv_send_wr,
+        bad: &mut *mut ibv_send_wr,
+    ) -> c_int {
+        let mut code = 0;
+        // SAFETY: the caller's promise. A run of classic requests is cut off from the rest only during its post.
+        unsafe {
+            while code == 0 && !next.is_null() {
+                let first = next;
+                if is_extended(&*first) {
+                    code = self.post_extended(&*first);
+                    next = (*first).next;
+                    continue;
+                }
+                let mut last = first;
+                while (*last).next.as_ref().is_some_and(|request| !is_extended(request)) {
+                    last = (*last).next;
+                }
+                next = mem::take(&mut (*last).next);
+                code = sys::operation!(classic, post_send(first, bad));
+                (*last).next = next;
             }
-        };
-        Some(Adapter::new(poster, |table| table.post_send = Some(post)))
+        }
+        code
     }
 
     /// # Safety
@@ -56,7 +86,8 @@ impl Poster {
         unsafe {
             let sys::atomic_t { remote_addr, compare_add: operand, swap: manner, rkey } = request.wr.atomic;
             (self.start)(pair);
-            ((*pair).wr_id, (*pair).wr_flags) = (request.wr_id, request.send_flags);
+            (*pair).wr_id = request.wr_id;
+            (*pair).wr_flags = request.send_flags;
             if request.opcode == raw::IBV_WR_ATOMIC_WRITE {
                 self.atomic_write.expect(ADMITTED)(pair, rkey, remote_addr, (&raw const operand).cast());
             } else {
@@ -70,35 +101,4 @@ impl Poster {
 
 fn is_extended(request: &ibv_send_wr) -> bool {
     matches!(request.opcode, raw::IBV_WR_ATOMIC_WRITE | raw::IBV_WR_FLUSH)
-}
-
-/// Does what `ibv_post_send` does. A refused extended request is never named in `bad`, because Soft-RoCE can fail
-/// that call after it has queued the request.
-///
-/// # Safety
-///
-/// `adapter` is that of a [`Poster`] whose ring is borrowed mutably, and `next` heads a staged chain.
-unsafe extern "C" fn post(
-    adapter: *mut sys::ibv_qp,
-    mut next: *mut ibv_send_wr,
-    bad: *mut *mut ibv_send_wr,
-) -> c_int {
-    // SAFETY: the caller's promise. A run of classic requests is cut off from the rest only during its post.
-    unsafe {
-        let (poster, mut code) = (Adapter::<Poster>::state_of(adapter.cast()), 0);
-        while code == 0 && !next.is_null() {
-            let (first, mut last) = (next, next);
-            if is_extended(&*first) {
-                (code, next) = (poster.post_extended(&*first), (*first).next);
-                continue;
-            }
-            while (*last).next.as_ref().is_some_and(|request| !is_extended(request)) {
-                last = (*last).next;
-            }
-            next = mem::take(&mut (*last).next);
-            code = sys::operation!(poster.classic, post_send(first, bad));
-            (*last).next = next;
-        }
-        code
-    }
 }

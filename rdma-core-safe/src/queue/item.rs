@@ -3,7 +3,6 @@
 use std::mem::ManuallyDrop;
 
 use super::kept::HeldRegion;
-use super::read_proof::post_with_proofs;
 use super::ring::{Kind, Ring};
 use super::staging::{Link, SIGNALLED};
 use crate::address::{Destination, header};
@@ -11,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Buffer, SharedBuffer, Span};
 use crate::status::Operation;
 use crate::sys;
-use crate::work::{Request, Segments};
+use crate::work::{Data, Limits, Request, Segments};
 
 /// A request for a send ring, or memory for a receive ring.
 ///
@@ -22,78 +21,98 @@ use crate::work::{Request, Segments};
 pub(crate) unsafe trait Item {
     type Raw: Link;
 
-    /// Checks `item`, and describes it in `raw`.
-    fn describe(ring: &Ring, item: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<()>;
+    /// Checks `item`, describes it in `raw`, and returns its length.
+    fn describe(limits: &Limits, item: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<usize>;
 
-    /// Moves its memory into the ring, which has room, and sets its id. Tells whether it is a READ that needs
-    /// [`Ring::prepare_read`].
-    fn keep(ring: &mut Ring, item: Self, tag: u64, raw: &mut Self::Raw) -> bool;
+    /// Moves its memory into the ring, which has room, and sets its id.
+    fn keep(ring: &mut Ring, item: Self, tag: u64, raw: &mut Self::Raw);
 
     fn give_back(item: Self) -> Option<Buffer>;
 
-    /// # Safety
-    ///
-    /// The ring takes this kind of item, its queue is alive, and `first` heads a staged chain.
-    unsafe fn post(ring: &Ring, first: *mut Self::Raw, bad: &mut *mut Self::Raw) -> i32;
+    #[inline]
+    fn is_read(_: &Self) -> bool {
+        false
+    }
 }
 
+/// A request is posted from where it stands, and is left with no payload and no destination.
 // SAFETY: `describe` points only at the request's data, which the ring takes or holds, or is inline.
-unsafe impl<T> Item for Request<'_, T> {
+unsafe impl<T> Item for &mut Request<'_, T> {
     type Raw = sys::ibv_send_wr;
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn describe(ring: &Ring, request: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<()> {
-        request.describe(&ring.limits, raw, segments)
+    fn describe(limits: &Limits, request: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<usize> {
+        request.describe(limits, raw, segments)
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn keep(ring: &mut Ring, request: Self, tag: u64, raw: &mut Self::Raw) -> bool {
-        let request = ManuallyDrop::new(request);
-        let (operation, signalled) = (request.operation, request.is_signalled());
-        if let Some(region) = request.region() {
-            ring.hold(region, ring.next_id(0));
-        }
-        let (buffer, shared, destination) = ManuallyDrop::into_inner(request).into_parts();
-        let kept = ManuallyDrop::new((shared, destination));
-        if ring.signal(signalled) != signalled {
+    fn keep(ring: &mut Ring, request: Self, tag: u64, raw: &mut Self::Raw) {
+        let mut shared = None;
+        let buffer = match request.take_data() {
+            Data::Owned(buffer) => Some(buffer),
+            Data::Shared(buffer) => {
+                shared = Some(buffer);
+                None
+            }
+            Data::Borrowed(_) => None,
+            Data::Span(region, ..) => {
+                ring.hold(&region, ring.next_id(0));
+                None
+            }
+        };
+        let more = ManuallyDrop::new((shared, request.destination.take()));
+        if !request.is_signalled() && ring.ends_quiet_run() {
             raw.send_flags |= SIGNALLED;
         }
-        raw.wr_id = ring.push(Kind::Send, tag, operation, buffer);
-        if kept.0.is_some() || kept.1.is_some() {
-            let (shared, destination) = ManuallyDrop::into_inner(kept);
+        raw.wr_id = ring.push(Kind::Send, tag, request.operation, buffer);
+        if more.0.is_some() || more.1.is_some() {
+            let (shared, destination) = ManuallyDrop::into_inner(more);
             keep_more(ring, raw.wr_id, shared, destination);
         }
-        operation == Operation::Read && ring.prepares_reads
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     fn give_back(request: Self) -> Option<Buffer> {
-        let (buffer, shared, destination) = request.into_parts();
-        drop_all_but(buffer, shared, destination)
+        request.take_buffer()
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    unsafe fn post(ring: &Ring, first: *mut Self::Raw, bad: &mut *mut Self::Raw) -> i32 {
-        // SAFETY: the caller's promise, and a send ring's queue is a queue pair or passes for one.
-        let post =
-            |bad: &mut _| unsafe { sys::operation!(ring.queue.cast::<sys::ibv_qp>(), post_send(first, bad)) };
-        if ring.places_each == 1 {
-            return post(bad);
-        }
-        // SAFETY: the caller's promise, and that is how many places the ring has asked the device for.
-        unsafe { post_with_proofs(first, bad, |id| ring.has_canary(id), post) }
+    #[inline]
+    fn is_read(request: &Self) -> bool {
+        request.operation == Operation::Read
     }
 }
 
 #[inline(never)]
 fn keep_more(ring: &mut Ring, id: u64, shared: Option<SharedBuffer>, destination: Option<Destination>) {
     let kept = ring.kept(id);
-    (kept.shared, kept.destination) = (shared, destination);
+    kept.shared = shared;
+    kept.destination = destination;
 }
 
-#[cold]
-fn drop_all_but(buffer: Option<Buffer>, _: Option<SharedBuffer>, _: Option<Destination>) -> Option<Buffer> {
-    buffer
+// SAFETY: it does what a borrowed one does.
+unsafe impl<T> Item for Request<'_, T> {
+    type Raw = sys::ibv_send_wr;
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn describe(limits: &Limits, request: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<usize> {
+        request.describe(limits, raw, segments)
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn keep(ring: &mut Ring, request: Self, tag: u64, raw: &mut Self::Raw) {
+        // That leaves nothing in it to drop.
+        <&mut Self>::keep(ring, &mut ManuallyDrop::new(request), tag, raw);
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn give_back(request: Self) -> Option<Buffer> {
+        request.into_buffer()
+    }
+
+    #[inline]
+    fn is_read(request: &Self) -> bool {
+        request.operation == Operation::Read
+    }
 }
 
 // SAFETY: the segments are those of the buffer, which is moved into the ring.
@@ -101,41 +120,30 @@ unsafe impl Item for Buffer {
     type Raw = sys::ibv_recv_wr;
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn describe(ring: &Ring, buffer: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<()> {
-        if ring.datagram && buffer.capacity() < header::LEN {
+    fn describe(limits: &Limits, buffer: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<usize> {
+        if limits.is_datagram() && buffer.capacity() < header::LEN {
             return Err(Error::invalid(
                 "a UD receive buffer needs 40 bytes for the header, on top of the payload",
             ));
         }
-        let (count, _) = ring.limits.gather(buffer.header(), true, ring.limits.segments, segments)?;
-        (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), count as i32);
-        Ok(())
+        let (count, len) = limits.gather(buffer.header(), true, limits.segments, segments)?;
+        raw.sg_list = segments.as_mut_ptr();
+        raw.num_sge = count as i32;
+        Ok(len)
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn keep(ring: &mut Ring, mut buffer: Self, tag: u64, raw: &mut Self::Raw) -> bool {
-        if ring.datagram {
+    fn keep(ring: &mut Ring, mut buffer: Self, tag: u64, raw: &mut Self::Raw) {
+        if ring.limits.is_datagram() {
             // The device may leave the header unwritten, and an earlier one must not pass for it; see `Header::parse`.
             buffer.select_to_overwrite(header::LEN).fill(0);
         }
         raw.wr_id = ring.push(ring.kind(), tag, Operation::Receive, Some(buffer));
-        false
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     fn give_back(buffer: Self) -> Option<Buffer> {
         Some(buffer)
-    }
-
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    unsafe fn post(ring: &Ring, first: *mut Self::Raw, bad: &mut *mut Self::Raw) -> i32 {
-        // SAFETY: the caller's promise, and the ring's kind tells its queue's type.
-        unsafe {
-            match ring.kind() {
-                Kind::Shared => sys::operation!(ring.queue.cast::<sys::ibv_srq>(), post_srq_recv(first, bad)),
-                _ => sys::operation!(ring.queue.cast::<sys::ibv_qp>(), post_recv(first, bad)),
-            }
-        }
     }
 }
 
@@ -143,33 +151,28 @@ unsafe impl Item for Buffer {
 unsafe impl Item for Span<'_> {
     type Raw = sys::ibv_recv_wr;
 
-    fn describe(ring: &Ring, span: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<()> {
-        if ring.datagram {
+    fn describe(limits: &Limits, span: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<usize> {
+        if limits.is_datagram() {
             return Err(Error::invalid(
                 "cannot receive a datagram into a region, since its header must be read",
             ));
         }
-        ring.limits.check_len(span.len)?;
-        segments[0] = span.region.segment(span.offset, span.len as u32, ring.limits.domain, true)?;
-        if ring.limits.receives_by_cpu {
+        limits.check_len(span.len)?;
+        segments[0] = span.region.segment(span.offset, span.len as u32, limits.domain, true)?;
+        if limits.receives_by_cpu {
             span.region.point_for_cpu(&mut segments[0])?;
         }
-        (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), i32::from(span.len != 0));
-        Ok(())
+        raw.sg_list = segments.as_mut_ptr();
+        raw.num_sge = i32::from(span.len != 0);
+        Ok(span.len)
     }
 
-    fn keep(ring: &mut Ring, span: Self, tag: u64, raw: &mut Self::Raw) -> bool {
+    fn keep(ring: &mut Ring, span: Self, tag: u64, raw: &mut Self::Raw) {
         raw.wr_id = ring.push(ring.kind(), tag, Operation::Receive, None);
         ring.kept(raw.wr_id).region = Some(HeldRegion { region: span.region.clone(), first: raw.wr_id });
-        false
     }
 
     fn give_back(_: Self) -> Option<Buffer> {
         None
-    }
-
-    unsafe fn post(ring: &Ring, first: *mut Self::Raw, bad: &mut *mut Self::Raw) -> i32 {
-        // SAFETY: the caller's promise.
-        unsafe { Buffer::post(ring, first, bad) }
     }
 }

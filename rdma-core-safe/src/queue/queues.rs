@@ -3,17 +3,16 @@
 use std::marker::PhantomData;
 use std::{fmt, mem, ptr};
 
-use super::chain;
 use super::item::Item;
-use super::posting::{Refused, post_many, post_one};
+use super::posting::{Chain, Post, Posting, Refused};
 use super::staging::Link;
 use super::table::Table;
 use crate::device::Timestamp;
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::{Buffer, Leftover, RemoteRegion, Span};
 use crate::status::Operation;
-use crate::transport::sealed::Transport as _;
-use crate::transport::{Erased, Rc};
+use crate::sys::ibv_send_wr;
+use crate::transport::Erased;
 use crate::values::QueuePairNumber;
 use crate::work::{Completion, Request};
 
@@ -78,7 +77,7 @@ impl<T> fmt::Debug for QueuePairKey<T> {
 /// An [`OwnedCompletionQueue`](crate::OwnedCompletionQueue) derefs to this, and has an example.
 #[repr(C)]
 pub struct Queues {
-    table: Table,
+    pub(super) table: Table,
     /// Keeps safe code from swapping two, which would part a table from the queue that it points to.
     _unsized: [()],
 }
@@ -117,8 +116,14 @@ impl Queues {
         &mut self,
         mut each: impl FnMut(&mut Self, Completion, Option<Timestamp>),
     ) -> Result<usize> {
-        self.table.process.check()?;
-        self.table.poll_timed(|table, completion, timestamp| each(Self::new(table), completion, timestamp))
+        if !self.table.has_timestamps() {
+            let message = "cannot poll for timestamps: the completion queue was built without `timestamps`";
+            return Err(Error::from_static(ErrorKind::InvalidState, message));
+        }
+        self.poll(|queues, completion| {
+            let timestamp = queues.table.timestamp;
+            each(queues, completion, timestamp);
+        })
     }
 
     /// What finished requests were the last to hold, such as a [`Region`](crate::Region) that the program
@@ -137,7 +142,26 @@ impl Queues {
         request: Request<'_, T>,
         tag: u64,
     ) -> Result<(), Failed<Option<Buffer>>> {
-        self.post(key.sends, request, tag)
+        // SAFETY: that is a send ring's identity.
+        unsafe { self.post(key.sends, request, tag) }.map(drop)
+    }
+
+    /// As [`post_send`](Self::post_send), from where the request stands. Returns its length, and leaves it empty.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn post_send_in_place<T>(
+        &mut self,
+        key: QueuePairKey<T>,
+        request: &mut Request<'_, T>,
+        tag: u64,
+    ) -> Result<usize, Failed<Option<Buffer>>> {
+        // SAFETY: that is a send ring's identity.
+        unsafe { self.post(key.sends, request, tag) }
+    }
+
+    /// Starts a chain of requests that each keep their own completion.
+    #[inline]
+    pub fn send_chain<T>(&mut self, key: QueuePairKey<T>) -> Result<SendChain<'_, T>> {
+        Ok(SendChain(self.sends(key)?.chain(), PhantomData))
     }
 
     /// As [`QueuePair::post_send_batch`](crate::QueuePair::post_send_batch).
@@ -147,7 +171,7 @@ impl Queues {
         key: QueuePairKey<T>,
         requests: &mut impl Iterator<Item = (Request<'a, T>, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
-        self.post_all(key.sends, requests)
+        self.sends(key).map_err(none_posted)?.post_all(requests)
     }
 
     /// Posts 1 to 32 WRITEs or READs, each between a span and the start of its remote region, with one doorbell.
@@ -166,23 +190,17 @@ impl Queues {
         pieces: impl IntoIterator<Item = (Span<'a>, RemoteRegion), IntoIter: ExactSizeIterator>,
         tag: u64,
     ) -> Result<()> {
-        let index = self.find_to_post(key.sends)?;
-        if u32::from(self.table.ring(index).limits.transport) != Rc::CODE {
-            return Err(Error::invalid("only an RC queue pair takes a chain"));
-        }
-        // SAFETY: a ring with an identity has a live queue, and this is the send ring of an RC one.
-        unsafe { chain::post(&mut self.table, index, operation, pieces.into_iter(), tag) }
+        self.sends(key)?.post_pieces(operation, pieces.into_iter(), tag)
     }
 
-    /// The error that posting `request` would give, whatever the queue's state and room.
+    /// The error that posting `request` would give, whatever the queue's state and room, once any bytes that it borrows
+    /// are in a buffer.
+    #[inline]
     pub fn check_send<T>(&mut self, key: QueuePairKey<T>, request: &Request<'_, T>) -> Result<()> {
-        let (index, _) = self.table.find(key.sends).ok_or(UNKNOWN)?;
-        // SAFETY: the table has that ring, and the borrow keeps its single entry ours.
-        unsafe {
-            let (ring, staging, _) = self.table.for_posting(index);
-            let (raw, segments) = Link::in_entry(staging.single());
-            request.describe(&ring.limits, raw, segments)
-        }
+        let Posting { ring, staging, .. } = self.sends(key)?;
+        // SAFETY: the borrow keeps the single entry ours.
+        let (raw, segments) = unsafe { ibv_send_wr::in_entry(staging.single()) };
+        request.check(&ring.limits, raw, segments).map(drop)
     }
 
     /// As [`QueuePair::post_receive`](crate::QueuePair::post_receive).
@@ -194,7 +212,8 @@ impl Queues {
         buffer: Buffer,
         tag: u64,
     ) -> Result<(), Failed<Option<Buffer>>> {
-        self.post(key.into().0, buffer, tag)
+        // SAFETY: that is a receive ring's identity.
+        unsafe { self.post(key.into().0, buffer, tag) }.map(drop)
     }
 
     /// As [`QueuePair::post_receive_batch`](crate::QueuePair::post_receive_batch).
@@ -204,7 +223,8 @@ impl Queues {
         key: impl Into<ReceiveKey>,
         buffers: &mut impl Iterator<Item = (Buffer, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
-        self.post_all(key.into().0, buffers)
+        // SAFETY: that is a receive ring's identity.
+        unsafe { self.post_all(key.into().0, buffers) }
     }
 
     /// As [`QueuePair::post_receive_into`](crate::QueuePair::post_receive_into).
@@ -214,7 +234,9 @@ impl Queues {
         span: impl Into<Span<'a>>,
         tag: u64,
     ) -> Result<()> {
-        Ok(self.post(key.into().0, span.into(), tag)?)
+        // SAFETY: that is a receive ring's identity.
+        unsafe { self.post(key.into().0, span.into(), tag) }?;
+        Ok(())
     }
 
     /// The completion queue's number of entries.
@@ -225,50 +247,103 @@ impl Queues {
     /// How many more sends the queue pair takes now.
     #[inline]
     pub fn send_room<T>(&self, key: QueuePairKey<T>) -> usize {
-        self.table.find(key.sends).map_or(0, |(_, ring)| ring.room() as usize)
+        self.table.find(key.sends).map_or(0, |ring| ring.room() as usize)
     }
 
     /// How many places its sends take now. A RESET or a drop on the same completion queue can free some
     /// before a poll hands their completions out.
     #[inline]
     pub fn outstanding_sends<T>(&self, key: QueuePairKey<T>) -> usize {
-        self.table.find(key.sends).map_or(0, |(_, ring)| ring.outstanding() as usize)
+        self.table.find(key.sends).map_or(0, |ring| ring.outstanding() as usize)
     }
 
     /// How many more receives the queue takes now.
     #[inline]
     pub fn receive_room(&self, key: impl Into<ReceiveKey>) -> usize {
-        self.table.find(key.into().0).map_or(0, |(_, ring)| ring.room() as usize)
+        self.table.find(key.into().0).map_or(0, |ring| ring.room() as usize)
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn find_to_post(&self, identity: u64) -> Result<u32> {
+    fn sends<T>(&mut self, key: QueuePairKey<T>) -> Result<Posting<'_, ibv_send_wr>> {
+        // SAFETY: that is a send ring's identity.
+        unsafe { self.posting(key.sends) }
+    }
+
+    /// # Safety
+    ///
+    /// A ring with this identity takes requests of type `Raw`.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    unsafe fn posting<Raw: Post>(&mut self, identity: u64) -> Result<Posting<'_, Raw>> {
         self.table.process.check()?;
-        match self.table.find(identity) {
-            Some((index, _)) => Ok(index),
+        // SAFETY: the caller's promise.
+        match unsafe { self.table.posting(identity) } {
+            Some(posting) => Ok(posting),
             None => Err(UNKNOWN),
         }
     }
 
+    /// # Safety
+    ///
+    /// A ring with this identity takes this kind of item.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn post<Q: Item>(&mut self, identity: u64, item: Q, tag: u64) -> Result<(), Refused> {
-        let index = match self.find_to_post(identity) {
-            Ok(index) => index,
-            Err(error) => return Err(Failed::new(error, Q::give_back(item))),
-        };
-        // SAFETY: a ring with an identity has a live queue, and each kind of key names its own kind of ring.
-        unsafe { post_one(&mut self.table, index, item, tag) }
+    pub(super) unsafe fn post<Q: Item<Raw: Post>>(&mut self, identity: u64, item: Q, tag: u64) -> Result<usize, Refused> {
+        // SAFETY: the caller's promise.
+        match unsafe { self.posting(identity) } {
+            Ok(posting) => posting.post(item, tag),
+            Err(error) => Err(Failed::new(error, Q::give_back(item))),
+        }
     }
 
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post).
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn post_all<Q: Item>(
+    pub(super) unsafe fn post_all<Q: Item<Raw: Post>>(
         &mut self,
         identity: u64,
         items: &mut impl Iterator<Item = (Q, u64)>,
     ) -> Result<usize, Refused> {
-        let index = self.find_to_post(identity).map_err(|error| Failed::new(error, None).with_posted(0))?;
-        // SAFETY: as in `post`.
-        unsafe { post_many(&mut self.table, index, items) }
+        // SAFETY: the caller's promise.
+        unsafe { self.posting(identity) }.map_err(none_posted)?.post_all(items)
+    }
+}
+
+fn none_posted(error: Error) -> Refused {
+    Failed::new(error, None).with_posted(0)
+}
+
+/// Up to 32 requests that share a doorbell. Dropping it cancels those that it has not posted.
+pub struct SendChain<'a, T>(Chain<'a, ibv_send_wr>, PhantomData<T>);
+
+impl<'a, T> SendChain<'a, T> {
+    /// Whether both it and the send queue can take another.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.0.has_room()
+    }
+
+    /// Adds a request from where that stands. Returns its length, and leaves it empty.
+    ///
+    /// # Panics
+    ///
+    /// If it has no room.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn push<'b: 'a>(&mut self, request: &mut Request<'b, T>, tag: u64) -> Result<usize, Failed<Option<Buffer>>> {
+        assert!(self.has_room());
+        // SAFETY: it has room, and what the request borrows outlives the chain.
+        unsafe { self.0.push(request, tag) }
+    }
+
+    /// Posts them, and signals the last. Those that the device refuses come back as cancelled completions.
+    #[inline]
+    pub fn post(mut self) -> Result<()> {
+        self.0.post()
+    }
+}
+
+impl<T> fmt::Debug for SendChain<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SendChain").finish_non_exhaustive()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Our mirror of a device's queue, which owns the memory of posted requests.
 //!
-//! Memory is taken in here. Every place that releases it is in `release`, or in `iwarp`.
+//! Memory is taken in here. Every place that releases it is in `release`.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -9,21 +9,16 @@ use std::{mem, ptr};
 
 use parking_lot::Mutex;
 
-use super::adapter::Adapter;
-use super::extended_posting::Poster;
+use super::detour::Detour;
 use super::kept::{HeldRegion, Kept};
-use super::read_proof::Canary;
-use super::staging::Entry;
-use crate::device::ProtectionDomain;
 use crate::error::{DeviceName, Error, ErrorKind};
 use crate::memory::{Buffer, Leftover, Region};
 use crate::status::Operation;
 use crate::work::{Cause, Limits};
 
-mod iwarp;
+mod detour;
 mod release;
 
-use iwarp::Iwarp;
 pub(super) use release::Proof;
 
 /// A request's id is its ring's key, then 32 bits of sequence number. From the top, the key is a 1,
@@ -69,7 +64,7 @@ pub(crate) struct Ring {
     slots: Box<[Slot]>,
     /// One less than that.
     mask: u32,
-    /// As long as `slots`. On a receive ring it is empty until a region is posted.
+    /// Empty until a request keeps more than a buffer, and then as long as `slots`.
     kept: Vec<Kept>,
     /// The region of the latest sends that use one. It goes to `kept` once another region follows it.
     latest: Option<HeldRegion>,
@@ -77,9 +72,9 @@ pub(crate) struct Ring {
     latest_id: u64,
     /// What released requests were the last to hold, until the table takes it.
     pub(super) leftovers: Vec<Leftover>,
-    /// What to post to: the device's `ibv_qp` or `ibv_srq`, or `adapter`.
+    /// What to post to: the device's `ibv_qp` or `ibv_srq`.
     pub(crate) queue: *mut c_void,
-    adapter: Option<Adapter<Poster>>,
+    detour: Option<Box<Detour>>,
     /// The number by which keys name it. It is never reused, and is 0 unless `queue` is alive.
     pub(crate) identity: u64,
     /// The high half of its ids.
@@ -100,16 +95,9 @@ pub(crate) struct Ring {
     pub(crate) limits: Limits,
     kind: Kind,
     gate: Gate,
-    pub(crate) datagram: bool,
     pub(crate) on_infiniband: bool,
-    /// Set if the device's word on a READ cannot be trusted.
-    canary: Option<Canary>,
-    /// How many places a request can take in the device's queue, and in its completion queue; see `read_proof`.
+    /// How many places a request can take in the device's queue, and in its completion queue.
     pub(crate) places_each: u8,
-    /// Set on the send ring of an iWARP device.
-    iwarp: Option<Box<Iwarp>>,
-    /// Whether either of those is set, so that READs need [`prepare_read`](Self::prepare_read).
-    pub(super) prepares_reads: bool,
     /// The queue pair's number.
     pub(crate) number: u32,
     pub(crate) device: DeviceName,
@@ -121,18 +109,18 @@ pub(crate) struct Ring {
 }
 
 impl Ring {
-    pub(crate) fn new(kind: Kind, depth: u32, datagram: bool, fault: Fault) -> Self {
+    pub(crate) fn new(kind: Kind, depth: u32, fault: Fault) -> Self {
         let slot = || Slot { tag: 0, buffer: None, operation: Operation::Unknown, is_plain: true };
         let len = depth.next_power_of_two();
         Self {
             slots: (0..len).map(|_| slot()).collect(),
             mask: len - 1,
-            kept: (0..if kind == Kind::Send { len } else { 0 }).map(|_| Kept::default()).collect(),
+            kept: Vec::new(),
             latest: None,
             latest_id: 0,
             leftovers: Vec::new(),
             queue: ptr::null_mut(),
-            adapter: None,
+            detour: None,
             identity: 0,
             key: 0,
             ordered_key: 0,
@@ -145,12 +133,8 @@ impl Ring {
             limits: Limits::default(),
             kind,
             gate: Gate::NotReady,
-            datagram,
             on_infiniband: false,
-            canary: None,
             places_each: 1,
-            iwarp: None,
-            prepares_reads: false,
             number: 0,
             device: DeviceName::NONE,
             free: if kind == Kind::Shared { (0..depth).rev().collect() } else { Vec::new() },
@@ -165,11 +149,6 @@ impl Ring {
         self.advance_epoch();
     }
 
-    /// Sends its posts through an adapter, which lives as long as the ring.
-    pub(crate) fn adapt(&mut self, adapter: Adapter<Poster>) {
-        (self.queue, self.adapter) = (adapter.as_queue(), Some(adapter));
-    }
-
     fn advance_epoch(&mut self) {
         self.key = self.key.wrapping_add(1 << (32 + INDEX_BITS)) | SAFE;
         self.update_ordered_key();
@@ -180,21 +159,19 @@ impl Ring {
         self.ordered_key = self.key ^ u64::from(self.is_unordered()) << (31 + INDEX_BITS);
     }
 
-    /// Makes a send ring allow for the quirks of its device.
-    pub(crate) fn allow_for_quirks(&mut self, domain: &ProtectionDomain) {
-        let quirks = domain.context().quirks();
-        self.canary = (self.places_each != 1).then(Canary::new);
-        self.iwarp = quirks.registers_read_destinations().then(|| Iwarp::new(domain, self.slots.len()));
-        self.prepares_reads = self.canary.is_some() || self.iwarp.is_some();
-        if self.is_unordered() {
-            self.longest_quiet = 1;
-        }
-        self.update_ordered_key();
-    }
-
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     pub(super) fn kind(&self) -> Kind {
         self.kind
+    }
+
+    #[inline]
+    pub(super) fn is_shared(&self) -> bool {
+        self.kind == Kind::Shared
+    }
+
+    #[inline]
+    pub(super) fn has_detour(&self) -> bool {
+        self.detour.is_some()
     }
 
     /// Makes it no deeper than the device's queue turned out to be.
@@ -207,12 +184,6 @@ impl Ring {
     /// The most completions that the device can have for it at once.
     pub(super) fn completions(&self) -> usize {
         self.depth() * usize::from(self.places_each)
-    }
-
-    /// Whether the outstanding READ with this id has a secret word in its buffer.
-    pub(super) fn has_canary(&self, id: u64) -> bool {
-        let slot = &self.slots[(id as u32 & self.mask) as usize];
-        slot.buffer.is_some() && !slot.is_plain
     }
 
     pub(crate) fn depth(&self) -> usize {
@@ -263,13 +234,10 @@ impl Ring {
         Error::from_static(kind, message).on(self.device)
     }
 
-    /// Whether the next send must be signalled. On hardware an unsignalled one holds its slot until a later
-    /// one completes, so a full ring must always contain a signalled one.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(crate) fn signal(&mut self, wanted: bool) -> bool {
-        if wanted {
-            return true;
-        }
+    /// Notes that the next send is unsignalled, and tells whether it must be signalled all the same. On hardware an
+    /// unsignalled one holds its slot until a later one completes, so a full ring must always contain a signalled one.
+    #[inline]
+    pub(super) fn ends_quiet_run(&mut self) -> bool {
         let start = if self.quiet.end == self.head { self.quiet.start } else { self.head };
         let end = self.head.wrapping_add(1);
         let signal = end.wrapping_sub(start) >= self.longest_quiet;
@@ -320,7 +288,7 @@ impl Ring {
     /// for `len`, and no more regions than that.
     ///
     /// Only its first position's slot is used. The regions go where the following positions would keep theirs.
-    pub(super) fn push_chain(
+    pub(super) fn push_pieces(
         &mut self,
         tag: u64,
         operation: Operation,
@@ -338,15 +306,17 @@ impl Ring {
             self.kept(id).region = Some(HeldRegion { region: (*region).clone(), first: id });
         }
         let kept = self.kept(first);
-        (kept.followers, kept.further_regions) = (len - 1, regions.len() as u32 - 1);
+        kept.followers = len - 1;
+        kept.further_regions = regions.len() as u32 - 1;
         self.head = self.head.wrapping_add(len - 1);
-        self.signalled_newest();
     }
 
     /// What the outstanding request with this id keeps alive.
     pub(crate) fn kept(&mut self, id: u64) -> &mut Kept {
         self.slot(id as u32).is_plain = false;
-        self.kept.resize_with(self.slots.len(), Kept::default);
+        if self.kept.is_empty() {
+            self.kept = self.slots.iter().map(|_| Kept::default()).collect();
+        }
         &mut self.kept[(id as u32 & self.mask) as usize]
     }
 
@@ -373,21 +343,5 @@ impl Ring {
             return self.latest.take();
         }
         self.kept.get_mut((id as u32 & self.mask) as usize)?.region.take()
-    }
-
-    /// Gets the newest request, a READ, ready for a device with quirks. After an error, withdraw it.
-    ///
-    /// # Safety
-    ///
-    /// `entry` holds that request's description, which the device has yet to be given.
-    #[inline(never)]
-    pub(super) unsafe fn prepare_read(&mut self, entry: *mut Entry, id: u64) -> Result<(), Error> {
-        let Some(canary) = self.canary else {
-            // SAFETY: the caller's promise.
-            return unsafe { self.prepare_iwarp_read(entry, id) };
-        };
-        let slot = self.slot(id as u32);
-        slot.is_plain &= !slot.buffer.as_mut().is_some_and(|buffer| canary.plant(id, buffer));
-        Ok(())
     }
 }

@@ -63,7 +63,8 @@ impl<T: Transport> SharedReceiveQueue<T> {
         depth: usize,
         segments: usize,
     ) -> Result<Self> {
-        let (context, segments) = (domain.context(), segments.max(1));
+        let context = domain.context();
+        let segments = segments.max(1);
         let device = context.attributes();
         let step = format_args!("create a shared receive queue on {}", context.name());
         if device.max_shared_receive_depth == 0 {
@@ -83,9 +84,10 @@ impl<T: Transport> SharedReceiveQueue<T> {
 
         let raw_domain = completions.domain_for(domain)?;
         let mut ring =
-            completions.attach(Ring::new(Kind::Shared, depth as u32, T::DATAGRAM, Fault::default()))?;
+            Attached::new(completions, Ring::new(Kind::Shared, depth as u32, Fault::default()))?;
         let mut attributes: sys::ibv_srq_init_attr = sys::zeroed();
-        (attributes.attr.max_wr, attributes.attr.max_sge) = (depth as u32, segments as u32);
+        attributes.attr.max_wr = depth as u32;
+        attributes.attr.max_sge = segments as u32;
         // SAFETY: the domain is alive, and `attributes` is valid for the call.
         let create = || sys::pointer(|| unsafe { sys::ibv_create_srq(raw_domain, &mut attributes) });
         let raw = crate::memory::with_locked_memory(create).map_err(|errno| {
@@ -99,6 +101,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
                 domain: domain.id(),
                 len: MAX_LEN,
                 segments,
+                transport: T::CODE as u8,
                 receives_by_cpu: context.quirks().receives_by_cpu,
                 ..Limits::default()
             };
@@ -111,7 +114,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
     #[inline]
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn post_receive(&self, buffer: Buffer, tag: u64) -> Result<(), Failed<Option<Buffer>>> {
-        // SAFETY: the queue is alive, and this is its ring.
+        // SAFETY: this is a receive ring.
         unsafe { self.0.ring.post(buffer, tag) }
     }
 
@@ -121,13 +124,13 @@ impl<T: Transport> SharedReceiveQueue<T> {
         &self,
         buffers: &mut impl Iterator<Item = (Buffer, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
-        // SAFETY: the queue is alive, and this is its ring.
+        // SAFETY: this is a receive ring.
         unsafe { self.0.ring.post_all(buffers) }
     }
 
     /// As [`QueuePair::post_receive_into`](crate::QueuePair::post_receive_into).
     pub fn post_receive_into<'a>(&self, span: impl Into<Span<'a>>, tag: u64) -> Result<()> {
-        // SAFETY: the queue is alive, and this is its ring.
+        // SAFETY: this is a receive ring.
         Ok(unsafe { self.0.ring.post(span.into(), tag) }?)
     }
 

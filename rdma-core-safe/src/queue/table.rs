@@ -1,31 +1,26 @@
 //! The rings of one completion queue, and the routing of completions to them.
 
-mod timestamps;
-
-use std::collections::VecDeque;
 use std::mem;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::adapter::Adapter;
-use super::extended_polling::Poller;
+use super::backlog::Backlog;
+use super::extended_polling::{BATCH, Poller};
+use super::posting::{Post, Posting};
 use super::ring::{Fault, INDEX_BITS, Kind, Proof, Ring};
 use super::staging::Staging;
 use crate::device::Timestamp;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Leftover;
 use crate::process::Process;
-use crate::raw;
-use crate::sys;
 use crate::work::Completion;
-
-/// The most completions taken from the device at once.
-pub(super) const BATCH: usize = 32;
+use crate::{raw, soft, sys};
 
 pub(crate) struct Table {
-    /// What to poll: the device's queue, or `poller`.
     queue: *mut sys::ibv_cq,
-    poller: Option<Adapter<Poller>>,
+    /// Whether a poll is one call of `ibv_poll_cq`. Otherwise there is a poller, or the device is Soft-RoCE.
+    is_plain: bool,
+    poller: Option<Box<Poller>>,
+    is_soft_roce: bool,
     /// Where the device writes. Providers skip fields that do not apply, so it stays initialised.
     batch: [raw::Completion; BATCH],
     /// Entries `routed..fetched` of the batch have yet to be handed out. A poll's closure may post, poll
@@ -38,16 +33,11 @@ pub(crate) struct Table {
     #[expect(clippy::vec_box, reason = "finding a boxed one takes fewer instructions")]
     rings: Vec<Box<Ring>>,
     vacant: Vec<u32>,
-    /// Completions that wait for the next poll: drained by a reset or a drop, or cancelled.
-    backlog: VecDeque<Completion>,
-    /// With a poller, one for each of the backlog's successful completions.
-    backlog_timestamps: VecDeque<Option<Timestamp>>,
+    pub(super) backlog: Backlog,
+    /// That of the completion that last left the backlog. On a queue with timestamps, all go through there.
+    pub(super) timestamp: Option<Timestamp>,
     /// What finished requests were the last to hold, to be dropped outside the lock.
     pub(super) leftovers: Vec<Leftover>,
-    /// The backlog's raw completions again, as the device wrote them.
-    raw_backlog: VecDeque<raw::Completion>,
-    /// Set while there may be such, for a raw poll to read without the lock.
-    pub(super) has_raw_backlog: Arc<AtomicBool>,
     /// The queue pairs whose [marker](marker_id) has completed.
     pub(crate) markers: Vec<u32>,
     /// The depths of all rings. Every request may complete, since unsignalled ones flush too.
@@ -63,10 +53,12 @@ impl Table {
     /// # Safety
     ///
     /// `queue` must be alive whenever the table is used.
-    pub(super) unsafe fn new(queue: *mut sys::ibv_cq, capacity: usize) -> Self {
+    pub(super) unsafe fn new(queue: *mut sys::ibv_cq, capacity: usize, is_soft_roce: bool) -> Self {
         Self {
             queue,
+            is_plain: !is_soft_roce,
             poller: None,
+            is_soft_roce,
             batch: Default::default(),
             routed: 0,
             fetched: 0,
@@ -74,11 +66,9 @@ impl Table {
             staging: Staging::new(),
             rings: Vec::new(),
             vacant: Vec::new(),
-            backlog: VecDeque::new(),
-            backlog_timestamps: VecDeque::new(),
+            backlog: Backlog::default(),
+            timestamp: None,
             leftovers: Vec::new(),
-            raw_backlog: VecDeque::new(),
-            has_raw_backlog: Arc::default(),
             markers: Vec::new(),
             reserved: 0,
             capacity,
@@ -86,9 +76,14 @@ impl Table {
         }
     }
 
-    /// Sends its polls through an adapter, which lives as long as the table.
-    pub(super) fn adapt(&mut self, poller: Adapter<Poller>) {
-        (self.queue, self.poller) = (poller.as_queue().cast(), Some(poller));
+    /// Makes it poll with the extended calls.
+    pub(super) fn extend(&mut self, poller: Poller) {
+        self.poller = Some(poller.into());
+        self.is_plain = false;
+    }
+
+    pub(super) fn has_timestamps(&self) -> bool {
+        self.poller.as_ref().is_some_and(|poller| poller.has_timestamps())
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -98,23 +93,21 @@ impl Table {
 
     /// The ring that a key names, if it is here and its queue is alive.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn find(&self, identity: u64) -> Option<(u32, &Ring)> {
-        let index = identity as u32 & NO_RING;
-        self.rings.get(index as usize).filter(|ring| ring.identity == identity).map(|ring| (index, &**ring))
+    pub(super) fn find(&self, identity: u64) -> Option<&Ring> {
+        let ring = self.rings.get((identity as u32 & NO_RING) as usize)?;
+        (ring.identity == identity).then_some(ring)
     }
 
-    /// A ring, with what posting on it needs.
+    /// As [`find`](Self::find), to post on.
     ///
     /// # Safety
     ///
-    /// `index` came from this table's `insert`.
+    /// A ring with this identity takes requests of type `Raw`.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) unsafe fn for_posting(
-        &mut self,
-        index: u32,
-    ) -> (&mut Ring, &mut Staging, &mut VecDeque<Completion>) {
-        // SAFETY: the caller's promise, and `rings` never shrinks.
-        (unsafe { self.rings.get_unchecked_mut(index as usize) }, &mut self.staging, &mut self.backlog)
+    pub(super) unsafe fn posting<Raw: Post>(&mut self, identity: u64) -> Option<Posting<'_, Raw>> {
+        let ring = self.rings.get_mut((identity as u32 & NO_RING) as usize)?;
+        // SAFETY: the caller's promise. A ring that has its identity has a live queue, and losing it takes the table.
+        (ring.identity == identity).then(|| unsafe { Posting::new(ring, &mut self.staging, &mut self.backlog) })
     }
 
     pub(super) fn insert(&mut self, mut ring: Ring) -> Result<u32> {
@@ -143,7 +136,7 @@ impl Table {
     pub(crate) unsafe fn remove(&mut self, index: u32) -> Ring {
         // Its completions must be out before their room is given to another ring.
         self.drain();
-        let mut placeholder = Ring::new(Kind::Receive, 0, false, Fault::default());
+        let mut placeholder = Ring::new(Kind::Receive, 0, Fault::default());
         placeholder.place(index, Some(self.ring(index)));
         let ring = mem::replace(self.ring(index), placeholder);
         self.reserved -= ring.completions();
@@ -159,7 +152,7 @@ impl Table {
     pub(crate) unsafe fn reset(&mut self, index: u32) {
         self.drain();
         // SAFETY: the caller's promise.
-        unsafe { self.rings[index as usize].cancel_all(&mut self.backlog) };
+        unsafe { self.rings[index as usize].cancel_all(|completion| self.backlog.push(completion)) };
         self.leftovers.append(&mut self.rings[index as usize].leftovers);
     }
 
@@ -171,47 +164,29 @@ impl Table {
     pub(crate) unsafe fn flush(&mut self, index: u32) {
         self.drain();
         // SAFETY: the caller's promise.
-        unsafe { self.rings[index as usize].flush_all(&mut self.backlog) };
+        unsafe { self.rings[index as usize].flush_all(|completion| self.backlog.push(completion)) };
         self.leftovers.append(&mut self.rings[index as usize].leftovers);
     }
 
     /// Moves all that the device has completed to the backlog.
     pub(crate) fn drain(&mut self) {
+        // This finishes the batch of a poll that was interrupted.
+        self.set_batch_aside();
         // Raw posts can refill the queue meanwhile, hence the bound. The next poll reports an error.
-        for round in 0..self.capacity / BATCH + 2 {
-            // The first round finishes the batch of a poll that was interrupted.
-            let is_last = round != 0 && self.fetch() != Some(BATCH);
-            let rest = &self.batch[self.routed as usize..self.fetched as usize];
-            self.raw_backlog.extend(rest.iter().filter(|raw| raw.tag() <= raw::MAX_TAG).cloned());
-            while let Some((completion, timestamp)) = self.route_next_timed() {
-                if self.poller.is_some() && completion.is_success() {
-                    self.backlog_timestamps.push_back(timestamp);
-                }
-                self.backlog.push_back(completion);
-            }
-            if is_last {
+        for _ in 0..=self.capacity / BATCH {
+            let fetched = self.fetch();
+            self.set_batch_aside();
+            if fetched != Some(BATCH) {
                 break;
             }
         }
-        self.has_raw_backlog.store(!self.raw_backlog.is_empty(), Relaxed);
     }
 
-    /// Moves raw completions from the backlog to `out`, and returns how many.
-    pub(super) fn take_raw_backlog(&mut self, out: &mut [raw::Completion]) -> usize {
-        let count = out.len().min(self.raw_backlog.len());
-        out.iter_mut().zip(self.raw_backlog.drain(..count)).for_each(|(place, raw)| *place = raw);
-        let mut taken = out[..count].iter().peekable();
-        let mut timestamps = mem::take(&mut self.backlog_timestamps).into_iter();
-        self.backlog.retain(|done| {
-            let stays = taken
-                .next_if(|raw| (raw.tag(), raw.queue_pair()) == (done.tag(), done.queue_pair()))
-                .is_none();
-            let timestamp = if done.is_success() { timestamps.next() } else { None };
-            self.backlog_timestamps.extend(timestamp.filter(|_| stays));
-            stays
-        });
-        self.has_raw_backlog.store(!self.raw_backlog.is_empty(), Relaxed);
-        count
+    fn set_batch_aside(&mut self) {
+        while let Some((completion, index)) = self.route_next() {
+            let timestamp = self.poller.as_ref().and_then(|poller| poller.timestamp(index));
+            self.backlog.push_proven(completion, &self.batch[index as usize], timestamp);
+        }
     }
 
     /// Hands `each` the backlog and then a batch of the device's completions, and returns how many. That is
@@ -245,11 +220,44 @@ impl Table {
     /// Fills the batch, which must be used up, and returns how far. `None` if the device failed.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn fetch(&mut self) -> Option<usize> {
+        if !self.is_plain {
+            return self.fetch_otherwise();
+        }
+        let count = self.poll_device();
+        self.start_batch(count)
+    }
+
+    #[inline(never)]
+    fn fetch_otherwise(&mut self) -> Option<usize> {
+        let count = match &mut self.poller {
+            Some(poller) => poller.poll(&mut self.batch),
+            None => self.poll_device(),
+        };
+        let count = self.start_batch(count)?;
+        if self.is_soft_roce {
+            soft::mend_invalidations(&mut self.batch[..count]);
+        }
+        // A completion has no room for a timestamp, which would cost every queue a store. The backlog has.
+        if self.has_timestamps() {
+            self.set_batch_aside();
+        }
+        Some(count)
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn poll_device(&mut self) -> i32 {
         // SAFETY: the queue is alive, and `batch` has room for `BATCH` completions.
-        let count =
-            unsafe { sys::operation!(self.queue, poll_cq(BATCH as i32, self.batch.as_mut_ptr().cast())) };
+        unsafe { sys::operation!(self.queue, poll_cq(BATCH as i32, self.batch.as_mut_ptr().cast())) }
+    }
+
+    #[inline]
+    fn start_batch(&mut self, count: i32) -> Option<usize> {
+        if count as u32 > BATCH as u32 {
+            return None;
+        }
         self.fetches += 1;
-        (self.routed, self.fetched) = (0, Some(count as u32).filter(|&count| count <= BATCH as u32)?);
+        self.routed = 0;
+        self.fetched = count as u32;
         Some(count as usize)
     }
 
@@ -288,26 +296,20 @@ impl Table {
 
     #[inline(never)]
     fn next(&mut self) -> Option<Completion> {
-        if self.backlog.is_empty() {
-            return self.route_next(|_| ());
+        match self.backlog.pop() {
+            Some((completion, timestamp)) => {
+                self.timestamp = timestamp;
+                Some(completion)
+            }
+            None => self.route_next().map(|(completion, _)| completion),
         }
-        self.next_of_backlog().map(|(completion, _)| completion)
     }
 
-    #[cold]
-    fn next_of_backlog(&mut self) -> Option<(Completion, Option<Timestamp>)> {
-        let completion = self.backlog.pop_front()?;
-        self.raw_backlog
-            .pop_front_if(|raw| (raw.tag(), raw.queue_pair()) == (completion.tag(), completion.queue_pair()));
-        let timestamp = if completion.is_success() { self.backlog_timestamps.pop_front() } else { None };
-        Some((completion, timestamp.flatten()))
-    }
-
-    /// The next request that the batch proves finished. `consulted` last hears the index of the entry that does.
+    /// The next request that the batch proves finished, with the index of the entry that does.
     #[inline]
-    fn route_next(&mut self, mut consulted: impl FnMut(u32)) -> Option<Completion> {
+    fn route_next(&mut self) -> Option<(Completion, u32)> {
         while let [raw, ..] = &self.batch[self.routed as usize..self.fetched as usize] {
-            consulted(self.routed);
+            let index = self.routed;
             let proof = if raw.tag() <= raw::MAX_TAG {
                 Proof::Own(Completion::of_raw(raw))
             } else if let Some(ring) = self.rings.get_mut(ring_index(raw)) {
@@ -321,10 +323,10 @@ impl Table {
                 Proof::Nothing
             };
             match proof {
-                Proof::Earlier(completion) => return Some(completion),
+                Proof::Earlier(completion) => return Some((completion, index)),
                 Proof::Own(completion) => {
                     self.routed += 1;
-                    return Some(completion);
+                    return Some((completion, index));
                 }
                 Proof::Nothing => self.routed += 1,
             }

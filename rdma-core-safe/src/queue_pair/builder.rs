@@ -11,8 +11,8 @@ use crate::device::{Context, DeviceAttributes, ProtectionDomain};
 use crate::error::{Error, ErrorKind, Result, destroyed};
 use crate::queue::extended_posting::Poster;
 use crate::queue::ring::{Fault, Kind, Ring};
-use crate::queue::{CompletionQueue, SharedReceiveQueue};
-use crate::sys;
+use crate::queue::{Attached, CompletionQueue, SharedReceiveQueue};
+use crate::{soft, sys};
 use crate::transport::sealed::Transport as _;
 use crate::transport::{Rc, Transport};
 use crate::values::QueuePairNumber;
@@ -154,11 +154,11 @@ impl<T: Transport> QueuePairBuilder<T> {
         let queues = [completions, self.receive_completions.as_ref().unwrap_or(completions)];
         self.check(queues)?;
         let (mut capacities, fault) = (self.capacities, Fault::default());
-        let ring = |kind, depth: usize| Ring::new(kind, depth as u32, T::DATAGRAM, fault.clone());
+        let ring = |kind, depth: usize| Ring::new(kind, depth as u32, fault.clone());
         let mut sends = ring(Kind::Send, capacities.send_depth);
         sends.places_each = self.places_for_each_send();
-        let mut sends = queues[0].attach(sends)?;
-        let mut receives = queues[1].attach(ring(Kind::Receive, capacities.receive_depth))?;
+        let mut sends = Attached::new(queues[0], sends)?;
+        let mut receives = Attached::new(queues[1], ring(Kind::Receive, capacities.receive_depth))?;
 
         let (context, mut created) = (self.domain.context(), Err(Errno::EINVAL));
         let (device, quirks) = (context.attributes(), context.quirks());
@@ -187,7 +187,6 @@ impl<T: Transport> QueuePairBuilder<T> {
         // SAFETY: the queue pair was just created, and nobody else has it.
         let number = unsafe { raw.as_ref() }.qp_num;
 
-        sends.with_ring(|ring| ring.allow_for_quirks(&self.domain));
         // A READ's response can name only one key.
         let read_segments = if quirks.registers_read_destinations() { 1 } else { device.max_read_segments };
         for (attached, segments) in
@@ -209,31 +208,37 @@ impl<T: Transport> QueuePairBuilder<T> {
                 };
             });
         }
-        let (shared, domain, number, control) =
-            (self.shared, self.domain, QueuePairNumber(number), Default::default());
         let inner = Inner {
             raw,
             transport: T::CODE,
             sends,
             receives,
-            shared,
-            domain,
-            number,
+            shared: self.shared,
+            domain: self.domain,
+            number: QueuePairNumber(number),
             capacities,
             fault,
-            control,
+            control: Default::default(),
         };
-        if self.extended != ExtendedVerbs::default() {
+        let poster = (self.extended != ExtendedVerbs::default()).then(|| {
             // SAFETY: it was just made with these verbs, and its ring takes no post once it is destroyed.
-            let poster = unsafe { Poster::adapter(raw.as_ptr(), self.extended) };
-            let poster = poster.ok_or_else(|| self.extended.unknown_to_provider(inner.domain.context()))?;
-            inner.sends.with_ring(|ring| ring.adapt(poster));
-        }
+            let poster = unsafe { Poster::new(raw.as_ptr(), self.extended) };
+            poster.ok_or_else(|| self.extended.unknown_to_provider(inner.domain.context()))
+        });
+        let poster = poster.transpose()?;
+        inner.sends.with_ring(|ring| ring.set_detour(&inner.domain, poster));
         Ok(QueuePair(Arc::new(inner), PhantomData))
     }
 
+    /// How many entries its queues will reserve in their completion queue.
+    pub fn completion_entries(&self) -> usize {
+        let sends = self.capacities.send_depth.saturating_mul(self.places_for_each_send().into());
+        sends.saturating_add(self.capacities.receive_depth)
+    }
+
     fn places_for_each_send(&self) -> u8 {
-        self.domain.context().quirks().places_for_each_send(T::RELIABLE)
+        let has_proofs = T::RELIABLE && self.domain.context().quirks().reads_may_be_cut_short();
+        if has_proofs { soft::PLACES_WITH_PROOF } else { 1 }
     }
 
     fn check(&self, queues: [&CompletionQueue; 2]) -> Result<()> {

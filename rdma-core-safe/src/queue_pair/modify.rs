@@ -10,11 +10,12 @@ use crate::device::{LinkLayer, Port};
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::{Access, Claim};
 use crate::queue::ring::Gate;
+use crate::soft;
 use crate::state::{Any, Known, QueuePairState, Starts, State};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
 use crate::transport::Transport;
 use crate::values::{Mtu, QueueKey};
-use crate::work::{MAX_LEN, MAX_SEGMENTS};
+use crate::work::MAX_LEN;
 
 use QueuePairState::{Init, Reset, Rtr, Rts, Sqd, Sqe};
 
@@ -197,18 +198,6 @@ impl<T: Transport> Inner<T> {
         Ok(())
     }
 
-    /// Soft-RoCE starts the sends that SQD held only at the next post. It counts a refused one too.
-    fn resume_held_sends(&self) {
-        if !self.domain.context().quirks().needs_post_to_resume {
-            return;
-        }
-        let mut too_many = [sys::ibv_sge { addr: 0, length: 0, lkey: 0 }; 2 * MAX_SEGMENTS];
-        let (mut request, mut bad): (sys::ibv_send_wr, _) = (sys::zeroed(), std::ptr::null_mut());
-        (request.sg_list, request.num_sge) = (too_many.as_mut_ptr(), too_many.len() as i32);
-        // SAFETY: the queue pair is alive. The request names no memory, and is never queued.
-        unsafe { sys::operation!(self.raw.as_ptr(), post_send(&mut request, &mut bad)) };
-    }
-
     /// Fills in what the specification requires of an edge and the caller left out.
     fn add_defaults(
         &self,
@@ -326,8 +315,11 @@ impl<T: Transport> Inner<T> {
                 *self.fault.lock() = None;
                 self.sends.with_ring(|ring| ring.set_gate(Gate::Open));
             }
-            (Sqd, Rts) => self.resume_held_sends(),
-            (_, QueuePairState::Error) => control.port.iter().for_each(|port| self.after_error(port)),
+            (Sqd, Rts) if self.domain.context().quirks().needs_post_to_resume => {
+                // SAFETY: the queue pair is alive, and only Soft-RoCE has that quirk.
+                unsafe { soft::resume_held_sends(self.raw.as_ptr()) }
+            }
+            (_, QueuePairState::Error) if let Some(port) = &control.port => self.after_error(port),
             _ => {}
         }
     }

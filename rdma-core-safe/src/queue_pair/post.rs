@@ -28,7 +28,7 @@ impl<T: Transport, S: CanSend> QueuePair<T, S> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[doc(alias = "ibv_post_send")]
     pub fn post_send(&self, request: Request<'_, T>, tag: u64) -> Result<(), Failed<Option<Buffer>>> {
-        // SAFETY: the queue pair is alive, and this is its send ring.
+        // SAFETY: this is a send ring.
         unsafe { self.0.sends.post(request, tag) }
     }
 
@@ -47,7 +47,7 @@ impl<T: Transport, S: CanSend> QueuePair<T, S> {
         &self,
         requests: &mut impl Iterator<Item = (Request<'a, T>, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
-        // SAFETY: the queue pair is alive, and this is its send ring.
+        // SAFETY: this is a send ring.
         unsafe { self.0.sends.post_all(requests) }
     }
 
@@ -95,7 +95,7 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
         if let Some(shared) = &self.0.shared {
             return shared.post_receive(buffer, tag);
         }
-        // SAFETY: the queue pair is alive, and this is its receive ring.
+        // SAFETY: this is a receive ring.
         unsafe { self.0.receives.post(buffer, tag) }
     }
 
@@ -108,7 +108,7 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
         if let Some(shared) = &self.0.shared {
             return shared.post_receive_batch(buffers);
         }
-        // SAFETY: the queue pair is alive, and this is its receive ring.
+        // SAFETY: this is a receive ring.
         unsafe { self.0.receives.post_all(buffers) }
     }
 
@@ -122,7 +122,7 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
     /// call made is [`Unsupported`](ErrorKind::Unsupported), unless `MLX5_SCATTER_TO_CQE=0` turns that off. They also
     /// need its real address, so the first receive into a region that has a remote right registers it once more.
     pub fn post_receive_into<'a>(&self, span: impl Into<Span<'a>>, tag: u64) -> Result<()> {
-        // SAFETY: the queue pair is alive and keeps a shared queue so, and this is the ring of its receives.
+        // SAFETY: this is a receive ring.
         Ok(unsafe { self.0.receive_ring().post(span.into(), tag) }?)
     }
 
@@ -252,7 +252,6 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
             control.windows.retain(OwnedWindow::is_alive);
             control.windows.push(window.owned());
         }
-        ring.signal(true);
         let id = ring.push(Kind::Send, tag, Operation::BindWindow, None);
         ring.kept(id).bind = PendingBind::new(window);
         // SAFETY: all three objects are alive and of one domain, the range is within the memory, and

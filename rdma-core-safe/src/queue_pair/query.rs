@@ -5,6 +5,7 @@ use super::transition::Migration;
 use crate::address::Path;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Access;
+use crate::soft;
 use crate::state::QueuePairState;
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
 use crate::transport::Transport;
@@ -86,9 +87,7 @@ impl<T: Transport> Inner<T> {
             Error::os(format_args!("query {}", self.name()), errno).with_device(self.domain.context())
         })?;
         if self.domain.context().quirks().needs_fixed_responder_depth {
-            // That device rounds up.
-            raw.max_dest_rd_atomic =
-                control.responder_depth.filter(|&depth| depth != 0).map_or(0, u8::next_power_of_two);
+            raw.max_dest_rd_atomic = soft::granted_responder_depth(control.responder_depth);
         }
         let real = QueuePairAttributes::from_raw(&raw);
         Ok(if self.is_iwarp() { self.recall_iwarp(real, control) } else { real })

@@ -6,14 +6,14 @@ use std::{ptr, thread};
 use nix::errno::Errno;
 
 use super::handle::Inner;
-use crate::address::Path;
 use crate::device::Port;
 use crate::error::log_leak;
 use crate::memory::OwnedWindow;
 use crate::queue::ring::Gate;
 use crate::queue::staging::SIGNALLED;
 use crate::queue::table::marker_id;
-use crate::state::QueuePairState::{self, Error, Init, Reset, Rtr, Rts};
+use crate::soft;
+use crate::state::QueuePairState::{self, Error, Reset};
 use crate::sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UD};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
 
@@ -108,46 +108,17 @@ impl<T> Inner<T> {
     }
 
     /// Makes Soft-RoCE give back the shared receive of a message that was cut off, and leaves it in ERR.
-    ///
-    /// That device neither flushes such a receive nor forgets it in RESET, but it does complete it
-    /// when the queue pair next refuses a request. So this connects the queue pair to itself, with no
-    /// rights, and sends it one.
     fn recover_shared_receive(&self, port: &Port) {
         let Some(shared) = self.shared.as_ref().filter(|_| self.may_strand()) else { return };
-        let Some(mut raw) = self.attributes_for_loop(port) else { return };
-        let path = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
-        let retries = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
-        let edges = [
-            (Init, Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_ACCESS_FLAGS),
-            (Rtr, path | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER),
-            (Rts, retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC),
-        ];
-        let connected = self.reset_device().and_then(|()| {
-            edges.into_iter().try_for_each(|(state, mask)| {
-                raw.qp_state = state as u32;
-                self.verb(&mut raw, mask | Mask::IBV_QP_STATE)
-            })
-        });
-        if connected.is_ok() {
+        let connect =
+            || soft::connect_to_itself(self.domain.context(), port, self.number.0, |raw, mask| self.verb(raw, mask));
+        if self.reset_device().is_ok() && connect().is_some() {
             shared.ring().with_ring(|ring| ring.recovering.push(self.number.0));
             self.await_flush();
             shared.ring().with_ring(|ring| ring.recovering.retain(|&number| number != self.number.0));
         }
         // This fails only on a device that has failed altogether.
         let _ = self.move_to(Error);
-    }
-
-    /// The attributes that connect it to itself, by any address that its port has now.
-    fn attributes_for_loop(&self, port: &Port) -> Option<sys::ibv_qp_attr> {
-        let context = self.domain.context();
-        let port = context.refresh_port(port).or_else(|_| context.port(port.number())).ok()?;
-        let mut raw: sys::ibv_qp_attr = sys::zeroed();
-        raw.ah_attr = Path::new(port.lid(), port.gid()?.gid).to_raw(&port, port.gid()).ok()?;
-        (raw.port_num, raw.path_mtu, raw.dest_qp_num) = (port.number(), port.mtu().code(), self.number.0);
-        // The old peer's packets may still arrive, and must not be taken for ours.
-        raw.sq_psn = fastrand::u32(..1 << 24);
-        (raw.rq_psn, raw.timeout, raw.retry_cnt) = (raw.sq_psn, 12, 3);
-        Some(raw)
     }
 
     /// Waits until the device has finished with all that was posted, and tells whether it has.
@@ -203,11 +174,9 @@ impl<T> Inner<T> {
     }
 
     pub(super) fn verb(&self, raw: &mut sys::ibv_qp_attr, mask: Mask) -> Result<(), Errno> {
-        let (context, asked) = (self.domain.context(), raw.max_dest_rd_atomic);
-        // Unless it has a recent fix, Soft-RoCE clears its old table of READs up to the new depth, even after a
-        // RESET. So it always gets the greatest, which serves any peer, and `query` recalls what was asked.
-        if context.quirks().needs_fixed_responder_depth {
-            raw.max_dest_rd_atomic = context.attributes().max_responder_depth.try_into().unwrap_or(u8::MAX);
+        let asked = raw.max_dest_rd_atomic;
+        if self.domain.context().quirks().needs_fixed_responder_depth {
+            raw.max_dest_rd_atomic = soft::fixed_responder_depth(self.domain.context());
         }
         // SAFETY: the queue pair is alive, and `raw` is valid for the call.
         let returned = unsafe { sys::ibv_modify_qp(self.raw.as_ptr(), raw, mask.0 as i32) };

@@ -105,7 +105,7 @@ super::declare::types! {
         status: c_uint,
         wr_id: u64,
         start_poll: Option<unsafe extern "C" fn(*mut ibv_cq_ex, *mut ibv_poll_cq_attr) -> c_int>,
-        _next_poll: usize,
+        next_poll: Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> c_int>,
         end_poll: Option<unsafe extern "C" fn(*mut ibv_cq_ex)>,
         read_opcode: Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> c_uint>,
         read_vendor_err: Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> u32>,

@@ -187,11 +187,7 @@ impl Completion {
 
     /// The key of the local window that the peer's SEND invalidated.
     pub fn invalidated_key(&self) -> Option<RemoteKey> {
-        let arrival = self.arrival().filter(|arrival| !arrival.has(flag::IBV_WC_WITH_IMM))?;
-        // Soft-RoCE sets the kernel's own flag for this, which in user space is the checksum one.
-        // That has no other use on a connection.
-        let soft_roce = !arrival.datagram && arrival.has(flag::IBV_WC_IP_CSUM_OK);
-        (arrival.has(flag::IBV_WC_WITH_INV) || soft_roce).then_some(RemoteKey(arrival.word))
+        self.arrival().filter(|arrival| arrival.has(flag::IBV_WC_WITH_INV)).map(|arrival| RemoteKey(arrival.word))
     }
 
     /// Who sent a datagram. The wire does not say which key it expects, so supply that.

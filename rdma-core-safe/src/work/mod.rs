@@ -6,6 +6,6 @@ mod segments;
 
 pub use completion::Completion;
 pub(crate) use completion::{Arrival, Cause, Outcome};
-pub(crate) use request::ExtendedVerbs;
+pub(crate) use request::Data;
 pub use request::{FlushPlacement, Payload, Request};
-pub(crate) use segments::{Limits, MAX_LEN, MAX_SEGMENTS, Segments};
+pub(crate) use segments::{ExtendedVerbs, Limits, MAX_LEN, MAX_SEGMENTS, Segments};

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use crate::address::Destination;
 use crate::error::Result;
-use crate::memory::{Buffer, BufferPool, Leftover, Region, RemoteKey, RemoteRegion, SharedBuffer, Span};
+use crate::memory::{Buffer, Leftover, Region, RemoteKey, RemoteRegion, SharedBuffer, Span};
 use crate::raw::with_immediate;
 use crate::status::Operation;
 use crate::sys::{ibv_send_flags as flag, ibv_wr_opcode as opcode};
@@ -14,7 +14,6 @@ use crate::transport::{Connected, Erased, Rc, Transport, Ud};
 mod describe;
 mod extended;
 
-pub(crate) use extended::ExtendedVerbs;
 pub use extended::FlushPlacement;
 
 /// The bytes of a SEND or WRITE. Make it with `into()`, from:
@@ -26,8 +25,9 @@ pub use extended::FlushPlacement;
 #[derive(Debug)]
 pub struct Payload<'a>(Data<'a>);
 
+/// A request's local memory.
 #[derive(Debug)]
-enum Data<'a> {
+pub(crate) enum Data<'a> {
     Owned(Buffer),
     Shared(SharedBuffer),
     Borrowed(&'a [u8]),
@@ -129,7 +129,7 @@ const UNADDRESSED: u32 = MISMATCHED - 1;
 #[must_use]
 pub struct Request<'a, T> {
     data: Data<'a>,
-    destination: Option<Destination>,
+    pub(crate) destination: Option<Destination>,
     pub(crate) operation: Operation,
     verb: Verb,
     /// The code of the transport that it was made for.
@@ -170,7 +170,7 @@ impl<'a, T: Connected> Request<'a, T> {
 
 impl<'a> Request<'a, Rc> {
     /// A READ that fills the selected bytes of `buffer` from the start of `remote`. One that has room but nothing
-    /// selected, as from [`with_capacity`](BufferPool::with_capacity), is refused.
+    /// selected, as from [`with_capacity`](crate::BufferPool::with_capacity), is refused.
     ///
     /// After a failure, those bytes may hold anything.
     #[inline]
@@ -199,7 +199,13 @@ impl<'a> Request<'a, Rc> {
     /// earlier value either way; read it with `u64::from_ne_bytes`.
     #[inline]
     pub fn compare_and_swap(old: Buffer, remote: RemoteRegion, expected: u64, new: u64) -> Self {
-        Self::new(Operation::CompareAndSwap, opcode::IBV_WR_ATOMIC_CMP_AND_SWP, Data::Owned(old))
+        Self::compare_and_swap_unpinned(remote, expected, new).with_data(Data::Owned(old))
+    }
+
+    /// As [`compare_and_swap`](Self::compare_and_swap), with borrowed bytes that a buffer must replace before the post.
+    #[inline]
+    pub fn compare_and_swap_unpinned(remote: RemoteRegion, expected: u64, new: u64) -> Self {
+        Self::new(Operation::CompareAndSwap, opcode::IBV_WR_ATOMIC_CMP_AND_SWP, Data::Borrowed(&[0; 8]))
             .at(remote, [expected, new])
     }
 
@@ -207,8 +213,19 @@ impl<'a> Request<'a, Rc> {
     /// [`compare_and_swap`](Self::compare_and_swap).
     #[inline]
     pub fn fetch_and_add(old: Buffer, remote: RemoteRegion, addend: u64) -> Self {
-        Self::new(Operation::FetchAndAdd, opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, Data::Owned(old))
+        Self::fetch_and_add_unpinned(remote, addend).with_data(Data::Owned(old))
+    }
+
+    /// As [`fetch_and_add`](Self::fetch_and_add), with borrowed bytes that a buffer must replace before the post.
+    #[inline]
+    pub fn fetch_and_add_unpinned(remote: RemoteRegion, addend: u64) -> Self {
+        Self::new(Operation::FetchAndAdd, opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, Data::Borrowed(&[0; 8]))
             .at(remote, [addend, 0])
+    }
+
+    /// A READ of one byte, which is borrowed until a buffer replaces it.
+    pub fn read_unpinned(remote: RemoteRegion) -> Self {
+        Self::new(Operation::Read, opcode::IBV_WR_RDMA_READ, Data::Borrowed(&[0])).at(remote, [0; 2])
     }
 
     /// Makes a plain SEND invalidate the key of one of the peer's type 2 windows.
@@ -224,7 +241,7 @@ impl<'a> Request<'a, Rc> {
     #[inline]
     #[doc(alias = "IBV_SEND_FENCE")]
     pub fn fenced(mut self) -> Self {
-        self.verb.flags |= flag::IBV_SEND_FENCE.0;
+        self.set_fenced();
         self
     }
 }
@@ -271,7 +288,7 @@ impl<'a, T: Transport> Request<'a, T> {
     #[inline]
     #[doc(alias = "IBV_SEND_SIGNALED")]
     pub fn unsignalled(mut self) -> Self {
-        self.verb.flags &= !flag::IBV_SEND_SIGNALED.0;
+        self.set_unsignalled();
         self
     }
 
@@ -298,10 +315,15 @@ impl<'a, T> Request<'a, T> {
     }
 
     /// As [`fenced`](Request::fenced), for a request of any transport that follows a READ.
-    #[doc(hidden)]
     #[inline]
     pub fn set_fenced(&mut self) {
         self.verb.flags |= flag::IBV_SEND_FENCE.0;
+    }
+
+    /// As [`unsignalled`](Request::unsignalled).
+    #[inline]
+    pub fn set_unsignalled(&mut self) {
+        self.verb.flags &= !flag::IBV_SEND_SIGNALED.0;
     }
 
     /// The peer's memory, for a WRITE, READ, atomic or flush.
@@ -310,6 +332,7 @@ impl<'a, T> Request<'a, T> {
     }
 
     /// The number of bytes that it moves.
+    #[inline]
     pub fn payload_len(&self) -> usize {
         match &self.data {
             Data::Owned(chain) => chain.chain_len(),
@@ -319,13 +342,7 @@ impl<'a, T> Request<'a, T> {
         }
     }
 
-    /// The length of the payload if it is borrowed, and otherwise 0.
-    #[inline]
-    pub fn borrowed_len(&self) -> usize {
-        self.borrowed().len()
-    }
-
-    #[doc(hidden)]
+    /// Its payload if that is borrowed, and otherwise nothing.
     #[inline]
     pub fn borrowed(&self) -> &'a [u8] {
         match self.data {
@@ -334,21 +351,20 @@ impl<'a, T> Request<'a, T> {
         }
     }
 
-    /// Copies a borrowed payload into a buffer from `pool`, so that the request can be kept, or can
-    /// exceed the inline limit. Nothing else can fail.
-    pub fn into_owned(mut self, pool: &BufferPool) -> Result<Request<'static, T>> {
-        let data = match std::mem::replace(&mut self.data, Data::Borrowed(&[])) {
+    /// Moves all that it has to a request that borrows nothing, but for borrowed bytes, which that request lacks.
+    #[inline]
+    pub fn take_owned(&mut self) -> Request<'static, T> {
+        let data = match self.take_data() {
             Data::Owned(buffer) => Data::Owned(buffer),
             Data::Shared(buffer) => Data::Shared(buffer),
-            Data::Borrowed([]) => Data::Borrowed(&[]),
-            Data::Borrowed(bytes) => Data::Owned(pool.copy_from(bytes)?),
+            Data::Borrowed(_) => Data::Borrowed(&[]),
             Data::Span(region, offset, len) => Data::Span(Cow::Owned(region.into_owned()), offset, len),
         };
-        Ok(self.with_data(data))
+        let Self { operation, verb, transport, .. } = *self;
+        Request { data, destination: self.destination.take(), operation, verb, transport, marker: PhantomData }
     }
 
     /// Its buffer, whether its own or shared.
-    #[doc(hidden)]
     #[inline]
     pub fn buffer(&self) -> Option<&Buffer> {
         match &self.data {
@@ -358,22 +374,35 @@ impl<'a, T> Request<'a, T> {
         }
     }
 
-    /// Returns the buffer that it owned.
-    #[doc(hidden)]
+    /// Makes `buffer` its local memory, and returns the buffer that it owned.
+    #[inline]
     pub fn replace_buffer(&mut self, buffer: Buffer) -> Option<Buffer> {
-        if let Data::Owned(old) = std::mem::replace(&mut self.data, Data::Owned(buffer)) {
-            Some(old)
-        } else {
-            None
+        let old = self.take_buffer();
+        self.data = Data::Owned(buffer);
+        old
+    }
+
+    /// Gives it borrowed bytes as its payload.
+    #[inline]
+    pub fn with_bytes(self, bytes: &[u8]) -> Request<'_, T> {
+        self.with_data(Data::Borrowed(bytes))
+    }
+
+    /// Takes the buffer that it owns, if it does.
+    #[inline]
+    pub fn take_buffer(&mut self) -> Option<Buffer> {
+        match self.take_data() {
+            Data::Owned(buffer) => Some(buffer),
+            other => {
+                self.data = other;
+                None
+            }
         }
     }
 
-    /// Replaces the payload of a SEND or WRITE.
-    #[doc(hidden)]
     #[inline]
-    pub fn with_payload<'b>(self, payload: Payload<'b>) -> Request<'b, T> {
-        assert!(matches!(self.operation, Operation::Send | Operation::Write));
-        self.with_data(payload.0)
+    pub(crate) fn take_data(&mut self) -> Data<'a> {
+        std::mem::replace(&mut self.data, Data::Borrowed(&[]))
     }
 
     #[inline]
@@ -416,30 +445,13 @@ impl<'a, T: Transport> Request<'a, T> {
 impl<T> Request<'_, T> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn at(mut self, remote: RemoteRegion, operands: [u64; 2]) -> Self {
-        (self.verb.remote, self.verb.operands) = (remote, operands);
+        self.verb.remote = remote;
+        self.verb.operands = operands;
         self
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn is_signalled(&self) -> bool {
         self.verb.flags & flag::IBV_SEND_SIGNALED.0 != 0
-    }
-
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(crate) fn region(&self) -> Option<&Region> {
-        match &self.data {
-            Data::Span(region, ..) => Some(region),
-            _ => None,
-        }
-    }
-
-    /// Gives up all that it owns, but for a region.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(crate) fn into_parts(self) -> (Option<Buffer>, Option<SharedBuffer>, Option<Destination>) {
-        match self.data {
-            Data::Owned(buffer) => (Some(buffer), None, self.destination),
-            Data::Shared(shared) => (None, Some(shared), self.destination),
-            Data::Borrowed(_) | Data::Span(..) => (None, None, self.destination),
-        }
     }
 }

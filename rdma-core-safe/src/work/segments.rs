@@ -2,9 +2,8 @@
 
 use std::iter;
 
-use super::request::ExtendedVerbs;
 use crate::error::{Error, Result};
-use crate::memory::Header;
+use crate::memory::{Header, RemoteRegion};
 use crate::sys;
 
 /// The most segments in one request.
@@ -14,6 +13,13 @@ pub(crate) const MAX_SEGMENTS: usize = 32;
 pub(crate) const MAX_LEN: u32 = i32::MAX as u32;
 
 pub(crate) type Segments = [sys::ibv_sge; MAX_SEGMENTS];
+
+/// The verbs that a queue pair has only if it is created with them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct ExtendedVerbs {
+    pub(crate) atomic_writes: bool,
+    pub(crate) flushes: bool,
+}
 
 /// What one queue accepts.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,7 +41,23 @@ pub(crate) struct Limits {
     pub(crate) extended: ExtendedVerbs,
 }
 
+impl RemoteRegion {
+    /// Fails unless a request of `len` bytes fits.
+    #[inline]
+    pub(crate) fn check_room(self, len: u64) -> Result<()> {
+        if len > self.len {
+            return Err(Error::limit(&"the length to access in the remote region", len, self.len));
+        }
+        Ok(())
+    }
+}
+
 impl Limits {
+    #[inline]
+    pub(crate) fn is_datagram(&self) -> bool {
+        u32::from(self.transport) == sys::ibv_qp_type::IBV_QPT_UD
+    }
+
     /// The selection of a buffer, if it needs no more checks and no list.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn ready<'a>(&self, buffer: &'a Header, datagram: bool) -> Option<&'a sys::ibv_sge> {
@@ -53,7 +75,8 @@ impl Limits {
         most: u8,
         out: &mut Segments,
     ) -> Result<(usize, usize)> {
-        let (mut count, mut total) = (0, 0);
+        let mut count = 0;
+        let mut total = 0;
         for buffer in iter::successors(Some(first), |buffer| buffer.next()) {
             if buffer.domain_id() != self.domain {
                 return Err(Error::invalid(

@@ -1,6 +1,5 @@
 //! The end of a posted request: what proves that the device has finished with its memory, and giving that back.
 
-use std::collections::VecDeque;
 use std::mem;
 
 use super::{Gate, Kind, Ring, Slot};
@@ -8,7 +7,7 @@ use crate::queue::kept::HeldRegion;
 use crate::raw;
 use crate::status::{CANCELLED, Operation};
 use crate::sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;
-use crate::sys::ibv_wc_status::{IBV_WC_BAD_RESP_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
+use crate::sys::ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 use crate::work::{Arrival, Cause, Completion, Outcome};
 
 impl Slot {
@@ -36,21 +35,6 @@ pub(in crate::queue) enum Proof {
 }
 
 impl Ring {
-    /// The true status of a request that the device has finished with.
-    fn verify(&mut self, id: u64, status: u32) -> u32 {
-        let (canary, slot) = (self.canary, self.slot(id as u32));
-        match (status, slot.operation, canary, &mut slot.buffer) {
-            (IBV_WC_SUCCESS, Operation::Read, Some(canary), Some(buffer)) => {
-                if canary.survives(id, buffer) {
-                    IBV_WC_BAD_RESP_ERR
-                } else {
-                    status
-                }
-            }
-            _ => status,
-        }
-    }
-
     /// Takes back the newest request, which the device has certainly not queued.
     #[cold]
     pub(crate) fn withdraw(&mut self, id: u64) -> Completion {
@@ -85,8 +69,9 @@ impl Ring {
     }
 
     fn release_kept(&mut self, position: u32, succeeded: bool) {
-        if self.iwarp.is_some() {
-            self.close_sinks(position);
+        if self.has_detour() {
+            let followers = self.kept.get((position & self.mask) as usize).map_or(0, |kept| kept.followers);
+            self.close_sinks(position, followers);
         }
         let region = self.take_region(self.id(position));
         self.leftovers.extend(region.and_then(HeldRegion::recycle));
@@ -100,11 +85,12 @@ impl Ring {
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn release_received(&mut self, position: u32, raw: &raw::Completion) -> Completion {
-        let arrival = Arrival::new(raw, self.datagram, self.on_infiniband);
+        let arrival = Arrival::new(raw, self.limits.is_datagram(), self.on_infiniband);
         let mut completion = self.release(position, raw.0.qp_num, Outcome::Received(arrival));
         let mut len = raw.byte_len() as usize;
         if raw.0.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
-            (completion.operation, len) = (Operation::ReceiveWrite, 0);
+            completion.operation = Operation::ReceiveWrite;
+            len = 0;
         }
         if let Some(buffer) = &mut completion.buffer {
             buffer.received(arrival.header_len(), len);
@@ -168,7 +154,8 @@ impl Ring {
             self.free.push(position);
             self.tail = self.tail.wrapping_add(1);
         } else {
-            let (distance, followers) = (position.wrapping_sub(self.tail), self.followers());
+            let distance = position.wrapping_sub(self.tail);
+            let followers = self.followers();
             if distance >= self.outstanding() {
                 return Proof::Nothing;
             } else if distance > followers {
@@ -182,7 +169,7 @@ impl Ring {
             position = self.pop_oldest();
         }
         let status =
-            if self.kind == Kind::Send { self.verify(self.id(position), raw.0.status) } else { raw.0.status };
+            if self.has_detour() { self.verify(position, raw.0.status) } else { raw.0.status };
         Proof::Own(match (status, self.kind) {
             (IBV_WC_SUCCESS, Kind::Send) => self.release(position, self.number, Outcome::Sent),
             (IBV_WC_SUCCESS, _) => self.release_received(position, raw),
@@ -241,7 +228,7 @@ impl Ring {
     pub(super) fn record_failure(&mut self, position: u32, status: u32, vendor_code: u32) {
         let flushed = status == IBV_WC_WR_FLUSH_ERR;
         // A shared queue outlives its queue pairs' failures, and UD may survive a bad receive.
-        if self.kind == Kind::Shared || (self.kind == Kind::Receive && self.datagram && !flushed) {
+        if self.kind == Kind::Shared || (self.kind == Kind::Receive && self.limits.is_datagram() && !flushed) {
             return;
         }
         self.set_gate(Gate::Failed);
@@ -257,28 +244,13 @@ impl Ring {
     /// # Safety
     ///
     /// The ring is not shared, and its queue pair has been reset since the last post.
-    pub(in crate::queue) unsafe fn cancel_all(&mut self, out: &mut VecDeque<Completion>) {
+    pub(in crate::queue) unsafe fn cancel_all(&mut self, mut each: impl FnMut(Completion)) {
         while self.tail != self.head {
             let position = self.pop_oldest();
-            out.push_back(self.release_failed(position, CANCELLED, 0));
+            each(self.release_failed(position, CANCELLED, 0));
         }
         self.advance_epoch();
         self.gate = Gate::NotReady;
-        self.allowed = 0;
-    }
-
-    /// Flushes what the device has not, and disowns any completion that may still surface for it.
-    ///
-    /// # Safety
-    ///
-    /// The ring is not shared, and its queue pair has stopped for good since the last post.
-    pub(in crate::queue) unsafe fn flush_all(&mut self, out: &mut VecDeque<Completion>) {
-        while self.tail != self.head {
-            let status = self.take_status().unwrap_or(IBV_WC_WR_FLUSH_ERR);
-            out.push_back(self.release_oldest(status));
-        }
-        self.advance_epoch();
-        self.gate = Gate::Failed;
         self.allowed = 0;
     }
 }

@@ -19,13 +19,6 @@ pub enum FlushPlacement {
     Persistent,
 }
 
-/// The verbs that a queue pair has only if it is created with them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct ExtendedVerbs {
-    pub(crate) atomic_writes: bool,
-    pub(crate) flushes: bool,
-}
-
 impl Request<'_, Rc> {
     /// Stores `value` in the `u64` at the start of `remote`, so that nobody sees a part of it, and only after the
     /// earlier WRITEs and flushes of this queue pair.

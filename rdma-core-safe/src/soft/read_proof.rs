@@ -11,12 +11,15 @@ use std::ptr;
 
 use smallvec::SmallVec;
 
-use super::staging::{CHAIN, SIGNALLED};
 use crate::memory::Buffer;
 use crate::sys;
 use crate::values::Mtu;
 
 const WORD: usize = 8;
+const SIGNALLED: u32 = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
+
+/// How many places a request may take in the device's send queue, and in its completion queue.
+pub(crate) const PLACES_WITH_PROOF: u8 = 2;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Canary(u64);
@@ -32,18 +35,61 @@ impl Canary {
     }
 
     /// Marks the buffer of the READ with this id, and tells whether it had a place for that.
-    pub(super) fn plant(self, id: u64, buffer: &mut Buffer) -> bool {
+    pub(crate) fn plant(self, id: u64, buffer: &mut Buffer) -> bool {
         place(buffer).map(|word| *word = self.word(id)).is_some()
     }
 
-    pub(super) fn survives(self, id: u64, buffer: &mut Buffer) -> bool {
+    pub(crate) fn survives(self, id: u64, buffer: &mut Buffer) -> bool {
         place(buffer).is_some_and(|word| *word == self.word(id))
+    }
+
+    /// Calls `post` with a second READ behind each that needs one. An unsignalled READ does not, since the completion
+    /// that stands for it is a later request's.
+    ///
+    /// # Safety
+    ///
+    /// `first` heads a staged chain, which is ours until this returns. The device's queue has two places for each request.
+    pub(crate) unsafe fn post_with_proofs(
+        first: *mut sys::ibv_send_wr,
+        bad: &mut *mut sys::ibv_send_wr,
+        has_canary: impl Fn(u64) -> bool,
+        post: impl FnOnce(&mut *mut sys::ibv_send_wr) -> i32,
+    ) -> i32 {
+        let mut proofs = SmallVec::<[Proof; 32]>::new();
+        let mut next = first;
+        // SAFETY: the caller's promise. `proofs` does not move from when its entries are linked until they are unlinked.
+        unsafe {
+            while let Some(request) = next.as_ref() {
+                let is_exposed = request.opcode == sys::ibv_wr_opcode::IBV_WR_RDMA_READ
+                    && request.send_flags & SIGNALLED != 0
+                    && !has_canary(request.wr_id);
+                if is_exposed {
+                    proofs.extend(proof_of(next));
+                }
+                next = request.next;
+            }
+            for proof in &mut proofs {
+                proof.request.sg_list = &raw mut proof.segment;
+                (*proof.read).next = &raw mut proof.request;
+                (*proof.read).send_flags &= !SIGNALLED;
+            }
+            let code = post(bad);
+            for proof in &mut proofs {
+                (*proof.read).next = proof.request.next;
+                if *bad == &raw mut proof.request {
+                    // The READ itself is queued, so no request of the caller's was refused.
+                    *bad = ptr::null_mut();
+                }
+            }
+            code
+        }
     }
 }
 
 /// The last word of a READ that can take several packets, if all of that word comes in the last.
 fn place(buffer: &mut Buffer) -> Option<&mut [u8; WORD]> {
-    let (len, packet) = (buffer.chain_len(), Mtu::MIN.bytes());
+    let len = buffer.chain_len();
+    let packet = Mtu::MIN.bytes();
     let is_in_last_packet = len > packet && !(1..WORD).contains(&(len % packet));
     buffer.last_segment().last_chunk_mut().filter(|_| is_in_last_packet)
 }
@@ -53,48 +99,6 @@ struct Proof {
     read: *mut sys::ibv_send_wr,
     request: sys::ibv_send_wr,
     segment: sys::ibv_sge,
-}
-
-/// Calls `post` with a second READ behind each that needs one. An unsignalled READ does not, since the completion
-/// that stands for it is a later request's.
-///
-/// # Safety
-///
-/// `first` heads a staged chain, which is ours until this returns. The device's queue has two places for each request.
-#[inline(never)]
-pub(super) unsafe fn post_with_proofs(
-    first: *mut sys::ibv_send_wr,
-    bad: &mut *mut sys::ibv_send_wr,
-    has_canary: impl Fn(u64) -> bool,
-    post: impl FnOnce(&mut *mut sys::ibv_send_wr) -> i32,
-) -> i32 {
-    let (mut proofs, mut next) = (SmallVec::<[Proof; CHAIN]>::new(), first);
-    // SAFETY: the caller's promise. `proofs` does not move from when its entries are linked until they are unlinked.
-    unsafe {
-        while let Some(request) = next.as_ref() {
-            let is_exposed = request.opcode == sys::ibv_wr_opcode::IBV_WR_RDMA_READ
-                && request.send_flags & SIGNALLED != 0
-                && !has_canary(request.wr_id);
-            if is_exposed {
-                proofs.extend(proof_of(next));
-            }
-            next = request.next;
-        }
-        for proof in &mut proofs {
-            proof.request.sg_list = &raw mut proof.segment;
-            (*proof.read).next = &raw mut proof.request;
-            (*proof.read).send_flags &= !SIGNALLED;
-        }
-        let code = post(bad);
-        for proof in &mut proofs {
-            (*proof.read).next = proof.request.next;
-            if *bad == &raw mut proof.request {
-                // The READ itself is queued, so no request of the caller's was refused.
-                *bad = ptr::null_mut();
-            }
-        }
-        code
-    }
 }
 
 /// A READ of the last word of `read`, if that can take several packets. A whole word, so that it tears none.
