@@ -85,7 +85,10 @@ pub struct Error {
 // Every result on the data path has room for an error.
 const _: () = assert!(size_of::<Error>() <= 40);
 
-/// It is in each variant that has room for it, since beside them it would make errors larger.
+/// Stands for no count in `Error::posted`. No queue is that deep.
+const NOT_A_BATCH: u32 = u32::MAX;
+
+/// The peer's address. Each variant of `Detail` that has room holds one, since a field of `Error` would enlarge it.
 type Peer = Option<Arc<SocketAddr>>;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -107,7 +110,7 @@ enum Detail {
 impl Error {
     #[inline]
     const fn of(kind: ErrorKind, detail: Detail) -> Self {
-        Self { kind, device: DeviceName::NONE, posted: facts::NOT_A_BATCH, ended_connection: false, detail }
+        Self { kind, device: DeviceName::NONE, posted: NOT_A_BATCH, ended_connection: false, detail }
     }
 
     /// Makes an error, for layers built on this library.

@@ -5,10 +5,7 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 
-use super::{Detail, DeviceName, Error};
-
-/// Stands for no count in `Error::posted`. No queue is that deep.
-pub(super) const NOT_A_BATCH: u32 = u32::MAX;
+use super::{Detail, DeviceName, Error, NOT_A_BATCH};
 
 impl Error {
     /// The device's own code for a failed work request, unless that is 0. Its maker can decode it.

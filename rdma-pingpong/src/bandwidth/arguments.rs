@@ -5,8 +5,9 @@ use std::time::Duration;
 use clap::ValueEnum;
 use rdma_core_safe::Access;
 
-use super::PROGRAM;
 use crate::arguments::{number, positive, seconds, size};
+
+pub(super) const PROGRAM: &str = "rdma-bandwidth";
 
 /// The largest size of `--all`, which starts at 2 bytes and doubles.
 const LARGEST_OF_ALL: usize = 8 << 20;

@@ -15,15 +15,11 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+use self::arguments::{Arguments, PROGRAM};
 use crate::failure::exit_status;
-
-const PROGRAM: &str = "rdma-bandwidth";
-
-/// The protocol carries none of these options, so a difference shows only as some later failure.
-const SAME_OPTIONS: &str = "give both ends the same --op, --size, --iters and --all";
 
 /// Runs `rdma-bandwidth`.
 pub fn main() -> ExitCode {
     crate::logging::start();
-    exit_status(PROGRAM, session::run(&arguments::Arguments::parse()))
+    exit_status(PROGRAM, session::run(&Arguments::parse()))
 }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::SAME_OPTIONS;
 use super::arguments::{Arguments, Operation};
 use super::results::Results;
 use super::set_up::Link;
@@ -12,6 +11,9 @@ use crate::failure::{During, Result};
 use crate::watchdog::{Progress, Schedule, supervise};
 
 const ALLOCATING: &str = "allocating buffers";
+
+/// The protocol carries none of these options, so a difference shows only as some later failure.
+const SAME_OPTIONS: &str = "give both ends the same --op, --size, --iters and --all";
 
 pub(super) fn run(arguments: &Arguments) -> Result<()> {
     let mut link = Link::establish(arguments)?;

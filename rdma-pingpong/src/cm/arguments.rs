@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 
-use super::PROGRAM;
 use super::wire::{Operation, Plan, WORD};
 use crate::arguments::{Common, size};
+
+pub(super) const PROGRAM: &str = "cm-pingpong";
 
 /// Measures the round trips of an RDMA operation, through the connection manager
 #[derive(Parser, Debug)]

@@ -7,10 +7,8 @@ mod wire;
 
 use std::process::ExitCode;
 
-use self::arguments::Arguments;
+use self::arguments::{Arguments, PROGRAM};
 use crate::failure::exit_status;
-
-const PROGRAM: &str = "cm-pingpong";
 
 /// Runs `cm-pingpong`.
 pub fn main() -> ExitCode {

@@ -10,8 +10,7 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt, future, select_biased};
 use rdma_async::{Access, ConnectRequest, Connection, Error, ErrorKind, Listener, Options};
 
-use super::PROGRAM;
-use super::arguments::Arguments;
+use super::arguments::{Arguments, PROGRAM};
 use super::wire::{ECHO, GREETING, Operation, Plan};
 use crate::failure::{During, Failure, Result, say};
 use crate::pattern;
