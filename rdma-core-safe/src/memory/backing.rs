@@ -1,35 +1,31 @@
 //! The kinds of memory that a region can be made of.
 
+mod constructors;
+
 use std::any::Any;
 use std::num::NonZeroUsize;
-use std::ops::{Range, RangeBounds};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
-
-use nix::fcntl::{FcntlArg, OFlag, SealFlag, fcntl};
-use nix::sys::stat::fstat;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
 
 use super::access::Access;
 use super::address;
-use super::buffer::Buffer;
 use super::cells::Cells;
-use super::mapping::{HUGE_PAGE, Mapping, page_len};
-use super::region::{Region, within_len};
+use super::mapping::{Mapping, page_len};
 use super::registration::{LocalKey, MemoryRegion, keep_in_children};
 use crate::device::ProtectionDomain;
-use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// Memory with its owner. All its registrations share it.
 pub(super) struct Backing {
-    place: Place,
+    location: Location,
     len: usize,
     is_writable: bool,
-    /// The owner's own bytes, where `place` is a [copy](Self::keep_from_device) of them.
+    /// The owner's own bytes, where `location` is a [copy](Self::keep_from_device) of them.
     original: Option<(*mut u8, Mapping)>,
     owner: Box<dyn Any + Send>,
 }
 
-enum Place {
+enum Location {
     /// Initialised memory that this process reaches only through [`Cells`].
     Host(*mut u8),
     /// Memory that the CPU may be unable to reach.
@@ -46,16 +42,16 @@ unsafe impl Send for Backing {}
 unsafe impl Sync for Backing {}
 
 impl Backing {
-    fn new(place: Place, len: usize, is_writable: bool, owner: Box<dyn Any + Send>) -> Self {
-        Self { place, len, is_writable, original: None, owner }
+    fn new(location: Location, len: usize, is_writable: bool, owner: Box<dyn Any + Send>) -> Self {
+        Self { location, len, is_writable, original: None, owner }
     }
 
-    /// `locate` gives the memory's place and length, and whether it is writable.
-    fn around<T: Any + Send>(owner: T, locate: impl FnOnce(&mut T) -> (Place, usize, bool)) -> Self {
+    /// `locate` gives the memory's location and length, and whether it is writable.
+    fn around<T: Any + Send>(owner: T, locate: impl FnOnce(&mut T) -> (Location, usize, bool)) -> Self {
         // It is boxed first, since moving a boxed slice would invalidate pointers into it.
         let mut owner = Box::new(owner);
-        let (place, len, is_writable) = locate(&mut owner);
-        Self::new(place, len, is_writable, owner)
+        let (location, len, is_writable) = locate(&mut owner);
+        Self::new(location, len, is_writable, owner)
     }
 
     /// Where the device outlasts its keys, puts a copy of the memory in its place. The heap and the pools use
@@ -65,7 +61,7 @@ impl Backing {
     ///
     /// The memory is initialised and not yet registered, and nothing writes to it but through this backing.
     unsafe fn keep_from_device(&mut self, domain: &ProtectionDomain) -> Result<()> {
-        let (Place::Host(start) | Place::Foreign(start)) = &mut self.place else { return Ok(()) };
+        let (Location::Host(start) | Location::Foreign(start)) = &mut self.location else { return Ok(()) };
         if domain.context().quirks().outlasts_keys {
             let copy = Mapping::anonymous(nonzero(self.len)?, false)?;
             let original = std::mem::replace(start, copy.start.as_ptr());
@@ -90,21 +86,21 @@ impl Backing {
         access.set(Access::LOCAL_WRITE, self.is_writable);
         let len = range.len();
         let address = |real| address::choose(domain, real, len, access);
-        let registration = match self.place {
-            Place::Host(start) | Place::Foreign(start) => {
+        let registration = match self.location {
+            Location::Host(start) | Location::Foreign(start) => {
                 let start = start.wrapping_add(range.start);
                 let address = address(start.expose_provenance() as u64);
                 // SAFETY: a region keeps its backing until its keys are gone, and yields no reference to it.
                 unsafe { MemoryRegion::of_pages(domain, start, len, address, access) }
             }
-            Place::DmaBuf { ref file, offset } => {
+            Location::DmaBuf { ref file, offset } => {
                 let offset = offset + range.start as u64;
                 let address = address(offset % page_len() as u64);
                 // SAFETY: as above, and the address has the same place in its page as the offset.
                 unsafe { MemoryRegion::of_dma_buf(domain, file.as_fd(), offset, len, address, access) }
             }
         }?;
-        if let Place::Host(start) = self.place {
+        if let Location::Host(start) = self.location {
             keep_in_children(start.wrapping_add(range.start), len);
         }
         Ok((registration, access.within(domain.context().attributes())))
@@ -121,7 +117,7 @@ impl Backing {
         offset: usize,
         access: Access,
     ) -> Option<Result<(*mut u8, LocalKey)>> {
-        let Place::Host(start) = self.place else { return None };
+        let Location::Host(start) = self.location else { return None };
         let start = start.wrapping_add(offset);
         // SAFETY: the caller's promise.
         Some(unsafe { registration.key_for_pointers(start, access) }.map(|key| (start, key)))
@@ -129,12 +125,12 @@ impl Backing {
 
     /// Always of the whole, since the bounds decide the size of each atomic access.
     pub(super) fn cells(&self, to_write: bool) -> Result<Cells<'_>> {
-        match self.place {
-            Place::Host(_) if to_write && !self.is_writable => {
+        match self.location {
+            Location::Host(_) if to_write && !self.is_writable => {
                 Err(Error::invalid("cannot write to a read-only region"))
             }
-            // SAFETY: the invariant of `Place::Host`, and the owner keeps the memory alive.
-            Place::Host(start) => Ok(unsafe { Cells::new(start, self.len) }),
+            // SAFETY: the invariant of `Location::Host`, and the owner keeps the memory alive.
+            Location::Host(start) => Ok(unsafe { Cells::new(start, self.len) }),
             _ => Err(Error::from_static(
                 ErrorKind::Unsupported,
                 "cannot copy to or from a region that may be out of the CPU's reach; use its owner's means",
@@ -155,200 +151,6 @@ impl Backing {
     }
 }
 
-/// Every way to make one registers memory, which is slow, and counts against the locked-memory limit.
-///
-/// `access` gives the peers' rights, and options such as [`RELAXED_ORDERING`](Access::RELAXED_ORDERING).
-impl Region {
-    /// Registers a vector's bytes, without copying them.
-    pub fn from_vec(
-        domain: &ProtectionDomain,
-        bytes: Vec<u8>,
-        access: Access,
-    ) -> Result<Self, Failed<Vec<u8>>> {
-        Self::of_heap(domain, bytes, access, |bytes| (bytes.as_mut_ptr(), bytes.len()))
-    }
-
-    /// Registers a boxed slice, without copying it.
-    pub fn from_boxed_slice(
-        domain: &ProtectionDomain,
-        bytes: Box<[u8]>,
-        access: Access,
-    ) -> Result<Self, Failed<Box<[u8]>>> {
-        Self::of_heap(domain, bytes, access, |bytes| (bytes.as_mut_ptr(), bytes.len()))
-    }
-
-    /// Registers the selected bytes of the first segment.
-    pub(super) fn from_buffer(
-        domain: &ProtectionDomain,
-        buffer: Buffer,
-        access: Access,
-    ) -> Result<Self, Failed<Buffer>> {
-        Self::of_heap(domain, buffer, access, |buffer| (buffer.data(), buffer.selected_len()))
-    }
-
-    /// Registers a range of bytes that others may be reading, such as an `Arc<[u8]>` or an `Arc<Bytes>`, without
-    /// copying them.
-    ///
-    /// The region is read-only, and has no [`read_at`](Self::read_at).
-    pub fn from_shared<T: AsRef<[u8]> + Send + Sync + ?Sized + 'static>(
-        domain: &ProtectionDomain,
-        owner: Arc<T>,
-        range: impl RangeBounds<usize>,
-        access: Access,
-    ) -> Result<Self> {
-        // An `Arc` can move without invalidating what is borrowed from its contents.
-        let bytes: &[u8] = (*owner).as_ref();
-        let bytes = &bytes[within_len(range, bytes.len())?];
-        let (start, len) = (bytes.as_ptr().cast_mut(), bytes.len());
-        // The borrow stays valid, since no `&mut` can be had of the contents while this clone lives.
-        let mut backing = Backing::new(Place::Foreign(start), len, false, Box::new(owner));
-        // SAFETY: those are the bytes of a shared borrow.
-        unsafe { backing.keep_from_device(domain) }?;
-        let region = Self::register(domain, Arc::new(backing), 0..len, access)?;
-        keep_in_children(start, len);
-        Ok(region)
-    }
-
-    /// Maps and registers `len` zeros, aligned to a page.
-    pub fn anonymous(domain: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
-        Self::mapped(domain, Mapping::anonymous(nonzero(len)?, false)?, len, access)
-    }
-
-    /// As [`anonymous`](Self::anonymous), in 2 MiB pages, which must be reserved with `vm.nr_hugepages`.
-    pub fn huge_pages(domain: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
-        let whole_pages = nonzero(len.min(isize::MAX as usize).next_multiple_of(HUGE_PAGE))?;
-        Self::mapped(domain, Mapping::anonymous(whole_pages, true)?, len, access)
-    }
-
-    /// Maps and registers the whole of a memfd, which other processes may share.
-    ///
-    /// It must have the seal `F_SEAL_SHRINK`, so that copying to or from it cannot fault. If it is sealed against
-    /// writing or opened only for reading, the region is read-only.
-    ///
-    /// Linux lets anybody who can write to the memfd punch a hole in it, whatever that seal says. The device then keeps
-    /// the old pages while every CPU gets new ones, so neither sees what the other writes there.
-    pub fn from_memfd(domain: &ProtectionDomain, memfd: impl AsFd, access: Access) -> Result<Self> {
-        // Once, since another call could give another file.
-        let memfd = memfd.as_fd();
-        let seals = SealFlag::from_bits_retain(fcntl(memfd, FcntlArg::F_GET_SEALS).unwrap_or(0));
-        if !seals.contains(SealFlag::F_SEAL_SHRINK) {
-            return Err(Error::invalid(
-                "cannot map a file that may shrink; give a memfd the seal F_SEAL_SHRINK",
-            ));
-        }
-        let is_writable = !seals.intersects(SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_FUTURE_WRITE)
-            && fcntl(memfd, FcntlArg::F_GETFL).is_ok_and(|flags| flags & OFlag::O_RDWR.bits() != 0);
-        let mapping = map_whole(memfd, is_writable)?;
-        let place = |mapping: &mut Mapping| (Place::Host(mapping.start.as_ptr()), mapping.len, is_writable);
-        Ok(Self::owning(domain, mapping, access, place)?)
-    }
-
-    /// Maps and registers the whole of any file. It is read-only unless `access` has a right to write.
-    /// Linux refuses to pin the pages of most file systems for writing.
-    ///
-    /// # Safety
-    ///
-    /// While the memory is registered, the file must not shrink, and no mapping of it may be used through a
-    /// reference where a request or a peer can write.
-    pub unsafe fn from_file(domain: &ProtectionDomain, file: impl AsFd, access: Access) -> Result<Self> {
-        let mapping = map_whole(file.as_fd(), writes(access))?;
-        let place =
-            |mapping: &mut Mapping| (Place::Foreign(mapping.start.as_ptr()), mapping.len, writes(access));
-        Ok(Self::owning(domain, mapping, access, place)?)
-    }
-
-    /// Registers `len` bytes at `start`, such as a GPU's, and keeps `owner` until the keys are gone.
-    ///
-    /// The memory is read-only unless `access` has [`LOCAL_WRITE`](Access::LOCAL_WRITE) or a remote right to
-    /// write. `owner` may be dropped on any thread.
-    ///
-    /// # Safety
-    ///
-    /// - The memory must stay allocated at that address for as long as `owner` lives, wherever that moves.
-    /// - Safe code can make a device read any of it at any time, and write to it unless it is read-only.
-    ///   So no mutable reference to it may be alive meanwhile, nor a shared one unless it is read-only.
-    pub unsafe fn from_raw<T: Any + Send>(
-        domain: &ProtectionDomain,
-        start: *mut u8,
-        len: usize,
-        owner: T,
-        access: Access,
-    ) -> Result<Self, Failed<T>> {
-        Self::owning(domain, owner, access, |_| (Place::Foreign(start), len, writes(access)))
-    }
-
-    /// As [`from_raw`](Self::from_raw), for `len` bytes at `offset` in a dma-buf.
-    ///
-    /// # Safety
-    ///
-    /// As for `from_raw`, for every mapping of that memory.
-    #[doc(alias = "ibv_reg_dmabuf_mr")]
-    pub unsafe fn from_dma_buf<T: Any + Send>(
-        domain: &ProtectionDomain,
-        dma_buf: OwnedFd,
-        offset: u64,
-        len: usize,
-        owner: T,
-        access: Access,
-    ) -> Result<Self, Failed<T>> {
-        Self::owning(domain, owner, access, |_| {
-            (Place::DmaBuf { file: dma_buf, offset }, len, writes(access))
-        })
-    }
-
-    fn mapped(domain: &ProtectionDomain, mapping: Mapping, len: usize, access: Access) -> Result<Self> {
-        Ok(Self::owning(domain, mapping, access, |mapping| (Place::Host(mapping.start.as_ptr()), len, true))?)
-    }
-
-    /// `locate` gives the start and length of initialised bytes that `owner` alone has.
-    fn of_heap<T: Any + Send>(
-        domain: &ProtectionDomain,
-        owner: T,
-        access: Access,
-        locate: fn(&mut T) -> (*mut u8, usize),
-    ) -> Result<Self, Failed<T>> {
-        let mut backing = Backing::around(owner, |owner| {
-            let (start, len) = locate(owner);
-            (Place::Host(start), len, true)
-        });
-        // SAFETY: the backing is new, and has the owner.
-        match unsafe { backing.keep_from_device(domain) } {
-            Ok(()) => Self::of_backing(domain, backing, access),
-            Err(error) => Err(Failed::new(error, backing.into_owner().expect("it has that type"))),
-        }
-    }
-
-    fn owning<T: Any + Send>(
-        domain: &ProtectionDomain,
-        owner: T,
-        access: Access,
-        locate: impl FnOnce(&mut T) -> (Place, usize, bool),
-    ) -> Result<Self, Failed<T>> {
-        Self::of_backing(domain, Backing::around(owner, locate), access)
-    }
-
-    fn of_backing<T: Any>(
-        domain: &ProtectionDomain,
-        backing: Backing,
-        access: Access,
-    ) -> Result<Self, Failed<T>> {
-        let backing = Arc::new(backing);
-        Self::register(domain, backing.clone(), 0..backing.len, access).map_err(|error| {
-            let owner = Arc::into_inner(backing).and_then(Backing::into_owner);
-            Failed::new(error, owner.expect("a failed registration keeps nothing"))
-        })
-    }
-}
-
-fn writes(access: Access) -> bool {
-    access.for_registration().contains(Access::LOCAL_WRITE)
-}
-
 fn nonzero(len: usize) -> Result<NonZeroUsize> {
     NonZeroUsize::new(len).ok_or_else(|| Error::invalid("cannot register 0 bytes"))
-}
-
-fn map_whole(file: BorrowedFd<'_>, writable: bool) -> Result<Mapping> {
-    let len = fstat(file).map_err(|errno| Error::os("find a file's length", errno))?.st_size;
-    Mapping::of_file(file, nonzero(len as usize)?, writable)
 }

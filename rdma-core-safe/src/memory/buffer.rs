@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::{fmt, io, slice};
 
 use super::Leftover;
-use super::home::Home;
+use super::cache::{Cache, Cached};
+use super::free_lists::Item;
 use super::registration::LocalKey;
-use super::shelves::Item;
 use super::slab::{Chunk, Slab};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, Failed, Result};
@@ -26,7 +26,7 @@ pub use shared::SharedBuffer;
 /// Where a buffer's memory goes when it is dropped.
 pub(super) enum Origin {
     Pool {
-        home: Arc<Home>,
+        cache: Arc<Cache<Header>>,
         class: usize,
     },
     Vector,
@@ -93,19 +93,14 @@ impl Header {
         })
     }
 
-    pub(super) fn home(&self) -> Option<&Arc<Home>> {
-        match &self.origin {
-            Origin::Pool { home, .. } => Some(home),
-            _ => None,
-        }
-    }
-
     /// Sends its memory, and that of its chain, back where it came from.
     #[inline]
     fn recycle(self: Box<Self>) -> Option<Leftover> {
         match (&self.origin, &self.next) {
-            // SAFETY: they are this header's.
-            (&Origin::Pool { ref home, class }, None) => unsafe { Home::put(Arc::as_ptr(home), class, self) },
+            // SAFETY: the cache and the class are this header's own.
+            (&Origin::Pool { ref cache, class }, None) => unsafe {
+                Cache::put(Arc::as_ptr(cache), class, self)
+            },
             _ => self.recycle_other(),
         }
     }
@@ -182,7 +177,16 @@ impl Header {
     }
 }
 
-impl Item for Box<Header> {
+impl Cached for Header {
+    fn cache(&self) -> Option<&Arc<Cache<Self>>> {
+        match &self.origin {
+            Origin::Pool { cache, .. } => Some(cache),
+            _ => None,
+        }
+    }
+}
+
+impl Item for Header {
     #[inline]
     fn size(&self) -> usize {
         self.chunk.len
@@ -348,11 +352,6 @@ impl Buffer {
             chain.segments().all(|segment| segment.0.domain == domain.id())
         }
         self.0.ready_for == domain.id() || are_all_in(self, domain)
-    }
-
-    /// Makes it read-only and shareable, so that it can be in many sends at once.
-    pub fn freeze(self) -> SharedBuffer {
-        SharedBuffer(Arc::new(self))
     }
 
     /// Drops it, but returns whatever of that would be slow: the deregistration of a vector, or of memory

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::access::Access;
 use super::buffer::{Buffer, Header, Origin};
-use super::home::Home;
+use super::cache::Cache;
+use super::free_lists::{ALIGNMENT, Growth, class};
 use super::mapping::HUGE_PAGE;
-use super::shelves::{ALIGNMENT, Cause, class};
 use super::slab::{Chunk, Slab};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Result, Size};
@@ -37,14 +37,14 @@ const LARGEST_BUFFER: usize = isize::MAX as usize / 4;
 pub struct BufferPool(Arc<Inner>);
 
 struct Inner {
-    home: Arc<Home>,
+    cache: Arc<Cache<Header>>,
     process: Process,
     settings: BufferPoolBuilder,
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.home.close(self.process);
+        self.cache.close(self.process);
     }
 }
 
@@ -103,7 +103,7 @@ impl BufferPoolBuilder {
     /// Makes the pool.
     pub fn build(self) -> BufferPool {
         BufferPool(Arc::new(Inner {
-            home: Home::new(),
+            cache: Cache::new(),
             process: self.domain.context().process(),
             settings: self,
         }))
@@ -136,7 +136,7 @@ impl BufferPool {
     #[inline]
     pub fn take_idle(&self, capacity: usize) -> Option<Buffer> {
         self.0.process.check().ok()?;
-        let header = self.0.home.take(class(capacity.min(LARGEST_BUFFER)).0)?;
+        let header = self.0.cache.take(class(capacity.min(LARGEST_BUFFER)).0)?;
         Some(Buffer::from_header(header, capacity, 1))
     }
 
@@ -179,14 +179,14 @@ impl BufferPool {
     /// The pool does this by itself when it cannot grow, whenever 256 MiB more have become idle, and when
     /// anything else in the process runs into the locked-memory limit.
     pub fn trim(&self) {
-        let idle = self.0.home.lock().trim();
+        let idle = self.0.cache.lock().trim();
         drop(idle);
     }
 
     /// As [`trim`](Self::trim), but only for the slabs that have not been used since the last call of either.
     /// Call it now and then to let a pool shrink to what its program needs.
     pub fn trim_unused(&self) {
-        let unused = self.0.home.lock().trim_unused();
+        let unused = self.0.cache.lock().trim_unused();
         drop(unused);
     }
 
@@ -199,26 +199,31 @@ impl BufferPool {
         self.0.process.check()?;
         if count != 0 {
             let (class, size) = class(capacity);
-            drop(Buffer::from_header(self.add_slab(class, size, size * count, Cause::Reservation)?, 0, 1));
+            drop(Buffer::from_header(self.add_slab(class, size, size * count, Growth::Reservation)?, 0, 1));
         }
         Ok(())
     }
 
     /// The bytes that the pool holds registered.
     pub fn registered_bytes(&self) -> usize {
-        self.0.home.lock().registered
+        self.0.cache.lock().registered
     }
 
     /// The bytes that are ready to be handed out.
     pub fn idle_bytes(&self) -> usize {
-        self.0.home.lock().idle()
+        self.0.cache.lock().idle()
     }
 
     /// Its sizes, and how often it has had to grow.
     pub fn stats(&self) -> PoolStats {
-        let shelves = self.0.home.lock();
-        let (registrations, errors) = (shelves.registrations, shelves.errors);
-        PoolStats { registered_bytes: shelves.registered, idle_bytes: shelves.idle(), registrations, errors }
+        let free_lists = self.0.cache.lock();
+        let (registrations, errors) = (free_lists.registrations, free_lists.errors);
+        PoolStats {
+            registered_bytes: free_lists.registered,
+            idle_bytes: free_lists.idle(),
+            registrations,
+            errors,
+        }
     }
 
     /// The domain that the buffers belong to.
@@ -233,7 +238,7 @@ impl BufferPool {
         }
         self.0.process.check()?;
         let (class, size) = class(len);
-        let header = self.0.home.take(class);
+        let header = self.0.cache.take(class);
         header.map_or_else(|| self.grow(class, size), Ok)
     }
 
@@ -242,42 +247,42 @@ impl BufferPool {
     /// Reserved buffers do not count, or the first one beyond a full receive queue would pin as much again.
     #[cold]
     fn grow(&self, class: usize, size: usize) -> Result<Box<Header>> {
-        let doubled = (self.0.home.lock().grown(class) * size)
+        let doubled = (self.0.cache.lock().grown(class) * size)
             .clamp(SMALLEST_SLAB.min(64 * size.min(PAGE)), LARGEST_SHARED_SLAB);
-        self.add_slab(class, size, doubled.max(size), Cause::Demand).or_else(|_| {
+        self.add_slab(class, size, doubled.max(size), Growth::Demand).or_else(|_| {
             self.trim();
-            self.add_slab(class, size, size, Cause::Demand).inspect_err(|_| self.0.home.lock().errors += 1)
+            self.add_slab(class, size, size, Growth::Demand).inspect_err(|_| self.0.cache.lock().errors += 1)
         })
     }
 
-    fn add_slab(&self, class: usize, size: usize, len: usize, cause: Cause) -> Result<Box<Header>> {
+    fn add_slab(&self, class: usize, size: usize, len: usize, growth: Growth) -> Result<Box<Header>> {
         let BufferPoolBuilder { domain, limit, huge_pages, access } = &self.0.settings;
         let len = (len / size * size).next_multiple_of(if *huge_pages { HUGE_PAGE } else { PAGE });
         {
-            let mut shelves = self.0.home.lock();
-            if len > limit.saturating_sub(shelves.registered) {
+            let mut free_lists = self.0.cache.lock();
+            if len > limit.saturating_sub(free_lists.registered) {
                 let (len, limit) = (Size(len as u64), Size(*limit as u64));
                 let message = format_args!(
                     "cannot grow a buffer pool by {len}: its limit is {limit}; drop some buffers or raise it"
                 );
                 return Err(Error::new(ErrorKind::OutOfResources, message));
             }
-            shelves.registered += len;
+            free_lists.registered += len;
         }
         // Registering is slow, so the lock is not held.
         let slab =
             Slab::map(domain, NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN), *huge_pages, *access);
-        let mut shelves = self.0.home.lock();
-        let slab = Arc::new(slab.inspect_err(|_| shelves.registered -= len)?);
+        let mut free_lists = self.0.cache.lock();
+        let slab = Arc::new(slab.inspect_err(|_| free_lists.registered -= len)?);
         let header = |index: usize| {
             let chunk = Chunk { slab: slab.clone(), offset: index * size, len: size };
             // SAFETY: each index below `len / size` is used once.
-            unsafe { Header::new(chunk, Origin::Pool { home: self.0.home.clone(), class }) }
+            unsafe { Header::new(chunk, Origin::Pool { cache: self.0.cache.clone(), class }) }
         };
-        shelves.registrations += 1;
-        shelves.expect(class, len / size, cause);
+        free_lists.registrations += 1;
+        free_lists.expect(class, len / size, growth);
         for index in (1..len / size).rev() {
-            shelves.put(header(index));
+            free_lists.put(header(index));
         }
         Ok(header(0))
     }

@@ -9,9 +9,10 @@ use nix::errno::Errno;
 use parking_lot::RwLock;
 
 use super::access::Access;
+use super::locked_memory::with_locked_memory;
 use super::remote::{RemoteKey, RemoteRegion};
 use super::rights::Claim;
-use super::{address, mapping, obstacle, with_locked_memory};
+use super::{address, mapping, obstacle};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Failed, Result, Size, log_leak};
 use crate::sys;

@@ -61,6 +61,11 @@ impl SharedBuffer {
 }
 
 impl Buffer {
+    /// Makes it read-only and shareable, so that it can be in many sends at once.
+    pub fn freeze(self) -> SharedBuffer {
+        SharedBuffer(Arc::new(self))
+    }
+
     /// Turns the only view of a buffer into that buffer.
     fn into_whole(self) -> Self {
         let Origin::View(whole) = &self.0.origin else { return self };

@@ -19,7 +19,7 @@ pub(super) fn class(len: usize) -> (usize, usize) {
     ((shift - 6) * 8 + steps, (steps + 1) << shift)
 }
 
-/// Something that stands on a shelf.
+/// A chunk of a slab, as a free list knows it.
 pub(super) trait Item {
     /// Its class's size.
     fn size(&self) -> usize;
@@ -29,15 +29,15 @@ pub(super) trait Item {
 
 /// Why a slab is added.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Cause {
+pub(super) enum Growth {
     /// The program asked for so many buffers.
     Reservation,
     /// A class ran out.
     Demand,
 }
 
-struct Shelf<T> {
-    free: Vec<T>,
+struct FreeList<T> {
+    free: Vec<Box<T>>,
     /// How many items of this class exist, free or not.
     total: usize,
     /// How many of those were added because the class had run out, and not reserved.
@@ -46,8 +46,8 @@ struct Shelf<T> {
     unused: usize,
 }
 
-pub(super) struct Shelves<T> {
-    shelves: Vec<Shelf<T>>,
+pub(super) struct FreeLists<T> {
+    lists: Vec<FreeList<T>>,
     /// The length of all slabs, and of those being made.
     pub(super) registered: usize,
     /// How often a slab has been made, and how often that has failed.
@@ -58,9 +58,9 @@ pub(super) struct Shelves<T> {
     low_water: usize,
 }
 
-impl<T: Item> Shelves<T> {
+impl<T: Item> FreeLists<T> {
     pub(super) fn new() -> Self {
-        Self { shelves: Vec::new(), registered: 0, registrations: 0, errors: 0, idle: 0, low_water: 0 }
+        Self { lists: Vec::new(), registered: 0, registrations: 0, errors: 0, idle: 0, low_water: 0 }
     }
 
     pub(super) fn idle(&self) -> usize {
@@ -68,14 +68,14 @@ impl<T: Item> Shelves<T> {
     }
 
     pub(super) fn grown(&self, class: usize) -> usize {
-        self.shelves.get(class).map_or(0, |shelf| shelf.grown)
+        self.lists.get(class).map_or(0, |list| list.grown)
     }
 
     #[inline]
-    pub(super) fn take(&mut self, class: usize) -> Option<T> {
-        let shelf = self.shelves.get_mut(class)?;
-        let item = shelf.free.pop()?;
-        shelf.unused = shelf.unused.min(shelf.free.len());
+    pub(super) fn take(&mut self, class: usize) -> Option<Box<T>> {
+        let list = self.lists.get_mut(class)?;
+        let item = list.free.pop()?;
+        list.unused = list.unused.min(list.free.len());
         self.idle -= item.size();
         self.low_water = self.low_water.min(self.idle);
         Some(item)
@@ -83,38 +83,45 @@ impl<T: Item> Shelves<T> {
 
     /// Puts an item back without allocating, and tells whether it is time to [`trim`](Self::trim).
     #[inline]
-    pub(super) fn put(&mut self, item: T) -> bool {
+    pub(super) fn put(&mut self, item: Box<T>) -> bool {
         self.idle += item.size();
-        self.shelves[class(item.size()).0].free.push(item);
+        self.lists[class(item.size()).0].free.push(item);
         self.idle - self.low_water > TRIM_STEP
     }
 
     /// Counts `count` new items of a class, and makes room for all of them to be put.
-    pub(super) fn expect(&mut self, class: usize, count: usize, cause: Cause) {
-        if self.shelves.len() <= class {
-            self.shelves.resize_with(class + 1, || Shelf { free: Vec::new(), total: 0, grown: 0, unused: 0 });
+    pub(super) fn expect(&mut self, class: usize, count: usize, growth: Growth) {
+        if self.lists.len() <= class {
+            self.lists.resize_with(class + 1, || FreeList {
+                free: Vec::new(),
+                total: 0,
+                grown: 0,
+                unused: 0,
+            });
         }
-        let shelf = &mut self.shelves[class];
-        shelf.total += count;
-        if cause == Cause::Demand {
-            shelf.grown += count;
+        let list = &mut self.lists[class];
+        list.total += count;
+        if growth == Growth::Demand {
+            list.grown += count;
         }
-        shelf.free.reserve(shelf.total - shelf.free.len());
+        list.free.reserve(list.total - list.free.len());
     }
 
     /// Removes the items of every wholly idle slab, for the caller to drop outside its lock.
     #[cold]
-    pub(super) fn trim(&mut self) -> Vec<T> {
-        self.shelves.iter_mut().for_each(|shelf| shelf.unused = shelf.free.len());
+    pub(super) fn trim(&mut self) -> Vec<Box<T>> {
+        for list in &mut self.lists {
+            list.unused = list.free.len();
+        }
         self.trim_unused()
     }
 
     /// As [`trim`](Self::trim), for the slabs that have been wholly idle since the last call of either.
-    pub(super) fn trim_unused(&mut self) -> Vec<T> {
+    pub(super) fn trim_unused(&mut self) -> Vec<Box<T>> {
         let mut removed = Vec::new();
-        for shelf in &mut self.shelves {
+        for list in &mut self.lists {
             let mut idle_items = HashMap::new();
-            for item in &shelf.free[..shelf.unused] {
+            for item in &list.free[..list.unused] {
                 let (slab, items, len) = item.slab();
                 let idle = idle_items.entry(slab).or_insert(0);
                 *idle += 1;
@@ -123,14 +130,14 @@ impl<T: Item> Shelves<T> {
                 }
             }
             for item in
-                shelf.free.extract_if(.., |item| idle_items.get(&item.slab().0) == Some(&item.slab().1))
+                list.free.extract_if(.., |item| idle_items.get(&item.slab().0) == Some(&item.slab().1))
             {
                 self.idle -= item.size();
-                shelf.total -= 1;
+                list.total -= 1;
                 removed.push(item);
             }
-            shelf.unused = shelf.free.len();
-            shelf.grown = shelf.grown.min(shelf.total);
+            list.unused = list.free.len();
+            list.grown = list.grown.min(list.total);
         }
         self.low_water = self.idle;
         removed
