@@ -149,7 +149,7 @@ impl Context {
     pub fn open_named(name: &str) -> Result<Self> {
         // A listener opens the device of each request by its name, in whatever task accepts that.
         #[cfg(feature = "sim")]
-        if let Some(host) = sys::sim::Host::owning(name) {
+        if let Some(host) = sys::simulated_host_of(name) {
             return host.enter(|| Self::open_listed(name));
         }
         Self::open_listed(name)
@@ -233,7 +233,7 @@ impl Context {
     #[doc(alias = "RLIMIT_MEMLOCK")]
     pub fn locked_memory_limit(&self) -> Option<usize> {
         #[cfg(feature = "sim")]
-        if let Some(host) = sys::sim::Host::owning(self.name()) {
+        if let Some(host) = sys::simulated_host_of(self.name()) {
             return host.locked_memory_limit();
         }
         let is_exempt =

@@ -36,6 +36,12 @@ pub(crate) fn simulate() -> bool {
     is_simulated()
 }
 
+/// The simulated host that has the NIC with this name. A real device may have such a name too, and has no host.
+#[cfg(feature = "sim")]
+pub(crate) fn simulated_host_of(name: &str) -> Option<super::sim::Host> {
+    if is_simulated() { super::sim::Host::owning(name) } else { None }
+}
+
 /// Fills a library's table unless that is done, or says why it cannot. A failure is not remembered.
 pub(crate) fn load(library: Library) -> Result<(), Unavailable> {
     if IS_SIMULATED.get().is_none() {

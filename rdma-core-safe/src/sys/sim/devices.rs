@@ -16,6 +16,10 @@ use super::receives::SharedQueue;
 use super::{Handle, NicIndex};
 use crate::sys;
 
+/// The most READs and atomics that a queue pair has outstanding, or serves.
+pub(super) const MAX_READS: u8 = 16;
+pub(super) const MAX_MESSAGE_LEN: u32 = 1 << 30;
+
 /// Locked memory is counted in pages of this size, whatever the machine's are.
 const PAGE_LEN: usize = 4096;
 

@@ -34,10 +34,8 @@ enum Thread {
 
 impl Fabric {
     pub(crate) fn new(seed: u64) -> io::Result<Arc<Self>> {
-        let fabric = Arc::new_cyclic(|this| {
-            let state = State { world: World::new(seed, this.clone()), thread: Thread::Awake };
-            Self(Arc::new(Shared { state: Mutex::new(state), alarm: Condvar::new() }))
-        });
+        let state = State { world: World::new(seed), thread: Thread::Awake };
+        let fabric = Arc::new(Self(Arc::new(Shared { state: Mutex::new(state), alarm: Condvar::new() })));
         let shared = fabric.0.clone();
         std::thread::Builder::new().name("rdma-sim".into()).spawn(move || shared.run())?;
         Ok(fabric)

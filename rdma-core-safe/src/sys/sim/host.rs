@@ -57,9 +57,9 @@ impl Host {
         Self { index: fabric.lock().devices.add_host(), fabric: fabric.clone() }
     }
 
-    /// The host that has the NIC with this name.
+    /// The host that has the NIC with this name. The process must have chosen the simulated device.
     pub(crate) fn owning(name: &str) -> Option<Self> {
-        if name.eq_ignore_ascii_case(DEFAULT_NAME) && crate::sys::is_simulated() {
+        if name.eq_ignore_ascii_case(DEFAULT_NAME) {
             return default_host().ok();
         }
         let (fabric, index) = OWNERS.lock().get(&name.to_ascii_lowercase())?.clone();

@@ -17,6 +17,7 @@ mod host;
 mod link;
 mod manager;
 mod memory;
+mod message;
 mod packet;
 mod queue_pair;
 mod receives;

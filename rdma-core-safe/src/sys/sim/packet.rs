@@ -9,7 +9,7 @@
 use std::net::IpAddr;
 
 use super::Handle;
-use super::manager::Message;
+use super::message::Message;
 use crate::sys;
 
 /// The Ethernet, IPv4, UDP and transport headers with their checksums.

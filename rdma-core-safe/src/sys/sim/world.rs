@@ -1,7 +1,6 @@
 //! The state of one network: running its tasks, delivering its packets, and what a test can do to it.
 
 use std::collections::BTreeMap;
-use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use super::agenda::Task;
@@ -11,7 +10,7 @@ use super::link::{Lane, Way};
 use super::manager::Manager;
 use super::packet::{Body, Flow, Packet};
 use super::queue_pair::QueuePair;
-use super::{Fabric, Handle, NicIndex};
+use super::{Handle, NicIndex};
 
 /// The most tasks that are run without a break. One task moves at most one packet.
 const BURST: usize = 64;
@@ -25,12 +24,12 @@ pub(crate) struct World {
 }
 
 impl World {
-    pub(super) fn new(seed: u64, fabric: Weak<Fabric>) -> Self {
+    pub(super) fn new(seed: u64) -> Self {
         let mut timing = fastrand::Rng::with_seed(seed);
         Self {
             devices: Devices::new(timing.fork()),
             queue_pairs: BTreeMap::new(),
-            manager: Manager::new(fabric),
+            manager: Manager::default(),
             timing,
         }
     }

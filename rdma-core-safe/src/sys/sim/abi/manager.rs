@@ -5,7 +5,7 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{ptr, slice};
 
@@ -19,7 +19,8 @@ use super::{or_minus_one, or_null, require};
 use crate::sys::rdma_port_space::{RDMA_PS_TCP, RDMA_PS_UDP};
 use crate::sys::sim::devices::Devices;
 use crate::sys::sim::events::Events;
-use crate::sys::sim::manager::{Detail, Event, Id, Manager, Offer};
+use crate::sys::sim::manager::{Detail, Event, EventSink, Id, Manager};
+use crate::sys::sim::message::Offer;
 use crate::sys::sim::packet::address_vector;
 use crate::sys::sim::{Fabric, Handle, World, current_host};
 use crate::sys::{self, rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_event_channel};
@@ -31,7 +32,26 @@ const QUEUE_KEY: u32 = 0x0123_4567;
 #[repr(C)]
 struct ChannelObject {
     raw: rdma_event_channel,
-    events: Arc<Events<Event>>,
+    events: Arc<ChannelEvents>,
+}
+
+/// A channel can serve the ids of several networks, so it keeps each event with the network that it came from.
+type ChannelEvents = Events<(Weak<Fabric>, Event)>;
+
+/// A channel, as the ids of one network report to it.
+struct ChannelSink {
+    events: Arc<ChannelEvents>,
+    fabric: Weak<Fabric>,
+}
+
+impl EventSink for ChannelSink {
+    fn push(&self, event: Event) {
+        self.events.push((self.fabric.clone(), event));
+    }
+
+    fn discard(&self, id: Handle) {
+        self.events.discard(|(fabric, event)| event.id == id && fabric.ptr_eq(&self.fabric));
+    }
 }
 
 #[repr(C)]
@@ -189,8 +209,8 @@ pub(crate) unsafe extern "C" fn rdma_get_cm_event(
 ) -> c_int {
     // SAFETY: C's contract, and every channel starts such an object.
     let events = unsafe { &(*channel.cast::<ChannelObject>()).events };
-    or_minus_one(events.pop().map(|event| {
-        let fabric = event.fabric.upgrade().expect("its id, or that id's listener, keeps the network");
+    or_minus_one(events.pop().map(|(fabric, event)| {
+        let fabric = fabric.upgrade().expect("its id, or that id's listener, keeps the network");
         let mut world = fabric.lock();
         let object = |id: &mut Id| id.object.map(ptr::with_exposed_provenance_mut);
         let listener = world.manager.take_listener(event.id);
@@ -224,7 +244,8 @@ pub(crate) unsafe extern "C" fn rdma_create_id(
         // SAFETY: C's contract, and every channel starts such an object. Nothing else has the new id yet.
         unsafe {
             let events = (*channel.cast::<ChannelObject>()).events.clone();
-            let handle = world.manager.create(host.index, space, events, &mut world.devices);
+            let sink = Arc::new(ChannelSink { events, fabric: Arc::downgrade(&host.fabric) });
+            let handle = world.manager.create(host.index, space, sink, &mut world.devices);
             *out = attach(&host.fabric, handle, world.manager.id(handle), channel);
             (**out).context = context;
         }

@@ -17,10 +17,8 @@ use std::ptr;
 use nix::errno::Errno;
 
 pub(crate) use self::{devices::*, manager::*, memory::*, queues::*};
+use super::devices::{MAX_MESSAGE_LEN, MAX_READS};
 
-/// The most READs and atomics that a queue pair has outstanding, or serves.
-pub(super) const MAX_READS: u8 = 16;
-pub(super) const MAX_MESSAGE_LEN: u32 = 1 << 30;
 const MAX_DEPTH: u32 = 1 << 15;
 const MAX_COMPLETIONS: c_int = (1 << 16) - 1;
 const MAX_SEGMENTS: u32 = 32;

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 
-use super::{Detail, Id, Manager, Offer, Stage};
+use super::{Detail, Id, Manager, Stage};
 use crate::sys::rdma_cm_event_type::*;
 use crate::sys::sim::agenda::Task;
 use crate::sys::sim::devices::Devices;
 use crate::sys::sim::link::Way;
+use crate::sys::sim::message::Offer;
 use crate::sys::sim::packet::gid;
 use crate::sys::sim::{Handle, NicIndex};
 

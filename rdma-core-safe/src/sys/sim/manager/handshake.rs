@@ -1,17 +1,16 @@
 //! The messages by which two ids connect and disconnect. They travel on the links, beside the queue pairs' packets.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use nix::errno::Errno;
 
-use super::{Detail, Manager, Options, Stage};
+use super::{Detail, Manager, Stage};
 use crate::sys::rdma_cm_event_type::*;
-use crate::sys::sim::abi::MAX_READS;
 use crate::sys::sim::agenda::Task;
 use crate::sys::sim::constants::*;
-use crate::sys::sim::devices::Devices;
+use crate::sys::sim::devices::{Devices, MAX_READS};
 use crate::sys::sim::link::Way;
+use crate::sys::sim::message::{Kind, Message, Offer};
 use crate::sys::sim::packet::{Body, Packet, Path, address_vector};
 use crate::sys::sim::{Handle, NicIndex};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
@@ -27,36 +26,6 @@ const NO_LISTENER: i32 = 8;
 const REJECTED_BY_PROGRAM: i32 = 28;
 const NO_DATAGRAM_SERVICE: i32 = 1;
 const DATAGRAM_REJECTED: i32 = 2;
-
-/// What an end says of itself.
-#[derive(Clone, Default)]
-pub(crate) struct Offer {
-    pub(crate) private_data: Vec<u8>,
-    pub(crate) queue_pair: u32,
-    pub(crate) sequence: u32,
-    pub(crate) initiator_depth: u8,
-    pub(crate) responder_depth: u8,
-    pub(crate) retries: u8,
-    pub(crate) rnr_retries: u8,
-}
-
-#[derive(Clone)]
-pub(crate) struct Message {
-    /// The id that it is for, if its sender knows that yet.
-    to: Option<Handle>,
-    kind: Kind,
-    resends: u32,
-}
-
-#[derive(Clone)]
-enum Kind {
-    Request { space: u32, client: SocketAddr, server: SocketAddr, options: Options, offer: Offer },
-    Accept(Offer),
-    Confirm,
-    Reject { reason: i32, private_data: Vec<u8> },
-    Disconnect,
-    Disconnected,
-}
 
 /// The wire has no length for private data, so it arrives padded to its limit.
 fn pad(mut private_data: Vec<u8>, limit: usize) -> Result<Vec<u8>, Errno> {

@@ -5,24 +5,23 @@ mod handshake;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use nix::errno::Errno;
 
-pub(super) use self::handshake::{Message, Offer};
 use super::agenda::Task;
 use super::devices::Devices;
-use super::events::Events;
+use super::message::{Offer, Options};
 use super::packet::{Packet, Path};
-use super::{Fabric, Handle, NicIndex};
+use super::{Handle, NicIndex};
 use crate::sys::rdma_cm_event_type::*;
 use crate::sys::rdma_port_space::RDMA_PS_UDP;
 
 /// Linux's for a route on RoCE, which is about half a second.
 const DEFAULT_ACK_TIMEOUT: u8 = 17;
 
+#[derive(Default)]
 pub(super) struct Manager {
-    fabric: Weak<Fabric>,
     ids: BTreeMap<Handle, Id>,
     /// The ids that are bound to each port number of each host and port space.
     ports: BTreeMap<(usize, u32, u16), Vec<Handle>>,
@@ -62,7 +61,7 @@ pub(super) struct Id {
     host: usize,
     stage: Stage,
     pub(super) space: u32,
-    pub(super) events: Arc<Events<Event>>,
+    events: Arc<dyn EventSink>,
     /// The address of its C object. A request's id gets that when its event is read.
     pub(super) object: Option<usize>,
     /// The listener of a request whose event has not been read.
@@ -82,16 +81,14 @@ pub(super) struct Id {
     retries: u8,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Options {
-    pub(super) type_of_service: u8,
-    pub(super) ack_timeout: u8,
-    pub(super) reuses_address: bool,
-    pub(super) is_only_v6: bool,
+/// Where an id reports its events.
+pub(super) trait EventSink: Send + Sync {
+    fn push(&self, event: Event);
+    /// Discards the unread events of an id that is destroyed.
+    fn discard(&self, id: Handle);
 }
 
 pub(super) struct Event {
-    pub(super) fabric: Weak<Fabric>,
     pub(super) id: Handle,
     pub(super) code: u32,
     pub(super) status: i32,
@@ -128,10 +125,6 @@ impl Id {
 }
 
 impl Manager {
-    pub(super) fn new(fabric: Weak<Fabric>) -> Self {
-        Self { fabric, ids: BTreeMap::new(), ports: BTreeMap::new(), last_port: None, lost: BTreeMap::new() }
-    }
-
     pub(super) fn id(&mut self, handle: Handle) -> &mut Id {
         self.ids.get_mut(&handle).expect("an id's events and deadlines end with it")
     }
@@ -140,7 +133,7 @@ impl Manager {
         &mut self,
         host: usize,
         space: u32,
-        events: Arc<Events<Event>>,
+        events: Arc<dyn EventSink>,
         devices: &mut Devices,
     ) -> Handle {
         let handle = devices.new_handle();
@@ -176,7 +169,7 @@ impl Manager {
     pub(super) fn destroy(&mut self, handle: Handle, devices: &mut Devices) {
         self.leave(handle, devices);
         let id = self.ids.remove(&handle).expect("it was just seen");
-        id.events.discard(|event| event.id == handle && event.fabric.ptr_eq(&self.fabric));
+        id.events.discard(handle);
         for request in id.unread {
             self.destroy(request, devices);
         }
@@ -203,7 +196,7 @@ impl Manager {
     }
 
     fn raise(&self, id: Handle, code: u32, status: i32, detail: Detail) {
-        self.ids[&id].events.push(Event { fabric: self.fabric.clone(), id, code, status, detail });
+        self.ids[&id].events.push(Event { id, code, status, detail });
     }
 
     /// Tells an id the outcome of its wait, which is a failure unless it waits for an address that it can reach.

@@ -5,12 +5,12 @@ mod responder;
 mod sends;
 mod states;
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use nix::errno::Errno;
 
-use self::requester::Requester;
-use self::responder::Responder;
+use self::sends::Requester;
 pub(super) use self::sends::{Datagram, Payload, Send, Work};
 use super::agenda::Task;
 use super::completions::{Entry, completion};
@@ -18,7 +18,7 @@ use super::constants::*;
 use super::devices::Devices;
 use super::events::Reporter;
 use super::packet::{Answer, Body, Flow, Packet, Path};
-use super::receives::ReceiveQueue;
+use super::receives::{Receive, ReceiveQueue};
 use super::{Handle, NicIndex};
 use crate::sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UD};
 use crate::sys::ibv_wc_status::IBV_WC_WR_FLUSH_ERR;
@@ -50,6 +50,30 @@ pub(super) struct QueuePair {
     receives: ReceiveQueue,
     requester: Requester,
     responder: Responder,
+}
+
+/// What a queue pair remembers of its peer's requests.
+#[derive(Default)]
+struct Responder {
+    /// The receive of a message that has not arrived whole.
+    unfinished: Option<Receive>,
+    /// Where the next packet of the current message starts, or 0 between messages.
+    offset: usize,
+    /// The sequence numbers and results of the latest atomics, which must not run twice.
+    atomics: VecDeque<(u32, u64)>,
+    has_heard: bool,
+    has_left_shared_queue: bool,
+}
+
+impl Responder {
+    fn take_unfinished(&mut self) -> Option<Receive> {
+        self.unfinished.take()
+    }
+
+    /// Tells whether this is the first time.
+    fn leave_shared_queue(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_left_shared_queue, true)
+    }
 }
 
 impl QueuePair {

@@ -1,97 +1,22 @@
 //! The half of a queue pair that sends requests, repeats them, and completes them in order.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use nix::errno::Errno;
 
 use super::QueuePair;
-use super::sends::{Begun, Payload, Send, Work};
+use super::sends::{Begun, MAX_IN_FLIGHT, Payload, Send, Work};
 use crate::sys::ibv_wc_status::{IBV_WC_BAD_RESP_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
-use crate::sys::sim::abi::MAX_MESSAGE_LEN;
 use crate::sys::sim::agenda::Task;
 use crate::sys::sim::completions::{Entry, completion};
 use crate::sys::sim::constants::*;
-use crate::sys::sim::devices::Devices;
+use crate::sys::sim::devices::{Devices, MAX_MESSAGE_LEN};
 use crate::sys::sim::link::Way;
 use crate::sys::sim::memory::Domain;
 use crate::sys::sim::packet::{Answer, Body, Packet, Path, Reply, Request, SEQUENCE_MASK, Verb};
 
-/// The most packets that a queue pair has on its way.
-const WINDOW: u64 = 1024;
-
 /// The count of receiver-not-ready retries that means "for ever".
 const ENDLESS: u8 = 7;
-
-/// Packets are counted by their position, which starts at `origin` and never wraps.
-/// `origin <= answered <= next <= end` always holds.
-#[derive(Default)]
-pub(super) struct Requester {
-    waiting: VecDeque<Send>,
-    begun: VecDeque<Begun>,
-    /// The position that has the queue pair's first sequence number.
-    origin: u64,
-    /// On RC, the first packet that has had no reply.
-    answered: u64,
-    /// The packet to send next.
-    next: u64,
-    /// The end of the requests that have begun.
-    end: u64,
-    /// By how much the window is narrowed. After a retry it opens one packet at a time, so little is sent in vain.
-    narrowing: u64,
-    /// The READs and atomics that have begun.
-    reads: u8,
-    /// The packets of UC or UD that are on a link.
-    travelling: u64,
-    /// The retries of each kind since the last progress.
-    timeouts: u8,
-    not_ready: u8,
-    /// Whether it waits out a receiver that was not ready.
-    is_paused: bool,
-    /// The places in the queue that are taken. A request keeps its place until a completion for it has been polled.
-    occupied: u32,
-    /// The unsignalled requests that have ended since the last completion.
-    unreported: u32,
-}
-
-impl Requester {
-    /// An empty one. Its positions go on from this one's, so that a late packet is never taken for a new one.
-    pub(super) fn successor(&self) -> Self {
-        Self { origin: self.end, answered: self.end, next: self.end, end: self.end, ..Self::default() }
-    }
-
-    pub(super) fn is_busy(&self) -> bool {
-        !self.begun.is_empty()
-    }
-
-    /// The place of the request that has this packet, unless that request has ended.
-    fn find(&self, position: u64) -> Option<usize> {
-        let index = self.begun.partition_point(|begun| begun.packets.end <= position);
-        self.begun.get(index).is_some_and(|begun| begun.packets.contains(&position)).then_some(index)
-    }
-
-    /// Reads what a packet carries. It is `None` if its request has ended, or a key does not open its memory.
-    pub(super) fn bytes_at(&self, position: u64, domain: &Domain, mtu: usize) -> Option<Vec<u8>> {
-        let begun = &self.begun[self.find(position)?];
-        let part = begun.part(position, mtu);
-        match &begun.send.payload {
-            _ if begun.send.reads() => Some(Vec::new()),
-            Payload::Inline(bytes) => Some(bytes[part.offset..part.end()].into()),
-            Payload::Segments(segments) => domain.gather(segments, part),
-        }
-    }
-
-    pub(super) fn fail_at(&mut self, position: u64, status: u32) {
-        if let Some(index) = self.find(position) {
-            self.begun[index].failure.get_or_insert(status);
-        }
-    }
-
-    fn go_back(&mut self) {
-        self.next = self.answered;
-        self.narrowing = WINDOW - 1;
-    }
-}
 
 impl QueuePair {
     pub(crate) fn post_send(&mut self, send: Send, devices: &mut Devices) -> Result<(), Errno> {
@@ -191,7 +116,7 @@ impl QueuePair {
         let position = requester.next;
         let on_the_way =
             if self.is_reliable() { position - requester.answered } else { requester.travelling };
-        if requester.is_paused || on_the_way >= WINDOW - requester.narrowing {
+        if requester.is_paused || on_the_way >= MAX_IN_FLIGHT - requester.narrowing {
             return false;
         }
         let Some(index) = requester.find(position).filter(|&index| requester.begun[index].failure.is_none())

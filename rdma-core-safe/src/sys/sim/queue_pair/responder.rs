@@ -1,44 +1,19 @@
 //! The half of a queue pair that carries out its peer's requests, in order and once each.
 
-use std::collections::VecDeque;
 use std::net::IpAddr;
 
 use super::QueuePair;
 use crate::sys::ibv_wc_flags as flag;
 use crate::sys::ibv_wc_opcode::{IBV_WC_RECV, IBV_WC_RECV_RDMA_WITH_IMM};
 use crate::sys::ibv_wc_status::IBV_WC_SUCCESS;
-use crate::sys::sim::abi::MAX_READS;
 use crate::sys::sim::completions::completion;
 use crate::sys::sim::constants::*;
-use crate::sys::sim::devices::Devices;
+use crate::sys::sim::devices::{Devices, MAX_READS};
 use crate::sys::sim::packet::{Answer, Body, Packet, Path, Remote, Reply, Request, SEQUENCE_MASK, Verb};
 use crate::sys::sim::receives::{Receive, total_len};
 
 /// The room for the routing header in front of each datagram.
 const HEADER_LEN: usize = 40;
-
-#[derive(Default)]
-pub(super) struct Responder {
-    /// The receive of a message that has not arrived whole.
-    unfinished: Option<Receive>,
-    /// Where the next packet of the current message starts, or 0 between messages.
-    offset: usize,
-    /// The sequence numbers and results of the latest atomics, which must not run twice.
-    atomics: VecDeque<(u32, u64)>,
-    has_heard: bool,
-    has_left_shared_queue: bool,
-}
-
-impl Responder {
-    pub(super) fn take_unfinished(&mut self) -> Option<Receive> {
-        self.unfinished.take()
-    }
-
-    /// Tells whether this is the first time.
-    pub(super) fn leave_shared_queue(&mut self) -> bool {
-        !std::mem::replace(&mut self.has_left_shared_queue, true)
-    }
-}
 
 /// Why a request was not carried out.
 enum Refusal {

@@ -4,9 +4,8 @@ use nix::errno::Errno;
 
 use super::QueuePair;
 use crate::sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UC};
-use crate::sys::sim::abi::MAX_READS;
 use crate::sys::sim::constants::*;
-use crate::sys::sim::devices::Devices;
+use crate::sys::sim::devices::{Devices, MAX_READS};
 use crate::sys::sim::packet::SEQUENCE_MASK;
 use crate::sys::{ibv_qp_attr, ibv_qp_attr_mask as Mask};
 
