@@ -21,27 +21,21 @@ bitflags::bitflags! {
         const BIND_WINDOW = 1 << 4;
         /// Pages are faulted in on use instead of being pinned.
         const ON_DEMAND = 1 << 6;
+        /// A peer may [flush](crate::Request::flush) to global visibility. Few devices have this right.
+        const FLUSH_GLOBAL = 1 << 8;
+        /// A peer may flush to persistence. Of memory, only the persistent kind can have this right.
+        const FLUSH_PERSISTENT = 1 << 9;
         /// The device may reorder its writes. Ignored where it is not supported.
         const RELAXED_ORDERING = 1 << 20;
     }
 }
 
 impl Access {
-    /// All three remote rights.
+    /// The rights to WRITE, to READ and to use atomics. It leaves out the rights to flush, which few devices have.
     pub const REMOTE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_READ).union(Self::REMOTE_ATOMIC);
 
-    /// A peer may [flush](crate::Request::flush) to global visibility.
-    ///
-    /// Few devices have the rights to flush, so [`all`](Self::all) and [`REMOTE`](Self::REMOTE) leave them out.
-    pub const FLUSH_GLOBAL: Self = Self::from_bits_retain(1 << 8);
-
-    /// A peer may flush to persistence. Of memory, only the persistent kind can have this right.
-    pub const FLUSH_PERSISTENT: Self = Self::from_bits_retain(1 << 9);
-
-    const FLUSH: Self = Self::FLUSH_GLOBAL.union(Self::FLUSH_PERSISTENT);
-
     /// Every right that a peer can have.
-    pub(crate) const OF_PEERS: Self = Self::REMOTE.union(Self::FLUSH);
+    pub(crate) const OF_PEERS: Self = Self::REMOTE.union(Self::FLUSH_GLOBAL).union(Self::FLUSH_PERSISTENT);
 
     /// Whether it has a right to flush that the device lacks.
     pub(crate) fn flushes_beyond(self, device: &ExtendedAttributes) -> bool {
@@ -51,7 +45,7 @@ impl Access {
 
     /// The flags to register with: unknown bits removed, and local write added where verbs need it.
     pub(crate) fn for_registration(self) -> Self {
-        let mut access = self & (Self::all() | Self::FLUSH);
+        let mut access = self & Self::all();
         if access.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC | Self::BIND_WINDOW) {
             access |= Self::LOCAL_WRITE;
         }

@@ -208,5 +208,15 @@ fn a_flush_needs_its_right_on_the_memory_and_on_the_queue_pair() {
 
 #[test]
 fn the_rights_to_flush_are_given_only_by_name() {
-    assert!(!Access::all().intersects(Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT));
+    assert!(
+        !(Access::REMOTE | Access::default()).intersects(Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT)
+    );
+}
+
+#[test]
+fn the_rights_to_flush_are_flags_like_the_others() {
+    let flushes = Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT;
+    assert!(Access::all().contains(flushes));
+    assert_eq!(Access::from_bits(0x300), Some(flushes));
+    assert_eq!(format!("{flushes:?}"), "Access(FLUSH_GLOBAL | FLUSH_PERSISTENT)");
 }

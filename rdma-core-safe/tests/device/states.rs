@@ -74,7 +74,9 @@ fn rc_takes_every_edge_with_its_attributes() {
     step!(end, edge.rnr_retries(count(3)).initiator_depth(2).access(write).rnr_timer(rnr(40)), Rts,
         send_sequence: first, ack_timeout: ack(8), retries: count(2), rnr_retries: count(3), initiator_depth: 2,
         access: write, rnr_timer: rnr(40));
-    let edge = Transition::rts_to_rts().access(Access::all()).rnr_timer(rnr(80)).migration(Migration::Rearm);
+    let all_but_flushes = Access::all() - Access::FLUSH_GLOBAL - Access::FLUSH_PERSISTENT;
+    let edge =
+        Transition::rts_to_rts().access(all_but_flushes).rnr_timer(rnr(80)).migration(Migration::Rearm);
     step!(end, edge, Rts, access: imitation::remote_rights(), rnr_timer: rnr(80), migration: Migration::Rearm, retries: count(2));
     let end = if has(Need::Drain) {
         step!(end, Transition::rts_to_sqd().notify_when_drained(), Sqd);
