@@ -19,6 +19,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
+    /// libibverbs or librdmacm is missing or too old. A build with the `rdma-sys` feature does not start then.
+    NoLibrary,
     /// There is no such device, or none with an active port.
     NoDevice,
     /// The device was removed, or failed for good.
@@ -63,8 +65,6 @@ pub enum ErrorKind {
     Protocol,
     /// Anything else. Later versions may give such an error a kind of its own.
     Other,
-    /// libibverbs or librdmacm is missing or too old. A build with the `rdma-sys` feature does not start then.
-    NoLibrary,
 }
 
 /// A failure, whose message names the step, the object, the cause and, where there is one, the remedy.

@@ -17,6 +17,10 @@ pub enum Operation {
     CompareAndSwap,
     /// An atomic fetch-and-add.
     FetchAndAdd,
+    /// An atomic write.
+    AtomicWrite,
+    /// A flush of the peer's memory.
+    Flush,
     /// The binding of a memory window.
     BindWindow,
     /// The invalidation of a local memory window's key.
@@ -27,10 +31,6 @@ pub enum Operation {
     ReceiveWrite,
     /// A raw request that failed, or whose opcode this library does not know.
     Unknown,
-    /// An atomic write.
-    AtomicWrite,
-    /// A flush of the peer's memory.
-    Flush,
 }
 
 impl fmt::Display for Operation {
@@ -41,12 +41,12 @@ impl fmt::Display for Operation {
             Self::Read => "READ",
             Self::CompareAndSwap => "compare-and-swap",
             Self::FetchAndAdd => "fetch-and-add",
+            Self::AtomicWrite => "atomic write",
+            Self::Flush => "flush",
             Self::BindWindow => "window bind",
             Self::Invalidate => "invalidate",
             Self::Receive | Self::ReceiveWrite => "receive",
             Self::Unknown => "request",
-            Self::AtomicWrite => "atomic write",
-            Self::Flush => "flush",
         })
     }
 }
