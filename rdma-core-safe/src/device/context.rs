@@ -9,13 +9,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::{fmt, slice};
 
 use nix::errno::Errno;
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 
 use super::attributes::DeviceAttributes;
 use super::diagnosis::{SetupProblem, check_free_descriptor, no_devices, require};
 use super::extended::ExtendedAttributes;
 use super::filler::Filler;
+use super::memlock;
 use super::port::Port;
 use super::quirks::Quirks;
 use crate::error::{DeviceName, Error, ErrorKind, Result};
@@ -236,9 +235,7 @@ impl Context {
         if let Some(host) = sys::simulated_host_of(self.name()) {
             return host.locked_memory_limit();
         }
-        let is_exempt =
-            || capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-        getrlimit(Resource::Memlock).current.filter(|_| !is_exempt())?.try_into().ok()
+        memlock::limit()
     }
 
     /// The process that opened it, which alone may destroy what was made on it.

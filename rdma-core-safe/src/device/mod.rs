@@ -11,6 +11,7 @@ mod extended;
 mod filler;
 mod gid;
 pub(crate) mod interfaces;
+mod memlock;
 mod port;
 mod port_query;
 mod quirks;
