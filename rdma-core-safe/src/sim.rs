@@ -99,7 +99,8 @@ impl Host {
 
     /// Runs a future on this host, under any executor.
     pub fn scope<F: IntoFuture>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
-        let (host, future) = (self.0.clone(), future.into_future());
+        let host = self.0.clone();
+        let future = future.into_future();
         async move {
             let mut future = pin!(future);
             poll_fn(|context| host.enter(|| future.as_mut().poll(context))).await

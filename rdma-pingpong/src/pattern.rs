@@ -12,7 +12,9 @@ fn byte(round: u32, offset: usize) -> u8 {
 }
 
 pub(crate) fn fill(bytes: &mut [u8], round: u32) {
-    bytes.iter_mut().enumerate().for_each(|(offset, slot)| *slot = byte(round, offset));
+    for (offset, slot) in bytes.iter_mut().enumerate() {
+        *slot = byte(round, offset);
+    }
 }
 
 pub(crate) fn check(bytes: &[u8], round: u32) -> Result<(), String> {

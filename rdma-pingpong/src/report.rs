@@ -25,9 +25,11 @@ fn micros(nanoseconds: u64) -> f64 {
 impl Report {
     /// `object` holds the JSON fields that are the program's own.
     pub(crate) fn print(&self, common: &Common, mut object: Value) -> Result<()> {
-        let (iters, seconds) = (common.iters, self.elapsed.as_secs_f64());
+        let iters = common.iters;
+        let seconds = self.elapsed.as_secs_f64();
         let bytes = self.bytes_per_iter * u64::from(iters);
-        let (mbit_per_sec, usec_per_iter) = (bytes as f64 * 8e-6 / seconds, seconds * 1e6 / f64::from(iters));
+        let mbit_per_sec = bytes as f64 * 8e-6 / seconds;
+        let usec_per_iter = seconds * 1e6 / f64::from(iters);
         let percentiles = self.statistics.percentiles().map(|times| times.map(micros));
         if common.json {
             object["size"] = json!(self.size);
@@ -47,7 +49,9 @@ impl Report {
             }
             return say(object);
         }
-        self.statistics.each().into_iter().flatten().try_for_each(say)?;
+        if let Some(times) = self.statistics.each() {
+            times.iter().try_for_each(say)?;
+        }
         say(format_args!("{bytes} bytes in {seconds:.2} seconds = {mbit_per_sec:.2} Mbit/sec"))?;
         say(format_args!("{iters} iters in {seconds:.2} seconds = {usec_per_iter:.2} usec/iter"))?;
         if let Some([p50, p99, max]) = percentiles {
@@ -69,7 +73,9 @@ impl Report {
         say(format_args!("{:>12} {:>12} {:>10}", "from usec", "to usec", "count"))?;
         buckets.iter().try_for_each(|bucket| {
             let bar = "#".repeat((bucket.count * BAR_WIDTH).div_ceil(most) as usize);
-            let (from, to, count) = (micros(bucket.from), micros(bucket.to), bucket.count);
+            let from = micros(bucket.from);
+            let to = micros(bucket.to);
+            let count = bucket.count;
             say(format!("{from:12.2} {to:12.2} {count:10} {bar}").trim_end())
         })
     }

@@ -67,7 +67,9 @@ mod tests {
 
     fn of(times: impl IntoIterator<Item = u64>) -> Statistics {
         let mut statistics = Statistics::new(false);
-        times.into_iter().for_each(|time| statistics.record(Duration::from_nanos(time)));
+        for time in times {
+            statistics.record(Duration::from_nanos(time));
+        }
         statistics
     }
 

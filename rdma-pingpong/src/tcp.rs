@@ -50,7 +50,8 @@ impl Stream {
 
     /// Fills `bytes` with the message that `what` names. The timeout covers all of it, however it is split.
     pub(crate) fn receive(&mut self, bytes: &mut [u8], what: &str, timeout: Duration) -> Result<()> {
-        let (mut filled, deadline) = (0, Instant::now() + timeout);
+        let mut filled = 0;
+        let deadline = Instant::now() + timeout;
         while filled < bytes.len() {
             let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_micros(1));
             let limited = self.stream.set_read_timeout(Some(left));

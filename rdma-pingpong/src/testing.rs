@@ -9,7 +9,9 @@ pub(crate) fn fuzz(mut case: impl FnMut(&mut fastrand::Rng)) {
     let seed = setting("RDMA_TEST_SEED", 1);
     println!("RDMA_TEST_SEED={seed}");
     let mut random = fastrand::Rng::with_seed(seed);
-    (0..5000 * setting("RDMA_TEST_SCALE", 1)).for_each(|_| case(&mut random));
+    for _ in 0..5000 * setting("RDMA_TEST_SCALE", 1) {
+        case(&mut random);
+    }
 }
 
 /// Changes up to three bytes, often to ones that are nearly right.

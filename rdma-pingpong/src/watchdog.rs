@@ -53,7 +53,9 @@ impl Progress {
             ProgressStyle::with_template(&format!("{{wide_bar}} {{pos}}/{{len}} {unit}s, {{eta}} left"));
         let bar = ProgressBar::new(count.into());
         bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        let (tick, mut seen, mut idle) = (TICK.min(timeout), 0, Duration::ZERO);
+        let tick = TICK.min(timeout);
+        let mut seen = 0;
+        let mut idle = Duration::ZERO;
         while ended.recv_timeout(tick) == Err(RecvTimeoutError::Timeout) {
             let finished = self.finished.load(Relaxed);
             idle = if finished == seen { idle + tick } else { Duration::ZERO };

@@ -75,7 +75,8 @@ impl Destination {
     /// On RoCE this blocks for up to a second while the kernel looks for a peer that is new to it.
     #[doc(alias = "ibv_create_ah", alias = "ibv_create_ah_from_wc")]
     pub fn new(domain: &ProtectionDomain, port: &Port, endpoint: &Endpoint) -> Result<Self> {
-        let (context, path) = (domain.context(), endpoint.path);
+        let context = domain.context();
+        let path = endpoint.path;
         let checked_at = context.address_changes();
         let fresh = context.snapshot_like(port)?;
         let source = match path.asked_entry(&fresh) {
@@ -95,7 +96,9 @@ impl Destination {
                 Error::os(format_args!("address {} from {port}", path.gid.to_ip()), errno)
                     .with_device(domain.context())
             })?;
-        let (endpoint, domain, checked_at) = (*endpoint, domain.clone(), checked_at.into());
+        let endpoint = *endpoint;
+        let domain = domain.clone();
+        let checked_at = checked_at.into();
         Ok(Self(Arc::new(Inner { raw, endpoint, domain, port, checked_at, successor: OnceLock::new() })))
     }
 

@@ -46,7 +46,8 @@ mod tests {
         header[20..].copy_from_slice(&[
             0x45, 0, 0, 60, 0, 0, 0x40, 0, 64, 17, 0xb6, 0xa8, 192, 0, 2, 7, 192, 0, 2, 1,
         ]);
-        let (source, destination) = ("192.0.2.7".parse().unwrap(), "192.0.2.1".parse().unwrap());
+        let source = "192.0.2.7".parse().unwrap();
+        let destination = "192.0.2.1".parse().unwrap();
         assert_eq!(Header::parse(&header), Header { source, destination, is_over_udp: true });
     }
 
@@ -55,8 +56,10 @@ mod tests {
         for (text, next) in
             [("2001:db8::4500:1", UDP), ("2001:db8::4500:2423", UDP), ("fe80::4500:1", TRANSPORT)]
         {
-            let (gid, mut header): (Gid, _) = (text.parse().unwrap(), [0; LEN]);
-            (header[0], header[6]) = (0x60, next);
+            let gid: Gid = text.parse().unwrap();
+            let mut header = [0; LEN];
+            header[0] = 0x60;
+            header[6] = next;
             header[8..].copy_from_slice([gid.0; 2].as_flattened());
             assert_eq!(
                 Header::parse(&header),

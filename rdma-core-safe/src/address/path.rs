@@ -133,7 +133,8 @@ mod tests {
 
     fn vector(link_layer: u8, flags: u8, own: &str, lid: u16, peer: &str) -> Result<sys::ibv_ah_attr> {
         let mut raw: sys::ibv_port_attr = sys::zeroed();
-        (raw.link_layer, raw.flags) = (link_layer, flags);
+        raw.link_layer = link_layer;
+        raw.flags = flags;
         let entry = GidEntry::made_up(3, own, GidKind::InfiniBand);
         let port = Port::from_raw("made-up".into(), 1, &raw, vec![entry]);
         Path::new(Lid(lid), peer.parse().unwrap()).to_raw(&port, port.gid())

@@ -43,7 +43,8 @@ impl Clock {
     /// Reads the clock. Some devices stamp completions, but give [`Unsupported`](crate::ErrorKind::Unsupported) here.
     #[doc(alias = "ibv_query_rt_values_ex")]
     pub fn now(&self) -> Result<Timestamp> {
-        let (context, step) = (&self.0, "read the clock");
+        let context = &self.0;
+        let step = "read the clock";
         let query = context.extended_verbs().query_rt_values.ok_or_else(|| context.lacks(step))?;
         let mut values: raw::ibv_values_ex = sys::zeroed();
         values.comp_mask = raw::IBV_VALUES_MASK_RAW_CLOCK;

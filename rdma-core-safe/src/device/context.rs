@@ -128,7 +128,8 @@ impl Context {
     /// this library makes no queue pairs comes last.
     #[doc(alias = "ibv_open_device")]
     pub fn open() -> Result<Self> {
-        let (mut failure, mut best) = (None, None);
+        let mut failure = None;
+        let mut best = None;
         for (name, device) in DeviceList::new()?.iter() {
             let opened = Self::open_device(name, device).and_then(|context| {
                 let device = context.attributes();
@@ -190,8 +191,10 @@ impl Context {
         // SAFETY: the context is open, and `attributes` is valid for the call.
         sys::returned(unsafe { sys::ibv_query_device(raw.as_ptr(), &mut attributes) })
             .map_err(|errno| Error::os(format_args!("query {}", inner.name), errno).on(short_name))?;
-        // SAFETY: both objects are alive, and these fields never change.
-        let (vectors, transport) = unsafe { ((*raw.as_ptr()).num_comp_vectors, (*device).transport_type) };
+        // SAFETY: the context is open, and this field never changes.
+        let vectors = unsafe { (*raw.as_ptr()).num_comp_vectors };
+        // SAFETY: the device is alive, and this field never changes.
+        let transport = unsafe { (*device).transport_type };
         inner.attributes = DeviceAttributes::from_raw(&attributes, vectors, transport);
         inner.quirks = Quirks::of(&inner.attributes).in_environment(&inner.attributes);
         if inner.quirks.refuses_one_mapping {

@@ -108,8 +108,8 @@ mod tests {
         let [first, bare, missing] = [1, 2, 3].map(|number| read_port(&sysfs, "mlx5_0", number));
         fs::remove_dir_all(sysfs).unwrap();
 
-        let (standard, hardware) =
-            ([("port_rcv_data".into(), u64::MAX)].into(), [("np_cnp_sent".into(), 7)].into());
+        let standard = [("port_rcv_data".into(), u64::MAX)].into();
+        let hardware = [("np_cnp_sent".into(), 7)].into();
         assert_eq!(first.unwrap(), PortCounters { standard, hardware });
         assert_eq!(bare.unwrap(), PortCounters::default());
         assert_eq!(missing.unwrap_err().kind(), io::ErrorKind::NotFound);

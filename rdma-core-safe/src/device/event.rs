@@ -142,7 +142,8 @@ impl Context {
         // SAFETY: the code tells which member of the union is set. That object is alive, because
         // its destroy call blocks until the event is acknowledged, which we do last and once.
         unsafe {
-            let (code, element) = (event.event_type, event.element);
+            let code = event.event_type;
+            let element = event.element;
             let subject = match code {
                 0 => EventSubject::CompletionQueue(QueueId((*element.cq).handle)),
                 1..=7 | 16 => EventSubject::QueuePair(QueuePairNumber((*element.qp).qp_num)),

@@ -89,7 +89,8 @@ impl ExtendedAttributes {
 
     fn from_raw(answer: &raw::ibv_device_attr_ex) -> Self {
         let pages = |bit: u32| answer.odp_caps.general_caps & u64::from(bit) != 0;
-        let (has, paged) = (|bit| answer.device_cap_flags_ex & bit != 0, answer.odp_caps.per_transport_caps);
+        let has = |bit| answer.device_cap_flags_ex & bit != 0;
+        let paged = answer.odp_caps.per_transport_caps;
         Self {
             on_demand_paging: pages(raw::IBV_ODP_SUPPORT),
             implicit_on_demand_paging: pages(raw::IBV_ODP_SUPPORT_IMPLICIT),

@@ -125,7 +125,8 @@ impl GidEntry {
             2 => GidKind::RoceV2,
             _ => GidKind::Unknown,
         };
-        let (index, gid) = (raw.gid_index.try_into().ok()?, Gid::from_raw(raw.gid));
+        let index = raw.gid_index.try_into().ok()?;
+        let gid = Gid::from_raw(raw.gid);
         let entry = Self { index, gid, kind, interface: raw.ndev_ifindex, is_foreign: false };
         (!gid.is_unspecified()).then_some(entry)
     }

@@ -24,7 +24,8 @@ impl Context {
 
     /// The port with this number, in whatever state, with its best GID selected.
     pub fn port(&self, number: u8) -> Result<Port> {
-        let (name, ports) = (self.name(), self.attributes().ports);
+        let name = self.name();
+        let ports = self.attributes().ports;
         if !(1..=ports).contains(&number) {
             let message = format_args!("cannot use {name} port {number}: its ports are 1 to {ports}");
             return Err(Error::new(ErrorKind::InvalidInput, message));

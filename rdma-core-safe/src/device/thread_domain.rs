@@ -19,7 +19,8 @@ pub(crate) struct ThreadDomain {
 
 impl ThreadDomain {
     pub(crate) fn new(domain: &ProtectionDomain) -> Result<Self> {
-        let (context, step) = (domain.context(), "allocate a thread domain");
+        let context = domain.context();
+        let step = "allocate a thread domain";
         let verbs = context.extended_verbs();
         let (Some(allocate), Some(_), Some(join)) =
             (verbs.alloc_td, verbs.dealloc_td, verbs.alloc_parent_domain)
@@ -33,7 +34,8 @@ impl ThreadDomain {
         let mut this = Self { threads, parent: None, domain: domain.clone() };
 
         let mut settings: raw::ibv_parent_domain_init_attr = sys::zeroed();
-        (settings.pd, settings.td) = (domain.raw(), threads.as_ptr());
+        settings.pd = domain.raw();
+        settings.td = threads.as_ptr();
         // SAFETY: both domains are alive and of this context.
         let parent = sys::pointer(|| unsafe { join(context.raw(), &mut settings) });
         this.parent = Some(parent.map_err(|errno| context.refused(step, errno))?);

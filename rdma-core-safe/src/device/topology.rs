@@ -35,7 +35,8 @@ impl FromStr for PciAddress {
             let (rest, device) = rest.rsplit_once(':')?;
             let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
             let byte = |digits| u8::from_str_radix(digits, 16).ok();
-            let (domain, bus) = (u32::from_str_radix(domain, 16).ok()?, byte(bus)?);
+            let domain = u32::from_str_radix(domain, 16).ok()?;
+            let bus = byte(bus)?;
             Some(Self { domain, bus, device: byte(device)?, function: byte(function)? })
         };
         parse().filter(|address| address.device < 32 && address.function < 8).ok_or_else(|| {

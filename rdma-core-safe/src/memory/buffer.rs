@@ -75,7 +75,8 @@ impl Header {
     /// `chunk` must lie in its slab, and no other header may reach its bytes, unless both only read them.
     pub(super) unsafe fn new(chunk: Chunk, origin: Origin) -> Box<Self> {
         let base = chunk.slab.start.as_ptr().wrapping_add(chunk.offset);
-        let (key, domain) = (chunk.slab.region.local_key(), chunk.slab.region.domain().id());
+        let key = chunk.slab.region.local_key();
+        let domain = chunk.slab.region.domain().id();
         Box::new(Self {
             ready: sys::ibv_sge { addr: 0, length: 0, lkey: key.0 },
             ready_for: 0,
@@ -108,7 +109,8 @@ impl Header {
     fn recycle_other(mut self: Box<Self>) -> Option<Leftover> {
         if self.next.is_some() {
             // A loop, because recursion would overflow the stack on a long chain.
-            let (mut rest, mut leftovers) = (self.next.take(), Vec::new());
+            let mut rest = self.next.take();
+            let mut leftovers = Vec::new();
             while let Some(mut segment) = rest {
                 rest = segment.0.next.take();
                 leftovers.extend(segment.recycle());
@@ -129,7 +131,8 @@ impl Header {
     /// Every change of a live buffer's `data`, `len` or `next` ends here.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn select(&mut self, data: *mut u8, len: usize) {
-        (self.data, self.len) = (data, len);
+        self.data = data;
+        self.len = len;
         self.ready.addr = data.expose_provenance() as u64;
         self.ready.length = len as u32;
         let is_plain = self.next.is_none() && (1..=READY_LEN as usize).contains(&len);
@@ -300,7 +303,9 @@ impl Buffer {
     /// Adds `count` bytes to the end of the selection, which the caller has written or is about to.
     #[inline]
     fn extend(&mut self, count: usize) {
-        let (data, len, end) = (self.0.data, self.0.len, self.selection().end + count);
+        let data = self.0.data;
+        let len = self.0.len;
+        let end = self.selection().end + count;
         assert!(end <= self.capacity());
         self.0.clean = self.0.clean.max(end);
         self.0.select(data, len + count);
@@ -401,7 +406,8 @@ impl Buffer {
             let data = header.base.wrapping_add(start);
             header.clean = header.clean.max(end);
             header.select(data, end - start);
-            (skip, len) = (0, len - end);
+            skip = 0;
+            len -= end;
             segment = header.next.as_mut();
         }
     }
@@ -448,7 +454,8 @@ impl AsMut<[u8]> for Buffer {
 impl io::Write for Buffer {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let (old, count) = (self.len(), bytes.len().min(self.capacity() - self.selection().end));
+        let old = self.len();
+        let count = bytes.len().min(self.capacity() - self.selection().end);
         self.extend(count);
         self[old..].copy_from_slice(&bytes[..count]);
         Ok(count)

@@ -68,7 +68,8 @@ impl Cells<'_> {
     /// Racing atomic accesses must be of one size, so a given byte is always reached the same way:
     /// by its word if that word is wholly within the memory, and singly otherwise.
     fn visit(&self, offset: usize, len: usize, mut each: impl FnMut(Cell<'_>, usize)) -> Result<()> {
-        let (total, end) = (self.0.len() as u64, offset.saturating_add(len));
+        let total = self.0.len() as u64;
+        let end = offset.saturating_add(len);
         within(Bound::Included(offset as u64), Bound::Excluded(end as u64), total)?;
         let bytes = self.0;
         // SAFETY: any 8 aligned bytes are a valid `AtomicU64`; see above for the sizes.
@@ -77,7 +78,8 @@ impl Cells<'_> {
         let mut at = offset;
         while at < end {
             let (cell, step) = if in_words.contains(&at) {
-                let (index, skip) = ((at - head.len()) / 8, (at - head.len()) % 8);
+                let index = (at - head.len()) / 8;
+                let skip = (at - head.len()) % 8;
                 let left = end.min(in_words.end) - at;
                 if skip == 0 && left >= 8 {
                     (Cell::Words(&words[index..][..left / 8]), left / 8 * 8)

@@ -6,13 +6,15 @@ use super::access::Access;
 #[cold]
 pub(super) fn find(start: usize, len: usize, access: Access) -> Option<String> {
     let maps = std::fs::read("/proc/self/maps").ok()?;
-    let (mut next, end) = (start, start.saturating_add(len));
+    let mut next = start;
+    let end = start.saturating_add(len);
     // Newer kernels take such a mapping, so it is named only if nothing else is wrong.
     let mut shared_read_only = None;
     for line in String::from_utf8_lossy(&maps).lines() {
         let (range, rest) = line.split_once(' ')?;
         let (low, high) = range.split_once('-')?;
-        let (low, high) = (usize::from_str_radix(low, 16).ok()?, usize::from_str_radix(high, 16).ok()?);
+        let low = usize::from_str_radix(low, 16).ok()?;
+        let high = usize::from_str_radix(high, 16).ok()?;
         if next >= end || next < low {
             break;
         }

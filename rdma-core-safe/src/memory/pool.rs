@@ -217,12 +217,11 @@ impl BufferPool {
     /// Its sizes, and how often it has had to grow.
     pub fn stats(&self) -> PoolStats {
         let free_lists = self.0.cache.lock();
-        let (registrations, errors) = (free_lists.registrations, free_lists.errors);
         PoolStats {
             registered_bytes: free_lists.registered,
             idle_bytes: free_lists.idle(),
-            registrations,
-            errors,
+            registrations: free_lists.registrations,
+            errors: free_lists.errors,
         }
     }
 
@@ -261,7 +260,8 @@ impl BufferPool {
         {
             let mut free_lists = self.0.cache.lock();
             if len > limit.saturating_sub(free_lists.registered) {
-                let (len, limit) = (Size(len as u64), Size(*limit as u64));
+                let len = Size(len as u64);
+                let limit = Size(*limit as u64);
                 let message = format_args!(
                     "cannot grow a buffer pool by {len}: its limit is {limit}; drop some buffers or raise it"
                 );

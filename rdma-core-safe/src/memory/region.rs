@@ -97,7 +97,8 @@ impl<'a> Span<'a> {
 
     /// As that, for the response to a READ of ours, which no queue pair's rights are meant to keep out.
     pub(super) fn register_as_sink(&self, access: Access) -> Result<Region> {
-        let (backing, place) = (self.region.backing().clone(), self.region.place(self.range()));
+        let backing = self.region.backing().clone();
+        let place = self.region.place(self.range());
         let (registration, access) = backing.register(self.region.domain(), place.clone(), access)?;
         Ok(Region::new(registration, access, backing, place.start))
     }

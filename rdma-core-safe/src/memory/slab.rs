@@ -39,7 +39,8 @@ impl Slab {
         access: Access,
     ) -> Result<Self> {
         let mapping = Mapping::anonymous(len, huge_pages)?;
-        let (start, len) = (mapping.start, mapping.len);
+        let start = mapping.start;
+        let len = mapping.len;
         let access = access.difference(Access::OF_PEERS | Access::BIND_WINDOW) | Access::LOCAL_WRITE;
         // SAFETY: the slab outlives its region, and neither a peer nor a window has any access.
         let region = unsafe { MemoryRegion::register(domain, start.as_ptr(), len, access)? };

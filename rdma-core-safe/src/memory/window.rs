@@ -140,7 +140,8 @@ impl MemoryWindow {
         }
         let domain = memory.domain();
         domain.context().process().check()?;
-        let (name, device) = (domain.context().name(), domain.context().attributes());
+        let name = domain.context().name();
+        let device = domain.context().attributes();
         let (code, supported) = match kind {
             WindowKind::Type1 => (sys::ibv_mw_type::IBV_MW_TYPE_1, device.type_1_windows),
             WindowKind::Type2 => (sys::ibv_mw_type::IBV_MW_TYPE_2, device.type_2_windows),

@@ -33,7 +33,8 @@ impl Results {
             say("     bytes      iters    seconds      MiB/sec     Mbit/sec  messages/sec")?;
         }
         let Measurement { size, iters, seconds } = measurement;
-        let (mebibytes, messages) = (measurement.mebibytes_per_second(), measurement.messages_per_second());
+        let mebibytes = measurement.mebibytes_per_second();
+        let messages = measurement.messages_per_second();
         let megabits = megabits_per_second(measurement);
         say(format_args!(
             "{size:10} {iters:10} {seconds:10.4} {mebibytes:12.2} {megabits:12.2} {messages:13.1}"

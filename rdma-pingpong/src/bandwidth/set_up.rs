@@ -112,7 +112,8 @@ impl Link {
 }
 
 fn check_port(arguments: &Arguments, port: &Port) -> Result<()> {
-    let (size, most) = (arguments.largest_size(), port.max_message_len());
+    let size = arguments.largest_size();
+    let most = port.max_message_len();
     let cause = match port.state() {
         PortState::Active if size <= most => return Ok(()),
         PortState::Active => format!("a message has {size} bytes, but the limit of {port} is {most}"),

@@ -97,7 +97,9 @@ impl<'a> Sender<'a> {
         };
         let at_once = if self.size > LONGEST_IN_A_CHAIN { 1 } else { depth };
         let mut completions = Vec::with_capacity(depth + CompletionQueue::BATCH);
-        let (total, mut posted, mut finished) = (self.count as usize, 0, 0);
+        let total = self.count as usize;
+        let mut posted = 0;
+        let mut finished = 0;
         let start = Instant::now();
         while finished < total {
             let mut end = total.min(finished + depth);
@@ -181,8 +183,11 @@ impl<'a> Receiver<'a> {
 
     /// Takes all the messages. It leaves no receive posted, since the next size needs longer ones.
     pub(super) async fn run(mut self, progress: &Progress) -> Result<Duration> {
-        let (pair, total, mut finished) = (&self.queue.pair, self.count as usize, 0);
-        let (mut completions, mut idle) = (Vec::with_capacity(self.posted), Vec::with_capacity(self.posted));
+        let pair = &self.queue.pair;
+        let total = self.count as usize;
+        let mut finished = 0;
+        let mut completions = Vec::with_capacity(self.posted);
+        let mut idle = Vec::with_capacity(self.posted);
         let start = Instant::now();
         while finished < total {
             until_completion(pair.receive_completions(), &mut completions, progress).await?;

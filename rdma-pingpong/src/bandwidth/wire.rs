@@ -199,7 +199,8 @@ impl Measurement {
 
     /// The peak is 0, as from a stock client that was told not to find it.
     pub(super) fn to_report(self) -> Report {
-        let (mean, rate) = (self.mebibytes_per_second(), self.messages_per_second() / 1e6);
+        let mean = self.mebibytes_per_second();
+        let rate = self.messages_per_second() / 1e6;
         [self.size, self.iters, 0, mean.to_bits(), rate.to_bits()].map(u64::to_be_bytes)
     }
 
@@ -232,7 +233,9 @@ mod tests {
     fn every_form_of_a_key_holds_the_same_fields() {
         assert_eq!([SHORT.len(), LONG.len()], [Key::SHORT_TEXT_LEN, Key::LONG_TEXT_LEN]);
         let short = Key::from_text(SHORT.as_bytes()).unwrap();
-        let (queue_pair, sequence, address) = (0x11, 0xab_cdef, 0x7f00_0000_1000);
+        let queue_pair = 0x11;
+        let sequence = 0xab_cdef;
+        let address = 0x7f00_0000_1000;
         assert_eq!(
             short,
             Key { lid: 0x102, reads: 128, queue_pair, sequence, remote_key: 0x304, address, gid: None }
@@ -276,8 +279,8 @@ mod tests {
         assert_eq!(Vec::from_iter(Layout::OURS.offsets(1025)), [0, 1088, 2176]);
         fuzz(|random| {
             let mut any = || random.u32(..=Layout::LARGEST) >> random.u32(..20);
-            let (size, layout) =
-                (any() + 1, Layout::agree_with(Layout { page: any(), cache_line: any() }).unwrap());
+            let size = any() + 1;
+            let layout = Layout::agree_with(Layout { page: any(), cache_line: any() }).unwrap();
             let last = layout.offsets(size as usize).last().unwrap();
             assert!(last + u64::from(size) <= size.max(layout.page).into(), "{size} in {layout:?}");
         });

@@ -15,10 +15,12 @@ use crate::statistics::Statistics;
 use crate::watchdog::{supervise, within};
 
 pub(super) fn run(server: &str, plan: Plan, arguments: &Arguments) -> Result<()> {
-    let (Plan { operation, size }, common) = (plan, &arguments.common);
+    let Plan { operation, size } = plan;
+    let common = &arguments.common;
     let (connection, region) = async_io::block_on(connect(server, plan, arguments))?;
     let text = |address: Option<SocketAddr>| address.map_or("unknown".into(), |address| address.to_string());
-    let (local, remote) = (text(connection.local_addr()), text(connection.peer_addr()));
+    let local = text(connection.local_addr());
+    let remote = text(connection.peer_addr());
     if !common.json {
         say(format_args!("  local address:  {local}\n  remote address: {remote}"))?;
     }

@@ -7,7 +7,8 @@ use super::text::{each, plain};
 use crate::failure::{Failure, Result, say};
 
 pub(super) fn run(as_json: bool) -> Result<()> {
-    let (mut ports, mut errors) = (Vec::new(), Vec::new());
+    let mut ports = Vec::new();
+    let mut errors = Vec::new();
     let mut note = |error: rdma_core_safe::Error| errors.push(error.to_string());
     let names = device_names().map_err(&mut note).unwrap_or_default();
     for name in &names {

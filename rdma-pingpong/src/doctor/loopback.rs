@@ -26,13 +26,14 @@ pub(super) async fn connections(
 ) -> Result<(Connection, Connection)> {
     if resources.context().quirks().needs_connection_manager() {
         let ip = address(resources.port())?;
-        let (listener, options) = (Listener::bind_with((ip, 0), options).await?, options.clone().source(ip));
+        let listener = Listener::bind_with((ip, 0), options).await?;
+        let options = options.clone().source(ip);
         let (near, (far, _)) =
             try_join!(Connection::connect_with(listener.local_addr(), &options), listener.accept())?;
         return Ok((near, far));
     }
-    let (near, far): (Connection, Connection) =
-        (Connection::unconnected(options)?, Connection::unconnected(options)?);
+    let near: Connection = Connection::unconnected(options)?;
+    let far: Connection = Connection::unconnected(options)?;
     near.connect_to(&far.endpoint()?)?;
     far.connect_to(&near.endpoint()?)?;
     Ok((near, far))
@@ -40,9 +41,11 @@ pub(super) async fn connections(
 
 /// Takes two queue pairs from RESET to RTS through the connection manager. The ids keep them connected.
 pub(super) fn join(port: &Port, near: &QueuePair<Rc, Any>, far: &QueuePair<Rc, Any>) -> Result<Vec<Id>> {
-    let (channel, context, ip) = (EventChannel::new()?, near.domain().context(), address(port)?);
-    let (listener, client) =
-        (Id::new(&channel, Service::Connection)?, Id::new(&channel, Service::Connection)?);
+    let channel = EventChannel::new()?;
+    let context = near.domain().context();
+    let ip = address(port)?;
+    let listener = Id::new(&channel, Service::Connection)?;
+    let client = Id::new(&channel, Service::Connection)?;
     listener.bind((ip, 0).into())?;
     listener.listen(1)?;
     client.resolve_address(Some((ip, 0).into()), listener.local_addr().expect("it is bound"))?;
@@ -51,7 +54,8 @@ pub(super) fn join(port: &Port, near: &QueuePair<Rc, Any>, far: &QueuePair<Rc, A
         end.modify(id.init_to_rtr()?)?;
         end.modify(id.rtr_to_rts()?)
     };
-    let (mut ids, mut ready) = (Vec::new(), 0);
+    let mut ids = Vec::new();
+    let mut ready = 0;
     while ready < 2 {
         match channel.wait(None)?.map(|event| event.kind) {
             Some(EventKind::AddressResolved) => client.resolve_route()?,

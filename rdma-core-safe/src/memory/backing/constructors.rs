@@ -63,7 +63,8 @@ impl Region {
         // An `Arc` can move without invalidating what is borrowed from its contents.
         let bytes: &[u8] = (*owner).as_ref();
         let bytes = &bytes[within_len(range, bytes.len())?];
-        let (start, len) = (bytes.as_ptr().cast_mut(), bytes.len());
+        let start = bytes.as_ptr().cast_mut();
+        let len = bytes.len();
         // The borrow stays valid, since no `&mut` can be had of the contents while this clone lives.
         let mut backing = Backing::new(Location::Foreign(start), len, false, Box::new(owner));
         // SAFETY: those are the bytes of a shared borrow.

@@ -30,10 +30,12 @@ impl Buffer {
     #[track_caller]
     #[must_use = "use `select` to discard the rest"]
     pub fn split_off(&mut self, at: usize) -> Self {
-        let (selection, capacity) = (self.selection(), self.capacity());
+        let selection = self.selection();
+        let capacity = self.capacity();
         let room = capacity - selection.start;
         assert!(at <= room, "cannot split at {at} of {room} bytes");
-        let (cut, next) = (selection.start + at, self.unchain());
+        let cut = selection.start + at;
+        let next = self.unchain();
         let whole = self.make_part();
         // SAFETY: `self` gives that range up at once.
         let mut rest = unsafe { self.piece(cut..capacity, Origin::Part(whole)) };
@@ -70,8 +72,8 @@ impl Buffer {
             }
             _ => false,
         };
-        let (data, len) =
-            (if self.is_empty() && !rest.is_empty() { rest.0.data } else { self.0.data }, self.len());
+        let data = if self.is_empty() && !rest.is_empty() { rest.0.data } else { self.0.data };
+        let len = self.len();
         let has_gap = !rest.is_empty() && data.wrapping_add(len) != rest.0.data;
         if !is_next || has_gap || self.0.next.is_some() {
             return Err(Failed::new(
@@ -79,7 +81,8 @@ impl Buffer {
                 rest,
             ));
         }
-        let (next, len) = (rest.unchain(), len + rest.len());
+        let next = rest.unchain();
+        let len = len + rest.len();
         let cut = self.0.capacity;
         if rest.0.clean != 0 {
             self.0.clean_to(cut);
@@ -107,10 +110,15 @@ impl Buffer {
             return whole.clone();
         }
         let part = Self(ManuallyDrop::new(self.0.stand_in()));
-        let (base, capacity, data, len) = (self.0.base, self.0.capacity, self.0.data, self.0.len);
+        let base = self.0.base;
+        let capacity = self.0.capacity;
+        let data = self.0.data;
+        let len = self.0.len;
         let whole = Arc::new(mem::replace(self, part));
         self.0.clean = whole.0.clean;
-        (self.0.origin, self.0.base, self.0.capacity) = (Origin::Part(whole.clone()), base, capacity);
+        self.0.origin = Origin::Part(whole.clone());
+        self.0.base = base;
+        self.0.capacity = capacity;
         self.0.select(data, len);
         whole
     }
@@ -122,8 +130,9 @@ impl Buffer {
     /// The range is within the capacity, and no other buffer writes to it or reads what this one writes.
     pub(super) unsafe fn piece(&self, range: Range<usize>, origin: Origin) -> Self {
         let mut header = self.0.stand_in();
-        (header.origin, header.base, header.capacity) =
-            (origin, self.0.base.wrapping_add(range.start), range.len());
+        header.origin = origin;
+        header.base = self.0.base.wrapping_add(range.start);
+        header.capacity = range.len();
         header.clean = self.0.clean.clamp(range.start, range.end) - range.start;
         header.select(header.base, 0);
         Self(ManuallyDrop::new(header))

@@ -27,7 +27,8 @@ impl SharedBuffer {
     /// If the range is not within the selection.
     #[track_caller]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
-        let (range, skipped) = (resolve(range, self.len()), self.selection().start);
+        let range = resolve(range, self.len());
+        let skipped = self.selection().start;
         let whole = match &self.0.0.origin {
             Origin::View(whole) => whole,
             _ => &self.0,
@@ -69,7 +70,9 @@ impl Buffer {
     /// Turns the only view of a buffer into that buffer.
     fn into_whole(self) -> Self {
         let Origin::View(whole) = &self.0.origin else { return self };
-        let (whole, data, len) = (whole.clone(), self.0.data, self.0.len);
+        let whole = whole.clone();
+        let data = self.0.data;
+        let len = self.0.len;
         drop(self);
         let mut whole = Arc::into_inner(whole).expect("the view was its only holder");
         whole.0.select(data, len);

@@ -23,7 +23,8 @@ async fn pair(target: &Target, adjust: fn(Options) -> Options) -> Result<(Connec
 
 fn unreliable_pair(target: &Target) -> Result<(Connection<Uc>, Connection<Uc>)> {
     let options = target.options()?;
-    let (near, far) = (Connection::unconnected(&options)?, Connection::unconnected(&options)?);
+    let near = Connection::unconnected(&options)?;
+    let far = Connection::unconnected(&options)?;
     near.connect_to(&far.endpoint()?)?;
     far.connect_to(&near.endpoint()?)?;
     Ok((near, far))
@@ -76,8 +77,8 @@ pub(super) async fn unreliable_write(target: &Target) -> Result<()> {
 }
 
 async fn write_between<T: Connected>((near, far): (Connection<T>, Connection<T>)) -> Result<()> {
-    let (memory, bytes) =
-        (far.resources().expose(far.pool().zeroed(LONG)?, Access::REMOTE_WRITE)?, sample(LONG));
+    let memory = far.resources().expose(far.pool().zeroed(LONG)?, Access::REMOTE_WRITE)?;
+    let bytes = sample(LONG);
     near.write(&bytes[..8], memory.remote()).await?;
     let rest = near.write(&bytes[8..], memory.remote().slice(8..)?);
     if carries_immediates(&near) {
@@ -148,21 +149,23 @@ async fn echo(near: &DatagramSocket, far: &DatagramSocket, to_far: &Destination)
 
 pub(super) async fn datagrams(target: &Target) -> Result<()> {
     let options = target.options()?;
-    let (near, far) = (DatagramSocket::unbound(&options)?, DatagramSocket::unbound(&options)?);
+    let near = DatagramSocket::unbound(&options)?;
+    let far = DatagramSocket::unbound(&options)?;
     echo(&near, &far, &near.destination(&far.endpoint()?).await?).await
 }
 
 pub(super) async fn lookup(target: &Target) -> Result<()> {
     let (ip, options) = target.addressed()?;
-    let (near, far) =
-        (DatagramSocket::unbound(&options)?, DatagramSocket::bind_with((ip, 0), &options).await?);
+    let near = DatagramSocket::unbound(&options)?;
+    let far = DatagramSocket::bind_with((ip, 0), &options).await?;
     let address = far.local_addr().expect("a bound socket has an address");
     echo(&near, &far, &near.lookup(address).await?).await
 }
 
 pub(super) async fn connection(target: &Target) -> Result<()> {
     let (ip, options) = target.addressed()?;
-    let (options, greeting) = (options.private_data(&sample(16)), sample(16));
+    let options = options.private_data(&sample(16));
+    let greeting = sample(16);
     let listener = Listener::bind_with((ip, 0), &options).await?;
     let (client, (server, _)) =
         try_join!(Connection::connect_with(listener.local_addr(), &options), listener.accept())?;

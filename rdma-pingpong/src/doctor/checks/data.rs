@@ -47,7 +47,8 @@ mod tests {
 
     #[test]
     fn short_or_damaged_data_is_a_failure_that_says_where() {
-        let (mut found, expected) = (sample(600), sample(600));
+        let mut found = sample(600);
+        let expected = sample(600);
         expect_bytes("it", &found, &expected).unwrap();
         let short = expect_bytes("it", &found[..599], &expected).unwrap_err();
         assert!(short.to_string().contains("found 599, not 600"), "{short}");

@@ -45,7 +45,8 @@ pub(super) async fn large_messages(target: &Target) -> Result<()> {
 }
 
 pub(super) async fn leases(target: &Target) -> Result<()> {
-    let ((owner, borrower), bytes) = (pair(target).await?, sample(LONG));
+    let (owner, borrower) = pair(target).await?;
+    let bytes = sample(LONG);
     let mut loan = owner.lend(owner.pool().copy_from(&bytes)?, Access::REMOTE_READ).await?;
     let remote = borrower.recv_lent().await?;
     remote.renew().await?;
@@ -61,14 +62,16 @@ pub(super) async fn leases(target: &Target) -> Result<()> {
 
 pub(super) async fn byte_stream(target: &Target) -> Result<()> {
     let (client, server) = pair(target).await?;
-    let (mut client, mut server) = (ByteStream::new(client), ByteStream::new(server));
+    let mut client = ByteStream::new(client);
+    let mut server = ByteStream::new(server);
     pour(&mut client, &mut server).await?;
     pour(&mut server, &mut client).await
 }
 
 /// Writes to one direction of a stream and ends it, while the other end reads.
 async fn pour(from: &mut ByteStream, to: &mut ByteStream) -> Result<()> {
-    let (bytes, mut received) = (sample(LARGE), Vec::new());
+    let bytes = sample(LARGE);
+    let mut received = Vec::new();
     let write = async {
         from.write_all(&bytes).await?;
         from.close().await

@@ -51,7 +51,8 @@ impl Rig {
         near: QueuePairBuilder<T>,
         far: QueuePairBuilder<T>,
     ) -> Result<(End<T>, End<T>)> {
-        let (near, far) = (near.build()?.erase(), far.build()?.erase());
+        let near = near.build()?.erase();
+        let far = far.build()?.erase();
         self.connect(&near, &far)?;
         Ok((near, far))
     }

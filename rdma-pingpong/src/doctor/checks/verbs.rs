@@ -75,13 +75,15 @@ pub(super) fn write<T: Connected>(target: &Target) -> Result<()> {
 
 pub(super) fn read(target: &Target) -> Result<()> {
     let rig = Rig::open(target)?;
-    let ((near, _far), memory) = (rig.pair()?, rig.expose(&sample(LONG), Access::REMOTE_READ)?);
+    let (near, _far) = rig.pair()?;
+    let memory = rig.expose(&sample(LONG), Access::REMOTE_READ)?;
     expect_payload(run(&near, Request::read(rig.pool.zeroed(LONG)?, memory.remote()))?, &sample(LONG))
 }
 
 pub(super) fn compare_and_swap(target: &Target) -> Result<()> {
     let rig = Rig::open(target)?;
-    let ((near, _far), word) = (rig.pair()?, rig.expose(&5_u64.to_ne_bytes(), Access::REMOTE_ATOMIC)?);
+    let (near, _far) = rig.pair()?;
+    let word = rig.expose(&5_u64.to_ne_bytes(), Access::REMOTE_ATOMIC)?;
     // The first comparison fails, the second swaps, and the third shows the new value.
     for (expected, new, old) in [(4, 6, 5_u64), (5, 7, 5), (0, 8, 7)] {
         let request = Request::compare_and_swap(rig.pool.zeroed(8)?, word.remote(), expected, new);
@@ -92,7 +94,8 @@ pub(super) fn compare_and_swap(target: &Target) -> Result<()> {
 
 pub(super) fn fetch_and_add(target: &Target) -> Result<()> {
     let rig = Rig::open(target)?;
-    let ((near, _far), word) = (rig.pair()?, rig.expose(&255_u64.to_ne_bytes(), Access::REMOTE_ATOMIC)?);
+    let (near, _far) = rig.pair()?;
+    let word = rig.expose(&255_u64.to_ne_bytes(), Access::REMOTE_ATOMIC)?;
     // The sum carries into the next byte, so that a wrong byte order shows.
     for old in [255_u64, 258] {
         let request = Request::fetch_and_add(rig.pool.zeroed(8)?, word.remote(), 3);
@@ -123,7 +126,8 @@ pub(super) fn batches(target: &Target) -> Result<()> {
     let rig = Rig::open(target)?;
     let (near, far) =
         rig.pair_from::<Rc>(rig.builder()?.send_depth(COUNT), rig.builder()?.receive_depth(COUNT))?;
-    let (mut receives, mut sends) = (Vec::new(), Vec::new());
+    let mut receives = Vec::new();
+    let mut sends = Vec::new();
     for tag in 0..COUNT as u64 {
         receives.push((rig.pool.zeroed(8)?, tag));
         sends.push((Request::send(rig.pool.copy_from(&tag.to_be_bytes())?), tag));
@@ -151,7 +155,8 @@ pub(super) fn datagrams(target: &Target) -> Result<()> {
         end.post_receive(rig.pool.zeroed(Ud::HEADER_LEN + bytes.len())?, 0)?;
         Ok(end)
     };
-    let (near, far) = (ready()?, ready()?);
+    let near = ready()?;
+    let far = ready()?;
     // The answer goes to the sender that the first datagram's completion names.
     let mut peer = far.endpoint()?;
     for (from, to) in [(&near, &far), (&far, &near)] {

@@ -115,7 +115,9 @@ pub(crate) unsafe extern "C" fn ibv_query_device(
     out: *mut sys::ibv_device_attr,
 ) -> c_int {
     // SAFETY: C's contract.
-    let (tag, out) = unsafe { (tag(context), &mut *out) };
+    let tag = unsafe { tag(context) };
+    // SAFETY: C's contract.
+    let out = unsafe { &mut *out };
     or_number(tag.command().map(|world| {
         let windows = capability::IBV_DEVICE_MEM_WINDOW | capability::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         *out = sys::ibv_device_attr {
@@ -153,8 +155,10 @@ pub(crate) unsafe extern "C" fn ibv_query_port(
     port: u8,
     out: *mut sys::_compat_ibv_port_attr,
 ) -> c_int {
+    // SAFETY: C's contract.
+    let tag = unsafe { tag(context) };
     // SAFETY: C's contract. The library passes the whole struct.
-    let (tag, out) = unsafe { (tag(context), &mut *out.cast::<sys::ibv_port_attr>()) };
+    let out = unsafe { &mut *out.cast::<sys::ibv_port_attr>() };
     or_number(require(port == 1).and(tag.command()).map(|world| {
         *out = sys::ibv_port_attr {
             state: if world.devices.nics[tag.nic].is_up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
@@ -177,8 +181,10 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_table(
     _flags: u32,
     _entry_size: usize,
 ) -> isize {
+    // SAFETY: C's contract.
+    let tag = unsafe { tag(context) };
     // SAFETY: C's contract. The library's entries are of this size, and initialised.
-    let (tag, out) = unsafe { (tag(context), slice::from_raw_parts_mut(out, room)) };
+    let out = unsafe { slice::from_raw_parts_mut(out, room) };
     let filled = tag.command().and_then(|world| {
         let nic = &world.devices.nics[tag.nic];
         require(nic.addresses.len() <= room)?;
@@ -205,7 +211,9 @@ pub(crate) unsafe extern "C" fn ibv_get_async_event(
     out: *mut ibv_async_event,
 ) -> c_int {
     // SAFETY: C's contract.
-    let (context, out) = unsafe { (tag(context), &mut *out) };
+    let context = unsafe { tag(context) };
+    // SAFETY: C's contract.
+    let out = unsafe { &mut *out };
     let world = context.fabric.lock();
     or_minus_one(context.device_events(&world).pop().map(|event| {
         out.event_type = event.code;

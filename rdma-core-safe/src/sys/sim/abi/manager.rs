@@ -100,7 +100,9 @@ fn attach(
 /// The id is live, and nothing else uses its struct.
 unsafe fn publish(raw: *mut rdma_cm_id, world: &mut World) {
     // SAFETY: the caller's promise.
-    let (tag, raw) = unsafe { (tag(raw), &mut *raw) };
+    let tag = unsafe { tag(raw) };
+    // SAFETY: the caller's promise.
+    let raw = unsafe { &mut *raw };
     let id = world.manager.id(tag.handle);
     if let Some(nic) = id.nic.filter(|_| raw.verbs.is_null()) {
         raw.verbs = bare_context(Tag::new(tag.fabric.clone(), 0, nic), &world.devices.nics[nic].name);

@@ -71,7 +71,9 @@ pub(crate) unsafe extern "C" fn ibv_reg_dmabuf_mr(
 
 pub(crate) unsafe extern "C" fn ibv_dereg_mr(region: *mut ibv_mr) -> c_int {
     // SAFETY: C's contract.
-    let (tag, key) = unsafe { (tag(region), (*region).rkey) };
+    let tag = unsafe { tag(region) };
+    // SAFETY: C's contract.
+    let key = unsafe { (*region).rkey };
     let removed = tag.destroying().and_then(|mut world| {
         let locked = world.devices.domain(tag.handle).deregister(key)?;
         world.devices.unlock_memory(tag.nic, locked);
@@ -93,7 +95,9 @@ pub(super) unsafe extern "C" fn alloc_mw(domain: *mut ibv_pd, kind: c_uint) -> *
 
 pub(super) unsafe extern "C" fn dealloc_mw(window: *mut ibv_mw) -> c_int {
     // SAFETY: C's contract.
-    let (tag, key) = unsafe { (tag(window), (*window).rkey) };
+    let tag = unsafe { tag(window) };
+    // SAFETY: C's contract.
+    let key = unsafe { (*window).rkey };
     let removed = tag.destroying().map(|mut world| world.devices.domain(tag.handle).remove_window(key));
     // SAFETY: C's contract.
     or_number(removed.map(|()| unsafe { free(window) }))
@@ -101,7 +105,9 @@ pub(super) unsafe extern "C" fn dealloc_mw(window: *mut ibv_mw) -> c_int {
 
 pub(crate) unsafe extern "C" fn ibv_create_ah(domain: *mut ibv_pd, vector: *mut ibv_ah_attr) -> *mut ibv_ah {
     // SAFETY: C's contract.
-    let (parent, vector) = unsafe { (tag(domain), &*vector) };
+    let parent = unsafe { tag(domain) };
+    // SAFETY: C's contract.
+    let vector = unsafe { &*vector };
     or_null(parent.command().and_then(|mut world| {
         let path = world.devices.nics[parent.nic].path(vector)?;
         let handle = world.devices.new_handle();

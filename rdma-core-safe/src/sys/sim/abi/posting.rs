@@ -153,8 +153,8 @@ unsafe extern "C" fn post_send(
     unsafe {
         let mut world = tag(raw).fabric.lock();
         let (queue_pair, devices) = world.queue_pair(tag(raw).handle);
-        let (transport, inline_len) =
-            (queue_pair.settings.transport, queue_pair.settings.capacities.max_inline_data);
+        let transport = queue_pair.settings.transport;
+        let inline_len = queue_pair.settings.capacities.max_inline_data;
         post_chain(first, bad, |request| {
             queue_pair.post_send(decode(request, transport, inline_len)?, devices).map(|()| request.next)
         })

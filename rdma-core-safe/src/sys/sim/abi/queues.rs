@@ -59,8 +59,9 @@ pub(crate) unsafe extern "C" fn ibv_create_cq(
     vector: c_int,
 ) -> *mut ibv_cq {
     // SAFETY: C's contract.
-    let (parent, events) =
-        unsafe { (tag(context), (!channel.is_null()).then(|| events_of(channel).clone())) };
+    let parent = unsafe { tag(context) };
+    // SAFETY: C's contract.
+    let events = unsafe { (!channel.is_null()).then(|| events_of(channel).clone()) };
     or_null(parent.command().and_then(|mut world| {
         require((1..=MAX_COMPLETIONS).contains(&entries) && (0..VECTORS).contains(&vector))?;
         let locked = world.devices.lock_memory(parent.nic, 0, entries as usize * COMPLETION_LEN)?;
@@ -85,7 +86,8 @@ pub(crate) unsafe extern "C" fn ibv_resize_cq(raw: *mut ibv_cq, entries: c_int) 
     // SAFETY: C's contract.
     let tag = unsafe { tag(raw) };
     or_number(tag.command().and_then(|mut world| {
-        let (devices, capacity) = (&mut world.devices, entries as usize);
+        let devices = &mut world.devices;
+        let capacity = entries as usize;
         let held = devices.completion_queue(tag.handle).entries.len();
         require((1..=MAX_COMPLETIONS).contains(&entries) && held <= capacity)?;
         let locked = devices.lock_memory(tag.nic, 0, capacity * COMPLETION_LEN)?;
@@ -144,7 +146,9 @@ pub(crate) unsafe extern "C" fn ibv_create_srq(
     wanted: *mut sys::ibv_srq_init_attr,
 ) -> *mut ibv_srq {
     // SAFETY: C's contract.
-    let (parent, sys::ibv_srq_init_attr { srq_context, attr }) = unsafe { (tag(domain), *wanted) };
+    let parent = unsafe { tag(domain) };
+    // SAFETY: C's contract.
+    let sys::ibv_srq_init_attr { srq_context, attr } = unsafe { *wanted };
     or_null(parent.command().and_then(|mut world| {
         require((1..=MAX_DEPTH).contains(&attr.max_wr) && attr.max_sge <= MAX_SEGMENTS)?;
         let locked = world.devices.lock_memory(parent.nic, 0, receives_len(attr.max_wr, attr.max_sge))?;
@@ -168,7 +172,9 @@ pub(crate) unsafe extern "C" fn ibv_modify_srq(
     mask: c_int,
 ) -> c_int {
     // SAFETY: C's contract.
-    let (tag, limit) = unsafe { (tag(raw), (*wanted).srq_limit) };
+    let tag = unsafe { tag(raw) };
+    // SAFETY: C's contract.
+    let limit = unsafe { (*wanted).srq_limit };
     or_number(tag.command().and_then(|mut world| {
         require(mask as u32 == sys::ibv_srq_attr_mask::IBV_SRQ_LIMIT.0)?;
         world.devices.shared_queue(tag.handle).limit = limit as usize;
@@ -194,11 +200,16 @@ pub(crate) unsafe extern "C" fn ibv_create_qp(
     wanted: *mut sys::ibv_qp_init_attr,
 ) -> *mut ibv_qp {
     // SAFETY: C's contract.
-    let (parent, wanted) = unsafe { (tag(domain), *wanted) };
+    let parent = unsafe { tag(domain) };
+    // SAFETY: C's contract.
+    let wanted = unsafe { *wanted };
     let sys::ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, .. } = wanted;
     // SAFETY: C's contract.
-    let (send_completions, receive_completions, shared_queue) =
-        unsafe { (tag(send_cq).handle, tag(recv_cq).handle, (!srq.is_null()).then(|| tag(srq).handle)) };
+    let send_completions = unsafe { tag(send_cq).handle };
+    // SAFETY: C's contract.
+    let receive_completions = unsafe { tag(recv_cq).handle };
+    // SAFETY: C's contract.
+    let shared_queue = unsafe { (!srq.is_null()).then(|| tag(srq).handle) };
     or_null(parent.command().and_then(|mut world| {
         require(matches!(qp_type, IBV_QPT_RC | IBV_QPT_UC | IBV_QPT_UD))?;
         require(cap.max_send_wr.max(cap.max_recv_wr) <= MAX_DEPTH)?;
@@ -253,7 +264,9 @@ pub(crate) unsafe extern "C" fn ibv_modify_qp(
     mask: c_int,
 ) -> c_int {
     // SAFETY: C's contract.
-    let (tag, wanted) = unsafe { (tag(raw), &*wanted) };
+    let tag = unsafe { tag(raw) };
+    // SAFETY: C's contract.
+    let wanted = unsafe { &*wanted };
     or_number(tag.command().and_then(|mut world| {
         // Reconnecting a real queue pair takes far longer than a packet does. Its last connection's packets must not
         // reach the next one unless a test has delayed them.
@@ -275,13 +288,17 @@ pub(crate) unsafe extern "C" fn ibv_query_qp(
     _creation: *mut sys::ibv_qp_init_attr,
 ) -> c_int {
     // SAFETY: C's contract.
-    let (tag, out) = unsafe { (tag(raw), &mut *out) };
+    let tag = unsafe { tag(raw) };
+    // SAFETY: C's contract.
+    let out = unsafe { &mut *out };
     or_number(tag.command().map(|world| *out = world.queue_pairs[&tag.handle].query()))
 }
 
 pub(crate) unsafe extern "C" fn ibv_destroy_qp(raw: *mut ibv_qp) -> c_int {
     // SAFETY: C's contract.
-    let (tag, number) = unsafe { (tag(raw), (*raw).qp_num) };
+    let tag = unsafe { tag(raw) };
+    // SAFETY: C's contract.
+    let number = unsafe { (*raw).qp_num };
     let removed = tag.destroying().and_then(|mut world| {
         if world.devices.nics[tag.nic].attachments.iter().any(|&(_, attached)| attached == number) {
             return Err(Errno::EBUSY);
@@ -302,7 +319,11 @@ pub(crate) unsafe extern "C" fn ibv_destroy_qp(raw: *mut ibv_qp) -> c_int {
 /// Both pointers are valid.
 unsafe fn attachment(raw: *mut ibv_qp, group: *const sys::ibv_gid) -> Result<(IpAddr, u32), Errno> {
     // SAFETY: the caller's promise, and both members of the union are 16 plain bytes.
-    let (group, transport, number) = unsafe { ((*group).raw, (*raw).qp_type, (*raw).qp_num) };
+    let group = unsafe { (*group).raw };
+    // SAFETY: the caller's promise.
+    let transport = unsafe { (*raw).qp_type };
+    // SAFETY: the caller's promise.
+    let number = unsafe { (*raw).qp_num };
     let group = Ipv6Addr::from(group).to_canonical();
     require(group.is_multicast() && transport == IBV_QPT_UD).map(|()| (group, number))
 }
@@ -313,7 +334,9 @@ pub(crate) unsafe extern "C" fn ibv_attach_mcast(
     _: u16,
 ) -> c_int {
     // SAFETY: C's contract.
-    let (tag, attachment) = unsafe { (tag(raw), attachment(raw, group)) };
+    let tag = unsafe { tag(raw) };
+    // SAFETY: C's contract.
+    let attachment = unsafe { attachment(raw, group) };
     or_number(tag.command().and_then(|mut world| {
         world.devices.nics[tag.nic].attachments.insert(attachment?);
         Ok(())
@@ -326,7 +349,9 @@ pub(crate) unsafe extern "C" fn ibv_detach_mcast(
     _: u16,
 ) -> c_int {
     // SAFETY: C's contract.
-    let (tag, attachment) = unsafe { (tag(raw), attachment(raw, group)) };
+    let tag = unsafe { tag(raw) };
+    // SAFETY: C's contract.
+    let attachment = unsafe { attachment(raw, group) };
     or_number(
         tag.destroying()
             .and_then(|mut world| require(world.devices.nics[tag.nic].attachments.remove(&attachment?))),

@@ -190,8 +190,9 @@ impl Manager {
                 self.ids.values().find(|id| id.peer.as_ref().is_some_and(|&(peer, _)| peer == packet.sender))
             }
         };
-        let (handle, stage, is_datagram) =
-            id.map_or((0, Removed, false), |id| (id.handle, id.stage, id.is_datagram()));
+        let handle = id.map_or(0, |id| id.handle);
+        let stage = id.map_or(Removed, |id| id.stage);
+        let is_datagram = id.is_some_and(|id| id.is_datagram());
         let (stage, code, status, detail) = match (received.kind.clone(), stage) {
             (Kind::Accept(offer), Connecting) if is_datagram => (
                 Ended,
@@ -261,7 +262,8 @@ impl Manager {
             ));
         }
         id.expect(&[Stage::Answered, Stage::Requested, Stage::Accepted, Stage::Established])?;
-        let ((_, peer), (nic, path)) = id.peer.as_ref().zip(id.nic.zip(id.path())).expect("it has a peer");
+        let (_, peer) = id.peer.as_ref().expect("it has a peer");
+        let (nic, path) = id.nic.zip(id.path()).expect("it has a route");
         let mask = match state {
             IBV_QPS_RTR => {
                 edge.ah_attr = address_vector(path.destination, path.traffic_class);

@@ -60,7 +60,8 @@ impl QueuePair {
             self.attributes.en_sqd_async_notify = 0;
             self.settings.reporter.raise(IBV_EVENT_SQ_DRAINED);
         }
-        let (requester, timer) = (&self.requester, Task::Retry(self.settings.handle));
+        let requester = &self.requester;
+        let timer = Task::Retry(self.settings.handle);
         let awaits_reply = self.is_reliable() && self.is_sending() && requester.answered < requester.next;
         if let Some(timeout) = self.ack_timeout().filter(|_| awaits_reply && !devices.agenda.has(timer)) {
             devices.agenda.after(timeout, timer);
@@ -97,7 +98,9 @@ impl QueuePair {
 
     /// Carries out a local request, or checks a remote one. It returns the number of packets, or the failure's status.
     fn check(&self, send: &Send, domain: &mut Domain) -> Result<u64, u32> {
-        let (handle, len, mtu) = (self.settings.handle, send.len(), self.mtu() as u64);
+        let handle = self.settings.handle;
+        let len = send.len();
+        let mtu = self.mtu() as u64;
         match send.work {
             Work::Bind(bind) => domain.bind(bind, handle).map(|()| 0).ok_or(IBV_WC_MW_BIND_ERR),
             Work::Invalidate(key) => domain.invalidate(key, handle).map(|()| 0).ok_or(IBV_WC_MW_BIND_ERR),
@@ -142,7 +145,8 @@ impl QueuePair {
     }
 
     fn packet(&self, begun: &Begun, position: u64, devices: &Devices) -> Result<(Path, Request), u32> {
-        let (send, part) = (&begun.send, begun.part(position, self.mtu()));
+        let send = &begun.send;
+        let part = begun.part(position, self.mtu());
         let Work::Remote(verb) = send.work else { unreachable!("a local request has no packets") };
         if let Payload::Segments(segments) = &send.payload
             && !devices.domains[&self.settings.domain].opens(segments, part)
@@ -175,7 +179,8 @@ impl QueuePair {
 
     /// Returns how many packets got onto a link. A group gets one for each queue pair that is attached to it.
     fn transmit(&self, path: Path, request: Request, devices: &mut Devices) -> usize {
-        let (from, sender) = (self.settings.nic, self.settings.handle);
+        let from = self.settings.nic;
+        let sender = self.settings.handle;
         let packet = |request| Packet { path, sender, body: Body::Request(request) };
         if !(self.is_datagram() && path.destination.is_multicast()) {
             return devices.send(from, packet(request)).is_none().into();
@@ -272,7 +277,8 @@ impl QueuePair {
     /// timer has only overtaken it because this process was kept from running, which no NIC would notice.
     fn is_reply_coming(&self, devices: &Devices) -> bool {
         let Some(peer) = self.path.and_then(|path| devices.nic_with(path.destination)) else { return false };
-        let (nic, position) = (self.settings.nic, self.requester.answered);
+        let nic = self.settings.nic;
+        let position = self.requester.answered;
         let ways = [Way { from: nic, to: peer }, Way { from: peer, to: nic }];
         let lanes = || ways.iter().filter_map(|way| devices.lanes.get(way));
         let is_awaited = |packet: &Packet| match &packet.body {

@@ -119,7 +119,8 @@ impl QueuePair {
         bytes: &[u8],
         devices: &mut Devices,
     ) -> Result<Answer, Refusal> {
-        let (part, handle) = (request.part, self.settings.handle);
+        let part = request.part;
+        let handle = self.settings.handle;
         // This is how two ends with different MTUs fail.
         let is_framed = part.len == self.mtu() || (part.len < self.mtu() && part.is_last());
         let is_too_deep = !request.verb.carries_bytes() && request.reads > self.attributes.max_dest_rd_atomic;

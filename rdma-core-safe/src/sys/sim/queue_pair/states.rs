@@ -96,7 +96,8 @@ impl QueuePair {
         devices: &mut Devices,
     ) -> Result<(), Errno> {
         let merged = merge(self.attributes, wanted, mask).ok_or(Errno::EINVAL)?;
-        let (from, to) = (self.state(), merged.qp_state);
+        let from = self.state();
+        let to = merged.qp_state;
         let (required, allowed) = edge(self.settings.transport, from, to).ok_or(Errno::EINVAL)?;
         let is_draining = self.is_draining() && to != IBV_QPS_RESET && to != IBV_QPS_ERR;
         if mask & required != required
