@@ -94,8 +94,8 @@ impl Buffer {
             && let Some(whole) = Arc::get_mut(whole).filter(|whole| whole.capacity() == *capacity)
         {
             // The inverse of `make_part`.
-            let shell = ManuallyDrop::new(whole.0.stand_in());
-            let whole = Self(mem::replace(&mut whole.0, shell));
+            let stand_in = ManuallyDrop::new(whole.0.stand_in());
+            let whole = Self(mem::replace(&mut whole.0, stand_in));
             *self = whole;
         }
         self.0.clean = clean;

@@ -13,7 +13,7 @@ use crate::sys::{self, ibv_wc};
 pub(super) type Channel = Events<usize>;
 
 pub(super) struct CompletionQueue {
-    pub(super) entries: VecDeque<Entry>,
+    pub(super) entries: VecDeque<QueuedCompletion>,
     pub(super) capacity: usize,
     pub(super) armed: Option<Armed>,
     pub(super) channel: Option<Arc<Channel>>,
@@ -30,7 +30,7 @@ pub(super) enum Armed {
     Any,
 }
 
-pub(super) struct Entry {
+pub(super) struct QueuedCompletion {
     pub(super) completion: ibv_wc,
     pub(super) queue_pair: Handle,
     /// The places in the send queue that polling it frees: its own, and those of the unsignalled sends before it.
@@ -38,7 +38,7 @@ pub(super) struct Entry {
 }
 
 impl CompletionQueue {
-    pub(super) fn push(&mut self, entry: Entry, is_solicited: bool) {
+    pub(super) fn push(&mut self, entry: QueuedCompletion, is_solicited: bool) {
         if self.has_overrun {
             return;
         }

@@ -13,17 +13,18 @@ use super::world::World;
 pub(crate) struct Fabric(Arc<Shared>);
 
 struct Shared {
-    state: Mutex<State>,
+    state: Mutex<Guarded>,
     alarm: Condvar,
 }
 
-struct State {
+/// What the network's lock guards.
+struct Guarded {
     world: World,
-    thread: Thread,
+    thread: ThreadState,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Thread {
+enum ThreadState {
     /// It will look at the agenda before it sleeps.
     Awake,
     Asleep {
@@ -34,21 +35,21 @@ enum Thread {
 
 impl Fabric {
     pub(crate) fn new(seed: u64) -> io::Result<Arc<Self>> {
-        let state = State { world: World::new(seed), thread: Thread::Awake };
+        let state = Guarded { world: World::new(seed), thread: ThreadState::Awake };
         let fabric = Arc::new(Self(Arc::new(Shared { state: Mutex::new(state), alarm: Condvar::new() })));
         let shared = fabric.0.clone();
         std::thread::Builder::new().name("rdma-sim".into()).spawn(move || shared.run())?;
         Ok(fabric)
     }
 
-    pub(crate) fn lock(&self) -> Locked<'_> {
-        Locked { state: self.0.state.lock(), alarm: &self.0.alarm }
+    pub(crate) fn lock(&self) -> WorldGuard<'_> {
+        WorldGuard { state: self.0.state.lock(), alarm: &self.0.alarm }
     }
 }
 
 impl Drop for Fabric {
     fn drop(&mut self) {
-        self.0.state.lock().thread = Thread::Dismissed;
+        self.0.state.lock().thread = ThreadState::Dismissed;
         self.0.alarm.notify_one();
     }
 }
@@ -56,15 +57,15 @@ impl Drop for Fabric {
 impl Shared {
     fn run(&self) {
         let mut state = self.state.lock();
-        while state.thread != Thread::Dismissed {
-            state.thread = Thread::Awake;
+        while state.thread != ThreadState::Dismissed {
+            state.thread = ThreadState::Awake;
             if state.world.run_briefly() {
                 // The program's threads get their turn during a long transfer.
                 MutexGuard::bump(&mut state);
                 continue;
             }
             let until = state.world.devices.agenda.earliest();
-            state.thread = Thread::Asleep { until };
+            state.thread = ThreadState::Asleep { until };
             match until {
                 Some(time) => drop(self.alarm.wait_until(&mut state, time)),
                 None => self.alarm.wait(&mut state),
@@ -74,12 +75,12 @@ impl Shared {
 }
 
 /// The locked world. Unlocking wakes the thread if a task has become due sooner than it would wake.
-pub(crate) struct Locked<'a> {
-    state: MutexGuard<'a, State>,
+pub(crate) struct WorldGuard<'a> {
+    state: MutexGuard<'a, Guarded>,
     alarm: &'a Condvar,
 }
 
-impl Deref for Locked<'_> {
+impl Deref for WorldGuard<'_> {
     type Target = World;
 
     fn deref(&self) -> &World {
@@ -87,19 +88,19 @@ impl Deref for Locked<'_> {
     }
 }
 
-impl DerefMut for Locked<'_> {
+impl DerefMut for WorldGuard<'_> {
     fn deref_mut(&mut self) -> &mut World {
         &mut self.state.world
     }
 }
 
-impl Drop for Locked<'_> {
+impl Drop for WorldGuard<'_> {
     fn drop(&mut self) {
-        if let Thread::Asleep { until } = self.state.thread
+        if let ThreadState::Asleep { until } = self.state.thread
             && let Some(earliest) = self.devices.agenda.earliest()
             && until.is_none_or(|until| earliest < until)
         {
-            self.state.thread = Thread::Awake;
+            self.state.thread = ThreadState::Awake;
             self.alarm.notify_one();
         }
     }

@@ -52,10 +52,10 @@ struct Region {
 struct Window {
     key: u32,
     is_type_2: bool,
-    binding: Option<Binding>,
+    binding: Option<BoundRange>,
 }
 
-struct Binding {
+struct BoundRange {
     region: u32,
     extent: Extent,
     /// The only queue pair through which a type 2 window works.
@@ -168,7 +168,7 @@ impl Domain {
             let region = self.regions.get(&(bind.region_key >> 8))?;
             let writes = if bind.access & WRITING_RIGHTS != 0 { IBV_ACCESS_LOCAL_WRITE } else { 0 };
             let start = region.extent.locate(bind.address, bind.len, IBV_ACCESS_MW_BIND | writes)?;
-            window.binding = Some(Binding {
+            window.binding = Some(BoundRange {
                 region: region.key,
                 extent: Extent { start, len: bind.len, address: bind.address, access: bind.access },
                 queue_pair: window.is_type_2.then_some(queue_pair),

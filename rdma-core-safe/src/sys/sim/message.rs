@@ -20,13 +20,13 @@ pub(super) struct Offer {
 pub(super) struct Message {
     /// The id that it is for, if its sender knows that yet.
     pub(super) to: Option<Handle>,
-    pub(super) kind: Kind,
+    pub(super) kind: MessageKind,
     pub(super) resends: u32,
 }
 
 #[derive(Clone)]
-pub(super) enum Kind {
-    Request { space: u32, client: SocketAddr, server: SocketAddr, options: Options, offer: Offer },
+pub(super) enum MessageKind {
+    Request { space: u32, client: SocketAddr, server: SocketAddr, options: IdOptions, offer: Offer },
     Accept(Offer),
     Confirm,
     Reject { reason: i32, private_data: Vec<u8> },
@@ -36,7 +36,7 @@ pub(super) enum Kind {
 
 /// The options of an id. A request carries its client's to the server's id.
 #[derive(Clone, Copy)]
-pub(super) struct Options {
+pub(super) struct IdOptions {
     pub(super) type_of_service: u8,
     pub(super) ack_timeout: u8,
     pub(super) reuses_address: bool,

@@ -19,7 +19,7 @@ use super::{or_minus_one, or_null, require};
 use crate::sys::rdma_port_space::{RDMA_PS_TCP, RDMA_PS_UDP};
 use crate::sys::sim::devices::Devices;
 use crate::sys::sim::events::Events;
-use crate::sys::sim::manager::{Detail, Event, EventSink, Id, Manager};
+use crate::sys::sim::manager::{Event, EventData, EventSink, Id, Manager};
 use crate::sys::sim::message::Offer;
 use crate::sys::sim::packet::address_vector;
 use crate::sys::sim::{Fabric, Handle, World, current_host};
@@ -30,7 +30,7 @@ const QUEUE_KEY: u32 = 0x0123_4567;
 
 /// A channel belongs to no network, so it has no tag.
 #[repr(C)]
-struct ChannelObject {
+struct EventChannelObject {
     raw: rdma_event_channel,
     events: Arc<ChannelEvents>,
 }
@@ -71,13 +71,13 @@ pub(crate) unsafe extern "C" fn rdma_free_devices(_: *mut *mut sys::ibv_context)
 pub(crate) unsafe extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
     or_null(Events::new().map(|events| {
         let raw = rdma_event_channel { fd: events.descriptor() };
-        Box::into_raw(Box::new(ChannelObject { raw, events })).cast()
+        Box::into_raw(Box::new(EventChannelObject { raw, events })).cast()
     }))
 }
 
 pub(crate) unsafe extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
     // SAFETY: C's contract, and every channel starts such a box.
-    drop(unsafe { Box::from_raw(channel.cast::<ChannelObject>()) });
+    drop(unsafe { Box::from_raw(channel.cast::<EventChannelObject>()) });
 }
 
 /// Gives an id its struct.
@@ -183,15 +183,15 @@ impl EventObject {
         let mut raw =
             rdma_cm_event { id, listen_id, event: event.code, status: event.status, ..sys::zeroed() };
         let private_data = match event.detail {
-            Detail::None => Vec::new(),
-            Detail::Offer(offer) => {
+            EventData::None => Vec::new(),
+            EventData::Offer(offer) => {
                 // The peer's depths are given as the limits on ours.
                 raw.param.conn.responder_resources = offer.initiator_depth;
                 raw.param.conn.initiator_depth = offer.responder_depth;
                 raw.param.conn.qp_num = offer.queue_pair;
                 offer.private_data
             }
-            Detail::Destination { address, offer } => {
+            EventData::Destination { address, offer } => {
                 raw.param.ud.ah_attr = address_vector(address, 0);
                 raw.param.ud.qp_num = offer.queue_pair;
                 raw.param.ud.qkey = QUEUE_KEY;
@@ -210,7 +210,7 @@ pub(crate) unsafe extern "C" fn rdma_get_cm_event(
     out: *mut *mut rdma_cm_event,
 ) -> c_int {
     // SAFETY: C's contract, and every channel starts such an object.
-    let events = unsafe { &(*channel.cast::<ChannelObject>()).events };
+    let events = unsafe { &(*channel.cast::<EventChannelObject>()).events };
     or_minus_one(events.pop().map(|(fabric, event)| {
         let fabric = fabric.upgrade().expect("its id, or that id's listener, keeps the network");
         let mut world = fabric.lock();
@@ -245,7 +245,7 @@ pub(crate) unsafe extern "C" fn rdma_create_id(
         let world = &mut *host.fabric.lock();
         // SAFETY: C's contract, and every channel starts such an object. Nothing else has the new id yet.
         unsafe {
-            let events = (*channel.cast::<ChannelObject>()).events.clone();
+            let events = (*channel.cast::<EventChannelObject>()).events.clone();
             let sink = Arc::new(ChannelSink { events, fabric: Arc::downgrade(&host.fabric) });
             let handle = world.manager.create(host.index, space, sink, &mut world.devices);
             *out = attach(&host.fabric, handle, world.manager.id(handle), channel);

@@ -9,7 +9,7 @@ use nix::errno::Errno;
 
 use crate::sys::ibv_context;
 use crate::sys::sim::events::{DeviceEvent, Events, Reporter};
-use crate::sys::sim::fabric::Locked;
+use crate::sys::sim::fabric::WorldGuard;
 use crate::sys::sim::{Fabric, Handle, NicIndex};
 
 /// The alignment puts it just before its struct, whatever that is.
@@ -48,25 +48,25 @@ impl Tag {
     }
 
     /// Locks the world for a call that a real device would need the kernel for, and that destroys something.
-    pub(super) fn destroying(&self) -> Result<Locked<'_>, Errno> {
+    pub(super) fn destroying(&self) -> Result<WorldGuard<'_>, Errno> {
         // SAFETY: a context outlives its objects. As in libibverbs, a command fails without this descriptor.
         if unsafe { (*self.context).cmd_fd } < 0 { Err(Errno::EBADF) } else { Ok(self.fabric.lock()) }
     }
 
     /// The same for any other such call, which a removed device refuses.
-    pub(super) fn command(&self) -> Result<Locked<'_>, Errno> {
+    pub(super) fn command(&self) -> Result<WorldGuard<'_>, Errno> {
         let world = self.destroying()?;
         if world.devices.nics[self.nic].is_removed { Err(Errno::EIO) } else { Ok(world) }
     }
 
     /// Where its context hears of events.
-    pub(super) fn device_events<'a>(&self, world: &'a Locked<'_>) -> &'a Arc<Events<DeviceEvent>> {
+    pub(super) fn device_events<'a>(&self, world: &'a WorldGuard<'_>) -> &'a Arc<Events<DeviceEvent>> {
         // SAFETY: a context outlives its objects.
         &world.devices.nics[self.nic].contexts[&unsafe { tag(self.context) }.handle]
     }
 
     /// How a new object in the same context reports events.
-    pub(super) fn reporter<Raw>(&self, world: &Locked<'_>, object: *mut Raw) -> Reporter {
+    pub(super) fn reporter<Raw>(&self, world: &WorldGuard<'_>, object: *mut Raw) -> Reporter {
         Reporter { events: self.device_events(world).clone(), object: object.expose_provenance() }
     }
 

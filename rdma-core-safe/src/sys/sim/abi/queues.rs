@@ -23,7 +23,7 @@ const SEND_LEN: usize = 64;
 const SEGMENT_LEN: usize = 16;
 
 #[repr(C)]
-struct ChannelObject {
+struct CompletionChannelObject {
     raw: ibv_comp_channel,
     events: Arc<Channel>,
 }
@@ -33,7 +33,7 @@ struct ChannelObject {
 /// `channel` is live during `'a`.
 unsafe fn events_of<'a>(channel: *mut ibv_comp_channel) -> &'a Arc<Channel> {
     // SAFETY: the caller's promise, and every channel starts such an object.
-    unsafe { &(*channel.cast::<ChannelObject>()).events }
+    unsafe { &(*channel.cast::<CompletionChannelObject>()).events }
 }
 
 pub(crate) unsafe extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {
@@ -41,13 +41,13 @@ pub(crate) unsafe extern "C" fn ibv_create_comp_channel(context: *mut ibv_contex
     let parent = unsafe { tag(context) };
     or_null(parent.command().and_then(|_| Channel::new()).map(|events| {
         let raw = ibv_comp_channel { context, fd: events.descriptor() };
-        parent.sibling(0).attach(ChannelObject { raw, events }).cast()
+        parent.sibling(0).attach(CompletionChannelObject { raw, events }).cast()
     }))
 }
 
 pub(crate) unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int {
     // SAFETY: C's contract, and every channel starts such an object.
-    unsafe { free(channel.cast::<ChannelObject>()) };
+    unsafe { free(channel.cast::<CompletionChannelObject>()) };
     0
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 
-use super::{Detail, Id, Manager, Stage};
+use super::{EventData, Id, IdStage, Manager};
 use crate::sys::rdma_cm_event_type::*;
 use crate::sys::sim::agenda::Task;
 use crate::sys::sim::devices::Devices;
@@ -28,7 +28,8 @@ impl Id {
 
     /// Whether it listens for requests to this address.
     fn hears(&self, address: IpAddr) -> bool {
-        let Some(own) = self.local.map(|local| local.ip()).filter(|_| self.stage == Stage::Listening) else {
+        let Some(own) = self.local.map(|local| local.ip()).filter(|_| self.stage == IdStage::Listening)
+        else {
             return false;
         };
         let covers = own.is_ipv4() == address.is_ipv4() || !self.keeps_to_its_family(own);
@@ -44,7 +45,7 @@ impl Manager {
         devices: &mut Devices,
     ) -> Result<(), Errno> {
         let id = &self.ids[&handle];
-        id.expect(&[Stage::Idle])?;
+        id.expect(&[IdStage::Idle])?;
         let nic = devices.nic_with(address.ip()).filter(|&nic| devices.nics[nic].host == id.host);
         if nic.is_none() && !address.ip().is_unspecified() {
             return Err(Errno::EADDRNOTAVAIL);
@@ -62,7 +63,7 @@ impl Manager {
         let id = self.id(handle);
         id.nic = nic;
         id.local = Some(address);
-        id.stage = Stage::Bound;
+        id.stage = IdStage::Bound;
         Ok(())
     }
 
@@ -73,7 +74,7 @@ impl Manager {
             self.bound_to(id.host, id.space, address.port()).filter(|other| other.handle != id.handle)
         {
             let theirs = other.local.expect("it is bound").ip();
-            let is_shared = may_share && other.options.reuses_address && other.stage != Stage::Listening;
+            let is_shared = may_share && other.options.reuses_address && other.stage != IdStage::Listening;
             let is_apart = ours.is_ipv4() != theirs.is_ipv4()
                 && id.keeps_to_its_family(ours)
                 && other.keeps_to_its_family(theirs);
@@ -110,15 +111,15 @@ impl Manager {
         backlog: usize,
         devices: &mut Devices,
     ) -> Result<(), Errno> {
-        if self.id(handle).stage == Stage::Idle {
+        if self.id(handle).stage == IdStage::Idle {
             self.bind(handle, (Ipv4Addr::UNSPECIFIED, 0).into(), devices)?;
         }
         let id = &self.ids[&handle];
-        id.expect(&[Stage::Bound])?;
+        id.expect(&[IdStage::Bound])?;
         self.check_port(id, id.local.expect("it is bound"), false)?;
         let id = self.id(handle);
         id.backlog = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
-        id.stage = Stage::Listening;
+        id.stage = IdStage::Listening;
         Ok(())
     }
 
@@ -136,11 +137,11 @@ impl Manager {
         devices: &mut Devices,
     ) -> Result<(), Errno> {
         let id = self.id(handle);
-        id.expect(&[Stage::Idle, Stage::Bound])?;
+        id.expect(&[IdStage::Idle, IdStage::Bound])?;
         if id.local.or(source).is_some_and(|source| source.is_ipv4() != peer.is_ipv4()) {
             return Err(Errno::EINVAL);
         }
-        if id.stage == Stage::Idle {
+        if id.stage == IdStage::Idle {
             let any = if peer.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) };
             self.bind(handle, source.unwrap_or((any, 0).into()), devices)?;
         }
@@ -148,13 +149,13 @@ impl Manager {
         id.remote = Some(peer);
         if id.nic.is_none() {
             let Some((nic, address)) = route(id.host, peer.ip(), devices) else {
-                self.raise(handle, RDMA_CM_EVENT_ADDR_ERROR, -(Errno::ENETUNREACH as i32), Detail::None);
+                self.raise(handle, RDMA_CM_EVENT_ADDR_ERROR, -(Errno::ENETUNREACH as i32), EventData::None);
                 return Ok(());
             };
             id.nic = Some(nic);
             id.local = id.local.map(|local| (address, local.port()).into());
         }
-        id.stage = Stage::Resolving;
+        id.stage = IdStage::Resolving;
         if self.reaches_peer(handle, devices) {
             self.end_wait(handle, devices);
         } else {
@@ -173,21 +174,21 @@ impl Manager {
 
     pub(crate) fn resolve_route(&mut self, handle: Handle) -> Result<(), Errno> {
         let id = self.id(handle);
-        id.expect(&[Stage::AddressResolved])?;
-        id.stage = Stage::RouteResolved;
-        self.raise(handle, RDMA_CM_EVENT_ROUTE_RESOLVED, 0, Detail::None);
+        id.expect(&[IdStage::AddressResolved])?;
+        id.stage = IdStage::RouteResolved;
+        self.raise(handle, RDMA_CM_EVENT_ROUTE_RESOLVED, 0, EventData::None);
         Ok(())
     }
 
     /// RoCE has nobody to ask, so this only says how to address the group.
     pub(crate) fn join(&mut self, handle: Handle, group: IpAddr) -> Result<(), Errno> {
         let id = self.id(handle);
-        id.expect(&[Stage::Bound, Stage::AddressResolved])?;
+        id.expect(&[IdStage::Bound, IdStage::AddressResolved])?;
         if !id.is_datagram() || !group.is_multicast() {
             return Err(Errno::EINVAL);
         }
         let offer = Offer { queue_pair: 0xff_ffff, ..Offer::default() };
-        self.raise(handle, RDMA_CM_EVENT_MULTICAST_JOIN, 0, Detail::Destination { address: group, offer });
+        self.raise(handle, RDMA_CM_EVENT_MULTICAST_JOIN, 0, EventData::Destination { address: group, offer });
         Ok(())
     }
 }

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 
-use super::{Detail, Manager, Stage};
+use super::{EventData, IdStage, Manager};
 use crate::sys::rdma_cm_event_type::*;
 use crate::sys::sim::agenda::Task;
 use crate::sys::sim::constants::*;
 use crate::sys::sim::devices::{Devices, MAX_READS};
 use crate::sys::sim::link::Way;
-use crate::sys::sim::message::{Kind, Message, Offer};
+use crate::sys::sim::message::{Message, MessageKind, Offer};
 use crate::sys::sim::packet::{Body, Packet, Path, address_vector};
 use crate::sys::sim::{Handle, NicIndex};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
@@ -53,13 +53,13 @@ impl Manager {
         offer: Offer,
         devices: &mut Devices,
     ) -> Result<(), Errno> {
-        self.id(handle).expect(&[Stage::RouteResolved])?;
+        self.id(handle).expect(&[IdStage::RouteResolved])?;
         let offer = self.complete(handle, offer, [56, 180])?;
         let id = self.id(handle);
         id.retries = offer.retries;
         let (client, server) = id.local.zip(id.remote).expect("it has a route");
-        let request = Kind::Request { space: id.space, client, server, options: id.options, offer };
-        self.ask(handle, request, Stage::Connecting, devices);
+        let request = MessageKind::Request { space: id.space, client, server, options: id.options, offer };
+        self.ask(handle, request, IdStage::Connecting, devices);
         Ok(())
     }
 
@@ -69,18 +69,18 @@ impl Manager {
         offer: Offer,
         devices: &mut Devices,
     ) -> Result<(), Errno> {
-        self.id(handle).expect(&[Stage::Requested])?;
-        let answer = Kind::Accept(self.complete(handle, offer, [196, 136])?);
+        self.id(handle).expect(&[IdStage::Requested])?;
+        let answer = MessageKind::Accept(self.complete(handle, offer, [196, 136])?);
         match self.id(handle).is_datagram() {
-            true => self.tell(handle, answer, Stage::Ended, devices),
-            false => self.ask(handle, answer, Stage::Accepted, devices),
+            true => self.tell(handle, answer, IdStage::Ended, devices),
+            false => self.ask(handle, answer, IdStage::Accepted, devices),
         }
         Ok(())
     }
 
     pub(crate) fn establish(&mut self, handle: Handle, devices: &mut Devices) -> Result<(), Errno> {
-        self.id(handle).expect(&[Stage::Answered])?;
-        self.tell(handle, Kind::Confirm, Stage::Established, devices);
+        self.id(handle).expect(&[IdStage::Answered])?;
+        self.tell(handle, MessageKind::Confirm, IdStage::Established, devices);
         Ok(())
     }
 
@@ -91,22 +91,22 @@ impl Manager {
         devices: &mut Devices,
     ) -> Result<(), Errno> {
         let id = self.id(handle);
-        id.expect(&[Stage::Requested, Stage::Answered, Stage::Accepted])?;
+        id.expect(&[IdStage::Requested, IdStage::Answered, IdStage::Accepted])?;
         let rejection = match id.is_datagram() {
-            true => Kind::Reject { reason: DATAGRAM_REJECTED, private_data: pad(reason, 136)? },
-            false => Kind::Reject { reason: REJECTED_BY_PROGRAM, private_data: pad(reason, 148)? },
+            true => MessageKind::Reject { reason: DATAGRAM_REJECTED, private_data: pad(reason, 136)? },
+            false => MessageKind::Reject { reason: REJECTED_BY_PROGRAM, private_data: pad(reason, 148)? },
         };
-        self.tell(handle, rejection, Stage::Ended, devices);
+        self.tell(handle, rejection, IdStage::Ended, devices);
         Ok(())
     }
 
     /// Like Linux, this sends nothing for a connection that is not established, and does not say so.
     pub(crate) fn disconnect(&mut self, handle: Handle, devices: &mut Devices) -> Result<(), Errno> {
-        use Stage::*;
+        use IdStage::*;
         let id = self.id(handle);
         match id.stage {
-            Established => self.ask(handle, Kind::Disconnect, Disconnecting, devices),
-            PeerLeft => self.tell(handle, Kind::Disconnected, Ended, devices),
+            Established => self.ask(handle, MessageKind::Disconnect, Disconnecting, devices),
+            PeerLeft => self.tell(handle, MessageKind::Disconnected, Ended, devices),
             _ => id.expect(&[Connecting, Answered, Requested, Accepted, Disconnecting, Ended])?,
         }
         Ok(())
@@ -114,9 +114,9 @@ impl Manager {
 
     /// Sends what an id owes its peer when it is destroyed.
     pub(super) fn say_goodbye(&mut self, handle: Handle, devices: &mut Devices) {
-        if self.id(handle).stage == Stage::Connecting {
-            let rejection = Kind::Reject { reason: TIMED_OUT, private_data: Vec::new() };
-            return self.tell(handle, rejection, Stage::Ended, devices);
+        if self.id(handle).stage == IdStage::Connecting {
+            let rejection = MessageKind::Reject { reason: TIMED_OUT, private_data: Vec::new() };
+            return self.tell(handle, rejection, IdStage::Ended, devices);
         }
         // At most one of them applies.
         let _ = self.reject(handle, Vec::new(), devices);
@@ -124,7 +124,7 @@ impl Manager {
     }
 
     /// Sends a message that needs no answer.
-    fn tell(&mut self, handle: Handle, kind: Kind, stage: Stage, devices: &mut Devices) {
+    fn tell(&mut self, handle: Handle, kind: MessageKind, stage: IdStage, devices: &mut Devices) {
         self.enter(handle, stage, devices);
         let id = self.id(handle);
         let (nic, path) = id.nic.zip(id.path()).expect("it has a route");
@@ -133,7 +133,7 @@ impl Manager {
     }
 
     /// Sends a message, and waits for its answer.
-    fn ask(&mut self, handle: Handle, kind: Kind, stage: Stage, devices: &mut Devices) {
+    fn ask(&mut self, handle: Handle, kind: MessageKind, stage: IdStage, devices: &mut Devices) {
         self.tell(handle, kind, stage, devices);
         devices.agenda.after(RESEND_INTERVAL * (RESENDS + 1), Task::EndWait(handle));
     }
@@ -158,19 +158,21 @@ impl Manager {
     pub(crate) fn resend(&mut self, handle: Handle, devices: &mut Devices) {
         let (nic, packet) = self.lost.remove(&handle).expect("it was put there with its task");
         // A client that has given up asks no more.
-        let is_request =
-            matches!(&packet.body, Body::Manager(message) if matches!(message.kind, Kind::Request { .. }));
-        if !is_request || self.ids.get(&packet.sender).is_some_and(|id| id.stage == Stage::Connecting) {
+        let is_request = matches!(
+            &packet.body,
+            Body::Manager(message) if matches!(message.kind, MessageKind::Request { .. })
+        );
+        if !is_request || self.ids.get(&packet.sender).is_some_and(|id| id.stage == IdStage::Connecting) {
             self.send(nic, packet, devices);
         }
     }
 
     pub(crate) fn receive(&mut self, way: Way, packet: Packet, devices: &mut Devices) {
-        use Stage::*;
+        use IdStage::*;
         let Body::Manager(received) = &packet.body else { unreachable!("it is a manager's") };
         let answer = |kind| message(packet.path.reversed(), 0, Some(packet.sender), kind);
-        let rejection = |reason| answer(Kind::Reject { reason, private_data: Vec::new() });
-        if let Kind::Request { space, server, .. } = received.kind {
+        let rejection = |reason| answer(MessageKind::Reject { reason, private_data: Vec::new() });
+        if let MessageKind::Request { space, server, .. } = received.kind {
             let listener = self.listener(devices.nics[way.to].host, space, server);
             return match listener {
                 Some(listener) if listener.unread.len() < listener.backlog => {
@@ -194,32 +196,36 @@ impl Manager {
         let stage = id.map_or(Removed, |id| id.stage);
         let is_datagram = id.is_some_and(|id| id.is_datagram());
         let (stage, code, status, detail) = match (received.kind.clone(), stage) {
-            (Kind::Accept(offer), Connecting) if is_datagram => (
+            (MessageKind::Accept(offer), Connecting) if is_datagram => (
                 Ended,
                 RDMA_CM_EVENT_ESTABLISHED,
                 0,
-                Detail::Destination { address: packet.path.source, offer },
+                EventData::Destination { address: packet.path.source, offer },
             ),
-            (Kind::Accept(offer), Connecting) => {
+            (MessageKind::Accept(offer), Connecting) => {
                 self.id(handle).peer = Some((packet.sender, offer.clone()));
-                (Answered, RDMA_CM_EVENT_CONNECT_RESPONSE, 0, Detail::Offer(offer))
+                (Answered, RDMA_CM_EVENT_CONNECT_RESPONSE, 0, EventData::Offer(offer))
             }
-            (Kind::Accept(_), _) => return self.send(way.to, rejection(NO_SUCH_ID), devices),
-            (Kind::Confirm, Accepted) => (Established, RDMA_CM_EVENT_ESTABLISHED, 0, Detail::None),
+            (MessageKind::Accept(_), _) => return self.send(way.to, rejection(NO_SUCH_ID), devices),
+            (MessageKind::Confirm, Accepted) => (Established, RDMA_CM_EVENT_ESTABLISHED, 0, EventData::None),
             // A server does not hear that the client of a lookup has gone.
-            (Kind::Reject { .. }, Requested) if is_datagram => return,
+            (MessageKind::Reject { .. }, Requested) if is_datagram => return,
             (
-                Kind::Reject { reason, private_data },
+                MessageKind::Reject { reason, private_data },
                 Connecting | Answered | Requested | Accepted | Established,
             ) => {
                 let code = if is_datagram { RDMA_CM_EVENT_UNREACHABLE } else { RDMA_CM_EVENT_REJECTED };
-                (Ended, code, reason, Detail::Offer(Offer { private_data, ..Offer::default() }))
+                (Ended, code, reason, EventData::Offer(Offer { private_data, ..Offer::default() }))
             }
-            (Kind::Disconnect, Accepted | Established) => {
-                (PeerLeft, RDMA_CM_EVENT_DISCONNECTED, 0, Detail::None)
+            (MessageKind::Disconnect, Accepted | Established) => {
+                (PeerLeft, RDMA_CM_EVENT_DISCONNECTED, 0, EventData::None)
             }
-            (Kind::Disconnect, _) => return self.send(way.to, answer(Kind::Disconnected), devices),
-            (Kind::Disconnected, Disconnecting) => (Ended, RDMA_CM_EVENT_DISCONNECTED, 0, Detail::None),
+            (MessageKind::Disconnect, _) => {
+                return self.send(way.to, answer(MessageKind::Disconnected), devices);
+            }
+            (MessageKind::Disconnected, Disconnecting) => {
+                (Ended, RDMA_CM_EVENT_DISCONNECTED, 0, EventData::None)
+            }
             _ => return,
         };
         self.enter(handle, stage, devices);
@@ -228,14 +234,14 @@ impl Manager {
 
     fn on_request(&mut self, listener: Handle, nic: NicIndex, packet: Packet, devices: &mut Devices) {
         let Body::Manager(message) = packet.body else { unreachable!("it is a manager's") };
-        let Kind::Request { space, client, server, options, offer } = message.kind else {
+        let MessageKind::Request { space, client, server, options, offer } = message.kind else {
             unreachable!("it is a request")
         };
         let events = self.id(listener).events.clone();
         let handle = self.create(devices.nics[nic].host, space, events, devices);
         self.id(listener).unread.insert(handle);
         let id = self.id(handle);
-        id.stage = Stage::Requested;
+        id.stage = IdStage::Requested;
         id.listener = Some(listener);
         id.nic = Some(nic);
         id.local = Some(server);
@@ -243,7 +249,7 @@ impl Manager {
         id.options = options;
         id.retries = offer.retries;
         id.peer = Some((packet.sender, offer.clone()));
-        self.raise(handle, RDMA_CM_EVENT_CONNECT_REQUEST, 0, Detail::Offer(offer));
+        self.raise(handle, RDMA_CM_EVENT_CONNECT_REQUEST, 0, EventData::Offer(offer));
     }
 
     /// The attributes for the edge of an id's queue pair to `state`.
@@ -261,7 +267,7 @@ impl Manager {
                 Mask::IBV_QP_STATE | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS,
             ));
         }
-        id.expect(&[Stage::Answered, Stage::Requested, Stage::Accepted, Stage::Established])?;
+        id.expect(&[IdStage::Answered, IdStage::Requested, IdStage::Accepted, IdStage::Established])?;
         let (_, peer) = id.peer.as_ref().expect("it has a peer");
         let (nic, path) = id.nic.zip(id.path()).expect("it has a route");
         let mask = match state {
@@ -292,6 +298,6 @@ impl Manager {
     }
 }
 
-fn message(path: Path, sender: Handle, to: Option<Handle>, kind: Kind) -> Packet {
+fn message(path: Path, sender: Handle, to: Option<Handle>, kind: MessageKind) -> Packet {
     Packet { path, sender, body: Body::Manager(Box::new(Message { to, kind, resends: 0 })) }
 }

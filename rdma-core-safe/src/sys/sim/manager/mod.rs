@@ -11,7 +11,7 @@ use nix::errno::Errno;
 
 use super::agenda::Task;
 use super::devices::Devices;
-use super::message::{Offer, Options};
+use super::message::{IdOptions, Offer};
 use super::packet::{Packet, Path};
 use super::{Handle, NicIndex};
 use crate::sys::rdma_cm_event_type::*;
@@ -32,7 +32,7 @@ pub(super) struct Manager {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum IdStage {
     Idle,
     Bound,
     Listening,
@@ -59,7 +59,7 @@ enum Stage {
 pub(super) struct Id {
     handle: Handle,
     host: usize,
-    stage: Stage,
+    stage: IdStage,
     pub(super) space: u32,
     events: Arc<dyn EventSink>,
     /// The address of its C object. A request's id gets that when its event is read.
@@ -71,7 +71,7 @@ pub(super) struct Id {
     pub(super) nic: Option<NicIndex>,
     pub(super) local: Option<SocketAddr>,
     pub(super) remote: Option<SocketAddr>,
-    pub(super) options: Options,
+    pub(super) options: IdOptions,
     backlog: usize,
     /// Its first sequence number.
     sequence: u32,
@@ -92,10 +92,10 @@ pub(super) struct Event {
     pub(super) id: Handle,
     pub(super) code: u32,
     pub(super) status: i32,
-    pub(super) detail: Detail,
+    pub(super) detail: EventData,
 }
 
-pub(super) enum Detail {
+pub(super) enum EventData {
     None,
     Offer(Offer),
     /// A datagram service or a multicast group.
@@ -110,9 +110,9 @@ impl Id {
         self.space == RDMA_PS_UDP
     }
 
-    fn expect(&self, stages: &[Stage]) -> Result<(), Errno> {
+    fn expect(&self, stages: &[IdStage]) -> Result<(), Errno> {
         match self.stage {
-            Stage::Removed => Err(Errno::ENODEV),
+            IdStage::Removed => Err(Errno::ENODEV),
             stage if stages.contains(&stage) => Ok(()),
             _ => Err(Errno::EINVAL),
         }
@@ -137,7 +137,7 @@ impl Manager {
         devices: &mut Devices,
     ) -> Handle {
         let handle = devices.new_handle();
-        let options = Options {
+        let options = IdOptions {
             type_of_service: 0,
             ack_timeout: DEFAULT_ACK_TIMEOUT,
             reuses_address: false,
@@ -146,7 +146,7 @@ impl Manager {
         let id = Id {
             handle,
             host,
-            stage: Stage::Idle,
+            stage: IdStage::Idle,
             space,
             events,
             object: None,
@@ -186,16 +186,16 @@ impl Manager {
     fn leave(&mut self, handle: Handle, devices: &mut Devices) {
         self.say_goodbye(handle, devices);
         self.release_port(handle);
-        self.enter(handle, Stage::Removed, devices);
+        self.enter(handle, IdStage::Removed, devices);
     }
 
     /// Changes an id's stage, which ends its wait for whatever it awaited.
-    fn enter(&mut self, handle: Handle, stage: Stage, devices: &mut Devices) {
+    fn enter(&mut self, handle: Handle, stage: IdStage, devices: &mut Devices) {
         self.id(handle).stage = stage;
         devices.agenda.set(Task::EndWait(handle), None);
     }
 
-    fn raise(&self, id: Handle, code: u32, status: i32, detail: Detail) {
+    fn raise(&self, id: Handle, code: u32, status: i32, detail: EventData) {
         self.ids[&id].events.push(Event { id, code, status, detail });
     }
 
@@ -203,15 +203,15 @@ impl Manager {
     pub(super) fn end_wait(&mut self, handle: Handle, devices: &mut Devices) {
         let timed_out = -(Errno::ETIMEDOUT as i32);
         let (stage, code, status) = match self.ids[&handle].stage {
-            Stage::Resolving if self.reaches_peer(handle, devices) => {
-                (Stage::AddressResolved, RDMA_CM_EVENT_ADDR_RESOLVED, 0)
+            IdStage::Resolving if self.reaches_peer(handle, devices) => {
+                (IdStage::AddressResolved, RDMA_CM_EVENT_ADDR_RESOLVED, 0)
             }
-            Stage::Resolving => (Stage::Bound, RDMA_CM_EVENT_ADDR_ERROR, timed_out),
-            Stage::Disconnecting => (Stage::Ended, RDMA_CM_EVENT_DISCONNECTED, timed_out),
-            _ => (Stage::Ended, RDMA_CM_EVENT_UNREACHABLE, timed_out),
+            IdStage::Resolving => (IdStage::Bound, RDMA_CM_EVENT_ADDR_ERROR, timed_out),
+            IdStage::Disconnecting => (IdStage::Ended, RDMA_CM_EVENT_DISCONNECTED, timed_out),
+            _ => (IdStage::Ended, RDMA_CM_EVENT_UNREACHABLE, timed_out),
         };
         self.enter(handle, stage, devices);
-        self.raise(handle, code, status, Detail::None);
+        self.raise(handle, code, status, EventData::None);
     }
 
     pub(super) fn remove_nic(&mut self, nic: NicIndex, devices: &mut Devices) {
@@ -224,10 +224,10 @@ impl Manager {
     }
 
     fn remove_where(&mut self, is_gone: impl Fn(&Id) -> bool, devices: &mut Devices) {
-        let gone = self.ids.values().filter(|id| id.stage != Stage::Removed && is_gone(id));
+        let gone = self.ids.values().filter(|id| id.stage != IdStage::Removed && is_gone(id));
         for handle in Vec::from_iter(gone.map(|id| id.handle)) {
             self.leave(handle, devices);
-            self.raise(handle, RDMA_CM_EVENT_DEVICE_REMOVAL, 0, Detail::None);
+            self.raise(handle, RDMA_CM_EVENT_DEVICE_REMOVAL, 0, EventData::None);
         }
     }
 }

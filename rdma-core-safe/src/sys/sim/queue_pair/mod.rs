@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use self::sends::Requester;
 pub(super) use self::sends::{Datagram, Payload, Send, Work};
 use super::agenda::Task;
-use super::completions::{Entry, completion};
+use super::completions::{QueuedCompletion, completion};
 use super::constants::*;
 use super::devices::Devices;
 use super::events::Reporter;
@@ -213,7 +213,7 @@ impl QueuePair {
     }
 
     fn complete_receive(&self, completion: sys::ibv_wc, is_solicited: bool, devices: &mut Devices) {
-        let entry = Entry { completion, queue_pair: self.settings.handle, sends: 0 };
+        let entry = QueuedCompletion { completion, queue_pair: self.settings.handle, sends: 0 };
         devices.completion_queue(self.settings.receive_completions).push(entry, is_solicited);
     }
 

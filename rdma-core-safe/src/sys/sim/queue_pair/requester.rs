@@ -8,7 +8,7 @@ use super::QueuePair;
 use super::sends::{Begun, MAX_IN_FLIGHT, Payload, Send, Work};
 use crate::sys::ibv_wc_status::{IBV_WC_BAD_RESP_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 use crate::sys::sim::agenda::Task;
-use crate::sys::sim::completions::{Entry, completion};
+use crate::sys::sim::completions::{QueuedCompletion, completion};
 use crate::sys::sim::constants::*;
 use crate::sys::sim::devices::{Devices, MAX_MESSAGE_LEN};
 use crate::sys::sim::link::Way;
@@ -339,7 +339,7 @@ impl QueuePair {
             }
         }
         let sends = std::mem::take(&mut self.requester.unreported);
-        let entry = Entry { completion, queue_pair: self.settings.handle, sends };
+        let entry = QueuedCompletion { completion, queue_pair: self.settings.handle, sends };
         devices.completion_queue(self.settings.send_completions).push(entry, false);
     }
 }
