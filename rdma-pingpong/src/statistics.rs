@@ -21,7 +21,7 @@ pub(crate) struct Bucket {
 
 impl Statistics {
     pub(crate) fn new(keep_each: bool) -> Self {
-        // 13 days, which is above the longest timeout.
+        // The histogram reaches to 13 days, which is above the longest timeout.
         let nanoseconds = Histogram::new_with_max(1 << 50, 3).expect("the bounds are valid");
         Self { nanoseconds, max: 0, each: keep_each.then(Vec::new) }
     }

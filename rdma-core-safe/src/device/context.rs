@@ -147,7 +147,8 @@ impl Context {
 
     /// Opens the device with this name, such as `mlx5_0`. Letter case matters only to break a tie.
     pub fn open_named(name: &str) -> Result<Self> {
-        // A listener opens the device of each request by its name, in whatever task accepts that.
+        // A simulated device opens by name from any host, because a listener opens the device of each request in
+        // whatever task accepts that.
         #[cfg(feature = "sim")]
         if let Some(host) = sys::simulated_host_of(name) {
             return host.enter(|| Self::open_listed(name));

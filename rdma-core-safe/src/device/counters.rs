@@ -58,7 +58,8 @@ fn read_port(sysfs: &Path, device: &str, number: u8) -> io::Result<PortCounters>
         standard: read_group(&port.join("counters"))?,
         hardware: read_group(&port.join("hw_counters"))?,
     };
-    // Last, so that a device which went meanwhile is not taken for one with few counters.
+    // The port's directory is checked last, so that a device which was removed during the reading gives an error,
+    // and does not pass for one with few counters.
     port.metadata().map(|_| counters)
 }
 

@@ -79,7 +79,7 @@ impl ExtendedAttributes {
             query(context, ptr::null(), &mut answer, size_of::<raw::ibv_device_attr_ex>())
         }) {
             Ok(()) => Self::from_raw(&answer),
-            // The classic verbs work all the same.
+            // The device is still usable, since the classic verbs need none of these attributes.
             Err(errno) => {
                 tracing::debug!("cannot query a device's extended attributes: {errno}");
                 Self::default()

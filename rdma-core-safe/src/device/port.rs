@@ -182,7 +182,7 @@ impl Port {
     pub(super) fn with_choices_of(mut self, earlier: &Self) -> Self {
         self.partition_index = earlier.partition_index;
         if let Some(chosen) = earlier.selected {
-            // An interface that is deleted and made again has another index.
+            // The interface's index need not match, because an interface that is deleted and made again has another.
             let alike = self.gids.iter().filter(|entry| (entry.gid, entry.kind) == (chosen.gid, chosen.kind));
             self.selected =
                 alike.min_by_key(|entry| (!entry.is_same_address(&chosen), entry.is_foreign)).copied();

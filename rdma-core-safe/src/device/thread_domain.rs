@@ -42,7 +42,7 @@ impl ThreadDomain {
         Ok(this)
     }
 
-    /// What stands for its protection domain when a queue is created.
+    /// The parent domain, which is passed in place of the protection domain when a queue is created.
     pub(crate) fn parent(&self) -> *mut sys::ibv_pd {
         self.parent.expect("`new` has set it").as_ptr()
     }

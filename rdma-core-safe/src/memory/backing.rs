@@ -72,7 +72,7 @@ impl Backing {
         Ok(())
     }
 
-    /// Registers a range that is within it, and returns the rights that it has too.
+    /// Registers a range that is within it, and returns the registration with the rights that it really has.
     pub(super) fn register(
         &self,
         domain: &ProtectionDomain,
@@ -123,7 +123,8 @@ impl Backing {
         Some(unsafe { registration.key_for_pointers(start, access) }.map(|key| (start, key)))
     }
 
-    /// Always of the whole, since the bounds decide the size of each atomic access.
+    /// The memory, for atomic access. The cells always cover all of it, since their bounds decide the size of each
+    /// access, and racing accesses must agree on that.
     pub(super) fn cells(&self, to_write: bool) -> Result<Cells<'_>> {
         match self.location {
             Location::Host(_) if to_write && !self.is_writable => {

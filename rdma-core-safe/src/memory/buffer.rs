@@ -108,7 +108,7 @@ impl Header {
 
     fn recycle_other(mut self: Box<Self>) -> Option<Leftover> {
         if self.next.is_some() {
-            // A loop, because recursion would overflow the stack on a long chain.
+            // The chain is undone in a loop, because recursion would overflow the stack on a long one.
             let mut rest = self.next.take();
             let mut leftovers = Vec::new();
             while let Some(mut segment) = rest {
@@ -120,7 +120,8 @@ impl Header {
         }
         match self.origin {
             Origin::Part(whole) | Origin::View(whole) => {
-                // The whole must be the last to hold the slab.
+                // The chunk goes first, so that the whole buffer is the last to hold the slab. Otherwise this part
+                // could deregister the slab here, under its caller's lock.
                 drop(self.chunk);
                 Arc::into_inner(whole)?.recycle()
             }
@@ -128,7 +129,8 @@ impl Header {
         }
     }
 
-    /// Every change of a live buffer's `data`, `len` or `next` ends here.
+    /// Sets the selection. Every change of a live buffer's `data`, `len` or `next` must end with this call, which
+    /// keeps `ready` and `ready_for` true.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn select(&mut self, data: *mut u8, len: usize) {
         self.data = data;
@@ -139,7 +141,7 @@ impl Header {
         self.ready_for = if is_plain { self.domain } else { 0 };
     }
 
-    /// Makes the first `end` bytes of the capacity fit to be seen.
+    /// Zeroes whichever of the first `end` bytes of the capacity may still be an earlier owner's.
     #[inline]
     fn clean_to(&mut self, end: usize) {
         debug_assert!(end <= self.capacity);
@@ -390,7 +392,7 @@ impl Buffer {
         self.0.len
     }
 
-    /// As that, for the whole chain.
+    /// The selected length of the whole chain, without making a reference to the bytes.
     #[inline]
     pub(crate) fn chain_len(&self) -> usize {
         self.segments().map(Self::selected_len).sum()

@@ -8,7 +8,7 @@ pub(super) fn find(start: usize, len: usize, access: Access) -> Option<String> {
     let maps = std::fs::read("/proc/self/maps").ok()?;
     let mut next = start;
     let end = start.saturating_add(len);
-    // Newer kernels take such a mapping, so it is named only if nothing else is wrong.
+    // Newer kernels can pin a shared read-only mapping, so one is blamed only if nothing else is wrong.
     let mut shared_read_only = None;
     for line in String::from_utf8_lossy(&maps).lines() {
         let (range, rest) = line.split_once(' ')?;

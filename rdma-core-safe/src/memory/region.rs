@@ -52,7 +52,8 @@ use crate::sys;
 pub struct Region(Arc<Inner>);
 
 struct Inner {
-    /// The whole of it, as requests name it. A copy, so that the data path follows no pointer.
+    /// The address, length and key by which requests name the region. They are copied from the registration, so
+    /// that the data path follows no pointer.
     address: u64,
     len: usize,
     key: LocalKey,
@@ -95,7 +96,8 @@ impl<'a> Span<'a> {
         Region::register(domain, self.region.backing().clone(), self.region.place(self.range()), access)
     }
 
-    /// As that, for the response to a READ of ours, which no queue pair's rights are meant to keep out.
+    /// Registers just this range again, for the response to a READ of ours. It makes no claim on the domain, since
+    /// no queue pair's rights are meant to keep that response out.
     pub(super) fn register_as_sink(&self, access: Access) -> Result<Region> {
         let backing = self.region.backing().clone();
         let place = self.region.place(self.range());
@@ -281,7 +283,7 @@ impl Region {
              the CPU; use WRITEs, or on mlx5 set MLX5_SCATTER_TO_CQE=0",
         );
         let Inner { registration, offset, access, address, .. } = &*self.0;
-        // SAFETY: those are what it was registered with.
+        // SAFETY: the registration is of this backing, and was made from this offset with this access.
         let (start, key) =
             unsafe { self.backing().for_cpu(registration, *offset, *access) }.ok_or(OUT_OF_REACH)??;
         segment.addr = start.expose_provenance() as u64 + (segment.addr - address);

@@ -91,7 +91,8 @@ pub struct MemoryRegion {
     local_key: LocalKey,
     remote: RemoteRegion,
     domain: ProtectionDomain,
-    /// The same memory at its real address and with no remote right, where this has another address and that will not do.
+    /// A second registration of the memory, at its real address and with no remote right. It is made only if this one
+    /// has a fresh address and something must name the memory by a pointer.
     local: OnceLock<Box<Self>>,
     claim: Option<Box<Claim>>,
 }
@@ -165,7 +166,8 @@ impl MemoryRegion {
         })
     }
 
-    /// Fails if a queue pair of its domain withholds one of its rights in vain.
+    /// Records its rights in its domain. This fails if a queue pair there withholds one of them on a device that
+    /// ignores the rights of queue pairs, because a peer could then use the right all the same.
     pub(super) fn granting(mut self, access: Access) -> Result<Self> {
         self.claim = Claim::grant(&self.domain, access)?.map(Box::new);
         Ok(self)
@@ -214,7 +216,7 @@ impl MemoryRegion {
     ///
     /// # Safety
     ///
-    /// As for that.
+    /// As for [`register_dma_buf`](Self::register_dma_buf).
     pub(super) unsafe fn of_dma_buf(
         domain: &ProtectionDomain,
         dma_buf: BorrowedFd<'_>,
@@ -257,7 +259,7 @@ impl MemoryRegion {
             let step = format!("register {}{manner} on {}", Size(len as u64), domain.context().name());
             let unfit = mapped_at.and_then(|start| obstacle::find(start, len, access));
             match (errno, unfit) {
-                // Older kernels refuse on-demand paging so.
+                // Older kernels say EINVAL when the device has no on-demand paging.
                 (Errno::EINVAL, _) if access.contains(Access::ON_DEMAND) => {
                     Error::os(step, Errno::EOPNOTSUPP)
                 }
@@ -336,7 +338,7 @@ impl MemoryRegion {
 
     /// Releases the region for good, and tells whether its memory may be freed.
     pub(super) fn release_or_leak(&mut self) -> bool {
-        // In a forked child the keys are the parent's.
+        // A forked child must not remove the keys, since they are its parent's.
         if self.domain.context().process().is_current() {
             let Err(error) = self.release() else { return true };
             log_leak(format_args!("{error}"));

@@ -34,7 +34,8 @@ impl Sink {
     pub(crate) unsafe fn in_buffer(domain: &ProtectionDomain, segment: &sys::ibv_sge) -> Result<Self> {
         let start = ptr::with_exposed_provenance_mut(segment.addr as usize);
         let len = segment.length as usize;
-        // Such a device may still be placing a packet when the key is gone. It gets pages that are never used again.
+        // A device that outlasts its keys may still be placing a packet when the key is gone, so it gets pages that
+        // are never used again.
         if domain.context().quirks().outlasts_keys {
             return Ok(Self::BesideBuffer(Self::stand_in(domain, len)?, segment.addr as usize));
         }

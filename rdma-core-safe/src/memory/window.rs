@@ -62,14 +62,15 @@ pub struct MemoryWindow(Arc<Inner>);
 struct Inner {
     kind: WindowKind,
     binding: Mutex<Binding>,
-    /// Outside `binding`, since it is set under a completion queue's lock, which is taken after that.
+    /// Whether a bind has failed or was cancelled, which leaves the key unknown. It is outside `binding`, since it is
+    /// set under a completion queue's lock, which comes after that one in the order of locks.
     spoilt: AtomicBool,
     /// How many of its binds have succeeded. It is outside `binding` for the same reason.
     finished: AtomicU64,
     memory: Region,
 }
 
-/// What binds change.
+/// The part of a window that each bind changes.
 pub(crate) struct Binding {
     /// Its `rkey` field is the latest key. `None` once the window has ended.
     pub(crate) raw: Option<NonNull<sys::ibv_mw>>,
@@ -189,7 +190,7 @@ impl MemoryWindow {
         while registrations.get(1).is_some_and(|&(_, earlier)| self.0.finished.load(Relaxed) > earlier) {
             registrations.pop_front();
         }
-        // A bind that was refused has left its key unused.
+        // The key is the same as last time only if that bind was refused, and then its registration still serves.
         if binding.key != Some(key) {
             let registration = self.0.memory.for_window_key(key)?;
             if registrations.back().is_none_or(|(latest, _)| *latest != registration) {

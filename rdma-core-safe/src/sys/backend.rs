@@ -63,7 +63,7 @@ pub(crate) fn load(library: Library) -> Result<(), Unavailable> {
 
 fn fill<Table>(table: &OnceLock<Table>, find: fn() -> Result<Table, String>) -> Result<(), Unavailable> {
     if table.get().is_none() {
-        // Threads that race here have found the same addresses.
+        // Losing a race to set the table is harmless, since both threads have found the same addresses.
         let _ = table.set(find().map_err(Unavailable::Missing)?);
     }
     Ok(())
@@ -74,7 +74,8 @@ fn choose() -> Result<(), Unavailable> {
     let setting = std::env::var_os("RDMA_SIM").unwrap_or_default();
     match &setting.to_string_lossy().to_lowercase()[..] {
         "" | "0" | "false" | "no" | "off" => {
-            // A program that finds no library may still select the simulated device.
+            // The choice is made only once the library is found, so that a program without one can still select
+            // the simulated device.
             let table = verbs::Table::of_library().map_err(Unavailable::Missing)?;
             if IS_SIMULATED.set(false).is_ok() {
                 let _ = verbs::TABLE.set(table);
@@ -86,7 +87,7 @@ fn choose() -> Result<(), Unavailable> {
             simulate();
             Ok(())
         }
-        // Whoever set it does not expect traffic on a real network.
+        // This fails instead of using a real device, since whoever set the variable expects no real traffic.
         #[cfg(not(feature = "sim"))]
         "1" | "true" | "yes" | "on" => Err(Unavailable::Setting(
             "RDMA_SIM is set, but this program has no simulated device; build it with the feature `sim`"

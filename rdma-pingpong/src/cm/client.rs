@@ -65,7 +65,7 @@ async fn connect(
         .private_data(&plan.encode())
         .receive_depth(1)
         .receive_len(plan.size.max(RemoteRegion::ENCODED_LEN))
-        // For the server's empty probes. Nothing is exposed here.
+        // The server's empty probes need this right. It opens nothing, since the client exposes no memory.
         .access(Access::REMOTE_WRITE);
     if let Some(source) = arguments.source {
         options = options.source(source);

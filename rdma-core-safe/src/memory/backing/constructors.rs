@@ -93,7 +93,7 @@ impl Region {
     /// Linux lets anybody who can write to the memfd punch a hole in it, whatever that seal says. The device then keeps
     /// the old pages while every CPU gets new ones, so neither sees what the other writes there.
     pub fn from_memfd(domain: &ProtectionDomain, memfd: impl AsFd, access: Access) -> Result<Self> {
-        // Once, since another call could give another file.
+        // The descriptor is borrowed only once, since a second call of `as_fd` could give a file with other seals.
         let memfd = memfd.as_fd();
         let seals = SealFlag::from_bits_retain(fcntl(memfd, FcntlArg::F_GET_SEALS).unwrap_or(0));
         if !seals.contains(SealFlag::F_SEAL_SHRINK) {

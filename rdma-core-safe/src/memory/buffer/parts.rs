@@ -93,7 +93,7 @@ impl Buffer {
         if let Header { origin: Origin::Part(whole), capacity, .. } = &mut **self.0
             && let Some(whole) = Arc::get_mut(whole).filter(|whole| whole.capacity() == *capacity)
         {
-            // The inverse of `make_part`.
+            // The last part now covers the whole buffer, so it becomes that again, undoing `make_part`.
             let stand_in = ManuallyDrop::new(whole.0.stand_in());
             let whole = Self(mem::replace(&mut whole.0, stand_in));
             *self = whole;

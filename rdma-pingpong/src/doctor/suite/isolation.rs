@@ -101,7 +101,7 @@ fn read_within(child: &mut Child, timeout: Duration) -> io::Result<Option<Vec<u8
     let (sender, receiver) = mpsc::channel();
     thread::Builder::new().spawn(move || {
         let mut output = Vec::new();
-        // Nobody listens once the time is up.
+        // A failure to send is ignored, since nobody listens once the time is up.
         let _ = sender.send(pipe.read_to_end(&mut output).map(|_| output));
     })?;
     receiver.recv_timeout(timeout).ok().transpose()

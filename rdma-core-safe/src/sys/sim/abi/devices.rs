@@ -92,7 +92,7 @@ pub(crate) unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut
         // SAFETY: it was just made.
         let raw = unsafe { &mut *context };
         raw.async_fd = events.descriptor();
-        // No command is written to it. It only has to be a descriptor.
+        // Any descriptor serves for commands, since none is ever written to it.
         raw.cmd_fd = events.descriptor();
         posting::fill(&mut raw.ops);
         nic.contexts.insert(handle, events);

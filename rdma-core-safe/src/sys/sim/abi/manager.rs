@@ -198,7 +198,7 @@ impl EventObject {
                 offer.private_data
             }
         };
-        // Both members of the union start with these.
+        // Both members of the union start with the private data, so writing one serves for either.
         raw.param.conn.private_data = private_data.as_ptr().cast();
         raw.param.conn.private_data_len = private_data.len() as u8;
         Self { raw, private_data }

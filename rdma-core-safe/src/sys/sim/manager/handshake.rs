@@ -118,7 +118,7 @@ impl Manager {
             let rejection = MessageKind::Reject { reason: TIMED_OUT, private_data: Vec::new() };
             return self.tell(handle, rejection, IdStage::Ended, devices);
         }
-        // At most one of them applies.
+        // The id's stage allows at most one of these calls to send anything, so their errors mean nothing.
         let _ = self.reject(handle, Vec::new(), devices);
         let _ = self.disconnect(handle, devices);
     }

@@ -61,7 +61,8 @@ impl QueuePair {
     fn on_duplicate(&mut self, request: &Request, devices: &mut Devices) {
         let answer = match request.verb {
             Verb::Send { .. } | Verb::Write { .. } => Answer::Done,
-            // It is read at once. The first answer may complete the READ, after which its key may rightly end.
+            // The memory is read at once, because the first answer may complete the READ, after which its key may
+            // rightly end.
             Verb::Read(remote) => {
                 let domain = &devices.domains[&self.settings.domain];
                 let read = self.check_right(IBV_ACCESS_REMOTE_READ).and_then(|()| {
@@ -121,7 +122,7 @@ impl QueuePair {
     ) -> Result<Answer, Refusal> {
         let part = request.part;
         let handle = self.settings.handle;
-        // This is how two ends with different MTUs fail.
+        // Two ends with different MTUs fail here, since they disagree on the length of a packet.
         let is_framed = part.len == self.mtu() || (part.len < self.mtu() && part.is_last());
         let is_too_deep = !request.verb.carries_bytes() && request.reads > self.attributes.max_dest_rd_atomic;
         if !is_framed || part.offset != self.responder.offset || is_too_deep {
