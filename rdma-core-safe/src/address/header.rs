@@ -12,14 +12,14 @@ const TRANSPORT: u8 = 0x1b;
 
 /// What a datagram's header says of its way.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Header {
+pub(crate) struct RoutingHeader {
     pub(crate) source: Gid,
     pub(crate) destination: Gid,
     /// Whether it came by RoCE v2, and not by RoCE v1 or InfiniBand.
     pub(crate) is_over_udp: bool,
 }
 
-impl Header {
+impl RoutingHeader {
     /// Reads an IPv6-style header, or 20 undefined bytes and an IPv4 header.
     ///
     /// Two IPv6 addresses can spell a whole IPv4 header, checksum and all, so the first 20 bytes decide.
@@ -48,7 +48,7 @@ mod tests {
         ]);
         let source = "192.0.2.7".parse().unwrap();
         let destination = "192.0.2.1".parse().unwrap();
-        assert_eq!(Header::parse(&header), Header { source, destination, is_over_udp: true });
+        assert_eq!(RoutingHeader::parse(&header), RoutingHeader { source, destination, is_over_udp: true });
     }
 
     #[test]
@@ -62,8 +62,8 @@ mod tests {
             header[6] = next;
             header[8..].copy_from_slice([gid.0; 2].as_flattened());
             assert_eq!(
-                Header::parse(&header),
-                Header { source: gid, destination: gid, is_over_udp: next == UDP }
+                RoutingHeader::parse(&header),
+                RoutingHeader { source: gid, destination: gid, is_over_udp: next == UDP }
             );
         }
     }

@@ -2,7 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use super::header::Header;
+use super::header::RoutingHeader;
 use crate::device::{Gid, GidEntry, GidKind, LinkLayer, Port};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
@@ -65,7 +65,7 @@ impl Path {
     }
 
     /// The way back to the sender of a datagram.
-    pub(crate) fn back(lid: Lid, header: &Header) -> Self {
+    pub(crate) fn back(lid: Lid, header: &RoutingHeader) -> Self {
         Self { asked: Asked(Some((header.destination, header.is_over_udp))), ..Self::new(lid, header.source) }
     }
 

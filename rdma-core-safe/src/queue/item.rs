@@ -115,7 +115,8 @@ unsafe impl Item for Buffer {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn keep(ring: &mut Ring, mut buffer: Self, tag: u64, raw: &mut Self::Raw) -> bool {
         if ring.datagram {
-            // The device may leave the header unwritten, and an earlier one must not pass for it; see `Header::parse`.
+            // The device may leave the header unwritten, and an earlier one must not pass for it; see
+            // `RoutingHeader::parse`.
             buffer.select_to_overwrite(header::LEN).fill(0);
         }
         raw.wr_id = ring.push(ring.kind(), tag, Operation::Receive, Some(buffer));

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::address::header::{self, Header};
+use crate::address::header::{self, RoutingHeader};
 use crate::address::{Endpoint, Path};
 use crate::device::Gid;
 use crate::error::{DeviceName, Error, Failed, Result};
@@ -199,7 +199,7 @@ impl Completion {
         let arrival = self.arrival().filter(|arrival| arrival.datagram)?;
         let lid = Lid(arrival.source_lid);
         let mut path = match arrival.has(flag::IBV_WC_GRH) {
-            true => Path::back(lid, &Header::parse(self.buffer.as_ref()?.prefix()?)),
+            true => Path::back(lid, &RoutingHeader::parse(self.buffer.as_ref()?.prefix()?)),
             false => Path::new(lid, Gid::default()),
         };
         path.service_level = ServiceLevel((arrival.source >> 24) as u8 & 15);
