@@ -21,7 +21,7 @@ pub(crate) struct Bucket {
 
 impl Statistics {
     pub(crate) fn new(keep_each: bool) -> Self {
-        // 13 days, which is above the longest timeout.
+        // The histogram reaches to 13 days, which is above the longest timeout.
         let nanoseconds = Histogram::new_with_max(1 << 50, 3).expect("the bounds are valid");
         Self { nanoseconds, max: 0, each: keep_each.then(Vec::new) }
     }
@@ -67,7 +67,9 @@ mod tests {
 
     fn of(times: impl IntoIterator<Item = u64>) -> Statistics {
         let mut statistics = Statistics::new(false);
-        times.into_iter().for_each(|time| statistics.record(Duration::from_nanos(time)));
+        for time in times {
+            statistics.record(Duration::from_nanos(time));
+        }
         statistics
     }
 

@@ -12,14 +12,14 @@ const TRANSPORT: u8 = 0x1b;
 
 /// What a datagram's header says of its way.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Header {
+pub(crate) struct RoutingHeader {
     pub(crate) source: Gid,
     pub(crate) destination: Gid,
     /// Whether it came by RoCE v2, and not by RoCE v1 or InfiniBand.
     pub(crate) is_over_udp: bool,
 }
 
-impl Header {
+impl RoutingHeader {
     /// Reads an IPv6-style header, or 20 undefined bytes and an IPv4 header.
     ///
     /// Two IPv6 addresses can spell a whole IPv4 header, checksum and all, so the first 20 bytes decide.
@@ -46,8 +46,9 @@ mod tests {
         header[20..].copy_from_slice(&[
             0x45, 0, 0, 60, 0, 0, 0x40, 0, 64, 17, 0xb6, 0xa8, 192, 0, 2, 7, 192, 0, 2, 1,
         ]);
-        let (source, destination) = ("192.0.2.7".parse().unwrap(), "192.0.2.1".parse().unwrap());
-        assert_eq!(Header::parse(&header), Header { source, destination, is_over_udp: true });
+        let source = "192.0.2.7".parse().unwrap();
+        let destination = "192.0.2.1".parse().unwrap();
+        assert_eq!(RoutingHeader::parse(&header), RoutingHeader { source, destination, is_over_udp: true });
     }
 
     #[test]
@@ -55,12 +56,14 @@ mod tests {
         for (text, next) in
             [("2001:db8::4500:1", UDP), ("2001:db8::4500:2423", UDP), ("fe80::4500:1", TRANSPORT)]
         {
-            let (gid, mut header): (Gid, _) = (text.parse().unwrap(), [0; LEN]);
-            (header[0], header[6]) = (0x60, next);
+            let gid: Gid = text.parse().unwrap();
+            let mut header = [0; LEN];
+            header[0] = 0x60;
+            header[6] = next;
             header[8..].copy_from_slice([gid.0; 2].as_flattened());
             assert_eq!(
-                Header::parse(&header),
-                Header { source: gid, destination: gid, is_over_udp: next == UDP }
+                RoutingHeader::parse(&header),
+                RoutingHeader { source: gid, destination: gid, is_over_udp: next == UDP }
             );
         }
     }

@@ -2,7 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use super::header::Header;
+use super::header::RoutingHeader;
 use crate::device::{Gid, GidEntry, GidKind, LinkLayer, Port};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
@@ -65,7 +65,7 @@ impl Path {
     }
 
     /// The way back to the sender of a datagram.
-    pub(crate) fn back(lid: Lid, header: &Header) -> Self {
+    pub(crate) fn back(lid: Lid, header: &RoutingHeader) -> Self {
         Self { asked: Asked(Some((header.destination, header.is_over_udp))), ..Self::new(lid, header.source) }
     }
 
@@ -133,7 +133,8 @@ mod tests {
 
     fn vector(link_layer: u8, flags: u8, own: &str, lid: u16, peer: &str) -> Result<sys::ibv_ah_attr> {
         let mut raw: sys::ibv_port_attr = sys::zeroed();
-        (raw.link_layer, raw.flags) = (link_layer, flags);
+        raw.link_layer = link_layer;
+        raw.flags = flags;
         let entry = GidEntry::made_up(3, own, GidKind::InfiniBand);
         let port = Port::from_raw("made-up".into(), 1, &raw, vec![entry]);
         Path::new(Lid(lid), peer.parse().unwrap()).to_raw(&port, port.gid())

@@ -9,13 +9,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::{fmt, slice};
 
 use nix::errno::Errno;
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 
 use super::attributes::DeviceAttributes;
 use super::diagnosis::{SetupProblem, check_free_descriptor, no_devices, require};
 use super::extended::ExtendedAttributes;
 use super::filler::Filler;
+use super::memlock;
 use super::port::Port;
 use super::quirks::Quirks;
 use crate::error::{DeviceName, Error, ErrorKind, Result};
@@ -129,7 +128,8 @@ impl Context {
     /// this library makes no queue pairs comes last.
     #[doc(alias = "ibv_open_device")]
     pub fn open() -> Result<Self> {
-        let (mut failure, mut best) = (None, None);
+        let mut failure = None;
+        let mut best = None;
         for (name, device) in DeviceList::new()?.iter() {
             let opened = Self::open_device(name, device).and_then(|context| {
                 let device = context.attributes();
@@ -147,9 +147,10 @@ impl Context {
 
     /// Opens the device with this name, such as `mlx5_0`. Letter case matters only to break a tie.
     pub fn open_named(name: &str) -> Result<Self> {
-        // A listener opens the device of each request by its name, in whatever task accepts that.
+        // A simulated device opens by name from any host, because a listener opens the device of each request in
+        // whatever task accepts that.
         #[cfg(feature = "sim")]
-        if let Some(host) = sys::sim::Host::owning(name) {
+        if let Some(host) = sys::simulated_host_of(name) {
             return host.enter(|| Self::open_listed(name));
         }
         Self::open_listed(name)
@@ -191,8 +192,10 @@ impl Context {
         // SAFETY: the context is open, and `attributes` is valid for the call.
         sys::returned(unsafe { sys::ibv_query_device(raw.as_ptr(), &mut attributes) })
             .map_err(|errno| Error::os(format_args!("query {}", inner.name), errno).on(short_name))?;
-        // SAFETY: both objects are alive, and these fields never change.
-        let (vectors, transport) = unsafe { ((*raw.as_ptr()).num_comp_vectors, (*device).transport_type) };
+        // SAFETY: the context is open, and this field never changes.
+        let vectors = unsafe { (*raw.as_ptr()).num_comp_vectors };
+        // SAFETY: the device is alive, and this field never changes.
+        let transport = unsafe { (*device).transport_type };
         inner.attributes = DeviceAttributes::from_raw(&attributes, vectors, transport);
         inner.quirks = Quirks::of(&inner.attributes).in_environment(&inner.attributes);
         if inner.quirks.refuses_one_mapping {
@@ -233,12 +236,10 @@ impl Context {
     #[doc(alias = "RLIMIT_MEMLOCK")]
     pub fn locked_memory_limit(&self) -> Option<usize> {
         #[cfg(feature = "sim")]
-        if let Some(host) = sys::sim::Host::owning(self.name()) {
+        if let Some(host) = sys::simulated_host_of(self.name()) {
             return host.locked_memory_limit();
         }
-        let is_exempt =
-            || capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-        getrlimit(Resource::Memlock).current.filter(|_| !is_exempt())?.try_into().ok()
+        memlock::limit()
     }
 
     /// The process that opened it, which alone may destroy what was made on it.

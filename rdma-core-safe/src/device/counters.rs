@@ -58,7 +58,8 @@ fn read_port(sysfs: &Path, device: &str, number: u8) -> io::Result<PortCounters>
         standard: read_group(&port.join("counters"))?,
         hardware: read_group(&port.join("hw_counters"))?,
     };
-    // Last, so that a device which went meanwhile is not taken for one with few counters.
+    // The port's directory is checked last, so that a device which was removed during the reading gives an error,
+    // and does not pass for one with few counters.
     port.metadata().map(|_| counters)
 }
 
@@ -108,8 +109,8 @@ mod tests {
         let [first, bare, missing] = [1, 2, 3].map(|number| read_port(&sysfs, "mlx5_0", number));
         fs::remove_dir_all(sysfs).unwrap();
 
-        let (standard, hardware) =
-            ([("port_rcv_data".into(), u64::MAX)].into(), [("np_cnp_sent".into(), 7)].into());
+        let standard = [("port_rcv_data".into(), u64::MAX)].into();
+        let hardware = [("np_cnp_sent".into(), 7)].into();
         assert_eq!(first.unwrap(), PortCounters { standard, hardware });
         assert_eq!(bare.unwrap(), PortCounters::default());
         assert_eq!(missing.unwrap_err().kind(), io::ErrorKind::NotFound);

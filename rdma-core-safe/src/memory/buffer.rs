@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::{fmt, io, slice};
 
 use super::Leftover;
-use super::home::Home;
+use super::cache::{Cache, Cached};
+use super::free_lists::Item;
 use super::registration::LocalKey;
-use super::shelves::Item;
 use super::slab::{Chunk, Slab};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, Failed, Result};
@@ -26,7 +26,7 @@ pub use shared::SharedBuffer;
 /// Where a buffer's memory goes when it is dropped.
 pub(super) enum Origin {
     Pool {
-        home: Arc<Home>,
+        cache: Arc<Cache<Header>>,
         class: usize,
     },
     Vector,
@@ -75,7 +75,8 @@ impl Header {
     /// `chunk` must lie in its slab, and no other header may reach its bytes, unless both only read them.
     pub(super) unsafe fn new(chunk: Chunk, origin: Origin) -> Box<Self> {
         let base = chunk.slab.start.as_ptr().wrapping_add(chunk.offset);
-        let (key, domain) = (chunk.slab.region.local_key(), chunk.slab.region.domain().id());
+        let key = chunk.slab.region.local_key();
+        let domain = chunk.slab.region.domain().id();
         Box::new(Self {
             ready: sys::ibv_sge { addr: 0, length: 0, lkey: key.0 },
             ready_for: 0,
@@ -93,27 +94,23 @@ impl Header {
         })
     }
 
-    pub(super) fn home(&self) -> Option<&Arc<Home>> {
-        match &self.origin {
-            Origin::Pool { home, .. } => Some(home),
-            _ => None,
-        }
-    }
-
     /// Sends its memory, and that of its chain, back where it came from.
     #[inline]
     fn recycle(self: Box<Self>) -> Option<Leftover> {
         match (&self.origin, &self.next) {
-            // SAFETY: they are this header's.
-            (&Origin::Pool { ref home, class }, None) => unsafe { Home::put(Arc::as_ptr(home), class, self) },
+            // SAFETY: the cache and the class are this header's own.
+            (&Origin::Pool { ref cache, class }, None) => unsafe {
+                Cache::put(Arc::as_ptr(cache), class, self)
+            },
             _ => self.recycle_other(),
         }
     }
 
     fn recycle_other(mut self: Box<Self>) -> Option<Leftover> {
         if self.next.is_some() {
-            // A loop, because recursion would overflow the stack on a long chain.
-            let (mut rest, mut leftovers) = (self.next.take(), Vec::new());
+            // The chain is undone in a loop, because recursion would overflow the stack on a long one.
+            let mut rest = self.next.take();
+            let mut leftovers = Vec::new();
             while let Some(mut segment) = rest {
                 rest = segment.0.next.take();
                 leftovers.extend(segment.recycle());
@@ -123,7 +120,8 @@ impl Header {
         }
         match self.origin {
             Origin::Part(whole) | Origin::View(whole) => {
-                // The whole must be the last to hold the slab.
+                // The chunk goes first, so that the whole buffer is the last to hold the slab. Otherwise this part
+                // could deregister the slab here, under its caller's lock.
                 drop(self.chunk);
                 Arc::into_inner(whole)?.recycle()
             }
@@ -131,17 +129,19 @@ impl Header {
         }
     }
 
-    /// Every change of a live buffer's `data`, `len` or `next` ends here.
+    /// Sets the selection. Every change of a live buffer's `data`, `len` or `next` must end with this call, which
+    /// keeps `ready` and `ready_for` true.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn select(&mut self, data: *mut u8, len: usize) {
-        (self.data, self.len) = (data, len);
+        self.data = data;
+        self.len = len;
         self.ready.addr = data.expose_provenance() as u64;
         self.ready.length = len as u32;
         let is_plain = self.next.is_none() && (1..=READY_LEN as usize).contains(&len);
         self.ready_for = if is_plain { self.domain } else { 0 };
     }
 
-    /// Makes the first `end` bytes of the capacity fit to be seen.
+    /// Zeroes whichever of the first `end` bytes of the capacity may still be an earlier owner's.
     #[inline]
     fn clean_to(&mut self, end: usize) {
         debug_assert!(end <= self.capacity);
@@ -182,7 +182,16 @@ impl Header {
     }
 }
 
-impl Item for Box<Header> {
+impl Cached for Header {
+    fn cache(&self) -> Option<&Arc<Cache<Self>>> {
+        match &self.origin {
+            Origin::Pool { cache, .. } => Some(cache),
+            _ => None,
+        }
+    }
+}
+
+impl Item for Header {
     #[inline]
     fn size(&self) -> usize {
         self.chunk.len
@@ -296,7 +305,9 @@ impl Buffer {
     /// Adds `count` bytes to the end of the selection, which the caller has written or is about to.
     #[inline]
     fn extend(&mut self, count: usize) {
-        let (data, len, end) = (self.0.data, self.0.len, self.selection().end + count);
+        let data = self.0.data;
+        let len = self.0.len;
+        let end = self.selection().end + count;
         assert!(end <= self.capacity());
         self.0.clean = self.0.clean.max(end);
         self.0.select(data, len + count);
@@ -350,11 +361,6 @@ impl Buffer {
         self.0.ready_for == domain.id() || are_all_in(self, domain)
     }
 
-    /// Makes it read-only and shareable, so that it can be in many sends at once.
-    pub fn freeze(self) -> SharedBuffer {
-        SharedBuffer(Arc::new(self))
-    }
-
     /// Drops it, but returns whatever of that would be slow: the deregistration of a vector, or of memory
     /// that its pool no longer wants. Use it under a lock, or on a thread that must not block.
     #[inline]
@@ -386,7 +392,7 @@ impl Buffer {
         self.0.len
     }
 
-    /// As that, for the whole chain.
+    /// The selected length of the whole chain, without making a reference to the bytes.
     #[inline]
     pub(crate) fn chain_len(&self) -> usize {
         self.segments().map(Self::selected_len).sum()
@@ -402,7 +408,8 @@ impl Buffer {
             let data = header.base.wrapping_add(start);
             header.clean = header.clean.max(end);
             header.select(data, end - start);
-            (skip, len) = (0, len - end);
+            skip = 0;
+            len -= end;
             segment = header.next.as_mut();
         }
     }
@@ -449,7 +456,8 @@ impl AsMut<[u8]> for Buffer {
 impl io::Write for Buffer {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let (old, count) = (self.len(), bytes.len().min(self.capacity() - self.selection().end));
+        let old = self.len();
+        let count = bytes.len().min(self.capacity() - self.selection().end);
         self.extend(count);
         self[old..].copy_from_slice(&bytes[..count]);
         Ok(count)

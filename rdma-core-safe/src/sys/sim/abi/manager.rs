@@ -5,7 +5,7 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{ptr, slice};
 
@@ -19,7 +19,8 @@ use super::{or_minus_one, or_null, require};
 use crate::sys::rdma_port_space::{RDMA_PS_TCP, RDMA_PS_UDP};
 use crate::sys::sim::devices::Devices;
 use crate::sys::sim::events::Events;
-use crate::sys::sim::manager::{Detail, Event, Id, Manager, Offer};
+use crate::sys::sim::manager::{Event, EventData, EventSink, Id, Manager};
+use crate::sys::sim::message::Offer;
 use crate::sys::sim::packet::address_vector;
 use crate::sys::sim::{Fabric, Handle, World, current_host};
 use crate::sys::{self, rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_event_channel};
@@ -29,9 +30,28 @@ const QUEUE_KEY: u32 = 0x0123_4567;
 
 /// A channel belongs to no network, so it has no tag.
 #[repr(C)]
-struct ChannelObject {
+struct EventChannelObject {
     raw: rdma_event_channel,
-    events: Arc<Events<Event>>,
+    events: Arc<ChannelEvents>,
+}
+
+/// A channel can serve the ids of several networks, so it keeps each event with the network that it came from.
+type ChannelEvents = Events<(Weak<Fabric>, Event)>;
+
+/// A channel, as the ids of one network report to it.
+struct ChannelSink {
+    events: Arc<ChannelEvents>,
+    fabric: Weak<Fabric>,
+}
+
+impl EventSink for ChannelSink {
+    fn push(&self, event: Event) {
+        self.events.push((self.fabric.clone(), event));
+    }
+
+    fn discard(&self, id: Handle) {
+        self.events.discard(|(fabric, event)| event.id == id && fabric.ptr_eq(&self.fabric));
+    }
 }
 
 #[repr(C)]
@@ -51,13 +71,13 @@ pub(crate) unsafe extern "C" fn rdma_free_devices(_: *mut *mut sys::ibv_context)
 pub(crate) unsafe extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
     or_null(Events::new().map(|events| {
         let raw = rdma_event_channel { fd: events.descriptor() };
-        Box::into_raw(Box::new(ChannelObject { raw, events })).cast()
+        Box::into_raw(Box::new(EventChannelObject { raw, events })).cast()
     }))
 }
 
 pub(crate) unsafe extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
     // SAFETY: C's contract, and every channel starts such a box.
-    drop(unsafe { Box::from_raw(channel.cast::<ChannelObject>()) });
+    drop(unsafe { Box::from_raw(channel.cast::<EventChannelObject>()) });
 }
 
 /// Gives an id its struct.
@@ -80,7 +100,9 @@ fn attach(
 /// The id is live, and nothing else uses its struct.
 unsafe fn publish(raw: *mut rdma_cm_id, world: &mut World) {
     // SAFETY: the caller's promise.
-    let (tag, raw) = unsafe { (tag(raw), &mut *raw) };
+    let tag = unsafe { tag(raw) };
+    // SAFETY: the caller's promise.
+    let raw = unsafe { &mut *raw };
     let id = world.manager.id(tag.handle);
     if let Some(nic) = id.nic.filter(|_| raw.verbs.is_null()) {
         raw.verbs = bare_context(Tag::new(tag.fabric.clone(), 0, nic), &world.devices.nics[nic].name);
@@ -161,22 +183,22 @@ impl EventObject {
         let mut raw =
             rdma_cm_event { id, listen_id, event: event.code, status: event.status, ..sys::zeroed() };
         let private_data = match event.detail {
-            Detail::None => Vec::new(),
-            Detail::Offer(offer) => {
+            EventData::None => Vec::new(),
+            EventData::Offer(offer) => {
                 // The peer's depths are given as the limits on ours.
                 raw.param.conn.responder_resources = offer.initiator_depth;
                 raw.param.conn.initiator_depth = offer.responder_depth;
                 raw.param.conn.qp_num = offer.queue_pair;
                 offer.private_data
             }
-            Detail::Destination { address, offer } => {
+            EventData::Destination { address, offer } => {
                 raw.param.ud.ah_attr = address_vector(address, 0);
                 raw.param.ud.qp_num = offer.queue_pair;
                 raw.param.ud.qkey = QUEUE_KEY;
                 offer.private_data
             }
         };
-        // Both members of the union start with these.
+        // Both members of the union start with the private data, so writing one serves for either.
         raw.param.conn.private_data = private_data.as_ptr().cast();
         raw.param.conn.private_data_len = private_data.len() as u8;
         Self { raw, private_data }
@@ -188,9 +210,9 @@ pub(crate) unsafe extern "C" fn rdma_get_cm_event(
     out: *mut *mut rdma_cm_event,
 ) -> c_int {
     // SAFETY: C's contract, and every channel starts such an object.
-    let events = unsafe { &(*channel.cast::<ChannelObject>()).events };
-    or_minus_one(events.pop().map(|event| {
-        let fabric = event.fabric.upgrade().expect("its id, or that id's listener, keeps the network");
+    let events = unsafe { &(*channel.cast::<EventChannelObject>()).events };
+    or_minus_one(events.pop().map(|(fabric, event)| {
+        let fabric = fabric.upgrade().expect("its id, or that id's listener, keeps the network");
         let mut world = fabric.lock();
         let object = |id: &mut Id| id.object.map(ptr::with_exposed_provenance_mut);
         let listener = world.manager.take_listener(event.id);
@@ -223,8 +245,9 @@ pub(crate) unsafe extern "C" fn rdma_create_id(
         let world = &mut *host.fabric.lock();
         // SAFETY: C's contract, and every channel starts such an object. Nothing else has the new id yet.
         unsafe {
-            let events = (*channel.cast::<ChannelObject>()).events.clone();
-            let handle = world.manager.create(host.index, space, events, &mut world.devices);
+            let events = (*channel.cast::<EventChannelObject>()).events.clone();
+            let sink = Arc::new(ChannelSink { events, fabric: Arc::downgrade(&host.fabric) });
+            let handle = world.manager.create(host.index, space, sink, &mut world.devices);
             *out = attach(&host.fabric, handle, world.manager.id(handle), channel);
             (**out).context = context;
         }

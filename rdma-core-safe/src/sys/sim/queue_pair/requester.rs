@@ -1,97 +1,22 @@
 //! The half of a queue pair that sends requests, repeats them, and completes them in order.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use nix::errno::Errno;
 
 use super::QueuePair;
-use super::sends::{Begun, Payload, Send, Work};
+use super::sends::{Begun, MAX_IN_FLIGHT, Payload, Send, Work};
 use crate::sys::ibv_wc_status::{IBV_WC_BAD_RESP_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
-use crate::sys::sim::abi::MAX_MESSAGE_LEN;
 use crate::sys::sim::agenda::Task;
-use crate::sys::sim::completions::{Entry, completion};
+use crate::sys::sim::completions::{QueuedCompletion, completion};
 use crate::sys::sim::constants::*;
-use crate::sys::sim::devices::Devices;
+use crate::sys::sim::devices::{Devices, MAX_MESSAGE_LEN};
 use crate::sys::sim::link::Way;
 use crate::sys::sim::memory::Domain;
 use crate::sys::sim::packet::{Answer, Body, Packet, Path, Reply, Request, SEQUENCE_MASK, Verb};
 
-/// The most packets that a queue pair has on its way.
-const WINDOW: u64 = 1024;
-
 /// The count of receiver-not-ready retries that means "for ever".
 const ENDLESS: u8 = 7;
-
-/// Packets are counted by their position, which starts at `origin` and never wraps.
-/// `origin <= answered <= next <= end` always holds.
-#[derive(Default)]
-pub(super) struct Requester {
-    waiting: VecDeque<Send>,
-    begun: VecDeque<Begun>,
-    /// The position that has the queue pair's first sequence number.
-    origin: u64,
-    /// On RC, the first packet that has had no reply.
-    answered: u64,
-    /// The packet to send next.
-    next: u64,
-    /// The end of the requests that have begun.
-    end: u64,
-    /// By how much the window is narrowed. After a retry it opens one packet at a time, so little is sent in vain.
-    narrowing: u64,
-    /// The READs and atomics that have begun.
-    reads: u8,
-    /// The packets of UC or UD that are on a link.
-    travelling: u64,
-    /// The retries of each kind since the last progress.
-    timeouts: u8,
-    not_ready: u8,
-    /// Whether it waits out a receiver that was not ready.
-    is_paused: bool,
-    /// The places in the queue that are taken. A request keeps its place until a completion for it has been polled.
-    occupied: u32,
-    /// The unsignalled requests that have ended since the last completion.
-    unreported: u32,
-}
-
-impl Requester {
-    /// An empty one. Its positions go on from this one's, so that a late packet is never taken for a new one.
-    pub(super) fn successor(&self) -> Self {
-        Self { origin: self.end, answered: self.end, next: self.end, end: self.end, ..Self::default() }
-    }
-
-    pub(super) fn is_busy(&self) -> bool {
-        !self.begun.is_empty()
-    }
-
-    /// The place of the request that has this packet, unless that request has ended.
-    fn find(&self, position: u64) -> Option<usize> {
-        let index = self.begun.partition_point(|begun| begun.packets.end <= position);
-        self.begun.get(index).is_some_and(|begun| begun.packets.contains(&position)).then_some(index)
-    }
-
-    /// Reads what a packet carries. It is `None` if its request has ended, or a key does not open its memory.
-    pub(super) fn bytes_at(&self, position: u64, domain: &Domain, mtu: usize) -> Option<Vec<u8>> {
-        let begun = &self.begun[self.find(position)?];
-        let part = begun.part(position, mtu);
-        match &begun.send.payload {
-            _ if begun.send.reads() => Some(Vec::new()),
-            Payload::Inline(bytes) => Some(bytes[part.offset..part.end()].into()),
-            Payload::Segments(segments) => domain.gather(segments, part),
-        }
-    }
-
-    pub(super) fn fail_at(&mut self, position: u64, status: u32) {
-        if let Some(index) = self.find(position) {
-            self.begun[index].failure.get_or_insert(status);
-        }
-    }
-
-    fn go_back(&mut self) {
-        self.next = self.answered;
-        self.narrowing = WINDOW - 1;
-    }
-}
 
 impl QueuePair {
     pub(crate) fn post_send(&mut self, send: Send, devices: &mut Devices) -> Result<(), Errno> {
@@ -135,7 +60,8 @@ impl QueuePair {
             self.attributes.en_sqd_async_notify = 0;
             self.settings.reporter.raise(IBV_EVENT_SQ_DRAINED);
         }
-        let (requester, timer) = (&self.requester, Task::Retry(self.settings.handle));
+        let requester = &self.requester;
+        let timer = Task::Retry(self.settings.handle);
         let awaits_reply = self.is_reliable() && self.is_sending() && requester.answered < requester.next;
         if let Some(timeout) = self.ack_timeout().filter(|_| awaits_reply && !devices.agenda.has(timer)) {
             devices.agenda.after(timeout, timer);
@@ -172,7 +98,9 @@ impl QueuePair {
 
     /// Carries out a local request, or checks a remote one. It returns the number of packets, or the failure's status.
     fn check(&self, send: &Send, domain: &mut Domain) -> Result<u64, u32> {
-        let (handle, len, mtu) = (self.settings.handle, send.len(), self.mtu() as u64);
+        let handle = self.settings.handle;
+        let len = send.len();
+        let mtu = self.mtu() as u64;
         match send.work {
             Work::Bind(bind) => domain.bind(bind, handle).map(|()| 0).ok_or(IBV_WC_MW_BIND_ERR),
             Work::Invalidate(key) => domain.invalidate(key, handle).map(|()| 0).ok_or(IBV_WC_MW_BIND_ERR),
@@ -191,7 +119,7 @@ impl QueuePair {
         let position = requester.next;
         let on_the_way =
             if self.is_reliable() { position - requester.answered } else { requester.travelling };
-        if requester.is_paused || on_the_way >= WINDOW - requester.narrowing {
+        if requester.is_paused || on_the_way >= MAX_IN_FLIGHT - requester.narrowing {
             return false;
         }
         let Some(index) = requester.find(position).filter(|&index| requester.begun[index].failure.is_none())
@@ -217,7 +145,8 @@ impl QueuePair {
     }
 
     fn packet(&self, begun: &Begun, position: u64, devices: &Devices) -> Result<(Path, Request), u32> {
-        let (send, part) = (&begun.send, begun.part(position, self.mtu()));
+        let send = &begun.send;
+        let part = begun.part(position, self.mtu());
         let Work::Remote(verb) = send.work else { unreachable!("a local request has no packets") };
         if let Payload::Segments(segments) = &send.payload
             && !devices.domains[&self.settings.domain].opens(segments, part)
@@ -250,7 +179,8 @@ impl QueuePair {
 
     /// Returns how many packets got onto a link. A group gets one for each queue pair that is attached to it.
     fn transmit(&self, path: Path, request: Request, devices: &mut Devices) -> usize {
-        let (from, sender) = (self.settings.nic, self.settings.handle);
+        let from = self.settings.nic;
+        let sender = self.settings.handle;
         let packet = |request| Packet { path, sender, body: Body::Request(request) };
         if !(self.is_datagram() && path.destination.is_multicast()) {
             return devices.send(from, packet(request)).is_none().into();
@@ -347,7 +277,8 @@ impl QueuePair {
     /// timer has only overtaken it because this process was kept from running, which no NIC would notice.
     fn is_reply_coming(&self, devices: &Devices) -> bool {
         let Some(peer) = self.path.and_then(|path| devices.nic_with(path.destination)) else { return false };
-        let (nic, position) = (self.settings.nic, self.requester.answered);
+        let nic = self.settings.nic;
+        let position = self.requester.answered;
         let ways = [Way { from: nic, to: peer }, Way { from: peer, to: nic }];
         let lanes = || ways.iter().filter_map(|way| devices.lanes.get(way));
         let is_awaited = |packet: &Packet| match &packet.body {
@@ -408,7 +339,7 @@ impl QueuePair {
             }
         }
         let sends = std::mem::take(&mut self.requester.unreported);
-        let entry = Entry { completion, queue_pair: self.settings.handle, sends };
+        let entry = QueuedCompletion { completion, queue_pair: self.settings.handle, sends };
         devices.completion_queue(self.settings.send_completions).push(entry, false);
     }
 }

@@ -1,44 +1,19 @@
 //! The half of a queue pair that carries out its peer's requests, in order and once each.
 
-use std::collections::VecDeque;
 use std::net::IpAddr;
 
 use super::QueuePair;
 use crate::sys::ibv_wc_flags as flag;
 use crate::sys::ibv_wc_opcode::{IBV_WC_RECV, IBV_WC_RECV_RDMA_WITH_IMM};
 use crate::sys::ibv_wc_status::IBV_WC_SUCCESS;
-use crate::sys::sim::abi::MAX_READS;
 use crate::sys::sim::completions::completion;
 use crate::sys::sim::constants::*;
-use crate::sys::sim::devices::Devices;
+use crate::sys::sim::devices::{Devices, MAX_READS};
 use crate::sys::sim::packet::{Answer, Body, Packet, Path, Remote, Reply, Request, SEQUENCE_MASK, Verb};
 use crate::sys::sim::receives::{Receive, total_len};
 
 /// The room for the routing header in front of each datagram.
 const HEADER_LEN: usize = 40;
-
-#[derive(Default)]
-pub(super) struct Responder {
-    /// The receive of a message that has not arrived whole.
-    unfinished: Option<Receive>,
-    /// Where the next packet of the current message starts, or 0 between messages.
-    offset: usize,
-    /// The sequence numbers and results of the latest atomics, which must not run twice.
-    atomics: VecDeque<(u32, u64)>,
-    has_heard: bool,
-    has_left_shared_queue: bool,
-}
-
-impl Responder {
-    pub(super) fn take_unfinished(&mut self) -> Option<Receive> {
-        self.unfinished.take()
-    }
-
-    /// Tells whether this is the first time.
-    pub(super) fn leave_shared_queue(&mut self) -> bool {
-        !std::mem::replace(&mut self.has_left_shared_queue, true)
-    }
-}
 
 /// Why a request was not carried out.
 enum Refusal {
@@ -86,7 +61,8 @@ impl QueuePair {
     fn on_duplicate(&mut self, request: &Request, devices: &mut Devices) {
         let answer = match request.verb {
             Verb::Send { .. } | Verb::Write { .. } => Answer::Done,
-            // It is read at once. The first answer may complete the READ, after which its key may rightly end.
+            // The memory is read at once, because the first answer may complete the READ, after which its key may
+            // rightly end.
             Verb::Read(remote) => {
                 let domain = &devices.domains[&self.settings.domain];
                 let read = self.check_right(IBV_ACCESS_REMOTE_READ).and_then(|()| {
@@ -144,8 +120,9 @@ impl QueuePair {
         bytes: &[u8],
         devices: &mut Devices,
     ) -> Result<Answer, Refusal> {
-        let (part, handle) = (request.part, self.settings.handle);
-        // This is how two ends with different MTUs fail.
+        let part = request.part;
+        let handle = self.settings.handle;
+        // Two ends with different MTUs fail here, since they disagree on the length of a packet.
         let is_framed = part.len == self.mtu() || (part.len < self.mtu() && part.is_last());
         let is_too_deep = !request.verb.carries_bytes() && request.reads > self.attributes.max_dest_rd_atomic;
         if !is_framed || part.offset != self.responder.offset || is_too_deep {

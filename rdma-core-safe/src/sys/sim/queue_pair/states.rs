@@ -4,9 +4,8 @@ use nix::errno::Errno;
 
 use super::QueuePair;
 use crate::sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UC};
-use crate::sys::sim::abi::MAX_READS;
 use crate::sys::sim::constants::*;
-use crate::sys::sim::devices::Devices;
+use crate::sys::sim::devices::{Devices, MAX_READS};
 use crate::sys::sim::packet::SEQUENCE_MASK;
 use crate::sys::{ibv_qp_attr, ibv_qp_attr_mask as Mask};
 
@@ -97,7 +96,8 @@ impl QueuePair {
         devices: &mut Devices,
     ) -> Result<(), Errno> {
         let merged = merge(self.attributes, wanted, mask).ok_or(Errno::EINVAL)?;
-        let (from, to) = (self.state(), merged.qp_state);
+        let from = self.state();
+        let to = merged.qp_state;
         let (required, allowed) = edge(self.settings.transport, from, to).ok_or(Errno::EINVAL)?;
         let is_draining = self.is_draining() && to != IBV_QPS_RESET && to != IBV_QPS_ERR;
         if mask & required != required
