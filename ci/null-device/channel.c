@@ -61,6 +61,7 @@ void raise_event(struct completion_queue *queue)
 		return;
 	pthread_mutex_lock(&channel->lock);
 	queue->events++;
+	queue->counts->interrupts++;
 	pthread_mutex_unlock(&channel->lock);
 	if (eventfd_write(channel->verbs.fd, 1))
 		fail("cannot raise an event");

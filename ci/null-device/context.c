@@ -1,4 +1,4 @@
-/* The device itself, with its one port, its protection domains and its memory regions. */
+/* The device itself, with its one port. */
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -12,17 +12,15 @@
 /* A locally administered identifier, which no vendor has, so no vendor's workarounds apply. */
 enum { VENDOR = 0x020000 };
 
-struct domain {
-	struct ibv_pd verbs;
-	struct counts *counts;
-};
+/* The port's codes for four lanes of 100 Gb/s. */
+enum { WIDTH_4X = 2, SPEED_NDR = 128 };
+
+struct ibv_device null_device = { .name = "null0", .node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB };
+const union ibv_gid null_gid = { .raw = { 0xfe, 0x80, [15] = 1 } };
 
 struct ibv_device **ibv_get_device_list(int *count)
 {
-	static struct ibv_device device = {
-		.name = "null0", .node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB
-	};
-	static struct ibv_device *list[] = { &device, NULL };
+	static struct ibv_device *list[] = { &null_device, NULL };
 
 	if (count)
 		*count = 1;
@@ -73,9 +71,9 @@ int ibv_query_device(struct ibv_context *, struct ibv_device_attr *attributes)
 {
 	*attributes = (struct ibv_device_attr){
 		.vendor_id = VENDOR, .phys_port_cnt = 1, .max_pkeys = 1, .atomic_cap = IBV_ATOMIC_HCA,
-		.max_pd = 1 << 20, .max_mr = 1 << 24, .max_mr_size = UINT64_MAX,
+		.max_pd = 1 << 20, .max_mr = TABLE_SIZE, .max_mr_size = UINT64_MAX,
 		.max_cq = 1 << 20, .max_cqe = 1 << 22,
-		.max_qp = 1 << 17, .max_qp_wr = 1 << 15, .max_sge = 30, .max_sge_rd = 30,
+		.max_qp = TABLE_SIZE, .max_qp_wr = 1 << 15, .max_sge = MOST_SEGMENTS, .max_sge_rd = MOST_SEGMENTS,
 		.max_qp_rd_atom = 16, .max_qp_init_rd_atom = 16,
 	};
 	return 0;
@@ -89,6 +87,8 @@ int ibv_query_port(struct ibv_context *, uint8_t, struct _compat_ibv_port_attr *
 	port->state = IBV_PORT_ACTIVE;
 	port->link_layer = IBV_LINK_LAYER_INFINIBAND;
 	port->active_mtu = port->max_mtu = IBV_MTU_4096;
+	port->active_width = WIDTH_4X;
+	port->active_speed = SPEED_NDR;
 	port->max_msg_sz = 1 << 30;
 	port->lid = port->gid_tbl_len = port->pkey_tbl_len = 1;
 	return 0;
@@ -98,41 +98,8 @@ ssize_t _ibv_query_gid_table(struct ibv_context *, struct ibv_gid_entry *table, 
 {
 	if (!room)
 		return -EINVAL;
-	*table = (struct ibv_gid_entry){ .gid.raw = { 0xfe, 0x80, [15] = 1 }, .port_num = 1 };
+	*table = (struct ibv_gid_entry){ .gid = null_gid, .port_num = 1 };
 	return 1;
-}
-
-struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
-{
-	struct domain *domain = allocate(sizeof(*domain));
-
-	domain->verbs = (struct ibv_pd){ .context = context, .handle = new_handle() };
-	domain->counts = new_counts();
-	return &domain->verbs;
-}
-
-int ibv_dealloc_pd(struct ibv_pd *domain)
-{
-	free(domain);
-	return 0;
-}
-
-struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t len, uint64_t, unsigned)
-{
-	struct ibv_mr *region = allocate(sizeof(*region));
-	uint32_t key = new_handle();
-
-	*region = (struct ibv_mr){
-		.context = domain->context, .pd = domain, .addr = start, .length = len, .lkey = key, .rkey = key
-	};
-	__atomic_fetch_add(&((struct domain *)domain)->counts->registrations, 1, __ATOMIC_RELAXED);
-	return region;
-}
-
-int ibv_dereg_mr(struct ibv_mr *region)
-{
-	free(region);
-	return 0;
 }
 
 /* These are refused here, because libibverbs' own would look for a provider behind the context. */

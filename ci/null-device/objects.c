@@ -37,6 +37,33 @@ uint32_t new_handle(void)
 	return __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED);
 }
 
+/* Gives the object a handle whose slot is free, and returns that. */
+uint32_t table_add(struct table *table, void *object)
+{
+	for (int tries = 0; tries < TABLE_SIZE; tries++) {
+		uint32_t handle = new_handle();
+
+		if (table->slots[handle % TABLE_SIZE].object)
+			continue;
+		table->slots[handle % TABLE_SIZE].handle = handle;
+		table->slots[handle % TABLE_SIZE].object = object;
+		return handle;
+	}
+	fail("there are too many objects");
+}
+
+void *table_find(const struct table *table, uint32_t handle)
+{
+	if (table->slots[handle % TABLE_SIZE].handle != handle)
+		return NULL;
+	return table->slots[handle % TABLE_SIZE].object;
+}
+
+void table_remove(struct table *table, uint32_t handle)
+{
+	table->slots[handle % TABLE_SIZE].object = NULL;
+}
+
 struct counts *new_counts(void)
 {
 	struct record *record = allocate(sizeof(*record));
@@ -48,16 +75,17 @@ struct counts *new_counts(void)
 	return &record->counts;
 }
 
-/* Adds up every object's counters. No other thread may be posting or registering. */
+/* Adds up every object's counters. What other threads are doing meanwhile may be left out. */
 struct counts null_device_counts(void)
 {
 	struct counts total = { 0 };
 
 	pthread_mutex_lock(&records_lock);
 	for (const struct record *record = records; record; record = record->next) {
-		total.requests += record->counts.requests;
+		total.looped_requests += record->counts.looped_requests;
 		total.doorbells += record->counts.doorbells;
 		total.entries += record->counts.entries;
+		total.interrupts += record->counts.interrupts;
 		total.registrations += record->counts.registrations;
 	}
 	pthread_mutex_unlock(&records_lock);

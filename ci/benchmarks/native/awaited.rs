@@ -11,13 +11,13 @@ use futures::executor::block_on;
 use rdma_async::{Access, Options, Reactor, Region, Resources};
 use tokio::runtime::{self, Runtime};
 
-use crate::ends::{self, SMALL, connection, remote};
+use crate::ends::{self, DEPTH, SMALL, connection, remote};
 use crate::pages::{MEMORY_LEN, PAGE, PAGE_DEPTH, TRANSFER_PAGES, scattered};
 
 const TASKS: u64 = 64;
 
 pub fn singly() -> impl FnMut(u64) {
-    let (connection, remote) = (ends::spinning(Options::new()), remote(SMALL));
+    let (connection, remote) = (ends::spinning(Options::new().send_depth(DEPTH)), remote(SMALL));
     move |count| {
         block_on(async {
             let mut buffer = connection.pool().zeroed(SMALL).unwrap();
@@ -50,9 +50,9 @@ pub fn pages() -> impl FnMut(u64) {
 /// The tasks do not spin, so each sleeps until its completion wakes it.
 pub fn writing_tasks() -> impl FnMut(u64) {
     let (runtime, options) = with_tokio(Duration::ZERO);
-    let (connection, remote) = (connection(&options), remote(SMALL));
+    let (connection, remote) = (connection(&options.send_depth(DEPTH)), remote(SMALL));
     move |count| {
-        run_tasks(&runtime, || {
+        run_tasks(&runtime, TASKS, || {
             let connection = connection.clone();
             async move {
                 let mut buffer = connection.pool().zeroed(SMALL).unwrap();
@@ -74,7 +74,7 @@ pub fn idle_tasks() -> impl FnMut(u64) {
     }
     let (runtime, _) = with_tokio(Duration::ZERO);
     move |count| {
-        run_tasks(&runtime, || async move {
+        run_tasks(&runtime, TASKS, || async move {
             for _ in 0..count / TASKS {
                 let mut has_slept = false;
                 poll_fn(|context| {
@@ -121,16 +121,20 @@ pub fn among_receivers<const N: usize>() -> impl FnMut(u64) {
 }
 
 /// A runtime on this thread, and options for connections that use its reactor.
-fn with_tokio(spin: Duration) -> (Runtime, Options) {
+pub fn with_tokio(spin: Duration) -> (Runtime, Options) {
     let runtime = runtime::Builder::new_current_thread().enable_io().build().unwrap();
     let resources =
         runtime.block_on(async { Resources::builder().reactor(Reactor::Tokio).spin(spin).open() });
     (runtime, Options::new().resources(&resources.unwrap()))
 }
 
-fn run_tasks<F: Future<Output = ()> + Send + 'static>(runtime: &Runtime, task: impl Fn() -> F) {
+pub fn run_tasks<F: Future<Output = ()> + Send + 'static>(
+    runtime: &Runtime,
+    count: u64,
+    task: impl Fn() -> F,
+) {
     runtime.block_on(async {
-        let tasks: Vec<_> = (0..TASKS).map(|_| tokio::spawn(task())).collect();
+        let tasks: Vec<_> = (0..count).map(|_| tokio::spawn(task())).collect();
         for task in tasks {
             task.await.unwrap();
         }

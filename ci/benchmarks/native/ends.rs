@@ -1,17 +1,20 @@
-//! Queue pairs and connections to measure on. The null device needs no peer, so each is its own.
+//! Queue pairs and connections to measure on. Each is connected to itself, unless two are made as peers.
 
+use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use futures::executor::block_on;
+use futures::future::try_join;
 use rdma_async::verbs::state::Rts;
 use rdma_async::verbs::transport::Rc;
 use rdma_async::verbs::{CompletionQueue, ProtectionDomain, QueuePair, Transition};
-use rdma_async::{Access, BufferPool, Connection, Options, RemoteKey, RemoteRegion, Resources};
+use rdma_async::{Access, BufferPool, Connection, Options, RemoteKey, RemoteRegion, Resources, managed};
 
 /// The bytes in a WRITE, which are few enough to go inline.
 pub const SMALL: usize = 64;
 pub const BATCH: usize = 16;
-/// The default send depth.
+/// The send depth of C and of the rows that are compared with it.
 pub const DEPTH: usize = 64;
 
 /// As in a real program, threads share a device, a domain and a pool.
@@ -49,5 +52,29 @@ pub fn connection(options: &Options) -> Connection {
 
 /// A connection whose futures spin, with a completion queue of its own.
 pub fn spinning(options: Options) -> Connection {
-    connection(&options.resources(&SHARED.with_own_completion_queue().unwrap()))
+    connection(&options.resources(&spinning_resources()))
+}
+
+/// Resources whose futures spin, with a completion queue of their own.
+pub fn spinning_resources() -> Resources {
+    SHARED.with_own_completion_queue().unwrap()
+}
+
+pub fn peers(options: &Options) -> (Connection, Connection) {
+    let client: Connection = Connection::unconnected(options).unwrap();
+    let server: Connection = Connection::unconnected(options).unwrap();
+    client.connect_to(&server.endpoint().unwrap()).unwrap();
+    server.connect_to(&client.endpoint().unwrap()).unwrap();
+    (client, server)
+}
+
+pub fn managed_peers(options: &managed::Options) -> (managed::Connection, managed::Connection) {
+    // The null device's connection manager takes any address for its own. This one is kept for examples.
+    const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+    block_on(async {
+        let listener = managed::Listener::bind_with((ADDRESS, 0), options).await.unwrap();
+        let connect = managed::Connection::connect_with(listener.local_addr(), options);
+        let (client, (server, _)) = try_join(connect, listener.accept()).await.unwrap();
+        (client, server)
+    })
 }

@@ -4,10 +4,13 @@
 
 mod awaited;
 mod c;
+mod c_peers;
 mod census;
 mod device;
 mod ends;
+mod link;
 mod measure;
+mod messages;
 mod owned;
 mod pages;
 mod row;
@@ -48,16 +51,27 @@ fn run(arguments: &[&str]) -> Result<(), String> {
     if mode != "--native" {
         rows.extend(rows::growth());
     }
+    rows.extend(rows::on_link());
     let (selected, unknown) =
         (select(&rows, filter), format!("no row matches '{filter}'; see `ci/bench --list`"));
     match mode {
         "--list" => selected.iter().for_each(|row| println!("{}", row.name)),
         "--loop" => measure::repeat(rows.iter().find(|row| row.name == filter).ok_or(unknown)?),
         "--native" | "--count" if selected.is_empty() => return Err(unknown),
-        "--native" | "--count" => table::print(&selected, &measure::in_turns(&selected, mode == "--count")),
+        "--native" | "--count" => measure_and_print(&selected, mode == "--count"),
         _ => return Err(format!("unknown mode '{mode}'; see `ci/bench --help`")),
     }
     Ok(())
+}
+
+fn measure_and_print(rows: &[&Row], count_instructions: bool) {
+    let (on_link, timed): (Vec<&Row>, Vec<&Row>) = rows.iter().partition(|row| row.len_on_link.is_some());
+    if !timed.is_empty() {
+        table::print(&timed, &measure::in_turns(&timed, count_instructions));
+    }
+    if !on_link.is_empty() {
+        table::print_shares(&on_link, &measure::one_by_one(&on_link));
+    }
 }
 
 /// The rows whose names contain `filter`, and the rows that their figures depend on.

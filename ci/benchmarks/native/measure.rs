@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 use crate::row::{Row, Workload};
 use crate::{census, device};
 
-/// Every run does a multiple of this many operations, so batches, tasks and threads divide it evenly.
+/// A run does a multiple of this many operations by default, so batches, tasks and threads divide it evenly.
 pub const UNIT: u64 = 128;
 
-/// The operations in a sample. They take far less than a time slice, so most samples are undisturbed.
-const SAMPLE: u64 = 64 * UNIT;
+/// The operations in a sample, by default. They take far less than a time slice, so most samples are undisturbed.
+pub const SAMPLE: u64 = 64 * UNIT;
 
 const TIME_FOR_EACH_ROW: Duration = Duration::from_secs(1);
 const TIME_FOR_PROFILE: Duration = Duration::from_secs(5);
+const SAMPLES_ON_LINK: usize = 3;
 
 /// What one operation cost.
 #[derive(Clone, Copy)]
@@ -23,7 +24,8 @@ pub struct Figure {
     pub median: f64,
     pub doorbells: f64,
     pub entries: f64,
-    pub has_registered: bool,
+    pub interrupts: f64,
+    pub registrations: f64,
     pub instructions: Option<f64>,
     pub atomics: Option<f64>,
 }
@@ -40,6 +42,18 @@ pub fn in_turns(rows: &[&Row], count_instructions: bool) -> HashMap<&'static str
         samplers.iter_mut().for_each(Sampler::sample);
     }
     samplers.into_iter().map(|sampler| (sampler.row.name, sampler.finish(count_instructions))).collect()
+}
+
+/// Measures rows on the link. A sample there is long, so each row has only a few, and its figure is the best.
+pub fn one_by_one(rows: &[&Row]) -> HashMap<&'static str, Figure> {
+    let measure = |row| {
+        let mut sampler = Sampler::new(row);
+        for _ in 0..SAMPLES_ON_LINK {
+            sampler.sample();
+        }
+        sampler.finish(false)
+    };
+    rows.iter().map(|row| (row.name, measure(row))).collect()
 }
 
 /// Runs one row and nothing else, for a profiler.
@@ -60,35 +74,36 @@ struct Sampler<'a> {
 
 impl<'a> Sampler<'a> {
     fn new(row: &'a Row) -> Self {
-        let mut workload = (row.prepare)();
+        let mut workload = device::with_costs(row.costs, &row.prepare);
         // This fills pools and grows tables.
-        workload(2 * SAMPLE);
+        workload(if row.len_on_link.is_some() { row.sample } else { 2 * row.sample });
         Self { row, workload, times: Vec::new(), counts: device::Counts::default() }
     }
 
     fn sample(&mut self) {
-        let (time, counts) = device::count(|| (self.workload)(SAMPLE));
-        let expected = if self.row.posts { SAMPLE } else { 0 };
-        assert_eq!(counts.requests, expected, "{} posted the wrong number of requests", self.row.name);
+        let (time, counts) = device::count(|| (self.workload)(self.row.sample));
+        let expected = if self.row.posts_looped { self.row.sample } else { 0 };
+        assert_eq!(counts.looped_requests, expected, "{} posted the wrong number of requests", self.row.name);
         self.times.push(time);
         self.counts += counts;
     }
 
     fn percentile(&mut self, percent: usize) -> f64 {
         self.times.sort_unstable();
-        self.times[self.times.len() * percent / 100].as_nanos() as f64 / SAMPLE as f64
+        self.times[self.times.len() * percent / 100].as_nanos() as f64 / self.row.sample as f64
     }
 
     fn finish(mut self, count_instructions: bool) -> Figure {
-        let operations = (self.times.len() as u64 * SAMPLE) as f64;
-        let can_count = count_instructions && self.row.is_single_threaded;
+        let operations = (self.times.len() as u64 * self.row.sample) as f64;
+        let can_count = count_instructions && self.row.can_be_counted;
         let (instructions, atomics) = can_count.then(|| self.instructions_and_atomics()).flatten().unzip();
         Figure {
             nanoseconds: self.percentile(5),
             median: self.percentile(50),
             doorbells: self.counts.doorbells as f64 / operations,
             entries: self.counts.entries as f64 / operations,
-            has_registered: self.counts.registrations != 0,
+            interrupts: self.counts.interrupts as f64 / operations,
+            registrations: self.counts.registrations as f64 / operations,
             instructions,
             atomics,
         }

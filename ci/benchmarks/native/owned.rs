@@ -4,12 +4,12 @@ use rdma_async::verbs::transport::Rc;
 use rdma_async::verbs::{OwnedCompletionQueue, QueuePairBuilder, QueuePairKey, Request, Transition};
 use rdma_async::{Access, Buffer};
 
-use crate::ends::{self, BATCH, SMALL, remote};
+use crate::ends::{self, BATCH, DEPTH, SMALL, remote};
 
 fn queue() -> (OwnedCompletionQueue, QueuePairKey<Rc>) {
     let context = ends::domain().context();
     let mut queue = OwnedCompletionQueue::new(context).unwrap();
-    let key = queue.create_queue_pair(QueuePairBuilder::new(ends::domain()), None).unwrap();
+    let key = queue.create_queue_pair(QueuePairBuilder::new(ends::domain()).send_depth(DEPTH), None).unwrap();
     let end = queue.queue_pair(key).unwrap();
     end.modify(Transition::reset_to_init(&context.default_port().unwrap(), Access::empty())).unwrap();
     end.modify(Transition::init_to_rtr(&end.endpoint().unwrap())).unwrap();

@@ -2,6 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use crate::device::Costs;
+use crate::link::SLOWDOWN;
+use crate::measure::SAMPLE;
 use crate::threads::Pair;
 
 /// Does so many operations, and returns how long they took.
@@ -20,6 +23,8 @@ pub enum Target {
     Throughput,
     /// The least throughput, as a multiple of the reference's.
     ThroughputAtLeast(f64),
+    /// The least percentage of the link to fill.
+    ShareAtLeast(f64),
 }
 
 pub struct Row {
@@ -33,9 +38,17 @@ pub struct Row {
     pub target: Target,
     /// The row whose cost is subtracted before the comparison.
     pub less: Option<&'static str>,
-    /// Whether the device must see one request for each operation, or else none.
-    pub posts: bool,
-    pub is_single_threaded: bool,
+    /// The most doorbells that an operation may take.
+    pub most_doorbells: Option<f64>,
+    /// Whether looped queue pairs must see one request for each operation, or else none.
+    pub posts_looped: bool,
+    /// Whether stepping through it gives a count of instructions that means something.
+    pub can_be_counted: bool,
+    /// The operations in a sample.
+    pub sample: u64,
+    pub costs: Costs,
+    /// The bytes of one operation, if the row's figure is its share of the link.
+    pub len_on_link: Option<usize>,
 }
 
 impl Row {
@@ -48,8 +61,42 @@ impl Row {
                 start.elapsed()
             })
         });
-        let (reference, target, less) = (None, Target::Unset, None);
-        Self { name, work, prepare, reference, target, less, posts: true, is_single_threaded: true }
+        Self {
+            name,
+            work,
+            prepare,
+            reference: None,
+            target: Target::Unset,
+            less: None,
+            most_doorbells: None,
+            posts_looped: true,
+            can_be_counted: true,
+            sample: SAMPLE,
+            costs: Costs::default(),
+            len_on_link: None,
+        }
+    }
+
+    /// Its queue pairs are connected to each other, and none is looped.
+    pub fn between_peers<W: FnMut(u64) + 'static>(
+        name: &'static str,
+        work: &'static str,
+        prepare: fn() -> W,
+    ) -> Self {
+        Self { posts_looped: false, ..Self::new(name, work, prepare) }
+    }
+
+    /// Each operation moves `len` bytes over the link.
+    pub fn on_link<W: FnMut(u64) + 'static>(
+        name: &'static str,
+        work: &'static str,
+        len: usize,
+        prepare: fn() -> W,
+    ) -> Self {
+        // A sample lasts for 30 round trips or more, since the link is idle for one at its ends.
+        let sample = ((8 << 20) / len).max(16) as u64;
+        let costs = Costs { slowdown: SLOWDOWN, ..Costs::default() };
+        Self { sample, costs, len_on_link: Some(len), ..Self::between_peers(name, work, prepare) }
     }
 
     /// Two threads each call `prepare`, and do half of the operations at the same time.
@@ -62,7 +109,7 @@ impl Row {
             let mut pair = Pair::new(prepare);
             Box::new(move |count| pair.run(count / 2))
         });
-        Self { prepare: on_both, is_single_threaded: false, ..Self::new(name, work, prepare) }
+        Self { prepare: on_both, can_be_counted: false, ..Self::new(name, work, prepare) }
     }
 
     pub fn against(self, reference: &'static str, target: Target) -> Self {
@@ -74,6 +121,24 @@ impl Row {
     }
 
     pub fn posting_nothing(self) -> Self {
-        Self { posts: false, ..self }
+        Self { posts_looped: false, ..self }
+    }
+
+    /// Its instructions are not counted, since most would be those of the busy wait.
+    pub fn with_doorbell_ns(self, doorbell_ns: u32) -> Self {
+        Self { costs: Costs { doorbell_ns, ..self.costs }, can_be_counted: false, ..self }
+    }
+
+    pub fn doorbells_at_most(self, most: f64) -> Self {
+        Self { most_doorbells: Some(most), ..self }
+    }
+
+    /// For a row that moves many bytes. Its instructions are not counted, since a copy can trap at each byte.
+    pub fn in_samples_of(self, sample: u64) -> Self {
+        Self { sample, can_be_counted: false, ..self }
+    }
+
+    pub fn filling_at_least(self, percent: f64) -> Self {
+        Self { target: Target::ShareAtLeast(percent), ..self }
     }
 }

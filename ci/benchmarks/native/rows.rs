@@ -2,11 +2,16 @@
 //!
 //! To add one, write a function that sets up its queues and returns a closure that does `count`
 //! operations, and list it here, below the rows that it names. `count` is a multiple of
-//! [`UNIT`](crate::measure::UNIT).
+//! [`UNIT`](crate::measure::UNIT), or else of the row's own size of sample.
 
+use crate::ends::SMALL;
+use crate::pages::{MEMORY_LEN, PAGE};
 use crate::row::Row;
 use crate::row::Target::{AtMost, InstructionsAtMost, Throughput, ThroughputAtLeast, Unset};
-use crate::{awaited, c, owned, verbs};
+use crate::{awaited, c, c_peers, link, messages, owned, verbs};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
 
 #[rustfmt::skip]
 pub fn timed() -> Vec<Row> {
@@ -14,8 +19,8 @@ pub fn timed() -> Vec<Row> {
         Row::new("c/single", "C, one at a time", c::singly),
         Row::new("raw/single", "raw post and poll", verbs::raw::<1>).against("c/single", AtMost(1.2)),
         Row::new("owned/single", "safe post and poll, single owner", owned::singly).against("c/single", AtMost(1.2)),
-        Row::new("safe/single", "safe post and poll, shared form", verbs::singly).against("c/single", Unset),
-        Row::new("awaited/single", "awaited, one at a time, spinning", awaited::singly).against("c/single", AtMost(2.5)),
+        Row::new("safe/single", "safe post and poll, shared form", verbs::singly).against("c/single", AtMost(2.0)),
+        Row::new("awaited/single", "awaited, one at a time, spinning", awaited::singly).against("c/single", AtMost(2.1)),
         Row::new("pool", "take a pool buffer, fill it and drop it", verbs::pool).posting_nothing().against("c/single", AtMost(0.4)),
 
         Row::new("c/batch", "C, in batches of 16", c::in_batches),
@@ -25,10 +30,27 @@ pub fn timed() -> Vec<Row> {
 
         Row::new("c/in_flight", "C, 64 in flight", c::in_flight),
         Row::new("tasks/idle", "waking 64 idle tokio tasks", awaited::idle_tasks).posting_nothing(),
-        Row::new("tasks/writing", "64 tokio tasks on one connection", awaited::writing_tasks).less("tasks/idle").against("c/in_flight", AtMost(3.5)),
+        Row::new("tasks/writing", "64 tokio tasks on one connection", awaited::writing_tasks).less("tasks/idle").against("c/in_flight", AtMost(4.5)),
+
+        Row::new("c/doorbells", "C, 64 in flight, with 150 ns doorbells", c::in_flight).with_doorbell_ns(150),
+        Row::new("tasks/doorbells", "64 tokio tasks, with 150 ns doorbells", awaited::writing_tasks).with_doorbell_ns(150).against("c/doorbells", AtMost(1.0)).doorbells_at_most(0.25),
 
         Row::new("c/pages", "C, a 4 KiB page of a transfer of 4,096", c::pages),
         Row::new("awaited/pages", "a page of `write_pages`, spinning", awaited::pages).against("c/pages", AtMost(2.0)),
+
+        Row::between_peers("c/round_trip", "C, a round trip of messages, both ends", c_peers::round_trips),
+        Row::between_peers("raw/round_trip", "a raw round trip", messages::raw_round_trips).against("c/round_trip", AtMost(3.5)),
+        Row::between_peers("managed/round_trip", "a managed round trip", messages::managed_round_trips).against("c/round_trip", Unset),
+
+        Row::between_peers("c/one_way", "C, a message one way, both ends", c_peers::one_way::<SMALL>),
+        Row::between_peers("raw/one_way", "a raw message", messages::raw_one_way).against("c/one_way", Unset),
+        Row::between_peers("managed/one_way", "a managed message", messages::managed_borrowed::<SMALL>).against("c/one_way", Unset),
+
+        Row::between_peers("c/16k", "C, a message of 16 KiB", c_peers::one_way::<{ 16 * KIB }>).in_samples_of(512),
+        Row::between_peers("managed/16k", "a managed message of 16 KiB, borrowed", messages::managed_borrowed::<{ 16 * KIB }>).in_samples_of(512).against("c/16k", Unset),
+
+        Row::between_peers("c/1m", "C, a message of 1 MiB", c_peers::one_way::<MIB>).in_samples_of(16),
+        Row::between_peers("managed/1m", "a managed message of 1 MiB, in a `Buffer`", messages::managed_buffer::<MIB>).in_samples_of(16).against("c/1m", Unset),
 
         Row::on_two_threads("threads/c", "two threads with a queue each, C", c::singly).against("c/single", Throughput),
         Row::on_two_threads("threads/owned", "two threads, safe, single owner", owned::singly).against("owned/single", ThroughputAtLeast(1.8)),
@@ -44,4 +66,42 @@ pub fn growth() -> Vec<Row> {
         Row::new("growth/10", "awaited, round 10 queue pairs with a waiting task each", awaited::among_receivers::<10>),
         Row::new("growth/10000", "the same round 10,000", awaited::among_receivers::<10_000>).against("growth/10", InstructionsAtMost(1.1)),
     ]
+}
+
+/// These have a table of their own, of the share of the link that each fills.
+#[rustfmt::skip]
+pub fn on_link() -> Vec<Row> {
+    vec![
+        pages::<KIB>("link/pages/1k", "`write_pages`, 16 MiB in pages of 1 KiB").filling_at_least(75.0),
+        pages::<PAGE>("link/pages/4k", "`write_pages`, 16 MiB in pages of 4 KiB").filling_at_least(95.0),
+
+        Row::on_link("link/c/8", "C, 8 WRITEs of 4 KiB in flight", PAGE, c_peers::writes::<8>),
+        Row::on_link("link/tasks/8", "8 tokio tasks that each await one", PAGE, link::tasks::<8>).against("link/c/8", Throughput),
+        Row::on_link("link/c/16", "C, 16 WRITEs of 4 KiB in flight", PAGE, c_peers::writes::<16>),
+        Row::on_link("link/tasks/16", "16 tokio tasks that each await one", PAGE, link::tasks::<16>).against("link/c/16", Throughput),
+        Row::on_link("link/c/64", "C, 64 WRITEs of 4 KiB in flight", PAGE, c_peers::writes::<64>),
+        Row::on_link("link/tasks/64", "64 tokio tasks that each await one", PAGE, link::tasks::<64>).against("link/c/64", Throughput),
+
+        managed::<{ 4 * KIB }, 8>("link/managed/eight/4k", "managed messages of 4 KiB, eight under way"),
+        managed::<{ 16 * KIB }, 8>("link/managed/eight/16k", "managed messages of 16 KiB, eight under way"),
+        managed::<{ 64 * KIB }, 8>("link/managed/eight/64k", "managed messages of 64 KiB, eight under way"),
+        managed::<{ 256 * KIB }, 8>("link/managed/eight/256k", "managed messages of 256 KiB, eight under way"),
+        managed::<MIB, 8>("link/managed/eight/1m", "managed messages of 1 MiB, eight under way"),
+        managed::<{ 4 * MIB }, 8>("link/managed/eight/4m", "managed messages of 4 MiB, eight under way"),
+
+        managed::<{ 4 * KIB }, 1>("link/managed/each/4k", "managed messages of 4 KiB, awaiting each"),
+        managed::<{ 16 * KIB }, 1>("link/managed/each/16k", "managed messages of 16 KiB, awaiting each"),
+        managed::<{ 64 * KIB }, 1>("link/managed/each/64k", "managed messages of 64 KiB, awaiting each"),
+        managed::<{ 256 * KIB }, 1>("link/managed/each/256k", "managed messages of 256 KiB, awaiting each"),
+        managed::<MIB, 1>("link/managed/each/1m", "managed messages of 1 MiB, awaiting each"),
+        managed::<{ 4 * MIB }, 1>("link/managed/each/4m", "managed messages of 4 MiB, awaiting each"),
+    ]
+}
+
+fn pages<const LEN: usize>(name: &'static str, work: &'static str) -> Row {
+    Row::on_link(name, work, LEN, link::pages::<LEN>).in_samples_of((MEMORY_LEN / LEN) as u64)
+}
+
+fn managed<const LEN: usize, const UNDER_WAY: usize>(name: &'static str, work: &'static str) -> Row {
+    Row::on_link(name, work, LEN, link::messages::<LEN, UNDER_WAY>)
 }

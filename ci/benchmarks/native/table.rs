@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::{fs, thread};
 
+use crate::link;
 use crate::measure::Figure;
 use crate::row::{Row, Target};
 
@@ -11,21 +12,60 @@ pub fn print(rows: &[&Row], figures: &HashMap<&str, Figure>) {
     println!("\nOn the null device, with {cpus} CPUs: {}.\n", cpu().unwrap_or("an unknown model".into()));
     let is_counted = figures.values().any(|figure| figure.instructions.is_some());
     let (titles, rules) = if is_counted { (" instructions | atomics |", " ---: | ---: |") } else { ("", "") };
-    println!("| work | ns | ratio | target | doorbells | completion entries |{titles}");
-    println!("| --- | ---: | ---: | --- | ---: | ---: |{rules}");
+    println!("| work | ns | over C | ratio | target | doorbells | completion entries | interrupts |{titles}");
+    println!("| --- | ---: | ---: | ---: | --- | ---: | ---: | ---: |{rules}");
     for row in rows {
         let (own, reference) = (&figures[row.name], row.reference.map(|name| &figures[name]));
         match row.less {
-            None => print_line(row.work, own, reference, row.target),
+            None => print_line(row.work, own, reference, row.target, row.most_doorbells),
             Some(name) => {
                 let other = rows.iter().find(|row| row.name == name).unwrap().work;
-                print_line(row.work, own, reference, Target::Unset);
+                print_line(row.work, own, reference, Target::Unset, None);
                 let work = format!("the same, less {other}");
-                print_line(&work, &difference(own, &figures[name]), reference, row.target);
+                print_line(
+                    &work,
+                    &difference(own, &figures[name]),
+                    reference,
+                    row.target,
+                    row.most_doorbells,
+                );
             }
         }
     }
     print_warnings(rows, figures);
+}
+
+/// Prints how much of the link each row fills.
+pub fn print_shares(rows: &[&Row], figures: &HashMap<&str, Figure>) {
+    println!("\nOn its link of 400 Gb/s, with a round trip of 5 µs, run {} times slower.\n", link::SLOWDOWN);
+    println!("| work | share of the link | against C | target | doorbells | interrupts | registrations |");
+    println!("| --- | ---: | ---: | --- | ---: | ---: | ---: |");
+    for row in rows {
+        let own = &figures[row.name];
+        let percent = 100.0 * link::share(row.len_on_link.unwrap(), own.nanoseconds);
+        let ratio = row.reference.map(|name| figures[name].nanoseconds / own.nanoseconds);
+        let target = match row.target {
+            Target::ShareAtLeast(least) => judged(format!("≥ {least}%"), percent < least),
+            _ => String::new(),
+        };
+        let cells = [
+            format!("{percent:.1}%"),
+            ratio.map(|ratio| format!("{ratio:.2}×")).unwrap_or_default(),
+            target,
+            rounded(own.doorbells, 1e3),
+            rounded(own.interrupts, 1e3),
+            rounded(own.registrations, 1e3),
+        ];
+        println!("| {} | {} |", row.work, cells.join(" | "));
+    }
+}
+
+fn judged(target: String, is_missed: bool) -> String {
+    if is_missed { target + ", **missed**" } else { target }
+}
+
+fn rounded(count: f64, scale: f64) -> String {
+    ((count * scale).round() / scale).to_string()
 }
 
 fn print_warnings(rows: &[&Row], figures: &HashMap<&str, Figure>) {
@@ -33,7 +73,7 @@ fn print_warnings(rows: &[&Row], figures: &HashMap<&str, Figure>) {
         let affected = rows.iter().filter(|row| is_affected(&figures[row.name]));
         Some(affected.map(|row| row.name).collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
     };
-    if let Some(names) = names(|figure| figure.has_registered) {
+    if let Some(names) = names(|figure| figure.registrations > 0.0) {
         println!("\nThese rows registered memory while they were timed, which is slow on a NIC: {names}.");
     }
     if let Some(names) = names(|figure| figure.median > 1.25 * figure.nanoseconds) {
@@ -51,14 +91,23 @@ fn difference(whole: &Figure, part: &Figure) -> Figure {
     }
 }
 
-fn print_line(work: &str, own: &Figure, reference: Option<&Figure>, target: Target) {
+fn print_line(
+    work: &str,
+    own: &Figure,
+    reference: Option<&Figure>,
+    target: Target,
+    most_doorbells: Option<f64>,
+) {
     let ratio = reference.and_then(|reference| match target {
         Target::Unset | Target::AtMost(_) => Some(own.nanoseconds / reference.nanoseconds),
         Target::InstructionsAtMost(_) => Some(own.instructions? / reference.instructions?),
         Target::Throughput | Target::ThroughputAtLeast(_) => Some(reference.nanoseconds / own.nanoseconds),
+        Target::ShareAtLeast(_) => None,
     });
+    // Only the rows that are compared by time have C for their reference.
+    let c = reference.filter(|_| matches!(target, Target::Unset | Target::AtMost(_)));
     let (target, missed) = match target {
-        Target::Unset => (String::new(), false),
+        Target::Unset | Target::ShareAtLeast(_) => (String::new(), false),
         Target::AtMost(most) => (format!("≤ {most}×"), ratio.is_some_and(|ratio| ratio > most)),
         Target::InstructionsAtMost(most) => {
             (format!("instructions ≤ {most}×"), ratio.is_some_and(|ratio| ratio > most))
@@ -68,13 +117,18 @@ fn print_line(work: &str, own: &Figure, reference: Option<&Figure>, target: Targ
             (format!("throughput ≥ {least}×"), ratio.is_some_and(|ratio| ratio < least))
         }
     };
-    let rounded = |count: f64, scale: f64| ((count * scale).round() / scale).to_string();
+    let mut target = judged(target, missed);
+    if let Some(most) = most_doorbells {
+        target += &judged(format!("; doorbells ≤ {most}"), own.doorbells > most);
+    }
     let cells = [
         Some(format!("{:.1}", own.nanoseconds)),
+        c.map(|c| format!("{:+.1}", own.nanoseconds - c.nanoseconds)),
         ratio.map(|ratio| format!("{ratio:.2}×")),
-        Some(target + if missed { ", **missed**" } else { "" }),
+        Some(target),
         Some(rounded(own.doorbells, 1e3)),
         Some(rounded(own.entries, 1e3)),
+        Some(rounded(own.interrupts, 1e3)),
     ];
     print!("| {work} | {} |", cells.map(Option::unwrap_or_default).join(" | "));
     if let Some((instructions, atomics)) = own.instructions.zip(own.atomics) {
