@@ -14,12 +14,14 @@ use crate::pages::{MEMORY_LEN, PAGE};
 
 /// How many times slower than life the link runs. Waking a thread then takes a small part of a round trip.
 pub const SLOWDOWN: u32 = 400;
+/// The same for rows that sleep in every round trip, and are compared with C, which spins.
+pub const SLOWDOWN_BESIDE_C: u32 = 2000;
 /// 400 Gb/s, as in `link.c`.
 const BYTES_PER_NS: f64 = 50.0;
 
 /// The share of the link that is filled by moving `len` bytes in every so many nanoseconds.
-pub fn share(len: usize, nanoseconds: f64) -> f64 {
-    len as f64 / BYTES_PER_NS * f64::from(SLOWDOWN) / nanoseconds
+pub fn share(len: usize, nanoseconds: f64, slowdown: u32) -> f64 {
+    len as f64 / BYTES_PER_NS * f64::from(slowdown) / nanoseconds
 }
 
 fn expose(connection: &Connection, len: usize) -> Exposed {

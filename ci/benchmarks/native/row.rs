@@ -129,6 +129,10 @@ impl Row {
         Self { costs: Costs { doorbell_ns, ..self.costs }, can_be_counted: false, ..self }
     }
 
+    pub fn slowed(self, slowdown: u32) -> Self {
+        Self { costs: Costs { slowdown, ..self.costs }, ..self }
+    }
+
     pub fn doorbells_at_most(self, most: f64) -> Self {
         Self { most_doorbells: Some(most), ..self }
     }

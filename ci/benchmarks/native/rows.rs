@@ -75,12 +75,12 @@ pub fn on_link() -> Vec<Row> {
         pages::<KIB>("link/pages/1k", "`write_pages`, 16 MiB in pages of 1 KiB").filling_at_least(75.0),
         pages::<PAGE>("link/pages/4k", "`write_pages`, 16 MiB in pages of 4 KiB").filling_at_least(95.0),
 
-        Row::on_link("link/c/8", "C, 8 WRITEs of 4 KiB in flight", PAGE, c_peers::writes::<8>),
-        Row::on_link("link/tasks/8", "8 tokio tasks that each await one", PAGE, link::tasks::<8>).against("link/c/8", Throughput),
-        Row::on_link("link/c/16", "C, 16 WRITEs of 4 KiB in flight", PAGE, c_peers::writes::<16>),
-        Row::on_link("link/tasks/16", "16 tokio tasks that each await one", PAGE, link::tasks::<16>).against("link/c/16", Throughput),
-        Row::on_link("link/c/64", "C, 64 WRITEs of 4 KiB in flight", PAGE, c_peers::writes::<64>),
-        Row::on_link("link/tasks/64", "64 tokio tasks that each await one", PAGE, link::tasks::<64>).against("link/c/64", Throughput),
+        in_flight("link/c/8", "C, 8 WRITEs of 4 KiB in flight", 8, c_peers::writes::<8>),
+        in_flight("link/tasks/8", "8 tokio tasks that each await one", 8, link::tasks::<8>).against("link/c/8", Throughput),
+        in_flight("link/c/16", "C, 16 WRITEs of 4 KiB in flight", 16, c_peers::writes::<16>),
+        in_flight("link/tasks/16", "16 tokio tasks that each await one", 16, link::tasks::<16>).against("link/c/16", Throughput),
+        in_flight("link/c/64", "C, 64 WRITEs of 4 KiB in flight", 64, c_peers::writes::<64>),
+        in_flight("link/tasks/64", "64 tokio tasks that each await one", 64, link::tasks::<64>).against("link/c/64", Throughput),
 
         managed::<{ 4 * KIB }, 8>("link/managed/eight/4k", "managed messages of 4 KiB, eight under way"),
         managed::<{ 16 * KIB }, 8>("link/managed/eight/16k", "managed messages of 16 KiB, eight under way"),
@@ -104,4 +104,14 @@ fn pages<const LEN: usize>(name: &'static str, work: &'static str) -> Row {
 
 fn managed<const LEN: usize, const UNDER_WAY: usize>(name: &'static str, work: &'static str) -> Row {
     Row::on_link(name, work, LEN, link::messages::<LEN, UNDER_WAY>)
+}
+
+/// A sample lasts for 32 round trips.
+fn in_flight<W: FnMut(u64) + 'static>(
+    name: &'static str,
+    work: &'static str,
+    count: u64,
+    prepare: fn() -> W,
+) -> Row {
+    Row::on_link(name, work, PAGE, prepare).slowed(link::SLOWDOWN_BESIDE_C).in_samples_of(32 * count)
 }

@@ -37,12 +37,12 @@ pub fn print(rows: &[&Row], figures: &HashMap<&str, Figure>) {
 
 /// Prints how much of the link each row fills.
 pub fn print_shares(rows: &[&Row], figures: &HashMap<&str, Figure>) {
-    println!("\nOn its link of 400 Gb/s, with a round trip of 5 µs, run {} times slower.\n", link::SLOWDOWN);
+    println!("\nOn its link of 400 Gb/s, with a round trip of 5 µs.\n");
     println!("| work | share of the link | against C | target | doorbells | interrupts | registrations |");
     println!("| --- | ---: | ---: | --- | ---: | ---: | ---: |");
     for row in rows {
         let own = &figures[row.name];
-        let percent = 100.0 * link::share(row.len_on_link.unwrap(), own.nanoseconds);
+        let percent = 100.0 * link::share(row.len_on_link.unwrap(), own.nanoseconds, row.costs.slowdown);
         let ratio = row.reference.map(|name| figures[name].nanoseconds / own.nanoseconds);
         let target = match row.target {
             Target::ShareAtLeast(least) => judged(format!("≥ {least}%"), percent < least),
