@@ -101,6 +101,20 @@ void finish(struct link *link, uint64_t unused)
 	ibv_ack_cq_events(link->cq, link->unacknowledged);
 }
 
+void post_write(struct link *link, uint64_t id)
+{
+	post(link, IBV_WR_RDMA_WRITE, id);
+}
+
+void poll_write(struct link *link, uint64_t unused)
+{
+	struct ibv_wc wc;
+
+	(void)unused;
+	while (!poll_once(link, 1, &wc))
+		;
+}
+
 static inline void in_flight(struct link *link, enum ibv_wr_opcode opcode, uint64_t count)
 {
 	struct ibv_wc wc[POLL];

@@ -19,8 +19,9 @@ pub fn is_available() -> bool {
     LIBRARY.is_some()
 }
 
+/// Mirrors `struct link` in `baseline.c`.
 #[repr(C)]
-struct Link {
+pub struct Link {
     queue_pair: *mut c_void,
     completions: *mut c_void,
     address: u64,
@@ -75,15 +76,15 @@ impl Baseline {
         self.run(function(name), count);
     }
 
-    fn run(&mut self, function: Function, count: u64) {
+    pub fn run(&mut self, function: Function, count: u64) {
         // SAFETY: we own the queues and the buffer that the link names, and nothing else uses them.
         unsafe { function(&mut self.link, count) }
     }
 }
 
-type Function = unsafe extern "C" fn(*mut Link, u64);
+pub type Function = unsafe extern "C" fn(*mut Link, u64);
 
-fn function(name: &str) -> Function {
+pub fn function(name: &str) -> Function {
     // SAFETY: every function there has this signature, and the library stays loaded.
     *unsafe { LIBRARY.as_ref().unwrap().get(name.as_bytes()) }.unwrap()
 }

@@ -10,8 +10,10 @@ pub const SMALL: usize = 64;
 pub const LARGE: usize = 1 << 20;
 /// How many large operations are in flight.
 pub const LARGE_DEPTH: usize = 4;
+/// The send depth of C and of the rows that are compared with it.
+pub const DEPTH: usize = 64;
 
-/// A queue pair in INIT, with the same sizes as a default [`Connection`].
+/// A queue pair in INIT.
 pub struct End {
     pub queue_pair: QueuePair<Rc, Any>,
     pub pool: BufferPool,
@@ -24,7 +26,7 @@ impl End {
         let context = Context::open().unwrap();
         let domain = ProtectionDomain::new(&context).unwrap();
         let builder = QueuePair::builder(&domain, &CompletionQueue::new(&context).unwrap());
-        let queue_pair = builder.send_depth(64).receive_depth(32).build().unwrap().erase();
+        let queue_pair = builder.send_depth(DEPTH).receive_depth(32).build().unwrap().erase();
         queue_pair
             .modify(Transition::reset_to_init(&context.default_port().unwrap(), Access::empty()))
             .unwrap();
@@ -40,7 +42,7 @@ impl End {
     pub fn to_memory(len: usize) -> Self {
         let mut end = Self::new();
         let target = Target::new(&end.queue_pair.endpoint().unwrap(), len);
-        end.connect(&target.connection.endpoint().unwrap());
+        end.connect(&target.endpoint());
         end.remote = target.memory.remote();
         end._target = Some(target);
         end
@@ -54,11 +56,15 @@ pub struct Target {
 }
 
 impl Target {
-    fn new(peer: &Endpoint, len: usize) -> Self {
+    pub fn new(peer: &Endpoint, len: usize) -> Self {
         let connection = Connection::unconnected(&Options::new()).unwrap();
         connection.connect_to(peer).unwrap();
         let memory = connection.resources().expose(connection.pool().zeroed(len).unwrap(), Access::REMOTE);
         Self { connection, memory: memory.unwrap() }
+    }
+
+    pub fn endpoint(&self) -> Endpoint {
+        self.connection.endpoint().unwrap()
     }
 }
 
@@ -70,7 +76,7 @@ pub fn connection(options: &Options) -> (Connection, Target) {
 pub fn connection_to(options: &Options, len: usize) -> (Connection, Target) {
     let connection: Connection = Connection::unconnected(options).unwrap();
     let target = Target::new(&connection.endpoint().unwrap(), len);
-    connection.connect_to(&target.connection.endpoint().unwrap()).unwrap();
+    connection.connect_to(&target.endpoint()).unwrap();
     (connection, target)
 }
 

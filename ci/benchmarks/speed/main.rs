@@ -8,6 +8,7 @@ mod harness;
 mod memory;
 mod messages;
 mod one_sided;
+mod post_and_poll;
 mod programs;
 mod table;
 
@@ -21,7 +22,7 @@ fn main() -> std::io::Result<()> {
         return async_io::block_on(messages::be_peer(&role));
     }
     let mut harness = harness::Harness::new();
-    for run in [programs::run, one_sided::run, messages::run, memory::run] {
+    for run in [post_and_poll::run, programs::run, one_sided::run, messages::run, memory::run] {
         run(&mut harness);
     }
     table::print(&harness.figures);

@@ -13,7 +13,7 @@ use rdma_async::managed::{ByteStream, Connection, Listener, Options};
 use rdma_async::{Access, Endpoint, Region, Resources};
 
 use crate::c::Baseline;
-use crate::ends::{End, LARGE, LARGE_DEPTH, SMALL};
+use crate::ends::{DEPTH, End, LARGE, LARGE_DEPTH, SMALL};
 use crate::harness::Harness;
 
 /// Tells a copy of this program to be the peer, and of what.
@@ -56,7 +56,7 @@ impl Peer {
 
     fn connect(role: &str) -> (Self, Connection) {
         let (peer, address) = Self::listening(role, &[]);
-        (peer, block_on(Connection::connect(address)).unwrap())
+        (peer, block_on(Connection::connect_with(address, &options(role))).unwrap())
     }
 }
 
@@ -64,6 +64,15 @@ impl Drop for Peer {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
+    }
+}
+
+/// The options of both ends. Round trips have C's send depth, since that decides how often a send is signalled.
+fn options(role: &str) -> Options {
+    match role {
+        "crowd shared" => Options::new().shared_receive_queue(256),
+        "echo" | "echo directly" => Options::new().raw(|raw| raw.send_depth(DEPTH)),
+        _ => Options::new(),
     }
 }
 
@@ -158,9 +167,7 @@ pub async fn be_peer(role: &str) -> io::Result<()> {
         c_end(io::stdin(), io::stdout()).call("pong", u64::MAX);
     }
     let host = Resources::open()?.port().ip().expect("the port has an IP address");
-    let options =
-        if role == "crowd shared" { Options::new().shared_receive_queue(256) } else { Options::new() };
-    let listener = Listener::bind_with((host, 0), &options).await?;
+    let listener = Listener::bind_with((host, 0), &options(role)).await?;
     println!("{}", listener.local_addr());
     if role.starts_with("crowd") {
         return crate::memory::serve_crowd(listener).await;

@@ -9,7 +9,7 @@ use smol::LocalExecutor;
 use tokio::runtime::{self, Runtime};
 
 use crate::c::Baseline;
-use crate::ends::{End, LARGE, LARGE_DEPTH, SMALL, connection, connection_to};
+use crate::ends::{DEPTH, End, LARGE, LARGE_DEPTH, SMALL, connection, connection_to};
 use crate::harness::Harness;
 
 pub fn run(harness: &mut Harness) {
@@ -20,9 +20,9 @@ pub fn run(harness: &mut Harness) {
             harness.rust(&format!("{verb}/{name}"), 1, || singly(executor(), verb == "read"));
         }
     }
-    harness.c("in_flight/c", LONG_TURN, || in_long_turns(c("await_writes", SMALL, 64)()));
+    harness.c("in_flight/c", LONG_TURN, || in_long_turns(c("await_writes", SMALL, DEPTH)()));
     for (name, executor) in EXECUTORS {
-        harness.rust(&format!("in_flight/{name}"), LONG_TURN, || from_tasks(executor(), 64, 64));
+        harness.rust(&format!("in_flight/{name}"), LONG_TURN, || from_tasks(executor(), DEPTH, DEPTH));
     }
     for count in [10, 10_000] {
         harness.rust(&format!("senders/{count}"), LONG_TURN, || from_tasks(Executor::AsyncIo, count, 4));
@@ -32,7 +32,7 @@ pub fn run(harness: &mut Harness) {
     for len in crate::messages::SIZES {
         harness.c(&format!("large/{len}_c"), 1, c("await_writes", len, LARGE_DEPTH));
     }
-    harness.c("large/pages_c", PAGES, c("write_pages", PAGES * PAGE_LEN, 64));
+    harness.c("large/pages_c", PAGES, c("write_pages", PAGES * PAGE_LEN, DEPTH));
     harness.rust("large/pages", PAGES, pages);
 }
 
@@ -41,7 +41,7 @@ const PAGES: usize = 256;
 const PAGE_LEN: usize = 64 << 10;
 
 fn pages() -> impl FnMut(u64) {
-    let (connection, target) = connection_to(&Options::new(), PAGES * PAGE_LEN);
+    let (connection, target) = connection_to(&Options::new().send_depth(DEPTH), PAGES * PAGE_LEN);
     let region =
         Region::anonymous(connection.resources().domain(), PAGES * PAGE_LEN, Access::empty()).unwrap();
     let [ours, theirs] =
@@ -69,7 +69,7 @@ const EXECUTORS: [(&str, NewExecutor); 4] = [
     ("directly", || Executor::Direct(Resources::open().unwrap())),
     ("async_io", || Executor::AsyncIo),
     ("tokio", || Executor::tokio(Reactor::Tokio)),
-    ("tokio_without_feature", || Executor::tokio(Reactor::AsyncIo)),
+    ("tokio_with_async_io", || Executor::tokio(Reactor::AsyncIo)),
 ];
 
 enum Executor {
@@ -103,7 +103,7 @@ impl Executor {
 }
 
 fn singly(executor: Executor, read: bool) -> impl FnMut(u64) {
-    let (connection, target) = connection(&executor.options());
+    let (connection, target) = connection(&executor.options().send_depth(DEPTH));
     move |count| {
         let (mut buffer, remote) = (connection.pool().zeroed(SMALL).unwrap(), target.memory.remote());
         let _whole = &target;

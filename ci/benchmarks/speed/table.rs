@@ -20,22 +20,29 @@ enum Target {
 type Row = (&'static str, &'static str, &'static str, Target);
 
 #[rustfmt::skip]
-const SECTIONS: [(&str, &[Row]); 4] = [
+const SECTIONS: [(&str, &[Row]); 5] = [
+    ("Posting one WRITE and polling its completion, against C", &[
+        ("raw", "post_and_poll/raw", "post_and_poll/c", Unset),
+        ("safe, single owner", "post_and_poll/owned", "post_and_poll/c", Unset),
+        ("safe, shared form", "post_and_poll/shared", "post_and_poll/c", Unset),
+        ("`sideway`, extended verbs", "post_and_poll/sideway_extended", "post_and_poll/c", Unset),
+        ("`sideway`, basic verbs", "post_and_poll/sideway_basic", "post_and_poll/c", Unset),
+    ]),
     ("On the device, sleeping on events, against C", &[
         ("`rc-pingpong -e`", "pingpong/rc/ours", "pingpong/rc/c", Ratio(1.1)),
         ("`ud-pingpong -e`", "pingpong/ud/ours", "pingpong/ud/c", Ratio(1.1)),
         ("WRITE, `Resources::block_on`", "write/directly", "write/c", Ratio(1.15)),
         ("WRITE, async-io", "write/async_io", "write/c", Ratio(1.15)),
         ("WRITE, tokio", "write/tokio", "write/c", Ratio(1.15)),
-        ("WRITE, tokio without the feature", "write/tokio_without_feature", "write/c", Unset),
+        ("WRITE, tokio, with async-io's reactor", "write/tokio_with_async_io", "write/c", Unset),
         ("READ, `Resources::block_on`", "read/directly", "read/c", Ratio(1.15)),
         ("READ, async-io", "read/async_io", "read/c", Ratio(1.15)),
         ("READ, tokio", "read/tokio", "read/c", Ratio(1.15)),
-        ("READ, tokio without the feature", "read/tokio_without_feature", "read/c", Unset),
+        ("READ, tokio, with async-io's reactor", "read/tokio_with_async_io", "read/c", Unset),
         ("64 WRITEs in flight, `Resources::block_on`", "in_flight/directly", "in_flight/c", Ratio(1.08)),
         ("64 in flight, async-io", "in_flight/async_io", "in_flight/c", Ratio(1.08)),
         ("64 in flight, tokio", "in_flight/tokio", "in_flight/c", Ratio(1.08)),
-        ("64 in flight, tokio without the feature", "in_flight/tokio_without_feature", "in_flight/c", Unset),
+        ("64 in flight, tokio, with async-io's reactor", "in_flight/tokio_with_async_io", "in_flight/c", Unset),
         ("managed round trip, `Resources::block_on`", "round_trip/managed_directly", "round_trip/c", Ratio(1.08)),
         ("managed round trip, async-io", "round_trip/managed", "round_trip/c", Ratio(1.2)),
         ("a 64-byte write to a stream", "stream/small_writes", "", Absolute(4800.0)),
