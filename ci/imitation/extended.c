@@ -114,9 +114,7 @@ void leave_parent(struct ibv_pd *pd) {
 
 static _Thread_local struct { struct ibv_cq_ex *cq; struct ibv_wc entry; uint64_t timestamp; } current;
 
-static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr) {
-    if (current.cq) give_up("a poll was started within another");
-    if (attr->comp_mask) return EINVAL;
+static int take_entry(struct ibv_cq_ex *cq) {
     if (poll_completions(ibv_cq_ex_to_cq(cq), 1, &current.entry) == 0) return ENOENT;
     /* Soft-RoCE does not say when the request ended, so this is the first moment that it is known. */
     current.timestamp = ticks() & TIMESTAMP_MASK;
@@ -126,9 +124,14 @@ static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr) {
     return 0;
 }
 
+static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr) {
+    if (current.cq) give_up("a poll was started within another");
+    return attr->comp_mask ? EINVAL : take_entry(cq);
+}
+
 static int next_poll(struct ibv_cq_ex *cq) {
-    (void)cq;
-    give_up("ibv_next_poll is not imitated");
+    if (current.cq != cq) give_up("a poll was continued that had not started");
+    return take_entry(cq);
 }
 
 static void end_poll(struct ibv_cq_ex *cq) {

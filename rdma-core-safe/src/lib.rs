@@ -38,6 +38,8 @@ mod address;
 pub mod cm;
 mod device;
 mod error;
+#[doc(hidden)]
+pub mod internal;
 mod memory;
 mod owned;
 mod process;
@@ -66,15 +68,13 @@ pub use device::{
 };
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use memory::{
-    Access, Buffer, BufferPool, BufferPoolBuilder, Exposed, Leftover, LocalKey, MemoryRegion, MemoryWindow,
-    PoolStats, Region, RemoteKey, RemoteRegion, SharedBuffer, Span, WindowKind, is_fork_protected,
-    protect_from_fork,
+    Access, Buffer, BufferPool, BufferPoolBuilder, Exposed, LocalKey, MemoryRegion, MemoryWindow, PoolStats,
+    Region, RemoteKey, RemoteRegion, SharedBuffer, Span, WindowKind, is_fork_protected, protect_from_fork,
 };
 pub use owned::{OwnedCompletionQueue, OwnedQueuePair};
-pub use process::Process;
 pub use queue::{
-    CompletionChannel, CompletionQueue, CompletionQueueBuilder, QueueGuard, QueueMutex, QueuePairKey, Queues,
-    ReceiveKey, SendChain, SharedReceiveQueue,
+    CompletionChannel, CompletionQueue, CompletionQueueBuilder, QueuePairKey, Queues, ReceiveKey,
+    SharedReceiveQueue,
 };
 pub use queue_pair::{
     Capacities, Migration, QueuePair, QueuePairAttributes, QueuePairBuilder, Transition, attribute,

@@ -17,7 +17,7 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 /// use is [`InvalidState`](ErrorKind::InvalidState). Layers above this library use this type to keep the same rule.
 ///
 /// ```
-/// let maker = rdma_core_safe::Process::current();
+/// let maker = rdma_core_safe::internal::Process::current();
 /// assert!(maker.is_current());
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,7 +56,6 @@ impl Process {
     }
 
     /// Has `exit` call `hook`, as returning from `main` does. A forked child inherits the hook.
-    #[doc(hidden)]
     pub fn at_exit(hook: extern "C" fn()) {
         // SAFETY: the hook is a safe function. The call fails only if no memory is left for it.
         unsafe { nix::libc::atexit(hook) };

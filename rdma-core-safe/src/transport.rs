@@ -21,10 +21,6 @@ pub enum Uc {}
 #[doc(alias = "IBV_QPT_UD")]
 pub enum Ud {}
 
-/// Stands for a transport that is checked at run time, after [`Request::erase_transport`](crate::Request::erase_transport).
-#[derive(Clone, Copy, Debug)]
-pub enum Erased {}
-
 impl Ud {
     /// The room that each receive buffer needs, on top of the payload, for the routing header.
     #[doc(alias = "GRH")]

@@ -55,7 +55,8 @@ impl Pair {
         }
         // Unsignalled sends that have succeeded are never flushed, and no request can follow them now to show it.
         let is_unknowable = self.health.has_ended() && self.sends.ends_unsignalled(scope.queues);
-        (is_unknowable && scope.common.table.keys_in_flight(self.index).is_empty()).then(|| Err(self.health.refusal()))
+        (is_unknowable && scope.common.table.keys_in_flight(self.index).is_empty())
+            .then(|| Err(self.health.refusal()))
     }
 
     /// Fails if a barrier could not show that the peer has what was sent.

@@ -1,8 +1,8 @@
 //! A queue pair's place in a driver, through which it submits requests and awaits their outcomes.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::pin::Pin;
 
 use rdma_core_safe::internal::RequestExt;
 use rdma_core_safe::{Buffer, BufferPool, Result};
@@ -104,9 +104,15 @@ impl Handle {
     }
 
     /// Waits until `check` finds something, which it tries whenever there is news on `topic`.
-    pub(crate) async fn until<R>(&self, topic: Topic, check: impl Fn(&mut Pair, &mut Scope<'_>) -> Option<R>) -> R {
+    pub(crate) async fn until<R>(
+        &self,
+        topic: Topic,
+        check: impl Fn(&mut Pair, &mut Scope<'_>) -> Option<R>,
+    ) -> R {
         loop {
-            match self.with_current(|pair, scope| check(pair, scope).ok_or_else(|| pair.watch_topic(scope, topic))) {
+            match self
+                .with_current(|pair, scope| check(pair, scope).ok_or_else(|| pair.watch_topic(scope, topic)))
+            {
                 Ok(found) => return found,
                 // News has no outcome.
                 Err(key) => drop(Pending::of(self, key).await),
@@ -146,7 +152,10 @@ impl Handle {
     ) -> Option<Key> {
         quieten(request);
         let (pair, scope) = locked.pair(self.index);
-        let posted = pair.sends.can_post(&scope, request).then(|| pair.sends.post(scope.queues, request, Kind::Detached, Key(0)));
+        let posted = pair
+            .sends
+            .can_post(&scope, request)
+            .then(|| pair.sends.post(scope.queues, request, Kind::Detached, Key(0)));
         if let Some(Ok(())) = posted {
             if is_awaited {
                 pair.sends.order.promise();

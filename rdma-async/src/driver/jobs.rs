@@ -56,9 +56,11 @@ impl Locked<'_> {
     ) -> Option<R> {
         let (queues, State { pairs, common, .. }) = self.guard.split();
         let (refill, tag) = match pair {
-            Some((index, key)) => {
-                pairs.get_mut(index).filter(|pair| pair.receives.key == key)?.receives.refill(&mut common.refill)?
-            }
+            Some((index, key)) => pairs
+                .get_mut(index)
+                .filter(|pair| pair.receives.key == key)?
+                .receives
+                .refill(&mut common.refill)?,
             None => (common.refill.as_mut()?, Tag::SHARED_RECEIVE),
         };
         Some(work(refill, tag, queues, self.wakeups))
@@ -74,14 +76,20 @@ struct Shortfall {
 
 impl Driver {
     /// Posts what a queue lacks, from `fresh` and from idle buffers. With `ignores_unread`, no message holds the sender back.
-    fn post_missing(&self, pair: Option<PairId>, fresh: Option<Buffer>, ignores_unread: bool) -> Result<Option<Shortfall>> {
+    fn post_missing(
+        &self,
+        pair: Option<PairId>,
+        fresh: Option<Buffer>,
+        ignores_unread: bool,
+    ) -> Result<Option<Shortfall>> {
         let mut fresh = fresh.into_iter();
         self.with(|locked| {
             locked.with_refill(pair, |refill, tag, queues, wakeups| {
                 let withheld = refill.withheld;
                 refill.withheld = if ignores_unread { 0 } else { withheld };
                 let posted = refill.post(queues, &mut fresh, tag, wakeups);
-                let shortfall = Shortfall { pool: refill.pool.clone(), len: refill.len, count: refill.missing(queues) };
+                let shortfall =
+                    Shortfall { pool: refill.pool.clone(), len: refill.len, count: refill.missing(queues) };
                 refill.withheld = withheld;
                 posted.map(|_| shortfall)
             })
@@ -91,8 +99,12 @@ impl Driver {
 
     /// Fills a receive queue that is new or was reset.
     pub(super) fn fill(&self, pair: Option<PairId>, ignores_unread: bool) -> Result<()> {
-        let has_spare = pair.is_some_and(|pair| self.with(|locked| locked.find(pair).is_some_and(|(pair, _)| pair.wants_spare())));
-        if let Some(Shortfall { pool, len, count: count @ 1.. }) = self.post_missing(pair, None, ignores_unread)? {
+        let has_spare = pair.is_some_and(|pair| {
+            self.with(|locked| locked.find(pair).is_some_and(|(pair, _)| pair.wants_spare()))
+        });
+        if let Some(Shortfall { pool, len, count: count @ 1.. }) =
+            self.post_missing(pair, None, ignores_unread)?
+        {
             // One registration fills it. If that is refused, smaller ones may still do.
             let _ = pool.reserve(len, count + usize::from(has_spare));
         }
@@ -117,7 +129,8 @@ impl Driver {
             full.map_or(Ok(()), |Shortfall { pool, len, .. }| pool.with_capacity(len).map(drop))
         });
         self.with(|locked| {
-            let is_starved = locked.with_refill(pair, |refill, _, queues, _| refill.stop_growing(queues, grown));
+            let is_starved =
+                locked.with_refill(pair, |refill, _, queues, _| refill.stop_growing(queues, grown));
             let (queues, State { pairs, common, .. }) = locked.guard.split();
             let scope = &mut Scope { queues, common, wakeups: locked.wakeups };
             let mut tell = |pair: &mut Pair| {
@@ -174,8 +187,15 @@ async fn pin(driver: Weak<Driver>, pair: PairId, pool: BufferPool, mut bytes: Ar
 }
 
 impl Pair {
-    fn on_pinned(&mut self, scope: &mut Scope<'_>, bytes: &Arc<[u8]>, copy: Result<Buffer>, is_late: bool) -> Option<Next> {
-        let is_theirs = |&key: &_| unpinned(&scope.common.table, key).is_some_and(|first| Arc::ptr_eq(first, bytes));
+    fn on_pinned(
+        &mut self,
+        scope: &mut Scope<'_>,
+        bytes: &Arc<[u8]>,
+        copy: Result<Buffer>,
+        is_late: bool,
+    ) -> Option<Next> {
+        let is_theirs =
+            |&key: &_| unpinned(&scope.common.table, key).is_some_and(|first| Arc::ptr_eq(first, bytes));
         match (self.sends.first_unpinned.filter(is_theirs), copy) {
             // They were withdrawn, or have gone inline.
             (None, copy) => scope.wakeups.recycle(copy.ok()),
@@ -190,7 +210,10 @@ impl Pair {
             (Some(key), Err(error)) => {
                 let outstanding = self.sends.outstanding(scope.queues);
                 let is_next = self.sends.line.first() == Some(key) && self.sends.flow() == Flow::Open;
-                if !is_next || self.sends.order.awaits_completion(outstanding) || scope.queues.send_room(self.sends.key) == 0 {
+                if !is_next
+                    || self.sends.order.awaits_completion(outstanding)
+                    || scope.queues.send_room(self.sends.key) == 0
+                {
                     return Some(Next::AwaitOwn);
                 }
                 if self.is_reliable && self.sends.order.ends_unsignalled(outstanding) {

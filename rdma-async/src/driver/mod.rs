@@ -38,15 +38,16 @@ mod tag;
 mod totals;
 mod transfers;
 
+use std::mem;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
-use std::mem;
 
 use rdma_core_safe::internal::{QueueGuard, QueueMutex, QueuesExt};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{
-    Completion, CompletionChannel, CompletionQueue, Error, QueuePairNumber, Queues, Result, SharedReceiveQueue,
+    Completion, CompletionChannel, CompletionQueue, Error, QueuePairNumber, Queues, Result,
+    SharedReceiveQueue,
 };
 use slab::Slab;
 
@@ -171,7 +172,9 @@ impl Driver {
                 clock,
                 spin: Some(spin).filter(|spin| !spin.is_zero()),
                 on_readable: callback(this.clone(), |driver| driver.with(|locked| locked.on_readable(true))),
-                on_reader_alarm: callback(this.clone(), |driver| driver.with(|locked| locked.on_reader_alarm())),
+                on_reader_alarm: callback(this.clone(), |driver| {
+                    driver.with(|locked| locked.on_reader_alarm())
+                }),
                 on_spin_alarm: callback(this.clone(), |driver| driver.with(|locked| locked.on_spin_alarm())),
             }
         });
@@ -399,9 +402,12 @@ fn route(state: &mut State, queues: &mut Queues, completion: Completion, wakeups
     let buffer = completion.into_buffer();
     // A queue pair that could not be destroyed may complete requests after its pair has gone.
     match state.pairs.get_mut(tag.pair()).filter(|pair| pair.number() == number) {
-        Some(pair) => {
-            pair.sends.on_sent(&mut Scope { queues, common: &mut state.common, wakeups }, tag, operation, buffer)
-        }
+        Some(pair) => pair.sends.on_sent(
+            &mut Scope { queues, common: &mut state.common, wakeups },
+            tag,
+            operation,
+            buffer,
+        ),
         None => wakeups.recycle(buffer),
     }
 }
@@ -411,7 +417,8 @@ fn route_other(state: &mut State, queues: &mut Queues, completion: Completion, w
     let tag = Tag(completion.tag());
     let number = completion.queue_pair();
     let index = if tag == Tag::SHARED_RECEIVE { state.routes.get(number) } else { Some(tag.pair()) };
-    let Some(pair) = index.and_then(|index| state.pairs.get_mut(index)).filter(|pair| pair.number() == number)
+    let Some(pair) =
+        index.and_then(|index| state.pairs.get_mut(index)).filter(|pair| pair.number() == number)
     else {
         return wakeups.recycle(completion.into_buffer());
     };

@@ -44,8 +44,9 @@ pub(super) fn verb_of_batch(operation: Operation) -> Verb {
 impl Order {
     pub(super) fn new(quirks: &Quirks, waits_for_reads: bool) -> Self {
         let guard = ReadGuard::of(quirks);
-        let iwarp =
-            quirks.sends_complete_before_delivery().then_some(Iwarp { can_read: false, is_unconfirmed: false });
+        let iwarp = quirks
+            .sends_complete_before_delivery()
+            .then_some(Iwarp { can_read: false, is_unconfirmed: false });
         Self {
             waits_for_reads,
             follows_read: false,
@@ -90,7 +91,13 @@ impl Order {
 
     /// Notes `count` requests that have been posted. `before` gives how many were outstanding before them.
     #[inline]
-    pub(super) fn note(&mut self, verb: Verb, count: usize, is_unsignalled: bool, before: impl FnOnce() -> usize) {
+    pub(super) fn note(
+        &mut self,
+        verb: Verb,
+        count: usize,
+        is_unsignalled: bool,
+        before: impl FnOnce() -> usize,
+    ) {
         self.posted += count as u64;
         self.follows_read = verb.operation == Operation::Read && self.waits_for_reads;
         self.ends_unsignalled = is_unsignalled;

@@ -7,8 +7,8 @@ use async_io::Timer;
 use futures::FutureExt;
 use rdma_core_safe::transport::Transport;
 use rdma_core_safe::{
-    Buffer, Completion, Error, ErrorKind, Failed, QueuePair, QueuePairNumber, Queues, ReceiveKey,
-    Result, Span, Status,
+    Buffer, Completion, Error, ErrorKind, Failed, QueuePair, QueuePairNumber, Queues, ReceiveKey, Result,
+    Span, Status,
 };
 
 use super::doubt::Doubt;
@@ -139,7 +139,11 @@ impl Pair {
 
     /// Takes the next message, or once none is left, gives its failure.
     #[inline]
-    pub(crate) fn receive(&mut self, scope: &mut Scope<'_>, reader: &mut Reader) -> Option<Result<Completion>> {
+    pub(crate) fn receive(
+        &mut self,
+        scope: &mut Scope<'_>,
+        reader: &mut Reader,
+    ) -> Option<Result<Completion>> {
         if self.health.has_ended() && self.receives.unread() == 0 {
             return Some(Err(self.health.refusal()));
         }
@@ -162,7 +166,12 @@ impl Pair {
 
     /// The same with one of the library's own wakers. It gives the failure instead once it has ended.
     #[inline]
-    pub(crate) fn watch_or_end(&mut self, scope: &mut Scope<'_>, reader: &mut Reader, waker: &Waker) -> Option<Error> {
+    pub(crate) fn watch_or_end(
+        &mut self,
+        scope: &mut Scope<'_>,
+        reader: &mut Reader,
+        waker: &Waker,
+    ) -> Option<Error> {
         // Even then it watches on a shared queue, whose receives may go on completing until the queue pair is in ERR.
         let ending = self.health.ending();
         let is_watched = reader.key().is_some_and(|key| scope.common.table[key].will_wake(waker));
@@ -203,7 +212,13 @@ impl Pair {
 
     /// Deals with the failed post of an entry's request, which is in no line.
     #[cold]
-    pub(super) fn on_refused(&mut self, scope: &mut Scope<'_>, kind: Kind, key: Key, refused: Failed<Option<Buffer>>) {
+    pub(super) fn on_refused(
+        &mut self,
+        scope: &mut Scope<'_>,
+        kind: Kind,
+        key: Key,
+        refused: Failed<Option<Buffer>>,
+    ) {
         if scope.queues.send_room(self.sends.key) != 0 {
             return self.refuse(scope, key, refused);
         }
@@ -291,7 +306,8 @@ impl Pair {
     }
 
     fn is_doubtful(&self, error: &Error) -> bool {
-        self.conduct.has_doubts && Doubt::is_raised_by(error, self.hears_of_death && self.sends.has_reached_memory)
+        self.conduct.has_doubts
+            && Doubt::is_raised_by(error, self.hears_of_death && self.sends.has_reached_memory)
     }
 
     /// Unless `error` explains itself: the doubt that it joins, or raises as the first failure. New requests wait meanwhile.
@@ -333,7 +349,9 @@ impl Pair {
         if let Err(error) = self.sends.post_line(scope) {
             self.abort(self.interpret(error), scope.wakeups);
         }
-        if !self.sends.closers.is_empty() && (self.sends.flow() == Flow::Stopped || self.is_idle(scope.queues)) {
+        if !self.sends.closers.is_empty()
+            && (self.sends.flow() == Flow::Stopped || self.is_idle(scope.queues))
+        {
             scope.common.table.wake(&mut self.sends.closers, usize::MAX, scope.wakeups);
         }
     }

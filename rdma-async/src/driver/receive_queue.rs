@@ -61,7 +61,11 @@ pub(crate) struct ReceiveQueue {
 }
 
 impl ReceiveQueue {
-    pub(super) fn new<T: Transport, S>(index: usize, queue_pair: &QueuePair<T, S>, receives: Receives) -> Self {
+    pub(super) fn new<T: Transport, S>(
+        index: usize,
+        queue_pair: &QueuePair<T, S>,
+        receives: Receives,
+    ) -> Self {
         let depth = queue_pair.capacities().receive_depth;
         let surely_posted = if matches!(receives, Receives::Program) { 1 } else { depth };
         Self {
@@ -165,7 +169,11 @@ impl ReceiveQueue {
     /// A sender may count on that receive as soon as the program has the message. So if no buffer is idle, the message
     /// stays until the pool has grown, or has failed to.
     #[inline]
-    pub(super) fn receive(&mut self, scope: &mut Scope<'_>, reader: &mut Reader) -> Option<Result<Completion>> {
+    pub(super) fn receive(
+        &mut self,
+        scope: &mut Scope<'_>,
+        reader: &mut Reader,
+    ) -> Option<Result<Completion>> {
         if self.inbox.is_empty() {
             return self.refill_for(scope, reader).err().map(Err);
         }
@@ -211,7 +219,8 @@ impl ReceiveQueue {
             Ok(false) => self.grow_for(scope, reader),
             Err(error) => Some(error),
         };
-        let is_starved = self.refill(&mut scope.common.refill).is_some_and(|(it, _)| it.is_starved(scope.queues));
+        let is_starved =
+            self.refill(&mut scope.common.refill).is_some_and(|(it, _)| it.is_starved(scope.queues));
         shortage.filter(|_| is_starved).map_or(Ok(()), Err)
     }
 
@@ -229,7 +238,11 @@ impl ReceiveQueue {
 
     /// Posts what is missing, from `first` and then from idle buffers. Tells whether that was enough.
     #[inline]
-    pub(crate) fn post(&mut self, scope: &mut Scope<'_>, first: impl Iterator<Item = Buffer>) -> Result<bool> {
+    pub(crate) fn post(
+        &mut self,
+        scope: &mut Scope<'_>,
+        first: impl Iterator<Item = Buffer>,
+    ) -> Result<bool> {
         match self.refill(&mut scope.common.refill) {
             Some((refill, tag)) => refill.post(scope.queues, first, tag, scope.wakeups),
             None => Ok(true),

@@ -28,7 +28,18 @@ pub(crate) struct Refill {
 
 impl Refill {
     pub(crate) fn new(key: ReceiveKey, pool: BufferPool, len: usize, depth: usize) -> Self {
-        Self { key, pool, len, depth, withheld: 0, has_ended: false, is_growing: false, failures: 0, shortage: None, has_news: true }
+        Self {
+            key,
+            pool,
+            len,
+            depth,
+            withheld: 0,
+            has_ended: false,
+            is_growing: false,
+            failures: 0,
+            shortage: None,
+            has_news: true,
+        }
     }
 
     /// How many receives it lacks. A queue that has failed has no room, and after a RESET more can be unread than fit.
@@ -55,8 +66,12 @@ impl Refill {
         let mut buffers = first.by_ref().chain(iter::from_fn(|| self.pool.take_idle(self.len)));
         let posted = match missing {
             0 => Ok(0),
-            1 => buffers.next().map_or(Ok(0), |buffer| queues.post_receive(self.key, buffer, tag.0).map(|()| 1)),
-            _ => queues.post_receive_batch(self.key, &mut buffers.take(missing).map(|buffer| (buffer, tag.0))),
+            1 => buffers
+                .next()
+                .map_or(Ok(0), |buffer| queues.post_receive(self.key, buffer, tag.0).map(|()| 1)),
+            _ => {
+                queues.post_receive_batch(self.key, &mut buffers.take(missing).map(|buffer| (buffer, tag.0)))
+            }
         };
         first.for_each(|buffer| wakeups.recycle(Some(buffer)));
         let posted = posted.map_err(|refused| wakeups.recycle_from(refused))?;

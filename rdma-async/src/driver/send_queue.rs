@@ -12,7 +12,9 @@ use std::sync::Arc;
 
 use rdma_core_safe::internal::{Erased, QueuePairKeyExt, QueuesExt, RequestExt};
 use rdma_core_safe::transport::{Connected, Rc, Transport};
-use rdma_core_safe::{Buffer, Error, Failed, Operation, QueuePair, QueuePairKey, Queues, RemoteRegion, Result};
+use rdma_core_safe::{
+    Buffer, Error, Failed, Operation, QueuePair, QueuePairKey, Queues, RemoteRegion, Result,
+};
 
 use super::order::{Order, verb_of_batch};
 use super::scope::Scope;
@@ -125,7 +127,8 @@ impl SendQueue {
     /// Whether the device would copy so many borrowed bytes of this request during the post.
     #[inline]
     pub(super) fn takes_inline(&self, request: &Request<'_>, len: usize) -> bool {
-        len == 0 || len <= self.inline_len && matches!(request.operation(), Operation::Send | Operation::Write)
+        len == 0
+            || len <= self.inline_len && matches!(request.operation(), Operation::Send | Operation::Write)
     }
 
     /// Whether a request can go straight to the device, without passing one that waits.
@@ -164,7 +167,14 @@ impl SendQueue {
     }
 
     #[inline]
-    fn note(&mut self, posted: &Request<'_>, len: usize, kind: Kind, is_unsignalled: bool, before: impl FnOnce() -> usize) {
+    fn note(
+        &mut self,
+        posted: &Request<'_>,
+        len: usize,
+        kind: Kind,
+        is_unsignalled: bool,
+        before: impl FnOnce() -> usize,
+    ) {
         let verb = Verb { operation: posted.operation(), len, is_fenced: posted.is_fenced() };
         self.order.note(verb, 1, is_unsignalled, before);
         if kind != Kind::Marker {
@@ -184,7 +194,13 @@ impl SendQueue {
 
     /// Takes in a send that has succeeded.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn on_sent(&mut self, scope: &mut Scope<'_>, tag: Tag, operation: Operation, buffer: Option<Buffer>) {
+    pub(super) fn on_sent(
+        &mut self,
+        scope: &mut Scope<'_>,
+        tag: Tag,
+        operation: Operation,
+        buffer: Option<Buffer>,
+    ) {
         if tag.kind() != Kind::Marker {
             self.has_reached_memory |= operation != Operation::Send;
         } else if operation == Operation::Read {
@@ -386,7 +402,9 @@ impl SendQueue {
             entry.count_post();
         }
         match end {
-            Some(Some(request)) => entry.work = Some(Work::Request { request, kind: Kind::Transfer, unpinned: None }),
+            Some(Some(request)) => {
+                entry.work = Some(Work::Request { request, kind: Kind::Transfer, unpinned: None })
+            }
             Some(None) => self.finish(scope, key),
             None => {}
         }
@@ -432,7 +450,8 @@ impl SendQueue {
     /// Whether the line has a request of the program's whose failure no future would hear of.
     pub(super) fn has_detached(&self, table: &Table) -> bool {
         std::iter::successors(self.line.first(), |&key| table[key].next()).any(|key| {
-            !table[key].is_awaited() && matches!(table[key].work, Some(Work::Request { kind: Kind::Detached, .. }))
+            !table[key].is_awaited()
+                && matches!(table[key].work, Some(Work::Request { kind: Kind::Detached, .. }))
         })
     }
 

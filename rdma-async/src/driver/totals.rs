@@ -46,7 +46,9 @@ impl Totals {
     pub(crate) fn total(&self) -> Stats {
         let members = self.0.lock();
         let mut total = members.gone;
-        for stats in members.live.iter().filter_map(|(_, (driver, pair))| Some(driver.upgrade()?.stats(*pair))) {
+        for stats in
+            members.live.iter().filter_map(|(_, (driver, pair))| Some(driver.upgrade()?.stats(*pair)))
+        {
             total.add_history(&stats);
             total.in_flight += stats.in_flight;
             total.waiting += stats.waiting;

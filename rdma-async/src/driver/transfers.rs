@@ -70,11 +70,16 @@ impl Pair {
             return;
         }
         let mut request = rdma_core_safe::Request::read_unpinned(remote).erase_transport();
-        let unpinned = copy(request.borrowed(), Some(pool)).map(|buffer| request.replace_buffer(buffer)).err();
+        let unpinned =
+            copy(request.borrowed(), Some(pool)).map(|buffer| request.replace_buffer(buffer)).err();
         self.pin_later(scope, unpinned.as_ref(), pool);
         self.sends.marker_reads += 1;
         let key = scope.common.table.insert_abandoned(self.index);
-        self.sends.enqueue(scope, key, Work::Request { request: request.take_owned(), kind: Kind::Marker, unpinned });
+        self.sends.enqueue(
+            scope,
+            key,
+            Work::Request { request: request.take_owned(), kind: Kind::Marker, unpinned },
+        );
     }
 
     /// Submits valid, detached SENDs that borrow nothing, which then share a doorbell.
@@ -147,7 +152,11 @@ impl Pair {
     }
 
     /// The same, with its batch if it has one.
-    pub(crate) fn collect_batch(&mut self, scope: &mut Scope<'_>, key: Key) -> Option<(Option<Box<Batch>>, Outcome)> {
+    pub(crate) fn collect_batch(
+        &mut self,
+        scope: &mut Scope<'_>,
+        key: Key,
+    ) -> Option<(Option<Box<Batch>>, Outcome)> {
         let entry = &mut scope.common.table[key];
         let batch = if entry.is_answered() { entry.batch.take() } else { None };
         Some((batch, self.collect(scope, key)?))

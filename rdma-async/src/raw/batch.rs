@@ -25,7 +25,10 @@ impl Connection<Rc> {
         remote_pages: &[u32],
     ) -> Batch<'a> {
         let local = (local.into(), local_pages);
-        Batch::new(self, driver::Batch::of_pages(Operation::Write, layout.into(), local, (remote, remote_pages)))
+        Batch::new(
+            self,
+            driver::Batch::of_pages(Operation::Write, layout.into(), local, (remote, remote_pages)),
+        )
     }
 
     /// As [`write_pages`](Self::write_pages), but reads the remote pages into the local ones.
@@ -38,7 +41,10 @@ impl Connection<Rc> {
         remote_pages: &[u32],
     ) -> Batch<'a> {
         let local = (local.into(), local_pages);
-        Batch::new(self, driver::Batch::of_pages(Operation::Read, layout.into(), local, (remote, remote_pages)))
+        Batch::new(
+            self,
+            driver::Batch::of_pages(Operation::Read, layout.into(), local, (remote, remote_pages)),
+        )
     }
 
     /// Writes each span to the start of its remote region, in order. See [`Batch`].

@@ -11,8 +11,8 @@ use rdma_core_safe::internal::RcRequestExt;
 use rdma_core_safe::state::{Init, Known, Rtr, State};
 use rdma_core_safe::transport::{Connected, Rc};
 use rdma_core_safe::{
-    Buffer, BufferPool, Endpoint, Error, ErrorKind, FlushPlacement, QueuePairAttributes,
-    QueuePairNumber, RemoteRegion, Request, Result, Span, Transition,
+    Buffer, BufferPool, Endpoint, Error, ErrorKind, FlushPlacement, QueuePairAttributes, QueuePairNumber,
+    RemoteRegion, Request, Result, Span, Transition,
 };
 
 use super::data::Data;

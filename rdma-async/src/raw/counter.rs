@@ -60,7 +60,11 @@ impl ImmediateCounter {
     /// How many have arrived that [`wait`](Self::wait) has not subtracted. Their data is in place.
     pub fn count(&self) -> u64 {
         let handle = self.connection.handle();
-        if handle.driver().is_ours() { handle.with_current(|pair, _| *pair.receives.count_of(self.immediate)) } else { 0 }
+        if handle.driver().is_ours() {
+            handle.with_current(|pair, _| *pair.receives.count_of(self.immediate))
+        } else {
+            0
+        }
     }
 
     /// Waits until `count` have arrived, and subtracts them. Their data is then in place.

@@ -56,8 +56,7 @@ impl<T: Transport> Queue<T> {
             .receive_depth(if shares { 0 } else { receive_depth });
         let builder = maybe(builder, options.inline_len, QueuePairBuilder::inline_len);
         let (queue_pair, driver) = resources.with_room(builder.completion_entries(), |driver| {
-            let shared = driver.shared_receive_queue().filter(|_| shares);
-            builder.build_on(driver.completions(), shared)
+            builder.build_on_shared(driver.completions(), driver.shared_receive_queue().filter(|_| shares))
         })?;
         let queue_pair = queue_pair.erase();
         let pool = resources.pool().clone();
@@ -73,8 +72,11 @@ impl<T: Transport> Queue<T> {
         };
         let is_raw = options.managed.is_none();
         let is_connection = is_raw && !T::DATAGRAM;
-        let conduct =
-            Conduct { waits_for_reads: is_connection && !options.overtakes_reads, has_doubts: is_connection, is_raw };
+        let conduct = Conduct {
+            waits_for_reads: is_connection && !options.overtakes_reads,
+            has_doubts: is_connection,
+            is_raw,
+        };
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
             let make = |index| Pair::new(index, &queue_pair, receives, this.clone(), conduct);
             Self {
@@ -182,9 +184,7 @@ impl<T: Transport> Queue<T> {
     pub(super) fn fence(&self, error: Error) -> Result<()> {
         match self.stop_by(error, || self.queue_pair.fence()) {
             // The kernel has destroyed the queue pair, and the sends that it held never come back.
-            Err(error) if error.kind() == ErrorKind::DeviceRemoved => {
-                self.handle.with(Pair::give_up)
-            }
+            Err(error) if error.kind() == ErrorKind::DeviceRemoved => self.handle.with(Pair::give_up),
             fenced => fenced?,
         }
         self.trace("fenced");

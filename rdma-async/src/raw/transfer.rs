@@ -90,8 +90,11 @@ impl Submission<'_> {
 impl<'a, T: Transport, R> Transfer<'a, T, R> {
     #[inline]
     pub(crate) fn new(queue: &'a Queue<T>, request: Request<'a, T>) -> Self {
-        let submission =
-            Submission { request: request.erase_transport(), pending: Pending::new(&queue.handle), foreign: None };
+        let submission = Submission {
+            request: request.erase_transport(),
+            pending: Pending::new(&queue.handle),
+            foreign: None,
+        };
         Self { queue, submission, returned: PhantomData }
     }
 

@@ -317,7 +317,7 @@ impl Context {
 
 impl Error {
     /// Names the device, for layers built on this library. It allocates nothing, and the message stays as it is.
-    pub fn with_device(self, context: &Context) -> Self {
+    pub(crate) fn with_device(self, context: &Context) -> Self {
         self.on(context.device())
     }
 }

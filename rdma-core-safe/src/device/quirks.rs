@@ -104,12 +104,7 @@ impl Quirks {
 
     /// Adds what follows from the transport. Some vendors' NICs speak either iWARP or RoCE.
     fn on_iwarp(self) -> Self {
-        Self {
-            is_iwarp: true,
-            reuses_queue_pairs: false,
-            fences_by_access: false,
-            ..self
-        }
+        Self { is_iwarp: true, reuses_queue_pairs: false, fences_by_access: false, ..self }
     }
 
     fn of_vendor(device: &DeviceAttributes) -> Self {

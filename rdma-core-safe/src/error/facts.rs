@@ -43,8 +43,8 @@ impl Error {
         self.device.get()
     }
 
-    /// The address of the peer, if the connection manager failed to reach it or a layer above has
-    /// [named it](Self::with_peer). A queue pair by itself does not know its peer's address.
+    /// The address of the peer, if the connection manager failed to reach it or the error is from a connection in
+    /// `rdma-async`. A queue pair by itself does not know its peer's address.
     pub fn peer(&self) -> Option<SocketAddr> {
         match &self.detail {
             Detail::Fixed { peer, .. }
@@ -75,16 +75,15 @@ impl Error {
     }
 
     /// Marks it as having [ended its connection](Self::ended_connection).
-    #[doc(hidden)]
-    pub const fn ending(mut self) -> Self {
+    pub(crate) const fn ending(mut self) -> Self {
         self.ended_connection = true;
         self
     }
 
-    /// Names the peer, for layers built on this library. Given an `Arc`, it allocates nothing.
+    /// Names the peer. Given an `Arc`, it allocates nothing.
     ///
     /// The message stays as it is. An error that only says that an argument is above a limit takes no peer.
-    pub fn with_peer(mut self, address: impl Into<Arc<SocketAddr>>) -> Self {
+    pub(crate) fn with_peer(mut self, address: impl Into<Arc<SocketAddr>>) -> Self {
         match &mut self.detail {
             Detail::Fixed { peer, .. }
             | Detail::Text { peer, .. }
@@ -109,8 +108,8 @@ impl Error {
         self
     }
 
-    /// Says how many of a batch's requests were [`posted`](Self::posted), for layers built on this library.
-    pub fn with_posted(mut self, count: usize) -> Self {
+    /// Says how many of a batch's requests were [`posted`](Self::posted).
+    pub(crate) fn with_posted(mut self, count: usize) -> Self {
         self.posted = count.min(NOT_A_BATCH as usize - 1) as u32;
         self
     }

@@ -291,10 +291,9 @@ impl Buffer {
     }
 
     /// As `select(..len)`, but zeroes nothing. The caller must overwrite all of those bytes, or drop the buffer.
-    #[doc(hidden)]
     #[inline]
     #[track_caller]
-    pub fn select_to_overwrite(&mut self, len: usize) -> &mut [u8] {
+    pub(crate) fn select_to_overwrite(&mut self, len: usize) -> &mut [u8] {
         assert!(len <= self.capacity());
         self.0.clean = self.0.clean.max(len);
         let base = self.0.base;
@@ -364,7 +363,7 @@ impl Buffer {
     /// Drops it, but returns whatever of that would be slow: the deregistration of a vector, or of memory
     /// that its pool no longer wants. Use it under a lock, or on a thread that must not block.
     #[inline]
-    pub fn recycle(self) -> Option<Leftover> {
+    pub(crate) fn recycle(self) -> Option<Leftover> {
         // SAFETY: its destructor does not run, so the header is taken once.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }.recycle()
     }

@@ -313,7 +313,7 @@ impl Region {
 
     /// Drops it, but returns the slow part of that if it is the last clone, as
     /// [`Buffer::recycle`](crate::Buffer::recycle) does.
-    pub fn recycle(self) -> Option<Leftover> {
+    pub(crate) fn recycle(self) -> Option<Leftover> {
         Arc::into_inner(self.0).map(Leftover::new)
     }
 }

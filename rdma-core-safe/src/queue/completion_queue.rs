@@ -208,8 +208,9 @@ impl CompletionQueueBuilder {
                 extensions.create(&context, asked.max(1), raw_channel, vector, threads.as_ref())?
             } else {
                 let entries = asked.max(1) as i32;
-                let create =
-                    || sys::ibv_create_cq(context.raw(), entries, ptr::null_mut(), raw_channel, vector as i32);
+                let create = || {
+                    sys::ibv_create_cq(context.raw(), entries, ptr::null_mut(), raw_channel, vector as i32)
+                };
                 crate::memory::with_locked_memory(|| sys::pointer(create))
                     .map_err(|errno| context.refused("create a completion queue", errno))?
             }
@@ -282,7 +283,9 @@ impl CompletionQueue {
     #[doc(alias = "ibv_wc_read_completion_ts")]
     pub fn poll_timed(&self, out: &mut Vec<(Completion, Option<Timestamp>)>) -> Result<usize> {
         self.check_process()?;
-        self.with_queues(|queues| queues.poll_timed(|_, completion, timestamp| out.push((completion, timestamp))))
+        self.with_queues(|queues| {
+            queues.poll_timed(|_, completion, timestamp| out.push((completion, timestamp)))
+        })
     }
 
     /// As [`poll`](Self::poll), but sleeps until there is a completion or `timeout` has passed.

@@ -30,7 +30,8 @@ impl Detour {
             canary: has_proofs.then(Canary::new),
             statuses: quirks.completes_out_of_order.then(|| Statuses::new(slots)),
         };
-        (detour.sinks.is_some() || detour.canary.is_some() || detour.statuses.is_some()).then(|| detour.into())
+        (detour.sinks.is_some() || detour.canary.is_some() || detour.statuses.is_some())
+            .then(|| detour.into())
     }
 
     /// Does what `ibv_post_send` does. `has_canary` tells whether the READ with an id has a secret word in its buffer.

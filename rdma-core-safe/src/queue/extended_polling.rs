@@ -112,7 +112,11 @@ impl Poller {
     /// # Safety
     ///
     /// `queue` was just made with these extensions, and must be alive whenever this is polled.
-    pub(super) unsafe fn new(queue: *mut sys::ibv_cq, extensions: Extensions, is_soft_roce: bool) -> Option<Self> {
+    pub(super) unsafe fn new(
+        queue: *mut sys::ibv_cq,
+        extensions: Extensions,
+        is_soft_roce: bool,
+    ) -> Option<Self> {
         let queue = queue.cast::<ibv_cq_ex>();
         // SAFETY: the caller's promise, so nobody else has it yet.
         let calls = unsafe { &*queue };

@@ -41,7 +41,12 @@ unsafe impl<T> Item for &mut Request<'_, T> {
     type Raw = sys::ibv_send_wr;
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn describe(limits: &Limits, request: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<usize> {
+    fn describe(
+        limits: &Limits,
+        request: &Self,
+        raw: &mut Self::Raw,
+        segments: &mut Segments,
+    ) -> Result<usize> {
         request.describe(limits, raw, segments)
     }
 
@@ -94,7 +99,12 @@ unsafe impl<T> Item for Request<'_, T> {
     type Raw = sys::ibv_send_wr;
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn describe(limits: &Limits, request: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<usize> {
+    fn describe(
+        limits: &Limits,
+        request: &Self,
+        raw: &mut Self::Raw,
+        segments: &mut Segments,
+    ) -> Result<usize> {
         request.describe(limits, raw, segments)
     }
 
@@ -120,7 +130,12 @@ unsafe impl Item for Buffer {
     type Raw = sys::ibv_recv_wr;
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn describe(limits: &Limits, buffer: &Self, raw: &mut Self::Raw, segments: &mut Segments) -> Result<usize> {
+    fn describe(
+        limits: &Limits,
+        buffer: &Self,
+        raw: &mut Self::Raw,
+        segments: &mut Segments,
+    ) -> Result<usize> {
         if limits.is_datagram() && buffer.capacity() < header::LEN {
             return Err(Error::invalid(
                 "a UD receive buffer needs 40 bytes for the header, on top of the payload",

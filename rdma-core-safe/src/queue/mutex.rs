@@ -17,7 +17,7 @@ use super::table::Table;
 /// guard, it must not use or drop a handle of that queue or of its queue pairs: that would deadlock.
 ///
 /// ```
-/// # use rdma_core_safe::*;
+/// # use rdma_core_safe::{internal::QueueMutex, *};
 /// # let completions = CompletionQueue::new(&Context::open()?)?;
 /// let failures = QueueMutex::new(&completions, 0);
 /// let mut guard = failures.lock();

@@ -12,9 +12,8 @@ use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::{Buffer, Leftover, RemoteRegion, Span};
 use crate::status::Operation;
 use crate::sys::ibv_send_wr;
-use crate::transport::Erased;
 use crate::values::QueuePairNumber;
-use crate::work::{Completion, Request};
+use crate::work::{Completion, Erased, Request};
 
 /// Names a queue pair with transport `T` to [`Queues`]. It owns nothing, and never comes to name another.
 pub struct QueuePairKey<T> {
@@ -36,7 +35,7 @@ impl<T> QueuePairKey<T> {
 
     /// The key for posting [erased](Request::erase_transport) requests.
     #[inline]
-    pub fn erase_transport(self) -> QueuePairKey<Erased> {
+    pub(crate) fn erase_transport(self) -> QueuePairKey<Erased> {
         QueuePairKey {
             sends: self.sends,
             receives: self.receives,
@@ -127,9 +126,9 @@ impl Queues {
     }
 
     /// What finished requests were the last to hold, such as a [`Region`](crate::Region) that the program
-    /// has dropped. Under a [`QueueMutex`](crate::QueueMutex), take it after polling.
+    /// has dropped. Take it after polling.
     #[inline]
-    pub fn take_leftover(&mut self) -> Option<Leftover> {
+    pub(crate) fn take_leftover(&mut self) -> Option<Leftover> {
         (!self.table.leftovers.is_empty()).then(|| Leftover::new(mem::take(&mut self.table.leftovers)))
     }
 
@@ -148,7 +147,7 @@ impl Queues {
 
     /// As [`post_send`](Self::post_send), from where the request stands. Returns its length, and leaves it empty.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn post_send_in_place<T>(
+    pub(crate) fn post_send_in_place<T>(
         &mut self,
         key: QueuePairKey<T>,
         request: &mut Request<'_, T>,
@@ -160,7 +159,7 @@ impl Queues {
 
     /// Starts a chain of requests that each keep their own completion.
     #[inline]
-    pub fn send_chain<T>(&mut self, key: QueuePairKey<T>) -> Result<SendChain<'_, T>> {
+    pub(crate) fn send_chain<T>(&mut self, key: QueuePairKey<T>) -> Result<SendChain<'_, T>> {
         Ok(SendChain(self.sends(key)?.chain(), PhantomData))
     }
 
@@ -196,7 +195,7 @@ impl Queues {
     /// The error that posting `request` would give, whatever the queue's state and room, once any bytes that it borrows
     /// are in a buffer.
     #[inline]
-    pub fn check_send<T>(&mut self, key: QueuePairKey<T>, request: &Request<'_, T>) -> Result<()> {
+    pub(crate) fn check_send<T>(&mut self, key: QueuePairKey<T>, request: &Request<'_, T>) -> Result<()> {
         let Posting { ring, staging, .. } = self.sends(key)?;
         // SAFETY: the borrow keeps the single entry ours.
         let (raw, segments) = unsafe { ibv_send_wr::in_entry(staging.single()) };
@@ -286,7 +285,12 @@ impl Queues {
     ///
     /// A ring with this identity takes this kind of item.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) unsafe fn post<Q: Item<Raw: Post>>(&mut self, identity: u64, item: Q, tag: u64) -> Result<usize, Refused> {
+    pub(super) unsafe fn post<Q: Item<Raw: Post>>(
+        &mut self,
+        identity: u64,
+        item: Q,
+        tag: u64,
+    ) -> Result<usize, Refused> {
         // SAFETY: the caller's promise.
         match unsafe { self.posting(identity) } {
             Ok(posting) => posting.post(item, tag),
@@ -328,7 +332,11 @@ impl<'a, T> SendChain<'a, T> {
     ///
     /// If it has no room.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn push<'b: 'a>(&mut self, request: &mut Request<'b, T>, tag: u64) -> Result<usize, Failed<Option<Buffer>>> {
+    pub fn push<'b: 'a>(
+        &mut self,
+        request: &mut Request<'b, T>,
+        tag: u64,
+    ) -> Result<usize, Failed<Option<Buffer>>> {
         assert!(self.has_room());
         // SAFETY: it has room, and what the request borrows outlives the chain.
         unsafe { self.0.push(request, tag) }

@@ -14,7 +14,7 @@ use crate::device::{ProtectionDomain, QueueId};
 use crate::error::{Error, Failed, Result};
 use crate::memory::{Buffer, Span};
 use crate::sys;
-use crate::transport::Transport;
+use crate::transport::{Rc, Transport};
 use crate::work::{Limits, MAX_LEN, MAX_SEGMENTS};
 
 /// Receives that many queue pairs of transport `T` draw on. Clones share it.
@@ -83,8 +83,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
         )?;
 
         let raw_domain = completions.domain_for(domain)?;
-        let mut ring =
-            Attached::new(completions, Ring::new(Kind::Shared, depth as u32, Fault::default()))?;
+        let mut ring = Attached::new(completions, Ring::new(Kind::Shared, depth as u32, Fault::default()))?;
         let mut attributes: sys::ibv_srq_init_attr = sys::zeroed();
         attributes.attr.max_wr = depth as u32;
         attributes.attr.max_sge = segments as u32;
@@ -149,6 +148,13 @@ impl<T: Transport> SharedReceiveQueue<T> {
             Error::os(format_args!("arm a shared receive queue on {}", context.name()), errno)
                 .with_device(context)
         })
+    }
+}
+
+impl SharedReceiveQueue<Rc> {
+    /// A clone, if `T` is its transport.
+    pub(crate) fn of_transport<T: Transport>(&self) -> Option<SharedReceiveQueue<T>> {
+        T::RELIABLE.then(|| SharedReceiveQueue(self.0.clone(), PhantomData))
     }
 }
 

@@ -107,7 +107,8 @@ impl Table {
     pub(super) unsafe fn posting<Raw: Post>(&mut self, identity: u64) -> Option<Posting<'_, Raw>> {
         let ring = self.rings.get_mut((identity as u32 & NO_RING) as usize)?;
         // SAFETY: the caller's promise. A ring that has its identity has a live queue, and losing it takes the table.
-        (ring.identity == identity).then(|| unsafe { Posting::new(ring, &mut self.staging, &mut self.backlog) })
+        (ring.identity == identity)
+            .then(|| unsafe { Posting::new(ring, &mut self.staging, &mut self.backlog) })
     }
 
     pub(super) fn insert(&mut self, mut ring: Ring) -> Result<u32> {

@@ -12,11 +12,11 @@ use crate::error::{Error, ErrorKind, Result, destroyed};
 use crate::queue::extended_posting::Poster;
 use crate::queue::ring::{Fault, Kind, Ring};
 use crate::queue::{Attached, CompletionQueue, SharedReceiveQueue};
-use crate::{soft, sys};
 use crate::transport::sealed::Transport as _;
 use crate::transport::{Rc, Transport};
 use crate::values::QueuePairNumber;
 use crate::work::{ExtendedVerbs, Limits, MAX_LEN, MAX_SEGMENTS};
+use crate::{soft, sys};
 
 /// The inline lengths to try when none is asked for. Devices do not say which they support, and they
 /// refuse too much with any error number, or with none.
@@ -146,6 +146,15 @@ impl<T: Transport> QueuePairBuilder<T> {
         Self { shared, ..self }.build_on(completions)
     }
 
+    /// Builds it on `completions`, with receives from `shared` if that is given and it is RC.
+    pub(crate) fn build_on_shared(
+        self,
+        completions: &CompletionQueue,
+        shared: Option<&SharedReceiveQueue<Rc>>,
+    ) -> Result<QueuePair<T>> {
+        self.build_privately(completions, shared.and_then(SharedReceiveQueue::of_transport))
+    }
+
     fn build_on(mut self, completions: &CompletionQueue) -> Result<QueuePair<T>> {
         if let Some(shared) = &self.shared {
             self.receive_completions = Some(shared.completions().clone());
@@ -231,7 +240,7 @@ impl<T: Transport> QueuePairBuilder<T> {
     }
 
     /// How many entries its queues will reserve in their completion queue.
-    pub fn completion_entries(&self) -> usize {
+    pub(crate) fn completion_entries(&self) -> usize {
         let sends = self.capacities.send_depth.saturating_mul(self.places_for_each_send().into());
         sends.saturating_add(self.capacities.receive_depth)
     }

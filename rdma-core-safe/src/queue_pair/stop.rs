@@ -110,8 +110,11 @@ impl<T> Inner<T> {
     /// Makes Soft-RoCE give back the shared receive of a message that was cut off, and leaves it in ERR.
     fn recover_shared_receive(&self, port: &Port) {
         let Some(shared) = self.shared.as_ref().filter(|_| self.may_strand()) else { return };
-        let connect =
-            || soft::connect_to_itself(self.domain.context(), port, self.number.0, |raw, mask| self.verb(raw, mask));
+        let connect = || {
+            soft::connect_to_itself(self.domain.context(), port, self.number.0, |raw, mask| {
+                self.verb(raw, mask)
+            })
+        };
         if self.reset_device().is_ok() && connect().is_some() {
             shared.ring().with_ring(|ring| ring.recovering.push(self.number.0));
             self.await_flush();

@@ -11,7 +11,8 @@ pub(crate) const KEY_INVALIDATED: u32 = ibv_wc_flags::IBV_WC_IP_CSUM_OK.0;
 pub(crate) fn mend_invalidations(batch: &mut [raw::Completion]) {
     for completion in batch {
         if completion.0.wc_flags & KEY_INVALIDATED != 0 {
-            completion.0.wc_flags = completion.0.wc_flags & !KEY_INVALIDATED | ibv_wc_flags::IBV_WC_WITH_INV.0;
+            completion.0.wc_flags =
+                completion.0.wc_flags & !KEY_INVALIDATED | ibv_wc_flags::IBV_WC_WITH_INV.0;
         }
     }
 }

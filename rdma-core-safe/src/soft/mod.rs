@@ -8,4 +8,6 @@ mod states;
 
 pub(crate) use completions::{KEY_INVALIDATED, Statuses, mend_invalidations};
 pub(crate) use read_proof::{Canary, PLACES_WITH_PROOF};
-pub(crate) use states::{connect_to_itself, fixed_responder_depth, granted_responder_depth, resume_held_sends};
+pub(crate) use states::{
+    connect_to_itself, fixed_responder_depth, granted_responder_depth, resume_held_sends,
+};

@@ -187,7 +187,9 @@ impl Completion {
 
     /// The key of the local window that the peer's SEND invalidated.
     pub fn invalidated_key(&self) -> Option<RemoteKey> {
-        self.arrival().filter(|arrival| arrival.has(flag::IBV_WC_WITH_INV)).map(|arrival| RemoteKey(arrival.word))
+        self.arrival()
+            .filter(|arrival| arrival.has(flag::IBV_WC_WITH_INV))
+            .map(|arrival| RemoteKey(arrival.word))
     }
 
     /// Who sent a datagram. The wire does not say which key it expects, so supply that.
@@ -221,9 +223,8 @@ impl Completion {
     }
 
     /// Its buffer, to take or to replace.
-    #[doc(hidden)]
     #[inline]
-    pub fn buffer_mut(&mut self) -> &mut Option<Buffer> {
+    pub(crate) fn buffer_mut(&mut self) -> &mut Option<Buffer> {
         &mut self.buffer
     }
 }

@@ -4,16 +4,16 @@ use std::borrow::Cow;
 use std::marker::PhantomData;
 
 use crate::address::Destination;
-use crate::error::Result;
-use crate::memory::{Buffer, Leftover, Region, RemoteKey, RemoteRegion, SharedBuffer, Span};
-use crate::raw::with_immediate;
+use crate::memory::{Buffer, Region, RemoteKey, RemoteRegion, SharedBuffer, Span};
 use crate::status::Operation;
 use crate::sys::{ibv_send_flags as flag, ibv_wr_opcode as opcode};
-use crate::transport::{Connected, Erased, Rc, Transport, Ud};
+use crate::transport::{Connected, Rc, Transport, Ud};
 
 mod describe;
+mod edit;
 mod extended;
 
+pub use edit::Erased;
 pub use extended::FlushPlacement;
 
 /// The bytes of a SEND or WRITE. Make it with `into()`, from:
@@ -204,7 +204,7 @@ impl<'a> Request<'a, Rc> {
 
     /// As [`compare_and_swap`](Self::compare_and_swap), with borrowed bytes that a buffer must replace before the post.
     #[inline]
-    pub fn compare_and_swap_unpinned(remote: RemoteRegion, expected: u64, new: u64) -> Self {
+    pub(crate) fn compare_and_swap_unpinned(remote: RemoteRegion, expected: u64, new: u64) -> Self {
         Self::new(Operation::CompareAndSwap, opcode::IBV_WR_ATOMIC_CMP_AND_SWP, Data::Borrowed(&[0; 8]))
             .at(remote, [expected, new])
     }
@@ -218,22 +218,20 @@ impl<'a> Request<'a, Rc> {
 
     /// As [`fetch_and_add`](Self::fetch_and_add), with borrowed bytes that a buffer must replace before the post.
     #[inline]
-    pub fn fetch_and_add_unpinned(remote: RemoteRegion, addend: u64) -> Self {
+    pub(crate) fn fetch_and_add_unpinned(remote: RemoteRegion, addend: u64) -> Self {
         Self::new(Operation::FetchAndAdd, opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, Data::Borrowed(&[0; 8]))
             .at(remote, [addend, 0])
     }
 
     /// A READ of one byte, which is borrowed until a buffer replaces it.
-    pub fn read_unpinned(remote: RemoteRegion) -> Self {
+    pub(crate) fn read_unpinned(remote: RemoteRegion) -> Self {
         Self::new(Operation::Read, opcode::IBV_WR_RDMA_READ, Data::Borrowed(&[0])).at(remote, [0; 2])
     }
 
     /// Makes a plain SEND invalidate the key of one of the peer's type 2 windows.
     #[doc(alias = "IBV_WR_SEND_WITH_INV")]
     pub fn invalidating(mut self, key: RemoteKey) -> Self {
-        let plain = self.verb.opcode == opcode::IBV_WR_SEND;
-        self.verb.opcode = if plain { opcode::IBV_WR_SEND_WITH_INV } else { MISMATCHED };
-        self.verb.word = Some(key.0);
+        self.set_invalidating(key);
         self
     }
 
@@ -266,11 +264,7 @@ impl<'a, T: Transport> Request<'a, T> {
     /// consume one of the peer's receives.
     #[inline]
     pub fn immediate(mut self, value: u32) -> Self {
-        self.verb.opcode = match self.verb.opcode {
-            UNADDRESSED => UNADDRESSED,
-            opcode => with_immediate(opcode).unwrap_or(MISMATCHED),
-        };
-        self.verb.word = Some(value.to_be());
+        self.set_immediate(value);
         self
     }
 
@@ -278,7 +272,7 @@ impl<'a, T: Transport> Request<'a, T> {
     #[inline]
     #[doc(alias = "IBV_SEND_SOLICITED")]
     pub fn solicited(mut self) -> Self {
-        self.verb.flags |= flag::IBV_SEND_SOLICITED.0;
+        self.set_solicited();
         self
     }
 
@@ -291,14 +285,6 @@ impl<'a, T: Transport> Request<'a, T> {
         self.set_unsignalled();
         self
     }
-
-    /// Takes the transport out of its type, so that requests of all transports can wait in one line.
-    /// [`Queues`](crate::Queues) posts such a request, and refuses it on another transport.
-    #[inline]
-    pub fn erase_transport(self) -> Request<'a, Erased> {
-        let Self { data, destination, operation, verb, transport, .. } = self;
-        Request { data, destination, operation, verb, transport, marker: PhantomData }
-    }
 }
 
 impl<'a, T> Request<'a, T> {
@@ -306,29 +292,6 @@ impl<'a, T> Request<'a, T> {
     #[inline]
     pub fn operation(&self) -> Operation {
         self.operation
-    }
-
-    /// Whether it waits for earlier READs and atomics.
-    #[inline]
-    pub fn is_fenced(&self) -> bool {
-        self.verb.flags & flag::IBV_SEND_FENCE.0 != 0
-    }
-
-    /// As [`fenced`](Request::fenced), for a request of any transport that follows a READ.
-    #[inline]
-    pub fn set_fenced(&mut self) {
-        self.verb.flags |= flag::IBV_SEND_FENCE.0;
-    }
-
-    /// As [`unsignalled`](Request::unsignalled).
-    #[inline]
-    pub fn set_unsignalled(&mut self) {
-        self.verb.flags &= !flag::IBV_SEND_SIGNALED.0;
-    }
-
-    /// The peer's memory, for a WRITE, READ, atomic or flush.
-    pub fn remote(&self) -> Option<RemoteRegion> {
-        (!matches!(self.operation, Operation::Send | Operation::Invalidate)).then_some(self.verb.remote)
     }
 
     /// The number of bytes that it moves.
@@ -340,88 +303,6 @@ impl<'a, T> Request<'a, T> {
             Data::Borrowed(bytes) => bytes.len(),
             Data::Span(_, _, len) => *len,
         }
-    }
-
-    /// Its payload if that is borrowed, and otherwise nothing.
-    #[inline]
-    pub fn borrowed(&self) -> &'a [u8] {
-        match self.data {
-            Data::Borrowed(bytes) => bytes,
-            _ => &[],
-        }
-    }
-
-    /// Moves all that it has to a request that borrows nothing, but for borrowed bytes, which that request lacks.
-    #[inline]
-    pub fn take_owned(&mut self) -> Request<'static, T> {
-        let data = match self.take_data() {
-            Data::Owned(buffer) => Data::Owned(buffer),
-            Data::Shared(buffer) => Data::Shared(buffer),
-            Data::Borrowed(_) => Data::Borrowed(&[]),
-            Data::Span(region, offset, len) => Data::Span(Cow::Owned(region.into_owned()), offset, len),
-        };
-        let Self { operation, verb, transport, .. } = *self;
-        Request { data, destination: self.destination.take(), operation, verb, transport, marker: PhantomData }
-    }
-
-    /// Its buffer, whether its own or shared.
-    #[inline]
-    pub fn buffer(&self) -> Option<&Buffer> {
-        match &self.data {
-            Data::Owned(buffer) => Some(buffer),
-            Data::Shared(shared) => Some(shared),
-            _ => None,
-        }
-    }
-
-    /// Makes `buffer` its local memory, and returns the buffer that it owned.
-    #[inline]
-    pub fn replace_buffer(&mut self, buffer: Buffer) -> Option<Buffer> {
-        let old = self.take_buffer();
-        self.data = Data::Owned(buffer);
-        old
-    }
-
-    /// Gives it borrowed bytes as its payload.
-    #[inline]
-    pub fn with_bytes(self, bytes: &[u8]) -> Request<'_, T> {
-        self.with_data(Data::Borrowed(bytes))
-    }
-
-    /// Takes the buffer that it owns, if it does.
-    #[inline]
-    pub fn take_buffer(&mut self) -> Option<Buffer> {
-        match self.take_data() {
-            Data::Owned(buffer) => Some(buffer),
-            other => {
-                self.data = other;
-                None
-            }
-        }
-    }
-
-    #[inline]
-    pub(crate) fn take_data(&mut self) -> Data<'a> {
-        std::mem::replace(&mut self.data, Data::Borrowed(&[]))
-    }
-
-    #[inline]
-    fn with_data<'b>(self, data: Data<'b>) -> Request<'b, T> {
-        let Self { destination, operation, verb, transport, .. } = self;
-        Request { data, destination, operation, verb, transport, marker: PhantomData }
-    }
-
-    /// As [`into_buffer`](Self::into_buffer), but what else it was the last to hold is left over, as by
-    /// [`Buffer::recycle`].
-    pub fn recycle(self) -> (Option<Buffer>, Option<Leftover>) {
-        let (buffer, memory) = match self.data {
-            Data::Owned(buffer) => (Some(buffer), None),
-            Data::Shared(shared) => (None, shared.recycle_if_last()),
-            Data::Span(Cow::Owned(region), ..) => (None, region.recycle()),
-            _ => (None, None),
-        };
-        let rest = (memory, self.destination.and_then(Destination::leftover));
-        (buffer, (rest.0.is_some() || rest.1.is_some()).then(|| Leftover::new(rest)))
     }
 
     /// Gives back the buffer of a request that will not be posted.

@@ -66,7 +66,9 @@ impl Ring {
         regions: &[Option<&Region>],
     ) -> Result<()> {
         let flags = if self.is_unordered() { SIGNALLED } else { 0 };
-        let Some(sinks) = self.detour.as_mut().and_then(|detour| detour.sinks.as_mut()) else { return Ok(()) };
+        let Some(sinks) = self.detour.as_mut().and_then(|detour| detour.sinks.as_mut()) else {
+            return Ok(());
+        };
         for index in 0..len {
             // SAFETY: the caller's promise.
             let opened = unsafe {

@@ -168,8 +168,7 @@ impl Ring {
             }
             position = self.pop_oldest();
         }
-        let status =
-            if self.has_detour() { self.verify(position, raw.0.status) } else { raw.0.status };
+        let status = if self.has_detour() { self.verify(position, raw.0.status) } else { raw.0.status };
         Proof::Own(match (status, self.kind) {
             (IBV_WC_SUCCESS, Kind::Send) => self.release(position, self.number, Outcome::Sent),
             (IBV_WC_SUCCESS, _) => self.release_received(position, raw),
@@ -228,7 +227,8 @@ impl Ring {
     pub(super) fn record_failure(&mut self, position: u32, status: u32, vendor_code: u32) {
         let flushed = status == IBV_WC_WR_FLUSH_ERR;
         // A shared queue outlives its queue pairs' failures, and UD may survive a bad receive.
-        if self.kind == Kind::Shared || (self.kind == Kind::Receive && self.limits.is_datagram() && !flushed) {
+        if self.kind == Kind::Shared || (self.kind == Kind::Receive && self.limits.is_datagram() && !flushed)
+        {
             return;
         }
         self.set_gate(Gate::Failed);

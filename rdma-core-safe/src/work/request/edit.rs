@@ -1,0 +1,154 @@
+//! Asking about a request and changing it where it stands, as a layer does that keeps requests until they can be posted.
+
+use std::borrow::Cow;
+use std::marker::PhantomData;
+
+use super::{Data, MISMATCHED, Request, UNADDRESSED};
+use crate::address::Destination;
+use crate::memory::{Buffer, Leftover, RemoteKey, RemoteRegion};
+use crate::raw::with_immediate;
+use crate::status::Operation;
+use crate::sys::{ibv_send_flags as flag, ibv_wr_opcode as opcode};
+
+/// Stands for a transport that is checked at run time.
+#[derive(Clone, Copy, Debug)]
+pub enum Erased {}
+
+impl<'a, T> Request<'a, T> {
+    /// Takes the transport out of its type, so that requests of all transports can wait in one line. A queue pair of
+    /// another transport refuses it.
+    #[inline]
+    pub(crate) fn erase_transport(self) -> Request<'a, Erased> {
+        let Self { data, destination, operation, verb, transport, .. } = self;
+        Request { data, destination, operation, verb, transport, marker: PhantomData }
+    }
+
+    #[inline]
+    pub(crate) fn is_fenced(&self) -> bool {
+        self.verb.flags & flag::IBV_SEND_FENCE.0 != 0
+    }
+
+    #[inline]
+    pub(crate) fn set_fenced(&mut self) {
+        self.verb.flags |= flag::IBV_SEND_FENCE.0;
+    }
+
+    #[inline]
+    pub(crate) fn set_unsignalled(&mut self) {
+        self.verb.flags &= !flag::IBV_SEND_SIGNALED.0;
+    }
+
+    #[inline]
+    pub(crate) fn set_solicited(&mut self) {
+        self.verb.flags |= flag::IBV_SEND_SOLICITED.0;
+    }
+
+    #[inline]
+    pub(crate) fn set_immediate(&mut self, value: u32) {
+        self.verb.opcode = match self.verb.opcode {
+            UNADDRESSED => UNADDRESSED,
+            opcode => with_immediate(opcode).unwrap_or(MISMATCHED),
+        };
+        self.verb.word = Some(value.to_be());
+    }
+
+    pub(crate) fn set_invalidating(&mut self, key: RemoteKey) {
+        let is_plain = self.verb.opcode == opcode::IBV_WR_SEND;
+        self.verb.opcode = if is_plain { opcode::IBV_WR_SEND_WITH_INV } else { MISMATCHED };
+        self.verb.word = Some(key.0);
+    }
+
+    /// The peer's memory, for a WRITE, READ, atomic or flush.
+    pub(crate) fn remote(&self) -> Option<RemoteRegion> {
+        (!matches!(self.operation, Operation::Send | Operation::Invalidate)).then_some(self.verb.remote)
+    }
+
+    /// Its payload if that is borrowed, and otherwise nothing.
+    #[inline]
+    pub(crate) fn borrowed(&self) -> &'a [u8] {
+        match self.data {
+            Data::Borrowed(bytes) => bytes,
+            _ => &[],
+        }
+    }
+
+    /// Moves all that it has to a request that borrows nothing, but for borrowed bytes, which that request lacks.
+    #[inline]
+    pub(crate) fn take_owned(&mut self) -> Request<'static, T> {
+        let data = match self.take_data() {
+            Data::Owned(buffer) => Data::Owned(buffer),
+            Data::Shared(buffer) => Data::Shared(buffer),
+            Data::Borrowed(_) => Data::Borrowed(&[]),
+            Data::Span(region, offset, len) => Data::Span(Cow::Owned(region.into_owned()), offset, len),
+        };
+        let Self { operation, verb, transport, .. } = *self;
+        Request {
+            data,
+            destination: self.destination.take(),
+            operation,
+            verb,
+            transport,
+            marker: PhantomData,
+        }
+    }
+
+    /// Its buffer, whether its own or shared.
+    #[inline]
+    pub(crate) fn buffer(&self) -> Option<&Buffer> {
+        match &self.data {
+            Data::Owned(buffer) => Some(buffer),
+            Data::Shared(shared) => Some(shared),
+            _ => None,
+        }
+    }
+
+    /// Makes `buffer` its local memory, and returns the buffer that it owned.
+    #[inline]
+    pub(crate) fn replace_buffer(&mut self, buffer: Buffer) -> Option<Buffer> {
+        let old = self.take_buffer();
+        self.data = Data::Owned(buffer);
+        old
+    }
+
+    /// Gives it borrowed bytes as its payload.
+    #[inline]
+    pub(crate) fn with_bytes(self, bytes: &[u8]) -> Request<'_, T> {
+        self.with_data(Data::Borrowed(bytes))
+    }
+
+    /// Takes the buffer that it owns, if it does.
+    #[inline]
+    pub(crate) fn take_buffer(&mut self) -> Option<Buffer> {
+        match self.take_data() {
+            Data::Owned(buffer) => Some(buffer),
+            other => {
+                self.data = other;
+                None
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take_data(&mut self) -> Data<'a> {
+        std::mem::replace(&mut self.data, Data::Borrowed(&[]))
+    }
+
+    #[inline]
+    pub(super) fn with_data<'b>(self, data: Data<'b>) -> Request<'b, T> {
+        let Self { destination, operation, verb, transport, .. } = self;
+        Request { data, destination, operation, verb, transport, marker: PhantomData }
+    }
+
+    /// As [`into_buffer`](Self::into_buffer), but what else it was the last to hold is left over, as by
+    /// [`Buffer::recycle`].
+    pub(crate) fn recycle(self) -> (Option<Buffer>, Option<Leftover>) {
+        let (buffer, memory) = match self.data {
+            Data::Owned(buffer) => (Some(buffer), None),
+            Data::Shared(shared) => (None, shared.recycle_if_last()),
+            Data::Span(Cow::Owned(region), ..) => (None, region.recycle()),
+            _ => (None, None),
+        };
+        let rest = (memory, self.destination.and_then(Destination::leftover));
+        (buffer, (rest.0.is_some() || rest.1.is_some()).then(|| Leftover::new(rest)))
+    }
+}
