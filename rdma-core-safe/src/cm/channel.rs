@@ -29,6 +29,9 @@ struct Inner {
     raw: NonNull<sys::rdma_event_channel>,
     /// Held for every use of the channel's ids, because reading an event writes to its id.
     state: Mutex<State>,
+    /// Held to read an event and to destroy an id, so that no event outlives its id. Destroying can take long, so it
+    /// runs without `state`, and calls on the other ids go on meanwhile. Take this lock first.
+    events: Mutex<()>,
     process: Process,
 }
 
@@ -50,7 +53,7 @@ pub(super) enum Message {
     Response,
 }
 
-// SAFETY: `state`'s lock serialises every librdmacm call on the channel.
+// SAFETY: the two locks keep every librdmacm call on an id apart from the reading of the channel's events.
 unsafe impl Send for Inner {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Inner {}
@@ -69,7 +72,9 @@ impl EventChannel {
             Errno::ENODEV | Errno::ENOENT | Errno::EPERM => explain_absence(),
             errno => Error::os("open the connection manager", errno),
         })?;
-        let channel = Self(Arc::new(Inner { raw, state: Mutex::default(), process: Process::current() }));
+        let inner =
+            Inner { raw, state: Mutex::default(), events: Mutex::new(()), process: Process::current() };
+        let channel = Self(Arc::new(inner));
         wait::set_nonblocking(channel.as_fd())?;
         Ok(channel)
     }
@@ -89,6 +94,10 @@ impl EventChannel {
 
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {
         self.0.state.lock()
+    }
+
+    pub(super) fn lock_events(&self) -> MutexGuard<'_, ()> {
+        self.0.events.lock()
     }
 }
 

@@ -46,24 +46,26 @@ impl Id {
     }
 
     fn negotiated<From, To>(&self, state: QueuePairState) -> Result<Transition<Rc, From, To>> {
-        let (mut edge, mut mask) = (Transition::new(), 0);
+        let mut edge = Transition::new();
         edge.0.raw.qp_state = state as u32;
         if self.is_iwarp() {
             // The handshake settles only the READ depths.
             if let Some((initiator, responder)) = self.offered_depths() {
-                let (raw, mask) = (&mut edge.0.raw, &mut edge.0.mask);
                 match state {
                     QueuePairState::Rtr => {
-                        (raw.max_dest_rd_atomic, *mask) = (responder, *mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC)
+                        edge.0.raw.max_dest_rd_atomic = responder;
+                        edge.0.mask.0 |= Mask::IBV_QP_MAX_DEST_RD_ATOMIC.0;
                     }
                     QueuePairState::Rts => {
-                        (raw.max_rd_atomic, *mask) = (initiator, *mask | Mask::IBV_QP_MAX_QP_RD_ATOMIC)
+                        edge.0.raw.max_rd_atomic = initiator;
+                        edge.0.mask.0 |= Mask::IBV_QP_MAX_QP_RD_ATOMIC.0;
                     }
                     _ => {}
                 }
             }
             return Ok(edge);
         }
+        let mut mask = 0;
         self.call_on_device(&format!("get the attributes for {state}"), |raw| {
             // SAFETY: the id has a device, and both outputs are valid for the call.
             unsafe { sys::rdma_init_qp_attr(raw, &mut edge.0.raw, &mut mask) }

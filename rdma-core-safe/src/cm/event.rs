@@ -91,8 +91,10 @@ impl EventChannel {
     }
 
     fn take_event(&self) -> Result<Option<Event>> {
-        let (mut state, mut raw) = (self.lock(), ptr::null_mut());
-        // SAFETY: the channel is alive and non-blocking, and we hold its lock.
+        let _events = self.lock_events();
+        let mut state = self.lock();
+        let mut raw = ptr::null_mut();
+        // SAFETY: the channel is alive and non-blocking, and we hold both its locks.
         match sys::minus_one(|| unsafe { sys::rdma_get_cm_event(self.raw(), &mut raw) }) {
             // SAFETY: the event is valid until we acknowledge it, which we do last and once.
             Ok(()) => unsafe {
@@ -112,7 +114,8 @@ impl EventChannel {
         let request = raw.event == code::RDMA_CM_EVENT_CONNECT_REQUEST;
         // SAFETY: the caller's promise.
         let subject = unsafe { &*if request { raw.listen_id } else { raw.id } };
-        let (key, service) = (IdKey(subject.context.addr()), service_of(subject));
+        let key = IdKey(subject.context.addr());
+        let service = service_of(subject);
         // SAFETY: both members of the union are plain data, zeroed where the event leaves them unset.
         // They start alike, with the private data, which is null or as long as they say.
         let (connection, datagram, private_data) = unsafe {
@@ -129,8 +132,8 @@ impl EventChannel {
         };
         let mut offer = Offer { private_data, ..Offer::default() };
         if service == Service::Connection {
-            (offer.initiator_depth, offer.responder_depth) =
-                (connection.initiator_depth, connection.responder_resources);
+            offer.initiator_depth = connection.initiator_depth;
+            offer.responder_depth = connection.responder_resources;
         }
         let endpoint = || Endpoint {
             queue_key: QueueKey(datagram.qkey),
@@ -183,9 +186,9 @@ impl EventChannel {
             EventKind::ConnectResponse(offer) => Some((key, offer)),
             _ => None,
         };
-        state
-            .offered_depths
-            .extend(offered.map(|(key, offer)| (key.0, (offer.initiator_depth, offer.responder_depth))));
+        if let Some((key, offer)) = offered {
+            state.offered_depths.insert(key.0, (offer.initiator_depth, offer.responder_depth));
+        }
         Event { key, kind }
     }
 }

@@ -56,7 +56,7 @@ pub struct Id {
     channel: EventChannel,
 }
 
-// SAFETY: every use of the id holds its channel's lock.
+// SAFETY: every use of the id holds its channel's lock. Its drop is its only user, and keeps events from being read.
 unsafe impl Send for Id {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Id {}
@@ -70,7 +70,8 @@ impl Id {
             Service::Connection => sys::rdma_port_space::RDMA_PS_TCP,
             Service::Datagram => sys::rdma_port_space::RDMA_PS_UDP,
         };
-        let (mut state, mut raw) = (channel.lock(), ptr::null_mut());
+        let mut state = channel.lock();
+        let mut raw = ptr::null_mut();
         // SAFETY: the channel is alive, and on success `raw` is a new id of it.
         unsafe {
             sys::minus_one(|| sys::rdma_create_id(channel.raw(), &mut raw, ptr::null_mut(), space))
@@ -150,7 +151,8 @@ impl Id {
         self.channel.process().check()?;
         source.iter().chain([&peer]).try_for_each(|address| check_not_loopback(address.ip()))?;
         let from = source.map(|source| scoped(source, Some(peer)));
-        let (from, to) = (from.map(SockaddrStorage::from), SockaddrStorage::from(scoped(peer, from)));
+        let to = SockaddrStorage::from(scoped(peer, from));
+        let from = from.map(SockaddrStorage::from);
         let from = from.as_ref().map_or(ptr::null_mut(), pointer);
         let origin = source.map(|source| format!(" from {}", source.ip())).unwrap_or_default();
         // SAFETY: the addresses are valid for the call.
@@ -475,21 +477,24 @@ impl Drop for Id {
         if !self.channel.process().is_current() {
             return std::mem::forget(self.channel.clone());
         }
+        let _events = self.channel.lock_events();
         let mut state = self.channel.lock();
         state.unanswered.remove(&self.key.0);
         state.connecting.remove(&self.key.0);
         state.offered_depths.remove(&self.key.0);
+        let device_removed = state.device_removed;
+        drop(state);
         for group in self.groups.get_mut() {
             // SAFETY: the id has joined it. Even a failed call frees what the group's unread events point
-            // to, so this is done only here, where destroying the id discards them under the same lock.
+            // to, so this is done only here, where destroying the id discards them before any can be read.
             unsafe { sys::rdma_leave_multicast(self.raw.as_ptr(), pointer(group)) };
         }
-        // SAFETY: we own the id, and its events were acknowledged under this lock.
+        // SAFETY: we own the id, and each of its events was acknowledged under the lock that we hold.
         let result = sys::minus_one(|| unsafe { sys::rdma_destroy_id(self.raw.as_ptr()) });
         if !destroyed("connection-manager id", result) {
             std::mem::forget(self.channel.clone());
         }
-        if state.device_removed {
+        if device_removed {
             // librdmacm keeps a removed device open, which blocks its removal, until it lists them.
             // SAFETY: the list is freed once, and only if there is one.
             unsafe {

@@ -62,6 +62,7 @@ mod edges;
 mod event;
 mod id;
 mod parameters;
+mod ports;
 
 pub use channel::EventChannel;
 pub use event::{Event, EventKind};

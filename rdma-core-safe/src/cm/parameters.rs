@@ -94,8 +94,7 @@ impl<'a> Parameters<'a> {
     /// Puts an iWARP server's answer to these parameters in the terms of the other transports.
     pub(super) fn correct(self, mut answer: Offer) -> Offer {
         if self.answer_is_swapped {
-            (answer.initiator_depth, answer.responder_depth) =
-                (answer.responder_depth, answer.initiator_depth);
+            std::mem::swap(&mut answer.initiator_depth, &mut answer.responder_depth);
         }
         // A server may answer with more than was asked, which the client's device has not made room for.
         answer.initiator_depth = answer.initiator_depth.min(self.initiator_depth);
@@ -108,9 +107,13 @@ impl<'a> Parameters<'a> {
         let mut raw: sys::rdma_conn_param = sys::zeroed();
         raw.private_data_len = check_private_data(step, self.private_data, limit)?;
         raw.private_data = self.private_data.as_ptr().cast();
-        (raw.qp_num, raw.srq, raw.flow_control) = (self.queue_pair.0, self.shared_receive_queue.into(), 1);
-        (raw.initiator_depth, raw.responder_resources) = (self.initiator_depth, self.responder_depth);
-        (raw.retry_count, raw.rnr_retry_count) = (self.retries.0, self.rnr_retries.0);
+        raw.qp_num = self.queue_pair.0;
+        raw.srq = self.shared_receive_queue.into();
+        raw.flow_control = 1;
+        raw.initiator_depth = self.initiator_depth;
+        raw.responder_resources = self.responder_depth;
+        raw.retry_count = self.retries.0;
+        raw.rnr_retry_count = self.rnr_retries.0;
         Ok(raw)
     }
 }
