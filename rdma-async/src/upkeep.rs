@@ -21,28 +21,28 @@ const SLACK: usize = 256 << 10;
 static PROCESS_STEPS: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) struct Upkeep {
-    pub(crate) pool: BufferPool,
+    pool: BufferPool,
     pub(crate) pool_limit: Option<usize>,
     /// As `PROCESS_STEPS`, for a pool with a limit of its own, which other pools' transfers do nothing for.
     own_steps: AtomicU64,
     clock: Arc<Clock>,
-    /// About what receives take of the pool: what it had in use when its first connection started.
+    /// About how much of the pool the receives take. It is what the pool had in use when its first connection started.
     pub(crate) receives_len: usize,
+    /// The registered bytes up to which the pool is not trimmed.
     floor: usize,
     alarm: Mutex<Option<Alarm>>,
 }
 
 impl Upkeep {
     pub(crate) fn new(pool: &BufferPool, pool_limit: Option<usize>, clock: &Arc<Clock>) -> Arc<Self> {
-        let (floor, own_steps) = (pool.registered_bytes() + SLACK, AtomicU64::new(0));
         let receives_len = (pool.registered_bytes() - pool.idle_bytes()).min(SLACK);
         Arc::new(Self {
             receives_len,
             pool: pool.clone(),
             pool_limit,
-            own_steps,
+            own_steps: AtomicU64::new(0),
             clock: clock.clone(),
-            floor,
+            floor: pool.registered_bytes() + SLACK,
             alarm: None.into(),
         })
     }

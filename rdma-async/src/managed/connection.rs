@@ -3,7 +3,6 @@
 use std::alloc::Layout;
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use futures::stream::{self, Stream};
 use rdma_core_safe::{Access, Buffer, BufferPool, Error, ErrorKind, Result};
@@ -84,10 +83,8 @@ impl Connection {
         let taken = Wait::new(&self.session, Topic::Receive).until(|engine, shell| {
             Some(engine.take_message(shell)?.inspect(|(buffer, _)| shell.io.stats.received.add(buffer.len())))
         });
-        let ((buffer, immediate), full_len) = (taken.await?, self.session.frame_len);
-        let full_size =
-            (buffer.capacity() < full_len).then(|| (Arc::downgrade(&self.session.upkeep), full_len));
-        Ok(Message { buffer, immediate, written_len: None, full_size })
+        let (buffer, immediate) = taken.await?;
+        Ok(Message { buffer, immediate, written_len: None })
     }
 
     /// The messages that [`recv`](Self::recv) would return. It ends after the peer's last one, or after an error

@@ -1,11 +1,8 @@
 //! Received messages.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Weak;
 
 use rdma_core_safe::{Buffer, Completion, Error, ErrorKind, Operation, Result};
-
-use crate::upkeep::Upkeep;
 
 /// A received message, in a registered buffer. It derefs to its bytes.
 ///
@@ -15,9 +12,6 @@ pub struct Message {
     pub(crate) buffer: Buffer,
     pub(crate) immediate: Option<u32>,
     pub(crate) written_len: Option<u32>,
-    /// A managed message has no more memory than it needs, so that a program can keep thousands. This is where
-    /// to get a buffer of a receive's size, and that size.
-    pub(crate) full_size: Option<(Weak<Upkeep>, usize)>,
 }
 
 impl Message {
@@ -26,11 +20,12 @@ impl Message {
         completion.result()?;
         let written_len =
             completion.received_len().filter(|_| completion.operation() == Operation::ReceiveWrite);
-        let (immediate, written_len) = (completion.immediate(), written_len.map(|len| len as u32));
+        let written_len = written_len.map(|len| len as u32);
+        let immediate = completion.immediate();
         let buffer = completion
             .into_buffer()
             .ok_or(Error::from_static(ErrorKind::Other, "a receive came back with no buffer"))?;
-        Ok(Self { buffer, immediate, written_len, full_size: None })
+        Ok(Self { buffer, immediate, written_len })
     }
 
     /// The immediate, if it came with one.
@@ -45,17 +40,11 @@ impl Message {
         self.written_len.map(|len| len as usize)
     }
 
-    /// The buffer, with the message selected, ready to be sent on. It has room for any message that fits a
-    /// receive, unless memory is short or a managed connection has gone.
+    /// The buffer, with the message selected, ready to be sent on. That of a raw connection or a socket has room for
+    /// any message that fits a receive. That of a managed connection is only about as large as its message.
     #[inline]
     pub fn into_buffer(self) -> Buffer {
-        let Some(mut full) =
-            self.full_size.and_then(|(upkeep, len)| upkeep.upgrade()?.pool.with_capacity(len).ok())
-        else {
-            return self.buffer;
-        };
-        full.select_to_overwrite(self.buffer.len()).copy_from_slice(&self.buffer);
-        full
+        self.buffer
     }
 }
 

@@ -271,11 +271,13 @@ fn keeping_messages_until_no_memory_is_left_loses_nothing() {
 }
 
 #[test]
-fn a_small_messages_buffer_has_room_for_any_small_answer() {
+fn a_small_message_gives_up_its_own_buffer_with_no_copy() {
     run(async {
         let (a, b) = pair(&options()).await;
-        let buffer = try_join!(b.recv(), a.send(b"1")).unwrap().0.into_buffer();
-        assert!(buffer[..] == *b"1" && buffer.capacity() >= 4096);
+        let message = try_join!(b.recv(), a.send(b"1")).unwrap().0;
+        let start = message.as_ptr();
+        let buffer = message.into_buffer();
+        assert!(buffer[..] == *b"1" && buffer.as_ptr() == start);
     });
 }
 
