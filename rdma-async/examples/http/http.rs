@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::routing::get;
-use rdma_async::Reactor;
-use rdma_async::managed::{ByteStream, Listener, Options};
+use rdma_async::managed::{ByteStream, Listener};
 use tokio::net::TcpListener;
 
 /// Lets axum accept managed connections.
@@ -44,8 +43,8 @@ async fn start(
 ) -> io::Result<(SocketAddr, bool, impl Future<Output = io::Result<()>> + use<>)> {
     let router = Router::new().route("/", get("hello\n"));
     let tcp = TcpListener::bind(address).await?;
-    let (address, options) = (tcp.local_addr()?, Options::new().raw(|raw| raw.reactor(Reactor::Tokio)));
-    let rdma = Listener::bind_with(address, &options).await;
+    let address = tcp.local_addr()?;
+    let rdma = Listener::bind(address).await;
     let rdma = rdma.inspect_err(|error| eprintln!("serving over TCP alone: {error}")).ok();
     Ok((address, rdma.is_some(), async {
         let over_tcp = axum::serve(tcp, router.clone()).into_future();

@@ -129,7 +129,7 @@ impl Options {
         self
     }
 
-    /// What watches for completions. The default is async-io.
+    /// What watches for completions. The default is [`Reactor::Auto`].
     pub fn reactor(mut self, reactor: Reactor) -> Self {
         self.resources.reactor = Some(reactor);
         self

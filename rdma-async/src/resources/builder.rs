@@ -3,19 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rdma_core_safe::{
     BufferPool, CompletionChannel, CompletionQueue, CompletionQueueBuilder, Context, Error, Port,
     ProtectionDomain, Result, SharedReceiveQueue,
 };
 
-use super::{Inner, Resources};
 use crate::driver::{Driver, Refill};
 use crate::events::Watcher;
 use crate::maybe;
 use crate::reactor::Reactor;
 
-/// The settings of [`Resources`].
+/// The settings of [`Resources`](crate::Resources).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct ResourcesBuilder {
@@ -52,7 +50,7 @@ impl ResourcesBuilder {
         self
     }
 
-    /// What watches for completions. The default is async-io.
+    /// What watches for completions. The default is [`Reactor::Auto`].
     pub fn reactor(mut self, reactor: Reactor) -> Self {
         self.reactor = reactor;
         self
@@ -110,24 +108,12 @@ impl ResourcesBuilder {
         self
     }
 
-    /// Opens them.
-    pub fn open(self) -> Result<Resources> {
-        let context = self.device.as_deref().map_or_else(Context::open, Context::open_named)?;
-        let port = self.port_of(&context)?;
-        self.open_on(Watcher::new(&context)?, port)
-    }
-
     pub(super) fn port_of(&self, context: &Context) -> Result<Port> {
         let port = self.port.map_or_else(|| context.default_port(), |number| context.port(number))?;
         match self.gid_index {
             Some(index) => port.with_gid_index(index),
             None => Ok(port),
         }
-    }
-
-    pub(super) fn open_on(self, watcher: Arc<Watcher>, port: Port) -> Result<Resources> {
-        let pool = self.new_pool(watcher.context())?;
-        Ok(Resources(Arc::new(self.with_driver(port, pool, watcher)?)))
     }
 
     pub(super) fn new_pool(&self, context: &Context) -> Result<BufferPool> {
@@ -141,6 +127,7 @@ impl ResourcesBuilder {
     pub(super) fn new_driver(
         &self,
         entries: usize,
+        reactor: Reactor,
         pool: &BufferPool,
         watcher: &Watcher,
     ) -> Result<Arc<Driver>> {
@@ -157,17 +144,12 @@ impl ResourcesBuilder {
             Ok::<_, Error>((queue, refill))
         });
         let driver =
-            Driver::new(&completions, shared.transpose()?, self.reactor, self.spin, watcher.clock().clone())?;
+            Driver::new(&completions, shared.transpose()?, reactor, self.spin, watcher.clock().clone())?;
         watcher.add(&driver);
         Ok(driver)
     }
 
     pub(super) fn first_capacity(&self, context: &Context) -> usize {
         self.capacity.unwrap_or(context.attributes().max_completions.min(1024))
-    }
-
-    pub(super) fn with_driver(self, port: Port, pool: BufferPool, watcher: Arc<Watcher>) -> Result<Inner> {
-        let driver = self.new_driver(self.first_capacity(pool.domain().context()), &pool, &watcher)?;
-        Ok(Inner::new(self, port, pool, watcher, Arc::new(Mutex::new(vec![driver]))))
     }
 }

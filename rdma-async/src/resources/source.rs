@@ -7,7 +7,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rdma_core_safe::{Context, Error, ErrorKind, Port, Result};
 
-use super::{Inner, Resources, ResourcesBuilder, addresses_on};
+use super::builder::ResourcesBuilder;
+use super::handle::{Inner, Resources, addresses_on};
 use crate::events::Watcher;
 use crate::reactor::Reactor;
 
@@ -40,10 +41,15 @@ impl Source {
     pub(crate) fn check(&self) -> Result<()> {
         let Some(given) = &self.given else { return Ok(()) };
         let theirs = &given.0.settings;
+        let agrees = |ours: Reactor| {
+            ours == theirs.reactor
+                || ours == Reactor::Auto
+                || theirs.reactor == Reactor::Auto && ours.is_at_hand()
+        };
         let setting =
             if self.device.as_ref().is_some_and(|name| !given.context().name().eq_ignore_ascii_case(name)) {
                 "device"
-            } else if self.reactor.is_some_and(|reactor| reactor != theirs.reactor) {
+            } else if self.reactor.is_some_and(|reactor| !agrees(reactor)) {
                 "reactor"
             } else if self.spin.is_some_and(|spin| spin != theirs.spin) {
                 "spin"
@@ -158,6 +164,8 @@ impl Queues {
     fn get(&self, mut settings: ResourcesBuilder, watcher: &Arc<Watcher>, port: &Port) -> Result<Resources> {
         settings.capacity = settings.capacity.or(self.capacity);
         let spread = if settings.shared.is_some() { 1 } else { self.spread };
+        // The lock is kept while new ones are opened, or two connections could each open a shared receive queue.
+        // Only those who make a queue pair wait for it.
         let mut open = self.open.lock();
         open.retain(|common| common.strong_count() != 0);
         let live = Vec::from_iter(open.iter().filter_map(Weak::upgrade));
