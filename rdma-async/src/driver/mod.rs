@@ -148,9 +148,4 @@ impl Driver {
     pub(crate) fn check_process(&self) -> Result<()> {
         self.source.check_process()
     }
-
-    /// See [`Source::serves_caller`].
-    pub(crate) fn serves_caller(&self) -> bool {
-        self.source.serves_caller()
-    }
 }

@@ -73,7 +73,7 @@ impl<T: Transport> Queue<T> {
         let sends =
             options.send_depth.saturating_mul(context.quirks().places_for_each_send(T::RELIABLE).into());
         let entries = sends.saturating_add(if shares { 0 } else { receive_depth });
-        let (queue_pair, driver) = resources.with_room(entries, |driver| {
+        let (queue_pair, driver) = resources.with_room(entries, options.resources.reactor, |driver| {
             let shared = driver.shared_receive_queue().filter(|_| shares);
             let shared = shared.and_then(|queue| (queue as &dyn Any).downcast_ref());
             let builder = QueuePair::<T>::builder(resources.domain(), driver.completions())
