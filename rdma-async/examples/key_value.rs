@@ -6,8 +6,7 @@
 use std::sync::{Arc, Mutex};
 
 use rdma_async::{
-    Access, Connection, Error, ErrorKind, Exposed, Listener, Options, Reactor, RemoteRegion, Resources,
-    Result,
+    Access, Connection, Error, ErrorKind, Exposed, Listener, Options, RemoteRegion, Resources, Result,
 };
 use tokio::task::JoinSet;
 
@@ -98,17 +97,18 @@ async fn exercise(mut client: Client, id: u8) -> Result<()> {
 #[tokio::main]
 async fn main() -> Result<()> {
     // The server's connections share one domain, so one key to the table serves them all.
-    let resources = Resources::builder().reactor(Reactor::Tokio).open()?;
-    let table = resources.expose(resources.pool().zeroed(256 * SLOT_LEN)?, Access::REMOTE_READ)?;
+    let resources = Resources::builder().open_async().await?;
+    let pool = resources.pool().clone();
+    let slots = rdma_async::unblock(move || pool.zeroed(256 * SLOT_LEN)).await?;
+    let table = resources.expose_async(slots, Access::REMOTE_READ).await?;
     let table = Arc::new(Mutex::new(table));
     let host = resources.port().ip().expect("the port has an IP address");
     let listener = Listener::bind_with((host, 0), &Options::new().resources(&resources)).await?;
 
-    let options = Options::new().reactor(Reactor::Tokio);
     let mut clients = JoinSet::new();
     for id in 1..=4 {
         let (client, (server, _)) =
-            tokio::try_join!(Connection::connect_with(listener.local_addr(), &options), listener.accept())?;
+            tokio::try_join!(Connection::connect(listener.local_addr()), listener.accept())?;
         tokio::spawn(serve(server, table.clone()));
         clients.spawn(exercise(Client::new(client).await?, id));
     }

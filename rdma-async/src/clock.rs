@@ -23,7 +23,7 @@ pub(crate) struct Clock {
     timer: Arc<TimerFd>,
     source: Source<Arc<TimerFd>>,
     waker: Waker,
-    /// With the last serial number.
+    /// The alarms that are set, and the last serial number that was given to one.
     alarms: Mutex<(BTreeMap<Key, Waker>, u64)>,
 }
 
@@ -64,7 +64,7 @@ impl Clock {
         Alarm { clock: self.clone(), key }
     }
 
-    /// Also makes the descriptor unreadable until then.
+    /// Sets the descriptor to become readable at that time, or never. Until then it is not readable.
     fn set(&self, at: Option<Instant>) {
         let result = match at.map(|at| at.saturating_duration_since(Instant::now())) {
             // Zero would mean never.
@@ -78,7 +78,8 @@ impl Clock {
     }
 
     fn on_ready(self: &Arc<Self>) {
-        let (mut wakeups, now) = (Wakeups::default(), Instant::now());
+        let mut wakeups = Wakeups::default();
+        let now = Instant::now();
         let (alarms, _) = &mut *self.alarms.lock();
         while let Some(due) = alarms.first_entry().filter(|first| first.key().0 <= now) {
             wakeups.push(due.remove());

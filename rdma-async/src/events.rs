@@ -1,6 +1,5 @@
 //! Device events: their effect on connections, and a stream of them.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::net::IpAddr;
 use std::pin::Pin;
@@ -8,17 +7,17 @@ use std::sync::{Arc, Weak};
 use std::task::{self, Poll, Waker};
 use std::time::Duration;
 
-use futures::Stream;
+use futures::stream::{self, Stream, StreamExt};
 use parking_lot::Mutex;
 use rdma_core_safe::{
     Context, DeviceEvent, DeviceEventKind, Error, ErrorKind, EventSubject, Result, device_names,
 };
-use slab::Slab;
 
 use crate::clock::Clock;
 use crate::driver::Driver;
+use crate::mailbox::Mailbox;
 use crate::reactor::{Reactor, Source};
-use crate::wake::{Wakeups, callback};
+use crate::wake::{callback, release};
 
 /// The most events that a stream keeps unread, and that one wake-up handles.
 const BACKLOG: usize = 1024;
@@ -36,18 +35,18 @@ pub(crate) struct Watcher {
 #[derive(Default)]
 struct State {
     drivers: Vec<Weak<Driver>>,
-    streams: Slab<(VecDeque<DeviceEvent>, Option<Waker>)>,
-    failed: bool,
+    streams: Vec<Weak<Mailbox<DeviceEvent>>>,
+    failure: Option<Error>,
     /// Whether it was opened as the default device.
     is_default: bool,
 }
 
 impl Watcher {
     pub(crate) fn new(context: &Context) -> Result<Arc<Self>> {
-        let (context, source) = (context.clone(), Source::new(context.clone(), Reactor::AsyncIo)?);
+        let source = Source::new(context.clone(), Reactor::AsyncIo)?;
         let clock = Clock::new()?;
         let watcher = Arc::new_cyclic(|this| Self {
-            context,
+            context: context.clone(),
             source,
             waker: callback(this.clone(), Self::on_ready),
             state: Mutex::default(),
@@ -61,8 +60,9 @@ impl Watcher {
     /// no descriptors for them.
     pub(crate) fn shared(device: Option<&str>) -> Result<Arc<Self>> {
         static SHARED: Mutex<Vec<Weak<Watcher>>> = Mutex::new(Vec::new());
+        let known = SHARED.lock().clone();
         let usable = || {
-            let watchers = SHARED.lock().clone().into_iter().filter_map(|watcher| watcher.upgrade());
+            let watchers = known.iter().filter_map(Weak::upgrade);
             watchers.filter(|watcher| watcher.source.is_ours() && !watcher.has_failed())
         };
         // A device that was removed can come back under its name before its watcher has heard. It then fails the query.
@@ -71,21 +71,29 @@ impl Watcher {
                 watcher.context.name().eq_ignore_ascii_case(name) && watcher.context.port(1).is_ok()
             })
         };
-        let known = match device {
+        let found = match device {
             Some(name) => find(name),
             None => usable().find(|watcher| watcher.is_still_default()),
         };
-        if let Some(watcher) = known {
+        if let Some(watcher) = found {
             return Ok(watcher);
         }
         let context = device.map_or_else(Context::open, Context::open_named)?;
-        let watcher = find(context.name()).map(Ok).unwrap_or_else(|| {
-            let watcher = Self::new(&context)?;
-            let mut shared = SHARED.lock();
-            shared.retain(|watcher| watcher.strong_count() != 0);
-            shared.push(Arc::downgrade(&watcher));
-            Ok::<_, Error>(watcher)
-        })?;
+        let watcher = match find(context.name()) {
+            Some(watcher) => watcher,
+            None => {
+                let watcher = Self::new(&context)?;
+                let mut shared = SHARED.lock();
+                // Another thread has opened a device meanwhile, and that may be the same one.
+                if shared.last().is_some_and(|last| !known.iter().any(|other| other.ptr_eq(last))) {
+                    drop(shared);
+                    return Self::shared(device);
+                }
+                shared.retain(|watcher| watcher.strong_count() != 0);
+                shared.push(Arc::downgrade(&watcher));
+                watcher
+            }
+        };
         watcher.state.lock().is_default |= device.is_none();
         Ok(watcher)
     }
@@ -103,6 +111,10 @@ impl Watcher {
         &self.context
     }
 
+    pub(crate) fn check_process(&self) -> Result<()> {
+        self.source.check_process()
+    }
+
     pub(crate) fn add(&self, driver: &Arc<Driver>) {
         let drivers = &mut self.state.lock().drivers;
         drivers.retain(|driver| driver.strong_count() != 0);
@@ -113,12 +125,22 @@ impl Watcher {
         &self.clock
     }
 
-    pub(crate) fn has_failed(&self) -> bool {
-        self.state.lock().failed
+    fn has_failed(&self) -> bool {
+        self.state.lock().failure.is_some()
     }
 
     pub(crate) fn subscribe(self: &Arc<Self>) -> DeviceEvents {
-        DeviceEvents { key: self.state.lock().streams.insert(Default::default()), watcher: self.clone() }
+        let mailbox = Mailbox::new();
+        let mut state = self.state.lock();
+        state.streams.retain(|stream| stream.strong_count() != 0);
+        state.streams.push(Arc::downgrade(&mailbox));
+        let failure = state.failure.clone();
+        drop(state);
+        if let Some(error) = failure {
+            mailbox.deliver(Err(error));
+        }
+        let events = stream::unfold(mailbox, async |mailbox| Some((mailbox.next().await.ok()?, mailbox)));
+        DeviceEvents { events: Box::pin(events.fuse()), watcher: self.clone() }
     }
 
     fn on_ready(self: &Arc<Self>) {
@@ -130,21 +152,19 @@ impl Watcher {
             self.source.watch(&self.waker)
         };
         if let Err(error) = read() {
-            self.update_streams(|state| state.failed = true);
-            self.drivers().iter().for_each(|driver| driver.fail(&error));
+            self.state.lock().failure = Some(error.clone());
+            for stream in self.streams() {
+                stream.deliver(Err(error.clone()));
+            }
+            self.for_each_driver(|driver| driver.fail(&error));
         }
     }
 
     /// Passes an event on. An error means that the whole device has failed.
     fn apply(&self, event: DeviceEvent) -> Result<()> {
-        self.update_streams(|state| {
-            for (_, (events, _)) in &mut state.streams {
-                if events.len() == BACKLOG {
-                    events.pop_front();
-                }
-                events.push_back(event);
-            }
-        });
+        for stream in self.streams() {
+            stream.deliver_latest(event, BACKLOG);
+        }
         let name = self.context.name();
         let (kind, cause) = match event.kind {
             DeviceEventKind::DeviceFatal => return Err(removed(name)),
@@ -159,29 +179,24 @@ impl Watcher {
             _ => return Ok(()),
         };
         let error = Error::new(kind, format_args!("a connection on {name} failed: {cause}"));
-        for driver in self.drivers() {
-            match event.subject {
-                EventSubject::CompletionQueue(id) if id == driver.completions().id() => driver.fail(&error),
-                EventSubject::QueuePair(number) => driver.on_failure_event(number, &error),
-                _ => {}
-            }
-        }
+        self.for_each_driver(|driver| match event.subject {
+            EventSubject::CompletionQueue(id) if id == driver.completions().id() => driver.fail(&error),
+            EventSubject::QueuePair(number) => driver.on_failure_event(number, &error),
+            _ => {}
+        });
         Ok(())
     }
 
-    fn drivers(&self) -> Vec<Arc<Driver>> {
-        self.state.lock().drivers.iter().filter_map(Weak::upgrade).collect()
+    fn for_each_driver(&self, visit: impl Fn(&Driver)) {
+        let drivers = Vec::from_iter(self.state.lock().drivers.iter().filter_map(Weak::upgrade));
+        for driver in drivers {
+            visit(&driver);
+            release(driver);
+        }
     }
 
-    fn update_streams(&self, update: impl FnOnce(&mut State)) {
-        let mut wakeups = Wakeups::default();
-        let mut state = self.state.lock();
-        update(&mut state);
-        state
-            .streams
-            .iter_mut()
-            .filter_map(|(_, (_, waker))| waker.take())
-            .for_each(|waker| wakeups.push(waker));
+    fn streams(&self) -> Vec<Arc<Mailbox<DeviceEvent>>> {
+        self.state.lock().streams.iter().filter_map(Weak::upgrade).collect()
     }
 }
 
@@ -200,40 +215,20 @@ pub(crate) fn removed(device: &str) -> Error {
 /// Each stream sees every event after its creation, but keeps only the latest 1,024 unread ones. It
 /// ends when the device fails, and in a forked child. Cancelling `next` loses no event.
 pub struct DeviceEvents {
+    events: Pin<Box<dyn Stream<Item = DeviceEvent> + Send + Sync>>,
     watcher: Arc<Watcher>,
-    key: usize,
 }
 
 impl Stream for DeviceEvents {
     type Item = DeviceEvent;
 
-    fn poll_next(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Option<DeviceEvent>> {
-        if !self.watcher.source.is_ours() {
-            return Poll::Ready(None);
-        }
-        // Both this and the waker that it replaces are the program's code, and so outlive the lock.
-        let mut other = Some(context.waker().clone());
-        let state = &mut *self.watcher.state.lock();
-        let (events, waker) = &mut state.streams[self.key];
-        if events.is_empty() && !state.failed {
-            std::mem::swap(waker, &mut other);
-            return Poll::Pending;
-        }
-        Poll::Ready(events.pop_front())
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Option<DeviceEvent>> {
+        self.events.poll_next_unpin(context)
     }
 }
 
 impl fmt::Debug for DeviceEvents {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("DeviceEvents").field(&self.watcher.context.name()).finish()
-    }
-}
-
-impl Drop for DeviceEvents {
-    fn drop(&mut self) {
-        if self.watcher.source.is_ours() {
-            let stream = self.watcher.state.lock().streams.remove(self.key);
-            drop(stream);
-        }
     }
 }

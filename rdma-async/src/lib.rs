@@ -7,6 +7,7 @@
 //! | to move memory of your own, or a GPU's, with no copy | [`Region`] and [`Connection::write_pages`] |
 //! | datagrams and multicast | [`DatagramSocket`] |
 //! | many connections in one protection domain, with one pool | [`Resources`] |
+//! | to make a slow call, such as registering memory, from async code | [`unblock`] |
 //! | to run and test with no RDMA device | the module `sim`, with the feature of that name |
 //! | to post and poll by hand | [`verbs`], which is `rdma-core-safe` |
 //!
@@ -24,12 +25,14 @@ mod driver;
 mod events;
 mod exit;
 mod lists;
+mod mailbox;
 pub mod managed;
 #[cfg(doctest)]
 mod manual;
 mod raw;
 mod reactor;
 mod resources;
+mod slow;
 mod stats;
 mod time;
 mod upkeep;
@@ -55,6 +58,7 @@ pub use rdma_core_safe::{
 };
 pub use reactor::Reactor;
 pub use resources::{Resources, ResourcesBuilder};
+pub use slow::unblock;
 pub use stats::{ListenerStats, Stats, Traffic};
 
 /// Applies a builder method if its value is set.

@@ -1,7 +1,7 @@
 //! Ids whose events are read for them, whether or not anybody waits.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -9,20 +9,24 @@ use std::task::Waker;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rdma_core_safe::cm::{Event, EventChannel, EventKind, Id, IdKey, Service};
+use rdma_core_safe::cm::{Event, EventChannel, EventKind, Id, IdKey, Offer, Service};
 use rdma_core_safe::{Error, ErrorKind, Result};
 
-use super::mailbox::{Mailbox, Notice};
 use crate::events::removed;
+use crate::mailbox::Mailbox;
 use crate::reactor::{Reactor, Source};
+use crate::slow::{Guard, Runner};
 use crate::time::Deadline;
 use crate::wake::callback;
 
-/// The most events that one wake-up handles.
-const BATCH: usize = 64;
+/// What an id hears, unless it fails.
+pub(crate) enum Notice {
+    Progress(EventKind),
+    Request(Arc<Link>, Offer),
+}
 
 /// One event channel, and its ids.
-pub(crate) struct Hub {
+struct Hub {
     channel: EventChannel,
     source: Source<EventChannel>,
     waker: Waker,
@@ -33,35 +37,16 @@ pub(crate) struct Hub {
 /// The process's hub, which is opened on demand and closed with its last id.
 static SHARED: Mutex<Weak<Hub>> = Mutex::new(Weak::new());
 
-impl Link {
-    /// A new id on the process's one event channel.
-    pub(crate) fn new(service: Service) -> Result<Arc<Self>> {
-        let mut shared = SHARED.lock();
-        let hub = shared.upgrade().filter(|hub| hub.source.is_ours() && !hub.has_failed.load(Relaxed));
-        let hub = hub.map_or_else(|| Hub::new(Hub::read_events), Ok)?;
-        *shared = Arc::downgrade(&hub);
-        drop(shared);
-        Ok(hub.adopt(Id::new(&hub.channel, service)?))
-    }
-
-    /// A new id on a channel of its own, for calls that block with the channel's lock held.
-    ///
-    /// Reading an event takes that lock too, so this channel is read on the blocking pool. The reactor's thread
-    /// could otherwise wait behind such a call, and stop every timer and connection of the process.
-    pub(crate) fn alone(service: Service) -> Result<Arc<Self>> {
-        let hub = Hub::new(|hub| {
-            let hub = hub.clone();
-            blocking::unblock(move || hub.read_events()).detach();
-        })?;
-        Ok(hub.adopt(Id::new(&hub.channel, service)?))
-    }
-}
-
 impl Hub {
-    /// `on_ready` runs on the reactor's thread when the channel has an event.
-    fn new(on_ready: fn(&Arc<Self>)) -> Result<Arc<Self>> {
+    fn new() -> Result<Arc<Self>> {
         let channel = EventChannel::new()?;
         let source = Source::new(channel.clone(), Reactor::AsyncIo)?;
+        // Reading an event can open a device, and waits while an id is being destroyed, so the reactor's thread only
+        // passes the work on. The channel is watched again when that has ended, so it takes one thread at most.
+        let on_ready = |hub: &Arc<Self>| {
+            let hub = hub.clone();
+            Runner::Pool.start(move || hub.read_events());
+        };
         let hub = Arc::new_cyclic(|this| Self {
             channel,
             source,
@@ -73,22 +58,34 @@ impl Hub {
         Ok(hub)
     }
 
-    fn adopt(self: &Arc<Self>, id: Id) -> Arc<Link> {
-        let link = Arc::new(Link { id, hub: self.clone(), mailbox: Arc::default() });
+    fn shared() -> Result<Arc<Self>> {
+        let mut shared = SHARED.lock();
+        let hub = shared.upgrade().filter(|hub| hub.source.is_ours() && !hub.has_failed.load(Relaxed));
+        let hub = hub.map_or_else(Self::new, Ok)?;
+        *shared = Arc::downgrade(&hub);
+        Ok(hub)
+    }
+
+    /// Makes a link with a new id, which `destroyer` will destroy.
+    fn create(self: &Arc<Self>, service: Service, destroyer: Runner) -> Result<Arc<Link>> {
+        Ok(self.adopt(Id::new(&self.channel, service)?, destroyer))
+    }
+
+    fn adopt(self: &Arc<Self>, id: Id, destroyer: Runner) -> Arc<Link> {
+        let link = Arc::new(Link { id: destroyer.guard(id), hub: self.clone(), mailbox: Mailbox::new() });
         self.links.lock().insert(link.id.key(), Arc::downgrade(&link));
         link
     }
 
-    /// Routes the events that wait, and then watches for more. So no two calls overlap.
+    /// Routes the events that wait, and then watches for more.
     fn read_events(self: &Arc<Self>) {
-        for _ in 0..BATCH {
-            match self.channel.wait(Some(Duration::ZERO)) {
-                Ok(Some(event)) => self.route(event),
-                Ok(None) => break,
-                Err(error) => return self.fail(&error),
+        let read = || {
+            while let Some(event) = self.channel.wait(Some(Duration::ZERO))? {
+                self.route(event);
             }
-        }
-        if let Err(error) = self.source.watch(&self.waker) {
+            self.source.watch(&self.waker)
+        };
+        if let Err(error) = read() {
             self.fail(&error);
         }
     }
@@ -97,12 +94,14 @@ impl Hub {
         let link = self.links.lock().get(&event.key).and_then(Weak::upgrade);
         let Some(link) = link else { return };
         let notice = match event.kind {
-            EventKind::ConnectRequest { id, offer, .. } => Notice::Request(self.adopt(id), offer),
-            EventKind::DeviceRemoved => Notice::Failed(removed(&link.id.device_name().unwrap_or_default())),
-            EventKind::Failed(error) => Notice::Failed(error),
-            EventKind::Disconnected => Notice::Failed(link.disconnected()),
+            EventKind::ConnectRequest { id, offer, .. } => {
+                Ok(Notice::Request(self.adopt(id, Runner::Background), offer))
+            }
+            EventKind::DeviceRemoved => Err(removed(&link.id.device_name().unwrap_or_default())),
+            EventKind::Failed(error) => Err(error),
+            EventKind::Disconnected => Err(link.disconnected()),
             EventKind::TimeWaitEnded | EventKind::Unknown => return,
-            kind => Notice::Progress(kind),
+            kind => Ok(Notice::Progress(kind)),
         };
         // An observer that drops the link must be able to count on its id being gone.
         let mailbox = link.mailbox.clone();
@@ -113,38 +112,60 @@ impl Hub {
     fn fail(&self, error: &Error) {
         self.has_failed.store(true, Relaxed);
         let links: Vec<_> = self.links.lock().values().filter_map(Weak::upgrade).collect();
-        links.iter().for_each(|link| link.mailbox.deliver(Notice::Failed(error.clone())));
+        for link in links {
+            link.mailbox.deliver(Err(error.clone()));
+        }
     }
 }
 
 /// An id, with the events that it has had.
 pub(crate) struct Link {
-    pub(crate) id: Id,
-    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) id: Guard<Id>,
+    pub(crate) mailbox: Arc<Mailbox<Notice>>,
     hub: Arc<Hub>,
 }
 
 impl Link {
+    /// A new id on the process's one event channel, which is destroyed in the background. This is slow.
+    pub(crate) fn new(service: Service) -> Result<Arc<Self>> {
+        Hub::shared()?.create(service, Runner::Background)
+    }
+
+    /// As `new`, for an id whose port must be free as soon as it has been dropped.
+    pub(super) fn for_listening(service: Service) -> Result<Arc<Self>> {
+        Hub::shared()?.create(service, Runner::Caller)
+    }
+
+    /// A new id on a channel of its own, for calls that wait for a peer with the channel's lock held. Dropping it can
+    /// be one of those, so its owner chooses the thread for that.
+    pub(crate) fn alone(service: Service) -> Result<Arc<Self>> {
+        Hub::new()?.create(service, Runner::Caller)
+    }
+
+    /// Makes a link with `new`, and finds the device that reaches `peer`.
+    pub(crate) async fn resolved(
+        new: impl FnOnce() -> Result<Arc<Self>> + Send + 'static,
+        source: Option<IpAddr>,
+        peer: SocketAddr,
+        deadline: Deadline,
+    ) -> Result<Arc<Self>> {
+        let start = move || {
+            let link = new()?;
+            link.id.resolve_address(source.map(|source| (source, 0).into()), peer).map(|()| link)
+        };
+        let link = Runner::Background.run(start).await?;
+        deadline.limit(format!("resolve {peer}"), link.progress()).await?;
+        Ok(link)
+    }
+
     /// The outcome of the step that was just started.
     pub(crate) async fn progress(&self) -> Result<EventKind> {
         loop {
-            match self.mailbox.next().await {
+            match self.mailbox.next().await? {
                 Notice::Progress(EventKind::AddressChanged) | Notice::Request(..) => {}
                 Notice::Progress(kind) => return Ok(kind),
-                Notice::Failed(error) => return Err(error),
             }
         }
-    }
-
-    /// Finds the device that reaches `peer`.
-    pub(crate) async fn resolve_address(
-        &self,
-        source: Option<std::net::IpAddr>,
-        peer: SocketAddr,
-        deadline: Deadline,
-    ) -> Result<()> {
-        self.id.resolve_address(source.map(|source| (source, 0).into()), peer)?;
-        deadline.limit(format!("resolve {peer}"), self.progress()).await.map(drop)
     }
 
     /// Finds the route, once the address is resolved.

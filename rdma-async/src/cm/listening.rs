@@ -3,67 +3,112 @@
 use std::fs;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use rdma_core_safe::Result;
-use rdma_core_safe::cm::{EventKind, Service};
+use rdma_core_safe::cm::{EventKind, Offer, Service};
 
-use super::link::Link;
-use super::mailbox::{BACKLOG, Mailbox, Notice};
+use super::link::{Link, Notice};
+use crate::mailbox::Mailbox;
+use crate::stats::ListenerStats;
 use crate::wake::in_background;
 
+/// The most requests that wait for a listener, after which more are rejected.
+const BACKLOG: usize = 1024;
+
+/// A client's id, and what it said. Dropping it rejects the client.
+pub(crate) type Request = (Arc<Link>, Offer);
+
 pub(crate) struct Listening {
-    /// It outlives any one id.
-    pub(crate) mailbox: Mailbox,
     pub(crate) address: SocketAddr,
+    backlog: Arc<Backlog>,
     link: Mutex<Option<Arc<Link>>>,
     /// The id for IPv4, where the IPv6 wildcard [needs one](needs_ipv4_twin).
     twin: Option<Arc<Link>>,
     service: Service,
 }
 
+/// The requests that wait. Whoever delivers one holds only this, and so never keeps a dropped listener's port in use.
+struct Backlog {
+    requests: Arc<Mailbox<Request>>,
+    /// How many requests have come, and how many of those found it full.
+    arrived: AtomicU64,
+    dropped: AtomicU64,
+}
+
+impl Backlog {
+    fn on_notice(&self, notice: Result<Notice>) {
+        match notice {
+            Ok(Notice::Request(link, offer)) => {
+                self.arrived.fetch_add(1, SeqCst);
+                if self.requests.len() < BACKLOG {
+                    self.requests.deliver(Ok((link, offer)));
+                } else {
+                    self.dropped.fetch_add(1, SeqCst);
+                }
+            }
+            Ok(Notice::Progress(_)) => {}
+            Err(error) => self.requests.deliver(Err(error)),
+        }
+    }
+}
+
 impl Listening {
-    /// Returns the first id too, which tells the address's device.
+    /// Returns the first id too, which tells the address's device. This is slow.
     pub(crate) fn start(service: Service, address: SocketAddr) -> Result<(Arc<Self>, Arc<Link>)> {
         let has_twin = needs_ipv4_twin(service, address);
         let link = listen(service, address, has_twin)?;
         let address = link.id.local_addr().unwrap_or(address);
         let twin = has_twin.then(|| listen(service, (Ipv4Addr::UNSPECIFIED, address.port()).into(), false));
-        let this = Arc::new(Self {
-            mailbox: Mailbox::default(),
-            address,
-            link: None.into(),
-            twin: twin.transpose()?,
-            service,
-        });
+        let backlog = Arc::new(Backlog { requests: Mailbox::new(), arrived: 0.into(), dropped: 0.into() });
+        let this = Arc::new(Self { address, backlog, link: None.into(), twin: twin.transpose()?, service });
         this.adopt(link.clone());
         if let Some(twin) = &this.twin {
-            let this = Arc::downgrade(&this);
-            twin.mailbox
-                .observe(move |notice| this.upgrade().map_or((), |this| this.mailbox.deliver(notice)));
+            let backlog = this.backlog.clone();
+            twin.mailbox.observe(move |notice| backlog.on_notice(notice));
         }
         Ok((this, link))
     }
 
+    /// The requests of whichever id listens.
+    pub(crate) fn requests(&self) -> &Mailbox<Request> {
+        &self.backlog.requests
+    }
+
+    pub(crate) fn stats(&self) -> ListenerStats {
+        ListenerStats {
+            requests: self.backlog.arrived.load(SeqCst),
+            dropped: self.backlog.dropped.load(SeqCst),
+            waiting: self.requests().len(),
+            ..ListenerStats::default()
+        }
+    }
+
     fn adopt(self: &Arc<Self>, link: Arc<Link>) {
-        let (this, mailbox) = (Arc::downgrade(self), link.mailbox.clone());
+        let this = Arc::downgrade(self);
+        let backlog = self.backlog.clone();
+        let mailbox = link.mailbox.clone();
         *self.link.lock() = Some(link);
-        mailbox.observe(move |notice| match (this.upgrade(), notice) {
-            (Some(this), Notice::Progress(EventKind::AddressChanged)) => {
-                in_background(move || this.listen_again())
+        mailbox.observe(move |notice| match notice {
+            Ok(Notice::Progress(EventKind::AddressChanged)) => {
+                if let Some(this) = this.upgrade() {
+                    in_background(move || this.listen_again());
+                }
             }
-            (Some(this), notice) => this.mailbox.deliver(notice),
-            (None, _) => {}
+            notice => backlog.on_notice(notice),
         });
     }
 
     /// After a bond's failover the id stays on the old device, where no request arrives any more.
     fn listen_again(self: &Arc<Self>) {
         // The old id holds the port number, so it goes first.
-        drop(self.link.lock().take());
+        let old = self.link.lock().take();
+        drop(old);
         match listen(self.service, self.address, self.twin.is_some()) {
             Ok(link) => self.adopt(link),
-            Err(error) => self.mailbox.deliver(Notice::Failed(error)),
+            Err(error) => self.requests().deliver(Err(error)),
         }
     }
 }
@@ -79,7 +124,7 @@ fn needs_ipv4_twin(service: Service, address: SocketAddr) -> bool {
 }
 
 fn listen(service: Service, address: SocketAddr, only_v6: bool) -> Result<Arc<Link>> {
-    let link = Link::new(service)?;
+    let link = Link::for_listening(service)?;
     if only_v6 {
         link.id.set_only_v6(true)?;
     }

@@ -3,12 +3,10 @@
 mod address;
 mod link;
 mod listening;
-mod mailbox;
 mod route;
 
 pub use address::ToSocketAddrs;
 pub(crate) use address::try_each;
-pub(crate) use link::Link;
+pub(crate) use link::{Link, Notice};
 pub(crate) use listening::Listening;
-pub(crate) use mailbox::Notice;
 pub(crate) use route::{Origin, nearest};

@@ -9,6 +9,7 @@ use rdma_core_safe::{Error, ErrorKind, Gid, Result};
 use super::link::Link;
 use crate::events::is_link_local;
 use crate::resources::Source;
+use crate::slow::Runner;
 use crate::time::Deadline;
 
 /// Where a connection or a lookup starts from.
@@ -25,11 +26,8 @@ impl Origin<'_> {
         peer: SocketAddr,
         deadline: Deadline,
     ) -> Result<Arc<Link>> {
-        let peer = self.spell_out(peer)?;
-        let resolve_from = |source| async move {
-            let link = Link::new(service)?;
-            link.resolve_address(source, peer, deadline).await.map(|()| link)
-        };
+        let peer = self.spell_out(peer).await?;
+        let resolve_from = |source| Link::resolved(move || Link::new(service), source, peer, deadline);
         // The routing table knows best which of a device's addresses reaches the peer.
         let routed = resolve_from(self.source).await;
         let Some(device) = self.resources.device().filter(|_| self.source.is_none()) else { return routed };
@@ -38,7 +36,7 @@ impl Origin<'_> {
             Err(error) if error.kind() == ErrorKind::TimedOut => routed,
             _ => {
                 // Of a device that exists, this fails with `NoDevice` only if its ports are down.
-                let own = match self.resources.addresses() {
+                let own = match self.own_addresses().await {
                     Err(error) if error.kind() == ErrorKind::NoDevice && error.device().is_some() => {
                         Vec::new()
                     }
@@ -57,15 +55,20 @@ impl Origin<'_> {
         }
     }
 
+    async fn own_addresses(&self) -> Result<Vec<IpAddr>> {
+        let resources = self.resources.clone();
+        Runner::Background.run(move || resources.addresses()).await
+    }
+
     /// Loopback and wildcard addresses mean this machine, which RDMA reaches only by a device's address.
-    fn spell_out(&self, peer: SocketAddr) -> Result<SocketAddr> {
+    async fn spell_out(&self, peer: SocketAddr) -> Result<SocketAddr> {
         let ip = peer.ip().to_canonical();
         if !ip.is_loopback() && !ip.is_unspecified() {
             return Ok(peer);
         }
         let own = match self.source.filter(|source| !source.is_unspecified()) {
             Some(source) => vec![source],
-            None => self.resources.addresses()?,
+            None => self.own_addresses().await?,
         };
         let own = own.into_iter().min_by_key(|own| (is_link_local(*own), own.is_ipv4() != ip.is_ipv4()));
         own.map(|own| SocketAddr::new(own, peer.port())).ok_or_else(|| {
@@ -78,7 +81,8 @@ impl Origin<'_> {
 
 /// The first of `own` that has the IP version of `peer`, and the longest prefix in common with it.
 pub(crate) fn nearest(own: Vec<IpAddr>, peer: IpAddr) -> Option<IpAddr> {
-    let (peer, bits) = (peer.to_canonical(), |address| u128::from_be_bytes(Gid::from(address).0));
+    let peer = peer.to_canonical();
+    let bits = |address| u128::from_be_bytes(Gid::from(address).0);
     let fitting = own.into_iter().filter(|own| own.is_ipv4() == peer.is_ipv4());
     fitting.min_by_key(|&own| {
         // A group's address says nothing of a subnet.

@@ -16,6 +16,7 @@ use super::remote::{RemoteMemory, ask};
 use super::sending::Sending;
 use super::session::Session;
 use super::waiting::Wait;
+use crate::slow::Runner;
 use crate::{Data, Message, Resources, Stats, ToSocketAddrs};
 
 /// A connection to another user of this library: messages of any size, and memory lent both ways.
@@ -43,11 +44,12 @@ impl Connection {
     pub async fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
         let own = options.hello()?;
         let raw = crate::Connection::connect_with(address, &options.for_raw(&own)?).await?;
+        let raw = Runner::Background.guard(raw);
         let peer = Hello::decode(raw.peer_private_data()).map_err(|error| {
             let peer = raw.peer_addr().map_or("the server".into(), |peer| peer.to_string());
             raw.queue.locate(Error::new(error.kind(), format_args!("cannot connect to {peer}: {error}")))
         })?;
-        Ok(Self::start(raw, options, (own, peer), Opening::Ours))
+        Ok(Self::start(raw.into_inner(), options, (own, peer), Opening::Ours))
     }
 
     pub(super) fn start(

@@ -3,13 +3,14 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use rdma_core_safe::{ErrorKind, Result};
+use rdma_core_safe::Result;
 
 use super::connection::Connection;
 use super::engine::Opening;
 use super::options::Options;
 use super::protocol::Hello;
-use crate::{Incoming, ListenerStats, ToSocketAddrs};
+use crate::raw::Acceptor;
+use crate::{Incoming, ListenerStats, ToSocketAddrs, unblock};
 
 /// Accepts managed connections, as the [raw listener](crate::Listener) does raw ones.
 ///
@@ -19,6 +20,7 @@ use crate::{Incoming, ListenerStats, ToSocketAddrs};
 pub struct Listener {
     raw: crate::Listener,
     options: Options,
+    acceptor: Acceptor<Connection>,
 }
 
 impl Listener {
@@ -30,7 +32,8 @@ impl Listener {
     /// As [`bind`](Self::bind). [`accept`](Self::accept) gives each connection these options.
     pub async fn bind_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
         let raw = options.for_raw(&options.hello()?)?;
-        Ok(Self { raw: crate::Listener::bind_with(address, &raw).await?, options: options.clone() })
+        let raw = crate::Listener::bind_with(address, &raw).await?;
+        Ok(Self { raw, options: options.clone(), acceptor: Acceptor::new() })
     }
 
     /// The address that it is bound to.
@@ -40,14 +43,12 @@ impl Listener {
 
     /// Accepts the next client, and returns it with its address. Dropping the future loses none.
     pub async fn accept(&self) -> Result<(Connection, SocketAddr)> {
-        loop {
+        let next = || async {
             let request = self.next_request().await?;
-            let peer = request.peer_addr();
-            match request.accept(&self.options) {
-                Err(error) if error.kind() == ErrorKind::Disconnected => {}
-                accepted => return accepted.map(|connection| (connection, peer)),
-            }
-        }
+            let options = self.options.clone();
+            Ok((request.peer_addr(), move || request.accept(&options)))
+        };
+        self.acceptor.accept(next).await
     }
 
     /// The connections that [`accept`](Self::accept) would return, without end.
@@ -104,6 +105,12 @@ impl ConnectRequest {
         let own = options.hello()?;
         let raw = self.raw.accept(&options.for_raw(&own)?)?;
         Ok(Connection::start(raw, options, (own, self.peer), Opening::Peers))
+    }
+
+    /// As [`accept`](Self::accept), on a thread pool. Dropping the future rejects the client, or closes its connection.
+    pub async fn accept_async(self, options: &Options) -> Result<Connection> {
+        let options = options.clone();
+        unblock(move || self.accept(&options)).await
     }
 
     /// Rejects with up to 148 bytes of reason.

@@ -33,7 +33,9 @@ struct Unlent(Option<Exposure>);
 
 impl Drop for Unlent {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|exposure| in_background(|| drop(exposure)));
+        if let Some(exposure) = self.0.take() {
+            in_background(|| drop(exposure));
+        }
     }
 }
 
@@ -223,6 +225,8 @@ impl Loan {
     }
 
     /// Ends the lease now. An access that the peer has under way then fails the connection.
+    ///
+    /// Removing the key is slow, so in async code call this through [`unblock`](crate::unblock).
     pub fn revoke(self) -> Result<Buffer> {
         self.0.revoke();
         self.0.take_buffer()
@@ -243,6 +247,8 @@ impl RegionLoan {
     }
 
     /// Ends the lease now. An access that the peer has under way then fails the connection.
+    ///
+    /// Removing the key is slow, so in async code call this through [`unblock`](crate::unblock).
     pub fn revoke(self) -> Result<()> {
         self.0.revoke();
         self.check_revoked()

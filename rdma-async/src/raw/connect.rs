@@ -1,9 +1,10 @@
 //! Both sides of the connection manager's handshake.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use futures::TryFutureExt;
+use parking_lot::Mutex;
 use rdma_core_safe::cm::{EventKind, Offer, Parameters, Service};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Error, ErrorKind, Result, Transition};
@@ -12,12 +13,14 @@ use super::connection::Connection;
 use super::iwarp;
 use super::options::{Options, Tuning};
 use super::queue::Queue;
+use crate::clock::Alarm;
 use crate::cm::{Link, Notice, ToSocketAddrs, try_each};
 use crate::driver::Flow;
 use crate::maybe;
 use crate::resources::Queues;
+use crate::slow::Runner;
 use crate::time::Deadline;
-use crate::wake::in_background;
+use crate::wake::{callback, in_background};
 
 impl Connection<Rc> {
     /// Connects to a listener through the connection manager, with the default [`Options`].
@@ -30,7 +33,7 @@ impl Connection<Rc> {
     ///
     /// # Cancel safety
     ///
-    /// Dropping it abandons the attempt and frees all that it made.
+    /// Dropping it abandons the attempt and frees all that it made, in the background.
     pub async fn connect(address: impl ToSocketAddrs) -> Result<Self> {
         Self::connect_with(address, &Options::new()).await
     }
@@ -46,16 +49,30 @@ impl Connection<Rc> {
 
     async fn attempt(peer: SocketAddr, options: &Options, deadline: Deadline) -> Result<Self> {
         let mut link = options.origin().resolve(Service::Connection, peer, deadline).await?;
-        let (queue, tuning) = prepare(&link, options, Queues::of_process())?;
+        let (queue, tuning, parameters) = Runner::Background
+            .run({
+                let link = link.clone();
+                let options = options.clone();
+                move || {
+                    let (queue, tuning) = prepare(&link, &options, Queues::of_process())?;
+                    let parameters = tuning.announce(Parameters::new(queue.queue_pair()));
+                    Ok::<_, Error>((queue, tuning, parameters))
+                }
+            })
+            .await?;
+        let queue = Runner::Background.guard(queue);
         let is_iwarp = queue.resources.context().quirks().needs_connection_manager();
         if is_iwarp {
             link = iwarp::resolve_alone(&link, peer, deadline).await?;
         }
-        options.type_of_service.map_or(Ok(()), |value| link.id.set_type_of_service(value))?;
-        tuning.ack_timeout.map_or(Ok(()), |timeout| link.id.set_ack_timeout(timeout))?;
+        if let Some(value) = options.type_of_service {
+            link.id.set_type_of_service(value)?;
+        }
+        if let Some(timeout) = tuning.ack_timeout {
+            link.id.set_ack_timeout(timeout)?;
+        }
         link.resolve_route(peer, deadline).await?;
 
-        let parameters = tuning.announce(Parameters::new(queue.queue_pair()));
         let request = async move {
             if is_iwarp {
                 return iwarp::request(link, queue, parameters, options.private_data.clone()).await;
@@ -72,20 +89,24 @@ impl Connection<Rc> {
                 format_args!("cannot connect to {peer}: its answer was out of order"),
             ));
         };
-        let tuning = agree(tuning, &offer, &queue);
-        let tuning = tuning.with_route(&link.id)?;
-        queue.modify(tuning.to_rtr(link.id.init_to_rtr()?))?;
-        queue.modify(tuning.to_rts(link.id.rtr_to_rts()?))?;
-        link.id.establish()?;
-        queue.trace(format_args!("connected to {peer}"));
-        Ok(Self::watch(queue, link, options, offer))
+        let options = options.clone();
+        let establish = move || {
+            let queue = queue.into_inner();
+            let tuning = agree(tuning, &offer, &queue).with_route(&link.id)?;
+            queue.modify(tuning.to_rtr(link.id.init_to_rtr()?))?;
+            queue.modify(tuning.to_rts(link.id.rtr_to_rts()?))?;
+            link.id.establish()?;
+            queue.trace(format_args!("connected to {peer}"));
+            Monitor::start(&queue, &link);
+            Ok(Self::new(queue, &options, Some(link), offer.private_data))
+        };
+        Runner::Background.run(establish).await
     }
 
-    /// Accepts at once. Sends are held until the client confirms, so no client can hold up a server.
+    /// Accepts at once. Sends are held until the client confirms, so no client can hold up a server. This is slow.
     pub(super) fn accept(link: Arc<Link>, offer: Offer, options: &Options, queues: &Queues) -> Result<Self> {
         let (queue, tuning) = prepare(&link, options, queues)?;
-        let tuning = agree(tuning, &offer, &queue);
-        let tuning = tuning.with_route(&link.id)?;
+        let tuning = agree(tuning, &offer, &queue).with_route(&link.id)?;
         let edge =
             maybe(tuning.to_rtr(link.id.init_to_rtr()?), options.type_of_service, Transition::traffic_class);
         queue.modify(edge).inspect_err(|error| {
@@ -96,49 +117,82 @@ impl Connection<Rc> {
             }
         })?;
         queue.modify_to_flow(tuning.to_rts(link.id.rtr_to_rts()?), Flow::Held)?;
-        let connection = Self::watch(queue, link.clone(), options, offer);
         let peer = link.id.peer_addr().map_or("the client".into(), |peer| peer.to_string());
-        connection.queue.trace(format_args!("accepting {peer}"));
-        link.mailbox.expect(
-            connection.resources().clock(),
-            Deadline::after(options.timeout),
-            format_args!("get a confirmation from {peer}"),
-        );
-        let parameters = tuning.announce(Parameters::new(connection.queue.queue_pair()));
+        queue.trace(format_args!("accepting {peer}"));
+        Monitor::start(&queue, &link).expect_confirmation(&queue, Deadline::after(options.timeout), &peer);
+        let parameters = tuning.announce(Parameters::new(queue.queue_pair()));
+        let connection = Self::new(queue, options, Some(link.clone()), offer.private_data);
         link.id.accept(&parameters.private_data(&options.private_data))?;
         Ok(connection)
     }
+}
 
-    /// Applies the link's events to the queue pair from now on, whether or not anybody waits.
-    fn watch(queue: Arc<Queue<Rc>>, link: Arc<Link>, options: &Options, offer: Offer) -> Self {
+/// Applies a link's events to its queue pair, whether or not anybody waits. The link's mailbox owns it.
+struct Monitor {
+    queue: Weak<Queue<Rc>>,
+    link: Weak<Link>,
+    /// On a server, the time by which the client must confirm, and the error if it does not. Any event cancels it.
+    confirmation: Mutex<Option<(Alarm, Error)>>,
+}
+
+impl Monitor {
+    fn start(queue: &Arc<Queue<Rc>>, link: &Arc<Link>) -> Arc<Self> {
         if let Some(peer) = link.id.peer_addr() {
             queue.peer.get_or_init(|| peer.into());
         }
-        let watched = (Arc::downgrade(&queue), Arc::downgrade(&link));
-        link.mailbox.observe(move |notice| {
-            let (Some(queue), Some(link)) = (watched.0.upgrade(), watched.1.upgrade()) else { return };
-            match notice {
-                Notice::Progress(EventKind::Established) => {
-                    queue.trace("connection confirmed");
-                    let has_ended = queue.on_confirmed();
-                    // A disconnect from before the confirmation was never sent.
-                    if has_ended {
-                        let _ = link.id.disconnect();
-                    }
-                }
-                Notice::Failed(error) => {
-                    // Stopping a queue pair takes firmware commands, and this is the reactor's thread.
-                    let (queue, link) = watched.clone();
-                    in_background(move || {
-                        if let (Some(queue), Some(link)) = (queue.upgrade(), link.upgrade()) {
-                            on_failure(&queue, &link, error);
-                        }
-                    });
-                }
-                _ => {}
+        let monitor = Arc::new(Self {
+            queue: Arc::downgrade(queue),
+            link: Arc::downgrade(link),
+            confirmation: None.into(),
+        });
+        let observer = monitor.clone();
+        link.mailbox.observe(move |notice| observer.on_notice(notice));
+        monitor
+    }
+
+    fn expect_confirmation(self: &Arc<Self>, queue: &Queue<Rc>, deadline: Deadline, peer: &str) {
+        let Some(at) = deadline.instant() else { return };
+        let waker = callback(Arc::downgrade(self), |monitor| {
+            let missed = monitor.confirmation.lock().take();
+            if let Some((_, error)) = missed {
+                monitor.on_notice(Err(error));
             }
         });
-        Self::new(queue, options, Some(link), offer.private_data)
+        let error = deadline.missed(format_args!("get a confirmation from {peer}"));
+        // The alarm may go off at once, so it is set under the lock.
+        let mut confirmation = self.confirmation.lock();
+        *confirmation = Some((queue.resources.clock().alarm(at, &waker), error));
+    }
+
+    fn on_notice(self: &Arc<Self>, notice: Result<Notice>) {
+        *self.confirmation.lock() = None;
+        match notice {
+            Ok(Notice::Progress(EventKind::Established)) => self.with_ends(on_confirmed),
+            Ok(_) => {}
+            // Stopping a queue pair takes firmware commands, for which the other links' events must not wait.
+            Err(error) => {
+                let this = self.clone();
+                in_background(move || this.with_ends(|queue, link| on_failure(queue, link, error)));
+            }
+        }
+    }
+
+    fn with_ends(&self, apply: impl FnOnce(&Queue<Rc>, &Link)) {
+        // The link is bound first, so that it is dropped after the queue pair.
+        if let Some(link) = self.link.upgrade()
+            && let Some(queue) = self.queue.upgrade()
+        {
+            apply(&queue, &link);
+        }
+    }
+}
+
+fn on_confirmed(queue: &Queue<Rc>, link: &Link) {
+    queue.trace("connection confirmed");
+    let has_ended = queue.on_confirmed();
+    // A disconnect from before the confirmation was never sent.
+    if has_ended {
+        let _ = link.id.disconnect();
     }
 }
 

@@ -25,6 +25,7 @@ use super::transfer::Transfer;
 use crate::cm::Link;
 use crate::driver::Locked;
 use crate::resources::Resources;
+use crate::slow::Runner;
 use crate::stats::Stats;
 use crate::time::Deadline;
 use crate::wake::in_background;
@@ -129,6 +130,12 @@ impl<T: Connected> Connection<T> {
         Ok(Self::new(queue, options, None, Vec::new()))
     }
 
+    /// As [`unconnected`](Self::unconnected), on a thread pool, so that the executor is not held up.
+    pub async fn unconnected_async(options: &Options) -> Result<Self> {
+        let options = options.clone();
+        Runner::Background.run(move || Self::unconnected(&options)).await
+    }
+
     /// Moves an [`unconnected`](Self::unconnected) queue pair from INIT to RTS, with its options.
     ///
     /// A send that comes before the peer has done the same costs an ack timeout, or on UC is lost.
@@ -156,8 +163,19 @@ impl<T: Connected> Connection<T> {
     ///
     /// Once it has been polled, the queue pair may be connected even if this is dropped.
     pub async fn connect_to_async(&self, peer: &Endpoint) -> Result<()> {
-        let (this, peer) = (self.clone(), *peer);
-        blocking::unblock(move || this.connect_to(&peer)).await
+        let peer = *peer;
+        self.run_on(Runner::Pool, move |this| this.connect_to(&peer)).await?
+    }
+
+    /// Makes a slow call on another thread.
+    async fn run_on<R: Send + 'static>(
+        &self,
+        runner: Runner,
+        call: impl FnOnce(&Self) -> R + Send + 'static,
+    ) -> Result<R> {
+        self.queue.driver().check_process()?;
+        let this = self.clone();
+        Ok(runner.run(move || call(&this)).await)
     }
 
     /// Sends a message. See [`Transfer`] for its options and its cancel safety.
@@ -211,7 +229,7 @@ impl<T: Connected> Connection<T> {
     /// [Drains](Self::drain), and then disconnects.
     ///
     /// It disconnects even if that fails, or if the peer takes no request for a whole [`Options::timeout`]. Messages that have
-    /// arrived can still be received. If it is cancelled, the connection stays open.
+    /// arrived can still be received. If it is cancelled before it has drained, the connection stays open.
     pub async fn close(&self) -> Result<()> {
         let (driver, pair) = (self.queue.driver(), self.queue.pair());
         driver.check_process()?;
@@ -228,7 +246,7 @@ impl<T: Connected> Connection<T> {
         if delivered.is_ok() {
             delivered = Deadline::after(self.queue.timeout).limit("deliver what was sent", rest).await;
         }
-        self.shut_down(CLOSED);
+        self.run_on(Runner::Background, |this| this.shut_down(CLOSED)).await?;
         delivered.map_err(|error| self.queue.locate(error))
     }
 
@@ -318,6 +336,15 @@ impl<T: Connected> Connection<T> {
     /// wait. The move from RESET to INIT posts new receives, and `connect_to` can follow it.
     pub fn modify<From: State, To: Known>(&self, edge: Transition<T, From, To>) -> Result<()> {
         self.queue.modify(edge)
+    }
+
+    /// As [`modify`](Self::modify), on a thread pool, so that the executor is not held up.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once it has been polled, the edge is taken even if this is dropped.
+    pub async fn modify_async<From: State, To: Known>(&self, edge: Transition<T, From, To>) -> Result<()> {
+        self.run_on(Runner::Pool, move |this| this.modify(edge)).await?
     }
 
     /// The queue pair's real state and attributes.

@@ -1,5 +1,6 @@
 //! Datagram sockets, with lookup and multicast through the connection manager.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -22,8 +23,9 @@ use super::placement::place;
 use super::queue::Queue;
 use super::receive::Receive;
 use super::transfer::Transfer;
-use crate::cm::{Link, Listening, Notice, Origin, ToSocketAddrs, nearest, try_each};
+use crate::cm::{Link, Listening, Origin, ToSocketAddrs, nearest, try_each};
 use crate::resources::{Resources, Source};
+use crate::slow::{Runner, unblock};
 use crate::time::Deadline;
 use crate::wake::in_background;
 
@@ -58,7 +60,9 @@ struct Details {
     /// The key that we expect, and that senders are taken to expect too.
     queue_key: AtomicU32,
     bound: Option<Arc<Listening>>,
-    groups: Mutex<Vec<IpAddr>>,
+    /// The address of the port's GID, if the program has chosen that GID.
+    chosen_address: Option<IpAddr>,
+    groups: Mutex<HashSet<IpAddr>>,
     options: Options,
 }
 
@@ -85,20 +89,27 @@ impl DatagramSocket {
             ));
         }
         let (listening, link) = listen(address, Service::Datagram, options).await?;
+        let options = options.clone();
+        Runner::Background.run(move || Self::answering(listening, link, &options)).await
+    }
+
+    /// Makes a socket on the device of `link`, which answers the lookups that `listening` hears.
+    fn answering(listening: Arc<Listening>, link: Arc<Link>, options: &Options) -> Result<Self> {
         let (resources, port) = place::<Ud>(Some(link), options)?;
         let socket = Self::new(port.clone(), resources, Some(listening.clone()), options)?;
 
-        let (queue, private_data) = (Arc::downgrade(&socket.queue), options.private_data.clone());
+        let queue = Arc::downgrade(&socket.queue);
+        let private_data = options.private_data.clone();
         // This asks the device, so it is done once and here.
         let parameters: Parameters<'static> = Parameters::new(socket.queue.queue_pair());
-        listening.mailbox.observe(move |notice| match notice {
-            Notice::Request(request, _) if request.id.is_on(&port) => {
+        listening.requests().observe(move |request| match request {
+            Ok((request, _)) if request.id.is_on(&port) => {
                 if let Err(error) = request.id.accept(&parameters.private_data(&private_data)) {
                     tracing::debug!("{error}");
                 }
             }
-            Notice::Failed(error) => shut_down_in_background(&queue, error),
-            _ => {}
+            Ok(_) => {}
+            Err(error) => shut_down_in_background(&queue, error),
         });
         Ok(socket)
     }
@@ -115,6 +126,7 @@ impl DatagramSocket {
         queue.modify(Transition::init_to_rtr_unconnected())?;
         queue.modify(Transition::rtr_to_rts())?;
         let details = Details {
+            chosen_address: queue.resources.has_chosen_gid().then(|| port.ip()).flatten(),
             port,
             queue_key: options.queue_key.0.into(),
             bound,
@@ -167,10 +179,13 @@ impl DatagramSocket {
 
     /// Makes the destination from the address that the connection manager chose for `link`, or else our own.
     async fn resolve(&self, link: Option<Arc<Link>>, endpoint: &Endpoint) -> Result<Destination> {
-        let (domain, own, mut endpoint) = (self.resources().domain().clone(), self.port().clone(), *endpoint);
+        self.queue.driver().check_process()?;
+        let domain = self.resources().domain().clone();
+        let own = self.port().clone();
+        let mut endpoint = *endpoint;
         endpoint.path.traffic_class =
             self.details.options.type_of_service.unwrap_or(endpoint.path.traffic_class);
-        blocking::unblock(move || {
+        unblock(move || {
             let port = link.map_or(Ok(own), |link| link.id.port(domain.context()))?;
             Destination::new(&domain, &port, &endpoint)
         })
@@ -180,6 +195,7 @@ impl DatagramSocket {
     /// Finds the socket that is bound to `address`. Errors and cancel safety are as for
     /// [`Connection::connect`](crate::Connection::connect).
     pub async fn lookup(&self, address: impl ToSocketAddrs) -> Result<Destination> {
+        self.queue.driver().check_process()?;
         let options = &self.details.options;
         let deadline = Deadline::after(options.timeout);
         try_each(address, deadline, |peer| async move {
@@ -211,12 +227,15 @@ impl DatagramSocket {
                 format_args!("cannot join {group}: it is not a multicast address"),
             ));
         }
-        let options = &self.details.options;
-        let (link, deadline) = (Link::new(Service::Datagram)?, Deadline::after(options.timeout));
-        match self.source_towards(group).or_else(|| nearest(self.resources().addresses(), group)) {
-            Some(source) => link.id.bind((source, 0).into())?,
-            None => link.resolve_address(None, (group, 0).into(), deadline).await?,
-        }
+        self.queue.driver().check_process()?;
+        let deadline = Deadline::after(self.details.options.timeout);
+        let this = self.clone();
+        let link = match Runner::Background.run(move || this.bind_towards(group)).await? {
+            Some(link) => link,
+            None => {
+                Link::resolved(|| Link::new(Service::Datagram), None, (group, 0).into(), deadline).await?
+            }
+        };
         check_port(&link, self.port())?;
         link.id.join_multicast(group)?;
         let EventKind::MulticastJoined(endpoint) =
@@ -228,30 +247,47 @@ impl DatagramSocket {
             ));
         };
         let destination = self.resolve(Some(link.clone()), &endpoint).await?;
-        let mut groups = self.details.groups.lock();
-        if groups.contains(&group) {
+        let this = self.clone();
+        Runner::Background.run(move || this.attach(group, link, destination)).await
+    }
+
+    /// A link that is bound to the local address for `group`, if there is one.
+    fn bind_towards(&self, group: IpAddr) -> Result<Option<Arc<Link>>> {
+        let source = self.source_towards(group).or_else(|| nearest(self.resources().addresses(), group));
+        let Some(source) = source else { return Ok(None) };
+        let link = Link::new(Service::Datagram)?;
+        link.id.bind((source, 0).into())?;
+        Ok(Some(link))
+    }
+
+    /// Attaches the queue pair to a group that `link` has joined.
+    fn attach(self, group: IpAddr, link: Arc<Link>, destination: Destination) -> Result<Membership> {
+        if !self.details.groups.lock().insert(group) {
             return Err(Error::new(
                 ErrorKind::AddressInUse,
                 format_args!("cannot join {group}: this socket already has"),
             ));
         }
-        self.queue.queue_pair().attach_multicast(&endpoint)?;
-        groups.push(group);
-        drop(groups);
+        self.queue
+            .queue_pair()
+            .attach_multicast(destination.endpoint())
+            .inspect_err(|_| self.forget_group(group))?;
         let queue = Arc::downgrade(&self.queue);
         link.mailbox.observe(move |notice| match notice {
-            Notice::Failed(error) if error.kind() == ErrorKind::DeviceRemoved => {
-                shut_down_in_background(&queue, error)
-            }
+            Err(error) if error.kind() == ErrorKind::DeviceRemoved => shut_down_in_background(&queue, error),
             _ => {}
         });
-        Ok(Membership { socket: self.clone(), group, destination, _link: link })
+        Ok(Membership { socket: self, group, destination, _link: link })
+    }
+
+    fn forget_group(&self, group: IpAddr) {
+        self.details.groups.lock().remove(&group);
     }
 
     /// The local address that the program has chosen, if that can reach `peer`.
     fn source_towards(&self, peer: IpAddr) -> Option<IpAddr> {
-        let of_gid = self.resources().has_chosen_gid().then(|| self.details.port.ip()).flatten();
-        let chosen = [self.details.options.source, self.local_addr().map(|address| address.ip()), of_gid];
+        let bound = self.local_addr().map(|address| address.ip());
+        let chosen = [self.details.options.source, bound, self.details.chosen_address];
         let is_usable = |ip: &IpAddr| !ip.is_unspecified() && ip.is_ipv4() == peer.to_canonical().is_ipv4();
         chosen.into_iter().flatten().find(is_usable)
     }
@@ -259,9 +295,9 @@ impl DatagramSocket {
     /// Takes an edge of the queue pair's state machine, as [`Connection::modify`](crate::Connection::modify) does.
     pub fn modify<From: State, To: Known>(&self, edge: Transition<Ud, From, To>) -> Result<()> {
         self.queue.modify(edge)?;
-        self.endpoint()
-            .iter()
-            .for_each(|endpoint| self.details.queue_key.store(endpoint.queue_key.0, Relaxed));
+        if let Ok(endpoint) = self.endpoint() {
+            self.details.queue_key.store(endpoint.queue_key.0, Relaxed);
+        }
         Ok(())
     }
 
@@ -324,10 +360,14 @@ fn check_port(link: &Link, own: &Port) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidInput, message))
 }
 
-/// Stopping a queue pair takes firmware commands, and observers run on the reactor's thread.
+/// Stopping a queue pair takes firmware commands, for which the other links' events must not wait.
 fn shut_down_in_background(queue: &Weak<Queue<Ud>>, error: Error) {
     let queue = queue.clone();
-    in_background(move || queue.upgrade().map_or((), |queue| queue.shut_down(error)));
+    in_background(move || {
+        if let Some(queue) = queue.upgrade() {
+            queue.shut_down(error);
+        }
+    });
 }
 
 fn check_key(key: QueueKey) -> Result<()> {
@@ -373,10 +413,9 @@ impl Drop for Membership {
         if !self.socket.queue.driver().is_ours() {
             return;
         }
-        let mut groups = self.socket.details.groups.lock();
-        groups.retain(|&group| group != self.group);
         if let Err(error) = self.socket.queue.queue_pair().detach_multicast(self.destination.endpoint()) {
             tracing::debug!("{error}");
         }
+        self.socket.forget_group(self.group);
     }
 }

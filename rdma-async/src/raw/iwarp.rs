@@ -13,45 +13,27 @@ use rdma_core_safe::transport::Rc;
 
 use super::queue::Queue;
 use crate::cm::Link;
+use crate::slow::{Guard, Runner};
 use crate::time::Deadline;
 
 /// A link with the addresses of `shared`, on a channel of its own.
 pub(super) async fn resolve_alone(shared: &Link, peer: SocketAddr, deadline: Deadline) -> Result<Arc<Link>> {
-    let link = Link::alone(Service::Connection)?;
     let source = shared.id.local_addr().map(|source| source.ip());
-    link.resolve_address(source, shared.id.peer_addr().unwrap_or(peer), deadline).await?;
-    Ok(link)
+    let peer = shared.id.peer_addr().unwrap_or(peer);
+    Link::resolved(|| Link::alone(Service::Connection), source, peer, deadline).await
 }
 
 /// Connects, and gives the link and the queue back with the server's answer.
 pub(super) async fn request(
     link: Arc<Link>,
-    queue: Arc<Queue<Rc>>,
+    queue: Guard<Arc<Queue<Rc>>>,
     parameters: Parameters<'static>,
     private_data: Vec<u8>,
-) -> Result<(Arc<Link>, Arc<Queue<Rc>>, EventKind)> {
-    let attempt = Attempt(Some((link, queue)));
-    let connect =
-        move || attempt.link().id.connect(&parameters.private_data(&private_data)).map(|()| attempt);
-    let mut attempt = blocking::unblock(connect).await?;
-    let answer = attempt.link().progress().await?;
-    let (link, queue) = attempt.0.take().expect("only this takes them");
-    Ok((link, queue, answer))
-}
-
-/// Wherever this is dropped, what it holds is destroyed on the blocking pool.
-struct Attempt(Option<(Arc<Link>, Arc<Queue<Rc>>)>);
-
-impl Attempt {
-    fn link(&self) -> &Link {
-        &self.0.as_ref().expect("it is whole until the answer has come").0
-    }
-}
-
-impl Drop for Attempt {
-    fn drop(&mut self) {
-        if let Some(ends) = self.0.take() {
-            blocking::unblock(move || drop(ends)).detach();
-        }
-    }
+) -> Result<(Arc<Link>, Guard<Arc<Queue<Rc>>>, EventKind)> {
+    let attempt = Runner::Pool.guard((link, queue.into_inner()));
+    let connect = move || attempt.0.id.connect(&parameters.private_data(&private_data)).map(|()| attempt);
+    let attempt = Runner::Pool.run(connect).await?;
+    let answer = attempt.0.progress().await?;
+    let (link, queue) = attempt.into_inner();
+    Ok((link, Runner::Background.guard(queue), answer))
 }

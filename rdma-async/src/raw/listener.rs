@@ -1,22 +1,25 @@
 //! Listening for connections.
 
+use std::fmt;
 use std::net::SocketAddr;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
-use std::{fmt, future};
 
+use futures::future::{Either, select};
 use futures::stream::{self, BoxStream, Stream, StreamExt};
 use rdma_core_safe::cm::{Offer, Service};
 use rdma_core_safe::transport::Rc;
-use rdma_core_safe::{Error, ErrorKind, Process, Result};
+use rdma_core_safe::{Error, ErrorKind, Result};
 
 use super::connection::Connection;
 use super::options::Options;
 use crate::budget;
-use crate::cm::{Link, Listening, Notice, ToSocketAddrs, try_each};
+use crate::cm::{Link, Listening, ToSocketAddrs, try_each};
+use crate::mailbox::Mailbox;
 use crate::resources::Queues;
+use crate::slow::{Runner, unblock};
 use crate::stats::{Accepts, ListenerStats};
 use crate::time::Deadline;
 
@@ -47,7 +50,7 @@ pub struct Listener {
     options: Options,
     accepts: Arc<Accepts>,
     queues: Arc<Queues>,
-    process: Process,
+    acceptor: Acceptor<Connection>,
 }
 
 impl Listener {
@@ -66,7 +69,7 @@ impl Listener {
             options: options.clone(),
             accepts: Arc::default(),
             queues: Queues::of_listener().into(),
-            process: Process::current(),
+            acceptor: Acceptor::new(),
         })
     }
 
@@ -81,16 +84,14 @@ impl Listener {
     ///
     /// # Cancel safety
     ///
-    /// Dropping it loses no request.
+    /// Dropping it loses no request. A client that it had begun to accept goes to the next call of this.
     pub async fn accept(&self) -> Result<(Connection, SocketAddr)> {
-        loop {
+        let next = || async {
             let request = self.next_request().await?;
-            let peer = request.peer_addr();
-            match request.accept(&self.options) {
-                Err(error) if error.kind() == ErrorKind::Disconnected => {}
-                accepted => return accepted.map(|connection| (connection, peer)),
-            }
-        }
+            let options = self.options.clone();
+            Ok((request.peer_addr(), move || request.accept(&options)))
+        };
+        self.acceptor.accept(next).await
     }
 
     /// The connections that [`accept`](Self::accept) would return, without end.
@@ -105,8 +106,9 @@ impl Listener {
 
     /// What it has done so far.
     pub fn stats(&self) -> ListenerStats {
-        let (accepted, errors) = (self.accepts.accepted.load(Relaxed), self.accepts.errors.load(Relaxed));
-        ListenerStats { accepted, errors, ..self.listening.mailbox.stats() }
+        let accepted = self.accepts.accepted.load(Relaxed);
+        let errors = self.accepts.errors.load(Relaxed);
+        ListenerStats { accepted, errors, ..self.listening.stats() }
     }
 
     /// The next request, to look at before accepting or rejecting it.
@@ -115,30 +117,62 @@ impl Listener {
     ///
     /// Dropping it loses no request.
     pub async fn next_request(&self) -> Result<ConnectRequest> {
-        self.process.check()?;
         loop {
-            match self.listening.mailbox.next().await {
-                Notice::Request(link, offer) => {
-                    if let (Some(local), Some(peer)) = (link.id.local_addr(), link.id.peer_addr())
-                        && !has_left(&link)
-                    {
-                        let (accepts, queues) = (self.accepts.clone(), self.queues.clone());
-                        return Ok(ConnectRequest { link, offer, local, peer, accepts, queues });
-                    }
-                    // Hundreds of clients may have given up, and each costs a few system calls.
-                    drop(link);
-                    budget::yield_now().await;
-                }
-                Notice::Failed(error) => return Err(error),
-                Notice::Progress(_) => {}
+            let (link, offer) = self.listening.requests().next().await?;
+            if let (Some(local), Some(peer)) = (link.id.local_addr(), link.id.peer_addr())
+                && !has_left(&link)
+            {
+                let accepts = self.accepts.clone();
+                let queues = self.queues.clone();
+                return Ok(ConnectRequest { link, offer, local, peer, accepts, queues });
             }
+            // Hundreds of clients may have given up, and each costs a few system calls.
+            drop(link);
+            budget::yield_now().await;
         }
+    }
+}
+
+/// Accepts on the thread pool. Each result waits here, and not in the future that asked for it, so a future that is
+/// dropped or forgotten loses no client.
+pub(crate) struct Acceptor<C>(Arc<Mailbox<Result<(C, SocketAddr)>>>);
+
+impl<C: Send + 'static> Acceptor<C> {
+    pub(crate) fn new() -> Self {
+        Self(Mailbox::new())
+    }
+
+    /// `next` waits for a request, and gives its address and the slow call that accepts it.
+    pub(crate) async fn accept<F, A>(&self, next: impl Fn() -> F) -> Result<(C, SocketAddr)>
+    where
+        F: Future<Output = Result<(SocketAddr, A)>>,
+        A: FnOnce() -> Result<C> + Send + 'static,
+    {
+        loop {
+            let (peer, accept) = match select(pin!(self.0.next()), pin!(next())).await {
+                Either::Left((accepted, _)) => return accepted?,
+                Either::Right((request, _)) => request?,
+            };
+            let results = self.0.clone();
+            // On RoCE the kernel may wait a second for the client's address, so this is no job for the background.
+            unblock(move || match accept() {
+                Err(error) if error.kind() == ErrorKind::Disconnected => {}
+                accepted => results.deliver(Ok(accepted.map(|connection| (connection, peer)))),
+            })
+            .await;
+        }
+    }
+}
+
+impl<C> fmt::Debug for Acceptor<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Acceptor").finish_non_exhaustive()
     }
 }
 
 /// The kernel forgets a request as soon as its client gives up, before it tells us.
 fn has_left(link: &Link) -> bool {
-    link.mailbox.failure().is_some()
+    link.mailbox.has_failed()
         || link.id.init_to_rtr().is_err_and(|error| error.kind() == ErrorKind::InvalidState)
 }
 
@@ -147,7 +181,7 @@ pub(super) async fn listen(
     service: Service,
     options: &Options,
 ) -> Result<(Arc<Listening>, Arc<Link>)> {
-    let start = |address| future::ready(Listening::start(service, address));
+    let start = |address| Runner::Background.run(move || Listening::start(service, address));
     try_each(address, Deadline::after(options.timeout), start).await
 }
 
@@ -210,7 +244,7 @@ impl ConnectRequest {
         &self.offer.private_data
     }
 
-    /// Accepts, without waiting. Sends wait for the client's confirmation, and the connection fails
+    /// Accepts, without waiting for the client. Sends wait for the client's confirmation, and the connection fails
     /// if that takes longer than [`Options::timeout`].
     ///
     /// If the client has already left, the error is [`Disconnected`](ErrorKind::Disconnected).
@@ -234,6 +268,16 @@ impl ConnectRequest {
                 Err(error)
             }
         }
+    }
+
+    /// As [`accept`](Self::accept), on a thread pool, so that the executor is not held up.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it rejects the client, or disconnects it.
+    pub async fn accept_async(self, options: &Options) -> Result<Connection> {
+        let options = options.clone();
+        unblock(move || self.accept(&options)).await
     }
 
     /// Rejects with up to 148 bytes of reason, which the client finds in [`Error::rejection`].

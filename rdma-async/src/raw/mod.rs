@@ -25,6 +25,7 @@ pub use counter::ImmediateCounter;
 pub(crate) use data::sealed::Parts;
 pub use data::{Data, Returned};
 pub use datagram::{DatagramSocket, Membership};
+pub(crate) use listener::Acceptor;
 pub use listener::{ConnectRequest, Incoming, Listener};
 pub use message::Message;
 pub use options::Options;

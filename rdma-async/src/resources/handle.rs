@@ -15,6 +15,7 @@ use crate::clock::Clock;
 use crate::driver::Driver;
 use crate::events::{DeviceEvents, Watcher};
 use crate::reactor::Reactor;
+use crate::slow::Runner;
 use crate::stats::{Census, Stats};
 use crate::upkeep::Upkeep;
 
@@ -78,6 +79,11 @@ impl ResourcesBuilder {
         let context = self.device.as_deref().map_or_else(Context::open, Context::open_named)?;
         let port = self.port_of(&context)?;
         self.open_on(Watcher::new(&context)?, port)
+    }
+
+    /// As [`open`](Self::open), on a thread pool, so that the executor is not held up.
+    pub async fn open_async(self) -> Result<Resources> {
+        Runner::Background.run(|| self.open()).await
     }
 
     pub(super) fn open_on(self, watcher: Arc<Watcher>, port: Port) -> Result<Resources> {
@@ -178,6 +184,15 @@ impl Resources {
     /// Opens `buffer` to the peers of all connections in this domain. See [`Exposed`].
     pub fn expose(&self, buffer: Buffer, access: Access) -> Result<Exposed, Failed<Buffer>> {
         Exposed::new(self.domain(), buffer, access)
+    }
+
+    /// As [`expose`](Self::expose), on a thread pool. Dropping the future removes the key, and drops the buffer.
+    pub async fn expose_async(&self, buffer: Buffer, access: Access) -> Result<Exposed, Failed<Buffer>> {
+        if let Err(error) = self.0.watcher.check_process() {
+            return Err(Failed::new(error, buffer));
+        }
+        let domain = self.domain().clone();
+        Runner::Background.run(move || Exposed::new(&domain, buffer, access)).await
     }
 
     /// The protection domain.

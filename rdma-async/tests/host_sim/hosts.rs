@@ -64,6 +64,16 @@ fn a_scope_holds_on_every_executor_and_ends_with_its_poll() {
 }
 
 #[test]
+fn work_on_the_thread_pool_stays_on_its_callers_host() {
+    run(async {
+        let two = Two::new();
+        let names = || rdma_async::unblock(device_names);
+        assert_eq!(two.hosts[1].scope(names()).await.unwrap(), [two.nics[1].name()]);
+        assert_eq!(names().await.unwrap(), ["sim0"]);
+    });
+}
+
+#[test]
 fn mistakes_in_the_set_up_are_named() {
     let two = Two::new();
     let bare = two.network.add_host();

@@ -60,11 +60,14 @@ mod addresses;
 mod channel;
 mod edges;
 mod event;
+mod host;
 mod id;
 mod parameters;
 mod ports;
 
 pub use channel::EventChannel;
 pub use event::{Event, EventKind};
+#[doc(hidden)]
+pub use host::on_callers_host;
 pub use id::{Id, IdKey, Service};
 pub use parameters::{Offer, Parameters};
