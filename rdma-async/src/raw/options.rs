@@ -389,7 +389,8 @@ impl Tuning {
 
     /// Takes the route's ack timeout by default. On a server that is the client's word, so it is bounded.
     pub(super) fn with_route(mut self, id: &Id) -> Result<Self> {
-        let (least, most) = (Duration::from_millis(67), Duration::from_secs(4));
+        let least = Duration::from_millis(67);
+        let most = Duration::from_secs(4);
         let proposed = id.ack_timeout()?.duration().unwrap_or(most);
         self.ack_timeout.get_or_insert(AckTimeout::new(proposed.clamp(least, most))?);
         Ok(self)
