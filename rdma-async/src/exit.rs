@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use rdma_core_safe::Process;
+use rdma_core_safe::internal::Process;
 use slab::Slab;
 
 /// A connection on which a call can say Ok before the peer has the data.

@@ -59,12 +59,6 @@ impl<T> Lists<T> {
         self.nodes.len()
     }
 
-    /// Whether every list is.
-    #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.nodes.is_empty()
-    }
-
     pub(crate) fn push_back(&mut self, list: &mut List, value: T) -> Position {
         self.last_serial += 1;
         let key = self.nodes.insert(Node { value, serial: self.last_serial, previous: None, next: None });
@@ -153,6 +147,6 @@ mod tests {
         lists.rotate(&mut list);
         assert_eq!((lists.remove(&mut list, d), lists.get(a)), (Some('d'), Some(&'a')));
         assert_eq!(String::from_iter(std::iter::from_fn(|| lists.pop_front(&mut list))), "ca");
-        assert!(list.is_empty() && !lists.is_empty());
+        assert!(list.is_empty() && lists.len() == 1);
     }
 }

@@ -67,6 +67,7 @@ expose! {
     impl['a, T] RequestExt<'a, T> for Request<'a, T> {
         fn erase_transport(self: Self) -> Request<'a, Erased>;
         fn is_fenced(self: &Self) -> bool;
+        fn is_signalled(self: &Self) -> bool;
         fn remote(self: &Self) -> Option<RemoteRegion>;
         fn borrowed(self: &Self) -> &'a [u8];
         fn buffer(self: &Self) -> Option<&Buffer>;

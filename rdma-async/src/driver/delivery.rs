@@ -4,6 +4,7 @@ use rdma_core_safe::internal::RequestExt;
 use rdma_core_safe::transport::Connected;
 use rdma_core_safe::{Error, ErrorKind, Request, Result};
 
+use super::order::SIGNAL_EVERY;
 use super::pair::Pair;
 use super::scope::Scope;
 use super::send_queue::Flow;
@@ -79,7 +80,8 @@ impl Pair {
         let outstanding = self.sends.outstanding(scope.queues);
         let depth = outstanding + scope.queues.send_room(self.sends.key);
         // The ring signals a request in each half of its depth.
-        let unseen = self.sends.order.promised(outstanding).min(depth.div_ceil(2) as u64);
+        let unseen =
+            self.sends.order.promised(outstanding).min(depth.div_ceil(2) as u64).min(SIGNAL_EVERY.into());
         (self.sends.order.finished(outstanding), unseen as u32)
     }
 

@@ -9,7 +9,7 @@ use rdma_core_safe::{Buffer, BufferPool, Result};
 
 use super::pair::Pair;
 use super::scope::Scope;
-use super::send_queue::{Flow, quieten};
+use super::send_queue::Flow;
 use super::table::{Key, Outcome, Request, Topic};
 use super::tag::Kind;
 use super::totals::Totals;
@@ -150,7 +150,6 @@ impl Handle {
         request: &mut Request<'_>,
         is_awaited: bool,
     ) -> Option<Key> {
-        quieten(request);
         let (pair, scope) = locked.pair(self.index);
         let posted = pair
             .sends

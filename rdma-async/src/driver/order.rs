@@ -8,14 +8,20 @@ use rdma_core_safe::{Operation, Quirks};
 use super::table::Request;
 use crate::soft::{ReadGuard, Verb};
 
+/// The longest request that goes unsignalled. A longer one gains little by that, and would keep much memory pinned.
+const LONGEST_UNSIGNALLED: usize = 16 << 10;
+
+/// One request in so many is signalled, however deep the queue is. The others keep their memory until it completes.
+pub(super) const SIGNAL_EVERY: u32 = 32;
+
 pub(super) struct Order {
     /// Whether other requests wait for the READs before them. The peer may serve a READ after what follows it, and serves
     /// it again if its response is lost.
     waits_for_reads: bool,
     /// Whether they do, and the newest request is a READ.
     follows_read: bool,
-    /// Whether the newest request may be unsignalled, so that only a further one can show that it has finished.
-    ends_unsignalled: bool,
+    /// How many of the newest requests may be unsignalled, so that only a further one can show that they have finished.
+    unsignalled: u32,
     posted: u64,
     /// How many requests had been posted when a call last said Ok for one that had not finished.
     promised: Option<u64>,
@@ -50,7 +56,7 @@ impl Order {
         Self {
             waits_for_reads,
             follows_read: false,
-            ends_unsignalled: false,
+            unsignalled: 0,
             posted: 0,
             promised: None,
             is_special: guard.is_some() || iwarp.is_some(),
@@ -89,6 +95,17 @@ impl Order {
         }
     }
 
+    /// Makes a detached request unsignalled, unless it is long, it is due, or the end of its fence must be known.
+    #[inline]
+    pub(super) fn quieten(&self, request: &mut Request<'_>) {
+        if self.unsignalled + 1 < SIGNAL_EVERY
+            && !request.is_fenced()
+            && request.payload_len() <= LONGEST_UNSIGNALLED
+        {
+            request.set_unsignalled();
+        }
+    }
+
     /// Notes `count` requests that have been posted. `before` gives how many were outstanding before them.
     #[inline]
     pub(super) fn note(
@@ -100,7 +117,7 @@ impl Order {
     ) {
         self.posted += count as u64;
         self.follows_read = verb.operation == Operation::Read && self.waits_for_reads;
-        self.ends_unsignalled = is_unsignalled;
+        self.unsignalled = if is_unsignalled { self.unsignalled + 1 } else { 0 };
         if self.is_special {
             self.note_specially(verb, count, before());
         }
@@ -124,13 +141,13 @@ impl Order {
 
     /// Whether no completion will show the end of the newest request.
     pub(super) fn ends_unsignalled(&self, outstanding: usize) -> bool {
-        self.ends_unsignalled && outstanding != 0
+        self.unsignalled != 0 && outstanding != 0
     }
 
     /// Whether a completion is sure to come for the newest request, unless the peer stalls.
     #[inline]
     pub(super) fn awaits_completion(&self, outstanding: usize) -> bool {
-        !self.ends_unsignalled && outstanding != 0
+        self.unsignalled == 0 && outstanding != 0
     }
 
     /// Whether only a further READ can show that the peer has all that was sent.

@@ -27,9 +27,6 @@ use crate::wake::Wakeups;
 /// The most requests under one doorbell.
 const CHAIN: usize = 32;
 
-/// The longest request that goes unsignalled. A longer one gains little by that, and would keep much memory pinned.
-const LONGEST_UNSIGNALLED: usize = 16 << 10;
-
 /// The longest request that is gathered. A longer one is on the wire for about as long as a doorbell takes.
 const LONGEST_GATHERED: usize = 4 << 10;
 
@@ -67,14 +64,6 @@ pub(crate) struct SendQueue {
     pub(super) marker_reads: usize,
     /// The whole pair's counts, most of which are of sends.
     pub(super) stats: Stats,
-}
-
-/// Makes a detached request unsignalled, unless it is long, or the end of its fence must be known.
-#[inline]
-pub(super) fn quieten(request: &mut Request<'_>) {
-    if !request.is_fenced() && request.payload_len() <= LONGEST_UNSIGNALLED {
-        request.set_unsignalled();
-    }
 }
 
 impl SendQueue {
@@ -158,9 +147,12 @@ impl SendQueue {
         kind: Kind,
         key: Key,
     ) -> Result<(), Failed<Option<Buffer>>> {
+        if kind == Kind::Detached {
+            self.order.quieten(request);
+        }
         self.order.fence(request);
         let len = queues.post_send_in_place(self.key, request, Tag::new(kind, self.index, key.0).0)?;
-        let is_unsignalled = kind == Kind::Detached && len <= LONGEST_UNSIGNALLED;
+        let is_unsignalled = kind == Kind::Detached && !request.is_signalled();
         let key = self.key;
         self.note(request, len, kind, is_unsignalled, || queues.outstanding_sends(key) - 1);
         Ok(())
@@ -343,6 +335,9 @@ impl SendQueue {
         {
             let kind = *kind;
             let tag = Tag::new(kind, self.index, key.0).0;
+            if kind == Kind::Detached {
+                self.order.quieten(request);
+            }
             self.order.fence(request);
             let pushed = match (unpinned, &first_bytes) {
                 (None, _) => chain.push(request, tag),

@@ -11,13 +11,14 @@ use super::batch::Batch;
 use super::order::{verb_of, verb_of_batch};
 use super::pair::Pair;
 use super::scope::{Job, Scope};
-use super::send_queue::{Flow, quieten};
+use super::send_queue::Flow;
 use super::table::{Key, Line, Outcome, Request, Topic, Work};
 use super::tag::Kind;
 
 /// Copies bytes to an idle buffer of `pool`, or else to the heap. Growing the pool would be slow.
 pub(super) fn copy(bytes: &[u8], pool: Option<&BufferPool>) -> Result<Buffer, Arc<[u8]>> {
-    let mut buffer = pool.and_then(|pool| pool.take_idle(bytes.len())).ok_or_else(|| Arc::from(bytes))?;
+    let mut buffer =
+        pool.and_then(|pool| pool.take_idle(bytes.len())).ok_or_else(|| Arc::<[u8]>::from(bytes))?;
     buffer.select_to_overwrite(bytes.len()).copy_from_slice(bytes);
     Ok(buffer)
 }
@@ -94,7 +95,6 @@ impl Pair {
                 let key = scope.common.table.insert_abandoned(self.index);
                 self.refuse(scope, key, Failed::new(self.health.refusal(), request.take_buffer()));
             } else {
-                quieten(&mut request);
                 self.sends.enqueue_own(scope, request, Kind::Detached);
             }
         }

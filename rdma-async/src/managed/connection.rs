@@ -3,7 +3,6 @@
 use std::alloc::Layout;
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use futures::stream::{self, Stream};
 use rdma_core_safe::{Access, Buffer, BufferPool, Error, ErrorKind, Result};
@@ -17,6 +16,7 @@ use super::remote::{RemoteMemory, ask};
 use super::sending::Sending;
 use super::session::Session;
 use super::waiting::Wait;
+use crate::slow::Runner;
 use crate::{Data, Message, Resources, Stats, ToSocketAddrs};
 
 /// A connection to another user of this library: messages of any size, and memory lent both ways.
@@ -44,11 +44,12 @@ impl Connection {
     pub async fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
         let own = options.hello()?;
         let raw = crate::Connection::connect_with(address, &options.for_raw(&own)?).await?;
+        let raw = Runner::Background.guard(raw);
         let peer = Hello::decode(raw.peer_private_data()).map_err(|error| {
             let peer = raw.peer_addr().map_or("the server".into(), |peer| peer.to_string());
             raw.queue.locate(Error::new(error.kind(), format_args!("cannot connect to {peer}: {error}")))
         })?;
-        Ok(Self::start(raw, options, (own, peer), Opening::Ours))
+        Ok(Self::start(raw.into_inner(), options, (own, peer), Opening::Ours))
     }
 
     pub(super) fn start(
@@ -84,10 +85,8 @@ impl Connection {
         let taken = Wait::new(&self.session, Topic::Receive).until(|engine, shell| {
             Some(engine.take_message(shell)?.inspect(|(buffer, _)| shell.io.stats.received.add(buffer.len())))
         });
-        let ((buffer, immediate), full_len) = (taken.await?, self.session.frame_len);
-        let full_size =
-            (buffer.capacity() < full_len).then(|| (Arc::downgrade(&self.session.upkeep), full_len));
-        Ok(Message { buffer, immediate, written_len: None, full_size })
+        let (buffer, immediate) = taken.await?;
+        Ok(Message { buffer, immediate, written_len: None })
     }
 
     /// The messages that [`recv`](Self::recv) would return. It ends after the peer's last one, or after an error

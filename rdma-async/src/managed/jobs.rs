@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
+use rdma_core_safe::internal::BufferExt;
 use rdma_core_safe::{Access, Error, ErrorKind, Region, RemoteRegion, Result};
 
 use super::engine::{Done, Job, Outlook, Shortage};

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rdma_core_safe::internal::RegionExt;
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Buffer, Error, Region, RemoteRegion, Request, SharedBuffer};
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use rdma_core_safe::internal::ErrorExt;
 use rdma_core_safe::{Access, Buffer, Error, Failed, Operation as Kind, RemoteRegion, Result, Span};
 
 use super::engine::{self, Engine, Lease, Topic};

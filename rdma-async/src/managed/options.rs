@@ -216,7 +216,7 @@ impl Options {
             lease_term: self.lease_term,
             keep_alive: self.keep_alive,
             timeout: self.raw.timeout,
-            send_depth: self.raw.send_depth,
+            send_depth: self.raw.managed_send_depth(),
             eager_len: EAGER_LEN,
             carries_immediates: quirks.carries_immediates(),
             completes_on_delivery: !quirks.sends_complete_before_delivery(),

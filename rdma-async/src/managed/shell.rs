@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::Instant;
 
 use rdma_core_safe::internal::{BufferExt, RegionExt, RequestExt, ended};

@@ -39,7 +39,7 @@ pub struct Options {
     pub(crate) timeout: Duration,
     pub(super) source: Option<IpAddr>,
     pub(super) private_data: Vec<u8>,
-    pub(crate) send_depth: usize,
+    send_depth: Option<usize>,
     pub(super) send_segments: usize,
     receive_depth: Option<usize>,
     receive_len: Option<usize>,
@@ -83,7 +83,7 @@ impl Options {
             timeout: Duration::from_secs(10),
             source: None,
             private_data: Vec::new(),
-            send_depth: 64,
+            send_depth: None,
             send_segments: 1,
             receive_depth: None,
             receive_len: None,
@@ -129,7 +129,7 @@ impl Options {
         self
     }
 
-    /// What watches for completions. The default is async-io.
+    /// What watches for completions. The default is [`Reactor::Auto`].
     pub fn reactor(mut self, reactor: Reactor) -> Self {
         self.resources.reactor = Some(reactor);
         self
@@ -180,9 +180,10 @@ impl Options {
         self
     }
 
-    /// How many sends the device holds at once; more wait their turn. The default is 64.
+    /// How many sends the device holds at once; more wait their turn. The default is 256 for a raw RC connection, which
+    /// fills most of a 400 Gb/s link with pages of 1 KiB, and otherwise 64.
     pub fn send_depth(mut self, depth: usize) -> Self {
-        self.send_depth = depth;
+        self.send_depth = Some(depth);
         self
     }
 
@@ -303,6 +304,17 @@ impl Options {
         Origin { resources: &self.resources, source: self.source }
     }
 
+    /// The send depth beneath a managed connection.
+    pub(crate) fn managed_send_depth(&self) -> usize {
+        self.send_depth.unwrap_or(64)
+    }
+
+    /// A default leaves the device half its `limit`, since a request may take two places.
+    pub(super) fn send_depth_on<T: Transport>(&self, limit: usize) -> usize {
+        let default = if T::RELIABLE && self.managed.is_none() { (limit / 2).clamp(64, 256) } else { 64 };
+        self.send_depth.unwrap_or(default)
+    }
+
     pub(super) fn receive_depth_on<T: Transport>(&self) -> usize {
         self.receive_depth.unwrap_or(if T::DATAGRAM { 128 } else { 32 })
     }
@@ -329,7 +341,7 @@ impl Options {
     /// Fails for a setting that can apply on no device.
     pub(super) fn check<T: Transport>(&self) -> Result<()> {
         let invalid = |message| Err(Error::from_static(ErrorKind::InvalidInput, message));
-        if self.send_depth == 0 || self.receive_depth == Some(0) {
+        if self.send_depth == Some(0) || self.receive_depth == Some(0) {
             return invalid("the send and receive depths must be at least 1");
         }
         if self.keep_alive.is_some_and(|period| period < Duration::from_millis(1)) {
@@ -389,7 +401,8 @@ impl Tuning {
 
     /// Takes the route's ack timeout by default. On a server that is the client's word, so it is bounded.
     pub(super) fn with_route(mut self, id: &Id) -> Result<Self> {
-        let (least, most) = (Duration::from_millis(67), Duration::from_secs(4));
+        let least = Duration::from_millis(67);
+        let most = Duration::from_secs(4);
         let proposed = id.ack_timeout()?.duration().unwrap_or(most);
         self.ack_timeout.get_or_insert(AckTimeout::new(proposed.clamp(least, most))?);
         Ok(self)

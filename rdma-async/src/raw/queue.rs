@@ -49,15 +49,17 @@ impl<T: Transport> Queue<T> {
             false => unread,
         };
         let builder = QueuePairBuilder::<T>::new(resources.domain())
-            .send_depth(options.send_depth)
+            .send_depth(options.send_depth_on::<T>(context.attributes().max_queue_depth))
             .send_segments(options.send_segments)
             .atomic_writes(options.atomic_writes && T::RELIABLE)
             .flushes(options.flushes && T::RELIABLE)
             .receive_depth(if shares { 0 } else { receive_depth });
         let builder = maybe(builder, options.inline_len, QueuePairBuilder::inline_len);
-        let (queue_pair, driver) = resources.with_room(builder.completion_entries(), |driver| {
-            builder.build_on_shared(driver.completions(), driver.shared_receive_queue().filter(|_| shares))
-        })?;
+        let (queue_pair, driver) =
+            resources.with_room(builder.completion_entries(), options.resources.reactor, |driver| {
+                builder
+                    .build_on_shared(driver.completions(), driver.shared_receive_queue().filter(|_| shares))
+            })?;
         let queue_pair = queue_pair.erase();
         let pool = resources.pool().clone();
         let receives = if receives_into_regions {
@@ -80,7 +82,7 @@ impl<T: Transport> Queue<T> {
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
             let make = |index| Pair::new(index, &queue_pair, receives, this.clone(), conduct);
             Self {
-                handle: Handle::new(driver, pool, resources.census(), make),
+                handle: Handle::new(driver, pool, resources.totals(), make),
                 queue_pair,
                 receives_into_regions,
                 resources,

@@ -42,7 +42,7 @@ fn a_chains_region_is_free_once_the_chain_has_completed() {
     let rig = Rig::new();
     let ((a, _b), target) = (rig.pair(), rig.expose(4 * LEN, Access::REMOTE_WRITE));
     let region = Region::from_vec(&rig.domain, pattern(4 * LEN), Access::empty()).unwrap();
-    let queues = QueueMutex::new(a.send_completions(), ());
+    let queues = rdma_async::verbs::internal::QueueMutex::new(a.send_completions(), ());
     let pieces = (0..4).map(|index| index * LEN..(index + 1) * LEN).map(|range| {
         (region.span(range.clone()).unwrap(), target.remote().slice(range.start as u64..).unwrap())
     });

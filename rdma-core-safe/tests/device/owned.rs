@@ -1,5 +1,6 @@
 //! The single-owner form.
 
+use rdma_core_safe::internal::*;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rdma_core_safe::ErrorKind::*;

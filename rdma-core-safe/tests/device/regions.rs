@@ -1,5 +1,6 @@
 //! The program's own memory, and buffers in parts.
 
+use rdma_core_safe::internal::*;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::FileExt;

@@ -151,7 +151,7 @@ fn borrowed_bytes_are_copied_during_the_post() {
     assert!(take(a.send_completions(), 1).remove(0).into_buffer().is_none());
 
     b.post_receive(rig.zeros(600), 0).unwrap();
-    succeed(&a, Request::send(&pattern(600)[..]).into_owned(&rig.pool).unwrap());
+    succeed(&a, Request::send(rig.pool.copy_from(&pattern(600)).unwrap()));
     assert_eq!(payload(received(&b)), pattern(600));
 }
 

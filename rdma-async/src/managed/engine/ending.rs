@@ -3,14 +3,14 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
+use rdma_core_safe::internal::ended;
 use rdma_core_safe::{Error, ErrorKind, Result};
 
 use super::line::Mark;
 
-pub(super) const CLOSED: Error = Error::from_static(ErrorKind::Closed, "the connection was closed").ending();
+pub(super) const CLOSED: Error = ended(Error::from_static(ErrorKind::Closed, "the connection was closed"));
 const FINISHED: Error = Error::from_static(ErrorKind::Closed, "cannot send after closing");
-const PEER_CLOSED: Error =
-    Error::from_static(ErrorKind::Closed, "the peer has closed the connection").ending();
+const PEER_CLOSED: Error = ended(Error::from_static(ErrorKind::Closed, "the peer has closed the connection"));
 
 /// How often in each timeout a closing end looks for progress.
 const LOOKS: u32 = 4;
