@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Duration;
@@ -72,7 +72,12 @@ impl Hub {
     }
 
     fn adopt(self: &Arc<Self>, id: Id, destroyer: Runner) -> Arc<Link> {
-        let link = Arc::new(Link { id: destroyer.guard(id), hub: self.clone(), mailbox: Mailbox::new() });
+        let link = Arc::new(Link {
+            id: destroyer.guard(id),
+            hub: self.clone(),
+            mailbox: Mailbox::new(),
+            has_disconnected: false.into(),
+        });
         self.links.lock().insert(link.id.key(), Arc::downgrade(&link));
         link
     }
@@ -123,6 +128,7 @@ pub(crate) struct Link {
     pub(crate) id: Guard<Id>,
     pub(crate) mailbox: Arc<Mailbox<Notice>>,
     hub: Arc<Hub>,
+    has_disconnected: AtomicBool,
 }
 
 impl Link {
@@ -172,6 +178,20 @@ impl Link {
     pub(crate) async fn resolve_route(&self, peer: SocketAddr, deadline: Deadline) -> Result<()> {
         self.id.resolve_route()?;
         deadline.limit(format!("find a route to {peer}"), self.progress()).await.map(drop)
+    }
+
+    /// Ends the connection, or answers the peer's ending it.
+    pub(crate) fn disconnect(&self) {
+        self.has_disconnected.store(true, SeqCst);
+        // This fails only if the connection has already ended, or the client has yet to confirm it.
+        let _ = self.id.disconnect();
+    }
+
+    /// Call this when the client has confirmed. A disconnect from before that was never sent, so it is repeated.
+    pub(crate) fn on_confirmed(&self) {
+        if self.has_disconnected.load(SeqCst) {
+            self.disconnect();
+        }
     }
 
     /// The error for a peer that has left.

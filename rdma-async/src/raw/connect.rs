@@ -189,11 +189,8 @@ impl Monitor {
 
 fn on_confirmed(queue: &Queue<Rc>, link: &Link) {
     queue.trace("connection confirmed");
-    let has_ended = queue.on_confirmed();
-    // A disconnect from before the confirmation was never sent.
-    if has_ended {
-        let _ = link.id.disconnect();
-    }
+    queue.on_confirmed();
+    link.on_confirmed();
 }
 
 fn on_failure(queue: &Queue<Rc>, link: &Link, error: Error) {
@@ -204,8 +201,7 @@ fn on_failure(queue: &Queue<Rc>, link: &Link, error: Error) {
     // A message is as good as the confirmation.
     if error.kind() != ErrorKind::TimedOut || queue.is_held() {
         queue.shut_down(error);
-        // This answers a disconnect, and fails harmlessly where there was none.
-        let _ = link.id.disconnect();
+        link.disconnect();
     }
 }
 

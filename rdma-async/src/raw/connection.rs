@@ -325,8 +325,7 @@ impl<T: Connected> Connection<T> {
 
     fn disconnect(&self) {
         if let Some(link) = &self.details.link {
-            // This fails only if the connection has already ended.
-            let _ = link.id.disconnect();
+            link.disconnect();
         }
     }
 
