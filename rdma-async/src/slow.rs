@@ -4,8 +4,7 @@ use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use futures::channel::oneshot;
-use rdma_core_safe::cm::on_callers_host;
-use rdma_core_safe::internal::Process;
+use rdma_core_safe::internal::{Process, on_callers_host};
 
 use crate::wake::in_background;
 

@@ -65,9 +65,18 @@ impl Stats {
     /// Counts requests that have been posted.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn count(&mut self, operation: Operation, count: usize, bytes: usize) {
+        if operation == Operation::Write {
+            self.written.add_many(count as u64, bytes as u64);
+        } else if operation == Operation::Send {
+            self.sent.add_many(count as u64, bytes as u64);
+        } else {
+            self.count_other(operation, count, bytes);
+        }
+    }
+
+    #[inline(never)]
+    fn count_other(&mut self, operation: Operation, count: usize, bytes: usize) {
         match operation {
-            Operation::Write => self.written.add_many(count as u64, bytes as u64),
-            Operation::Send => self.sent.add_many(count as u64, bytes as u64),
             Operation::Read => self.read.add_many(count as u64, bytes as u64),
             Operation::CompareAndSwap | Operation::FetchAndAdd | Operation::AtomicWrite => {
                 self.atomics += count as u64

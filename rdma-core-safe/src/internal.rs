@@ -5,6 +5,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+pub use crate::cm::host::on_callers_host;
 use crate::device::Context;
 use crate::error::{Error, Failed, Result};
 pub use crate::memory::Leftover;
@@ -42,7 +43,8 @@ macro_rules! expose {
     )*};
 }
 
-type Refused = Failed<Option<Buffer>>;
+/// The length of a request that was posted, or `None` if there was no room for it.
+pub type Posted = Result<Option<usize>, Failed<Option<Buffer>>>;
 
 expose! {
     impl[] ErrorExt for Error {
@@ -100,7 +102,9 @@ expose! {
 
     impl[] QueuesExt for Queues {
         fn check_send[T](self: &mut Self, key: QueuePairKey<T>, request: &Request<'_, T>) -> Result<()>;
-        fn post_send_in_place[T](self: &mut Self, key: QueuePairKey<T>, request: &mut Request<'_, T>, tag: u64) -> Result<usize, Refused>;
+        fn post_send_in_place[T](self: &mut Self, key: QueuePairKey<T>, request: &mut Request<'_, T>, tag: u64) -> Posted;
+        fn gather[T](self: &mut Self, key: QueuePairKey<T>, request: &mut Request<'_, T>, tag: u64) -> Posted;
+        fn post_gathered[T](self: &mut Self, key: QueuePairKey<T>) -> Result<()>;
         fn send_chain[T](self: &mut Self, key: QueuePairKey<T>) -> Result<SendChain<'_, T>>;
         fn take_leftover(self: &mut Self) -> Option<Leftover>;
     }

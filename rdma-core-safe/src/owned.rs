@@ -75,9 +75,9 @@ impl OwnedCompletionQueue {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&mut self, each: impl FnMut(&mut Queues, Completion)) -> Result<usize> {
-        let polled = (**self).poll(each);
+        let count = (**self).poll(each)?;
         drop(self.take_leftover());
-        polled
+        Ok(count)
     }
 
     /// As [`Queues::poll_timed`]. It then drops what the finished requests were the last to hold.

@@ -17,7 +17,7 @@ impl Pair {
     ///
     /// Where no completion would show that the peer has all that came before, a request of ours goes ahead of it.
     pub(crate) fn submit_barrier<T: Connected>(&mut self, scope: &mut Scope<'_>) -> Key {
-        let key = scope.common.table.insert(self.index, 0);
+        let key = scope.common.table.insert(self.index);
         let order = &self.sends.order;
         let needs_read = order.confirms_by_read() && (order.is_unconfirmed() || !self.sends.line.is_empty());
         if self.sends.flow() == Flow::Stopped {

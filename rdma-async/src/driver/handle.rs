@@ -1,17 +1,18 @@
 //! A queue pair's place in a driver, through which it submits requests and awaits their outcomes.
 
+use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use rdma_core_safe::internal::RequestExt;
-use rdma_core_safe::{Buffer, BufferPool, Result};
+use rdma_core_safe::{Buffer, BufferPool, Failed, Result};
 
+use super::batch::Batch;
 use super::pair::Pair;
 use super::scope::Scope;
-use super::send_queue::Flow;
 use super::table::{Key, Outcome, Request, Topic};
-use super::tag::Kind;
+use super::tag::{Kind, Tag};
 use super::totals::Totals;
 use super::transfers::copy;
 use super::{Driver, Locked, Spin, State, Wait};
@@ -121,21 +122,21 @@ impl Handle {
     }
 
     /// Posts a request, or puts it in line. Returns the key of the entry that gets its outcome.
+    ///
+    /// The request is taken from where it stands, since moving it would cost as much as describing it.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(crate) fn submit(&self, locked: &mut Locked<'_>, request: &mut Request<'_>) -> Key {
-        let (pair, mut scope) = locked.pair(self.index);
-        if !pair.sends.can_post(&scope, request) || pair.sends.gathers(scope.queues, request) {
-            let key = scope.common.table.insert(self.index, 0);
-            self.submit_slowly(locked, request, Kind::Transfer, key);
-            return key;
-        }
-        match pair.sends.post(scope.queues, request, Kind::Transfer, scope.common.table.next_key()) {
-            Ok(()) => scope.common.table.insert(self.index, 1),
-            Err(refused) => {
-                let key = scope.common.table.insert(self.index, 0);
-                pair.on_refused(&mut scope, Kind::Transfer, key, refused);
-                key
+    pub(crate) fn submit(&self, locked: &mut Locked<'_>, place: &mut Option<Request<'_>>) -> Key {
+        let request = place.as_mut().expect("it is submitted once");
+        let (queues, State { pairs, common, .. }) = locked.guard.split();
+        let tag = Tag::new(Kind::Transfer, self.index, common.table.next_key().0);
+        match pairs[self.index].sends.try_post(queues, &mut common.duties, request, tag) {
+            Ok(true) => {
+                // The post has left nothing in it to drop.
+                mem::forget(place.take());
+                common.table.insert_posted(self.index)
             }
+            Ok(false) => self.submit_slowly(locked, request, Kind::Transfer, true),
+            Err(refused) => self.refuse(locked, refused, Kind::Transfer, true),
         }
     }
 
@@ -143,73 +144,113 @@ impl Handle {
     ///
     /// If `is_awaited`, a call will say Ok for it once it is posted. Unless that has happened, this returns the key of an
     /// entry that tells when.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn submit_detached(
         &self,
         locked: &mut Locked<'_>,
-        request: &mut Request<'_>,
+        place: &mut Option<Request<'_>>,
         is_awaited: bool,
     ) -> Option<Key> {
-        let (pair, scope) = locked.pair(self.index);
-        let posted = pair
-            .sends
-            .can_post(&scope, request)
-            .then(|| pair.sends.post(scope.queues, request, Kind::Detached, Key(0)));
-        if let Some(Ok(())) = posted {
-            if is_awaited {
-                pair.sends.order.promise();
+        let request = place.as_mut().expect("it is submitted once");
+        let (queues, State { pairs, common, .. }) = locked.guard.split();
+        let sends = &mut pairs[self.index].sends;
+        let key = match sends.try_post(
+            queues,
+            &mut common.duties,
+            request,
+            Tag::new(Kind::Detached, self.index, 0),
+        ) {
+            Ok(true) => {
+                mem::forget(place.take());
+                if is_awaited {
+                    sends.order.promise();
+                }
+                return None;
             }
-            return None;
-        }
-        let table = &mut scope.common.table;
-        let key = if is_awaited { table.insert(self.index, 0) } else { table.insert_abandoned(self.index) };
-        if let Some(Err(refused)) = posted {
-            let (pair, mut scope) = locked.pair(self.index);
-            pair.on_refused(&mut scope, Kind::Detached, key, refused);
-        } else {
-            if is_awaited && pair.sends.room(&scope) == 0 {
-                // A task that only sends has no other occasion to poll.
-                locked.poll_queue();
-            }
-            self.submit_slowly(locked, request, Kind::Detached, key);
-        }
+            Ok(false) => self.submit_slowly(locked, request, Kind::Detached, is_awaited),
+            Err(refused) => self.refuse(locked, refused, Kind::Detached, is_awaited),
+        };
         is_awaited.then_some(key)
     }
 
-    /// Submits a request that cannot be posted as it is, or not now.
-    #[inline(never)]
-    fn submit_slowly(&self, locked: &mut Locked<'_>, request: &mut Request<'_>, kind: Kind, key: Key) {
+    #[cold]
+    fn refuse(
+        &self,
+        locked: &mut Locked<'_>,
+        refused: Failed<Option<Buffer>>,
+        kind: Kind,
+        is_awaited: bool,
+    ) -> Key {
         let (pair, mut scope) = locked.pair(self.index);
-        let gathers = kind == Kind::Transfer && pair.sends.gathers(scope.queues, request);
+        let key = scope.common.table.insert_for(self.index, is_awaited);
+        pair.on_refused(&mut scope, kind, key, refused);
+        key
+    }
+
+    /// Submits a request that could not be posted as it was, or not then. Returns its entry's key.
+    #[inline(never)]
+    fn submit_slowly(
+        &self,
+        locked: &mut Locked<'_>,
+        request: &mut Request<'_>,
+        kind: Kind,
+        is_awaited: bool,
+    ) -> Key {
+        let (pair, mut scope) = locked.pair(self.index);
         let bytes = request.borrowed();
         let mut unpinned = None;
-        if !bytes.is_empty() && pair.sends.flow() != Flow::Stopped {
-            if !gathers {
-                // With what was gathered out of the way, it may go inline after all.
-                pair.post_line(&mut scope);
+        if pair.sends.takes_inline(request, bytes.len()) {
+            // What was gathered may have been all that was in its way.
+            pair.post_line(&mut scope);
+            if kind == Kind::Detached && is_awaited && pair.sends.room(&scope) == 0 {
+                // A task that only sends has no other occasion to poll.
+                locked.poll_queue();
             }
-            if gathers || !pair.sends.can_post(&scope, request) {
-                // A later request must not take the memory that an earlier one waits for.
-                let pool = Some(&self.pool).filter(|_| pair.sends.first_unpinned.is_none());
-                let copy = || copy(bytes, pool);
-                match if bytes.len() <= SHORT_COPY { copy() } else { locked.unlocked(copy) } {
-                    Ok(buffer) => drop(request.replace_buffer(buffer)),
-                    Err(bytes) => unpinned = Some(bytes),
+            if let Some(key) = self.try_again(locked, request, kind, is_awaited) {
+                return key;
+            }
+        }
+        if !bytes.is_empty() {
+            // A later request must not take the memory that an earlier one waits for.
+            let pool =
+                Some(&self.pool).filter(|_| locked.guard.pairs[self.index].sends.first_unpinned.is_none());
+            let copy = || copy(bytes, pool);
+            match if bytes.len() <= SHORT_COPY { copy() } else { locked.unlocked(copy) } {
+                Ok(buffer) => {
+                    request.replace_buffer(buffer);
+                    return self
+                        .try_again(locked, request, kind, is_awaited)
+                        .unwrap_or_else(|| self.submit_slowly(locked, request, kind, is_awaited));
                 }
+                Err(bytes) => unpinned = Some(bytes),
             }
         }
         let (pair, mut scope) = locked.pair(self.index);
-        if gathers || !pair.sends.can_post(&scope, request) {
-            pair.enqueue(&mut scope, key, kind, request, unpinned, &self.pool);
-            // While the lock was released, what it counted on may have completed.
-            if !gathers || bytes.len() > SHORT_COPY && !pair.sends.gathers(scope.queues, request) {
-                pair.post_line(&mut scope);
+        let key = scope.common.table.insert_for(self.index, is_awaited);
+        pair.enqueue(&mut scope, key, kind, request, unpinned, &self.pool);
+        pair.post_line(&mut scope);
+        key
+    }
+
+    /// Returns the key of the request's entry, unless it must wait.
+    fn try_again(
+        &self,
+        locked: &mut Locked<'_>,
+        request: &mut Request<'_>,
+        kind: Kind,
+        is_awaited: bool,
+    ) -> Option<Key> {
+        let (queues, State { pairs, common, .. }) = locked.guard.split();
+        let sends = &mut pairs[self.index].sends;
+        let tag = Tag::new(kind, self.index, common.table.next_key().0);
+        match sends.try_post(queues, &mut common.duties, request, tag) {
+            Ok(true) => {
+                let key = common.table.insert_for(self.index, is_awaited);
+                sends.on_posted(&mut common.table, locked.wakeups, kind, key);
+                Some(key)
             }
-            return;
-        }
-        match pair.sends.post(scope.queues, request, kind, key) {
-            Ok(()) => pair.sends.on_posted(&mut scope.common.table, scope.wakeups, kind, key),
-            Err(refused) => pair.on_refused(&mut scope, kind, key, refused),
+            Ok(false) => None,
+            Err(refused) => Some(self.refuse(locked, refused, kind, is_awaited)),
         }
     }
 }
@@ -217,7 +258,7 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         if !self.driver.is_ours() {
-            return std::mem::forget(self.driver.clone());
+            return mem::forget(self.driver.clone());
         }
         self.totals.0.remove(self.totals.1);
         let pair = self.driver.with(|locked| {
@@ -251,11 +292,12 @@ enum Progress {
 }
 
 /// One poll of a [`Pending`].
-struct Step<'a, S, C> {
+struct Step<'a, S> {
     index: usize,
     progress: &'a mut Progress,
     submit: S,
-    collect: C,
+    /// Where the entry's batch goes, if it has one.
+    batch: Option<&'a mut Option<Box<Batch>>>,
 }
 
 impl<'a> Pending<'a> {
@@ -273,16 +315,37 @@ impl<'a> Pending<'a> {
         self.progress == Progress::New
     }
 
-    /// At the first poll it calls `submit`. It ends when `collect` has taken the entry's outcome.
+    #[inline]
+    pub(crate) fn is_finished(&self) -> bool {
+        self.progress == Progress::Finished
+    }
+
+    /// Goes on from a request that was submitted elsewhere. With no key, there is nothing to wait for.
+    #[inline]
+    pub(crate) fn follow(&mut self, key: Option<Key>) {
+        debug_assert!(self.is_new());
+        self.progress = key.map_or(Progress::Finished, Progress::Submitted);
+    }
+
+    /// Waits for the outcome, and at the first poll calls `submit`. A failure is left for [`take_failure`](Self::take_failure),
+    /// so that a success fits in registers. `batch` gets the entry's batch either way.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(crate) fn poll_with<R>(
+    pub(crate) fn poll_with(
         &mut self,
         waker: &Waker,
         submit: impl FnMut(&mut Locked<'_>) -> Key,
-        collect: impl FnMut(&mut Pair, &mut Scope<'_>, Key) -> Option<R>,
-    ) -> Poll<R> {
-        let mut step = Step { index: self.handle.index, progress: &mut self.progress, submit, collect };
+        batch: Option<&mut Option<Box<Batch>>>,
+    ) -> Poll<Result<Option<Buffer>, ()>> {
+        let mut step = Step { index: self.handle.index, progress: &mut self.progress, submit, batch };
         self.handle.driver.poll(&mut step, &mut self.spin, waker)
+    }
+
+    #[cold]
+    pub(crate) fn take_failure(&mut self) -> Failed<Option<Buffer>> {
+        let Progress::Submitted(key) = mem::replace(&mut self.progress, Progress::Finished) else {
+            unreachable!("it has failed")
+        };
+        self.handle.with(|pair, scope| pair.collect(scope, key)).and_then(Result::err).expect("it has failed")
     }
 
     /// Makes sure that no more of it is posted. It then ends with what was. If anything had not been posted, this returns
@@ -301,12 +364,8 @@ impl<'a> Pending<'a> {
     }
 }
 
-impl<R, S, C> Wait for Step<'_, S, C>
-where
-    S: FnMut(&mut Locked<'_>) -> Key,
-    C: FnMut(&mut Pair, &mut Scope<'_>, Key) -> Option<R>,
-{
-    type Output = R;
+impl<S: FnMut(&mut Locked<'_>) -> Key> Wait for Step<'_, S> {
+    type Output = Result<Option<Buffer>, ()>;
 
     #[inline]
     fn is_new(&self) -> bool {
@@ -319,15 +378,22 @@ where
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn check(&mut self, locked: &mut Locked<'_>) -> Option<R> {
+    fn check(&mut self, locked: &mut Locked<'_>) -> Option<Self::Output> {
         let key = self.key().expect("a future was polled after it had finished");
-        if !locked.guard.common.table[key].is_answered() {
-            return None;
+        let State { pairs, common, .. } = &mut *locked.guard;
+        if let Some(batch) = &mut self.batch
+            && common.table[key].is_answered()
+        {
+            **batch = common.table[key].batch.take();
         }
-        let (pair, mut scope) = locked.pair(self.index);
-        let output = (self.collect)(pair, &mut scope, key)?;
-        *self.progress = Progress::Finished;
-        Some(output)
+        let outcome = common.table.collect(key)?;
+        if outcome.is_ok() {
+            *self.progress = Progress::Finished;
+            if pairs[self.index].sends.on_collected() {
+                locked.post_line(self.index);
+            }
+        }
+        Some(outcome)
     }
 
     #[inline]
@@ -347,8 +413,10 @@ impl Future for Pending<'_> {
     type Output = Outcome;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome> {
-        self.handle.driver.check_process().map_err(|error| rdma_core_safe::Failed::new(error, None))?;
-        self.get_mut().poll_with(context.waker(), |_| unreachable!("it has a key"), Pair::collect)
+        self.handle.driver.check_process().map_err(|error| Failed::new(error, None))?;
+        let this = self.get_mut();
+        this.poll_with(context.waker(), |_| unreachable!("it has a key"), None)
+            .map_err(|()| this.take_failure())
     }
 }
 

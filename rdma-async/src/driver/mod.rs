@@ -222,14 +222,16 @@ impl Driver {
             }
             return locked.sleep(wait, waker, &mut clone);
         }
-        for round in 1..=BURST {
+        let mut left = BURST;
+        loop {
+            left -= 1;
             // A request can also be refused with no completion, hence the check in the last round.
-            if locked.poll_inline() != 0 || round == BURST {
+            if locked.poll_inline() != 0 || left == 0 {
                 if let Some(output) = wait.check(&mut locked) {
                     return Poll::Ready(output);
                 }
                 // Tasks that it has woken should not wait for the rest of the burst.
-                if !locked.wakeups.is_empty() {
+                if left == 0 || !locked.wakeups.is_empty() {
                     break;
                 }
             }
@@ -344,8 +346,7 @@ impl Locked<'_> {
     #[inline(never)]
     fn follow_up(&mut self) {
         while let Some(index) = self.guard.common.unblocked.pop() {
-            let (pair, mut scope) = self.pair(index);
-            pair.post_line(&mut scope);
+            self.post_line(index);
         }
         let (queues, State { common, .. }) = self.guard.split();
         if let Some(refill) = &mut common.refill
@@ -355,6 +356,12 @@ impl Locked<'_> {
             Scope { queues, common, wakeups: self.wakeups }.start(Job::Grow(None));
         }
         self.set_reader_alarm();
+    }
+
+    #[inline(never)]
+    fn post_line(&mut self, index: usize) {
+        let (pair, mut scope) = self.pair(index);
+        pair.post_line(&mut scope);
     }
 
     /// See `readers.rs`.
@@ -397,12 +404,7 @@ fn route(state: &mut State, queues: &mut Queues, completion: Completion, wakeups
     let buffer = completion.into_buffer();
     // A queue pair that could not be destroyed may complete requests after its pair has gone.
     match state.pairs.get_mut(tag.pair()).filter(|pair| pair.number() == number) {
-        Some(pair) => pair.sends.on_sent(
-            &mut Scope { queues, common: &mut state.common, wakeups },
-            tag,
-            operation,
-            buffer,
-        ),
+        Some(pair) => pair.sends.on_sent(&mut state.common, wakeups, tag, operation, buffer),
         None => wakeups.recycle(buffer),
     }
 }
@@ -427,26 +429,46 @@ fn route_other(state: &mut State, queues: &mut Queues, completion: Completion, w
 /// Going to sleep.
 impl Locked<'_> {
     /// Leaves the waker, unless the result has come.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn sleep<W: Wait>(&mut self, wait: &mut W, waker: &Waker, clone: &mut Option<Waker>) -> Poll<W::Output> {
+        if let Some(output) = wait.check(self) {
+            return Poll::Ready(output);
+        }
+        if self.guard.sleep.is_listening()
+            && let Some(waker) = clone.take()
+        {
+            wait.watch(self, waker);
+            return Poll::Pending;
+        }
+        self.sleep_slowly(wait, waker, clone)
+    }
+
+    #[inline(never)]
+    fn sleep_slowly<W: Wait>(
+        &mut self,
+        wait: &mut W,
+        waker: &Waker,
+        clone: &mut Option<Waker>,
+    ) -> Poll<W::Output> {
         // Unlocking would listen by itself. But the poll that follows the arming might then wake this very
         // task, and finding the result here is cheaper.
-        let mut has_listened = self.guard.sleep.is_listening();
-        loop {
+        if !self.guard.sleep.is_listening() {
+            self.with_sleep(Sleep::listen);
             if let Some(output) = wait.check(self) {
                 return Poll::Ready(output);
             }
-            if !mem::replace(&mut has_listened, true) {
-                self.with_sleep(Sleep::listen);
-            } else if let Some(waker) = clone.take() {
-                wait.watch(self, waker);
+        }
+        if clone.is_none() {
+            if wait.key().is_some_and(|key| self.guard.common.table[key].will_wake(waker)) {
                 return Poll::Pending;
-            } else if wait.key().is_some_and(|key| self.guard.common.table[key].will_wake(waker)) {
-                return Poll::Pending;
-            } else {
-                *clone = Some(self.unlocked(|| waker.clone()));
+            }
+            *clone = Some(self.unlocked(|| waker.clone()));
+            if let Some(output) = wait.check(self) {
+                return Poll::Ready(output);
             }
         }
+        wait.watch(self, clone.take().expect("it has been cloned"));
+        Poll::Pending
     }
 
     /// Runs `work` with the lock released. Anything may have changed afterwards.

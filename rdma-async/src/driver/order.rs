@@ -75,7 +75,7 @@ impl Order {
 
     /// Whether a request may follow the `outstanding` ones. The device's own fence keeps it behind a READ, but that of
     /// the software devices has faults.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn admits(&self, request: &Request<'_>, outstanding: impl FnOnce() -> usize) -> bool {
         !self.is_special || self.guard.is_none() || self.admits_unfenced(verb_of(request), outstanding())
     }
@@ -107,7 +107,7 @@ impl Order {
     }
 
     /// Notes `count` requests that have been posted. `before` gives how many were outstanding before them.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn note(
         &mut self,
         verb: Verb,
@@ -119,12 +119,21 @@ impl Order {
         self.follows_read = verb.operation == Operation::Read && self.waits_for_reads;
         self.unsignalled = if is_unsignalled { self.unsignalled + 1 } else { 0 };
         if self.is_special {
-            self.note_specially(verb, count, before());
+            self.note_specially(verb.operation, verb.len, verb.is_fenced, count, before());
         }
     }
 
+    /// It takes the verb in parts, so that the ordinary case need not put one together.
     #[inline(never)]
-    fn note_specially(&mut self, verb: Verb, count: usize, before: usize) {
+    fn note_specially(
+        &mut self,
+        operation: Operation,
+        len: usize,
+        is_fenced: bool,
+        count: usize,
+        before: usize,
+    ) {
+        let verb = Verb { operation, len, is_fenced };
         if let Some(guard) = &mut self.guard {
             guard.note(verb, before, count);
         }

@@ -138,7 +138,7 @@ impl Pair {
     }
 
     /// Takes the next message, or once none is left, gives its failure.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn receive(
         &mut self,
         scope: &mut Scope<'_>,
@@ -198,16 +198,23 @@ impl Pair {
     #[inline]
     pub(super) fn on_received(&mut self, scope: &mut Scope<'_>, completion: Completion) {
         // A bad datagram fails one receive. If it also fails the queue pair, flushes follow.
-        if let Err(error) = completion.result()
+        if !completion.is_success()
             && (!self.receives.is_datagram()
                 || matches!(completion.status(), Status::Flushed | Status::Cancelled))
         {
-            scope.wakeups.recycle(completion.into_buffer());
-            return self.on_failed(scope, self.interpret(error));
+            return self.on_receive_failed(scope, completion);
         }
         self.receives.deliver(scope, completion, &mut self.sends.stats);
         // A message proves that the client is ready, even if its confirmation was lost.
         self.release(scope);
+    }
+
+    #[cold]
+    fn on_receive_failed(&mut self, scope: &mut Scope<'_>, completion: Completion) {
+        if let Err(failed) = completion.into_result() {
+            let error = scope.wakeups.recycle_from(failed);
+            self.on_failed(scope, self.interpret(error));
+        }
     }
 
     /// Deals with the failed post of an entry's request, which is in no line.
@@ -219,6 +226,8 @@ impl Pair {
         key: Key,
         refused: Failed<Option<Buffer>>,
     ) {
+        // While anything is gathered, the queue shows no room.
+        self.post_line(scope);
         if scope.queues.send_room(self.sends.key) != 0 {
             return self.refuse(scope, key, refused);
         }
@@ -267,6 +276,8 @@ impl Pair {
     pub(super) fn on_send_failed(&mut self, scope: &mut Scope<'_>, tag: Tag, completion: Completion) {
         let Err(error) = completion.result().map_err(|error| self.interpret(error)) else { return };
         self.sends.has_reached_memory |= completion.pieces_moved() != 0;
+        // The queue has failed, so it cancels these, and the poll that is under way hands them out.
+        let _ = self.sends.post_gathered(scope);
         if let Some(doubt) = self.doubt_of(&error, scope.wakeups) {
             return doubt.held.push((tag, completion));
         }
@@ -292,8 +303,11 @@ impl Pair {
                 batch.on_chain_failed(completion.pieces_moved());
             }
             entry.record_failure(error);
+            scope.common.table.complete(Key(tag.number()), completion.into_buffer(), scope.wakeups);
+        } else {
+            scope.wakeups.recycle(completion.into_buffer());
         }
-        self.sends.on_finished(scope, tag, completion.into_buffer());
+        self.sends.unblock(scope.common);
     }
 
     /// Ends it for a failure that the device has reported, unless that is in doubt.
@@ -377,8 +391,15 @@ impl Pair {
         }
     }
 
+    /// Refuses all further requests with `error`, and makes that the explanation of the flushes to come.
+    pub(crate) fn stop_posting(&mut self, scope: &mut Scope<'_>, error: Error) {
+        self.stop(error);
+        // What was gathered counts as posted, and must reach the device before that is stopped.
+        self.post_line(scope);
+    }
+
     /// Stops its sends, and records why. Returns the error to report.
-    pub(crate) fn stop(&mut self, error: Error) -> Error {
+    pub(super) fn stop(&mut self, error: Error) -> Error {
         self.sends.flow = Flow::Stopped;
         match &self.doubt {
             Some(doubt) => self.health.explain(doubt.explained_by(error)),
@@ -424,6 +445,8 @@ impl Pair {
     /// Removes all trace of it from what the pairs share.
     pub(super) fn clear(&mut self, scope: &mut Scope<'_>) {
         self.give_up(scope);
+        // Its queue pair has gone with all that was gathered, so this only ends the duty.
+        let _ = self.sends.post_gathered(scope);
         self.receives.clear(scope);
         scope.common.table.remove_pair(self.index, scope.wakeups);
         scope.common.unclaimed.retain(|&index| index != self.index);

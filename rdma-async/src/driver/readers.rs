@@ -45,7 +45,7 @@ impl Readers {
     #[inline]
     pub(super) fn watch(&mut self, scope: &mut Scope<'_>, reader: &mut Reader, waker: Waker) {
         let table = &mut scope.common.table;
-        let key = *reader.key.get_or_insert_with(|| table.insert(self.pair, 0));
+        let key = *reader.key.get_or_insert_with(|| table.insert(self.pair));
         if table[key].work.is_none() {
             table.push_back(&mut self.asleep, key, Work::Read);
         }
@@ -68,6 +68,12 @@ impl Readers {
     /// Wakes the one that has waited longest.
     #[inline]
     pub(super) fn wake_one(&mut self, scope: &mut Scope<'_>) {
+        if !self.asleep.is_empty() {
+            self.wake_first(scope);
+        }
+    }
+
+    fn wake_first(&mut self, scope: &mut Scope<'_>) {
         scope.common.table.wake(&mut self.asleep, 1, scope.wakeups);
         if !self.asleep.is_empty() && self.next_wake.is_none() {
             self.next_wake = Some(0);

@@ -164,6 +164,31 @@ impl ReceiveQueue {
         }
     }
 
+    /// The common case of [`receive`](Self::receive), for speed: a message in a queue of its own that lacks no other
+    /// receive, and whose pool has an idle buffer. An error says that waiting is all that is left to do.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn receive_at_once(
+        &mut self,
+        scope: &mut Scope<'_>,
+        reader: &mut Reader,
+    ) -> Option<Result<Completion, ()>> {
+        let Receives::Own(refill) = &mut self.receives else { return None };
+        if self.bare != 0 || refill.has_ended || scope.queues.receive_room(refill.key) != refill.withheld {
+            return None;
+        } else if self.inbox.is_empty() {
+            reader.failures.get_or_insert(refill.failures());
+            return Some(Err(()));
+        }
+        let buffer = refill.pool.take_idle(refill.len)?;
+        refill.withheld -= 1;
+        let tag = Tag::new(Kind::Receive, self.index, 0);
+        if let Err(refused) = scope.queues.post_receive(refill.key, buffer, tag.0) {
+            scope.wakeups.recycle_from(refused);
+        }
+        self.note_read();
+        self.inbox.pop_front().map(Ok)
+    }
+
     /// Takes the next message and replaces its receive. An error says that the pool is short, and that waiting is in vain.
     ///
     /// A sender may count on that receive as soon as the program has the message. So if no buffer is idle, the message
@@ -261,13 +286,17 @@ impl ReceiveQueue {
             this.bare -= usize::from(this.is_next_bare());
             this.inbox.pop_front()
         })?;
-        self.readers.note_progress();
-        self.note_taken();
+        self.note_read();
         Some(message)
     }
 
-    /// Gives up a reader's place. With `passes_on`, a message that it was woken for wakes another.
     #[inline]
+    fn note_read(&mut self) {
+        self.readers.note_progress();
+        self.note_taken();
+    }
+
+    /// Gives up a reader's place. With `passes_on`, a message that it was woken for wakes another.
     pub(crate) fn leave(&mut self, scope: &mut Scope<'_>, reader: &mut Reader, passes_on: bool) {
         if self.readers.leave(scope, reader) && passes_on && !self.inbox.is_empty() {
             self.readers.wake_one(scope);
@@ -320,7 +349,7 @@ impl ReceiveQueue {
             let message = format_args!("cannot count the immediate {immediate}: it has a counter already");
             return Err(Error::new(ErrorKind::InvalidState, message));
         }
-        let key = scope.common.table.insert(self.index, 0);
+        let key = scope.common.table.insert(self.index);
         self.counters.insert(immediate, Counter { count: 0, wanted: 0, key });
         self.dropped_counters.retain(|&dropped| dropped != immediate);
         self.serve_itself(scope);

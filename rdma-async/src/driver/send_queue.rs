@@ -3,10 +3,10 @@
 //! The driver posts those itself, so a future that is never polled again holds up nobody.
 //!
 //! **Sharing doorbells.** When a poll gives several of its transfers their outcomes, their tasks run one after another, and
-//! as a rule each starts the next. So while others have yet to collect theirs, a short request is *gathered* in the line.
-//! The line goes out as one chain when it is full, or when the last of them has come. Nothing is gathered unless a signalled
-//! request is in flight, whose completion posts the line in any case. So a lone request goes at once, and a task that never
-//! comes costs the others one round trip.
+//! as a rule each starts the next. So while others have yet to collect theirs, a short request is *gathered*: all of its post is done
+//! but for the doorbell. That is rung when a chain is full, or when the last of those tasks has come. Nothing is gathered unless
+//! a signalled request is in flight, whose completion rings it in any case. So a lone request goes at once, and a task that
+//! never comes costs the others one round trip.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use rdma_core_safe::{
 };
 
 use super::order::{Order, verb_of_batch};
-use super::scope::Scope;
+use super::scope::{Common, Scope};
 use super::table::{Key, Line, Request, Table, Work};
 use super::tag::{Kind, Tag};
 use crate::soft::Verb;
@@ -51,8 +51,10 @@ pub(crate) struct SendQueue {
     /// The first in the line whose bytes are not in a buffer yet.
     pub(super) first_unpinned: Option<Key>,
     /// How many of its transfers have an outcome that has not been collected. It is a guess, which only decides on gathering.
-    uncollected: u32,
+    uncollected: usize,
     may_gather: bool,
+    /// How many requests wait for their doorbell. They count as posted.
+    gathered: usize,
     inline_len: usize,
     /// Half the depth at most, so that the device has one chain to work on while the next waits for its room.
     pub(super) chain_len: usize,
@@ -83,6 +85,7 @@ impl SendQueue {
             first_unpinned: None,
             uncollected: 0,
             may_gather,
+            gathered: 0,
             inline_len: queue_pair.capacities().inline_len,
             chain_len: (queue_pair.capacities().send_depth / 2).clamp(1, CHAIN),
             closers: Line::default(),
@@ -120,45 +123,64 @@ impl SendQueue {
             || len <= self.inline_len && matches!(request.operation(), Operation::Send | Operation::Write)
     }
 
-    /// Whether a request can go straight to the device, without passing one that waits.
-    #[inline]
-    pub(super) fn can_post(&self, scope: &Scope<'_>, request: &Request<'_>) -> bool {
-        self.takes_inline(request, request.borrowed().len())
-            && self.order.admits(request, || self.outstanding(scope.queues))
-            && self.room(scope) != 0
-    }
-
-    /// Whether a transfer should wait in line for those that other tasks are about to start.
-    #[inline]
-    pub(super) fn gathers(&self, queues: &Queues, request: &Request<'_>) -> bool {
-        self.uncollected != 0
-            && self.may_gather
-            && self.line.len() + 1 < self.chain_len
-            && self.order.awaits_completion(self.outstanding(queues))
-            && request.payload_len() <= LONGEST_GATHERED
-    }
-
-    /// Posts a request that it [can](Self::can_post).
+    /// Gives a request to the device, unless it must wait, or be copied first. Tells whether it has.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn post(
+    pub(super) fn try_post(
         &mut self,
         queues: &mut Queues,
+        duties: &mut usize,
         request: &mut Request<'_>,
-        kind: Kind,
-        key: Key,
-    ) -> Result<(), Failed<Option<Buffer>>> {
+        tag: Tag,
+    ) -> Result<bool, Failed<Option<Buffer>>> {
+        let is_clear = self.flow == Flow::Open
+            && self.line.is_empty()
+            && self.takes_inline(request, request.borrowed().len())
+            && self.order.admits(request, || self.outstanding(queues));
+        if !is_clear {
+            return Ok(false);
+        }
+        let kind = tag.kind();
         if kind == Kind::Detached {
             self.order.quieten(request);
         }
         self.order.fence(request);
-        let len = queues.post_send_in_place(self.key, request, Tag::new(kind, self.index, key.0).0)?;
+        let posted = if kind == Kind::Transfer && self.uncollected != 0 && self.gathers(queues, request) {
+            let posted = queues.gather(self.key, request, tag.0)?;
+            if posted.is_some() {
+                *duties += usize::from(self.gathered == 0);
+                self.gathered += 1;
+            }
+            posted
+        } else {
+            queues.post_send_in_place(self.key, request, tag.0)?
+        };
+        let Some(len) = posted else { return Ok(false) };
         let is_unsignalled = kind == Kind::Detached && !request.is_signalled();
         let key = self.key;
         self.note(request, len, kind, is_unsignalled, || queues.outstanding_sends(key) - 1);
-        Ok(())
+        Ok(true)
     }
 
-    #[inline]
+    /// Whether a transfer should leave its doorbell to those that other tasks are about to start.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn gathers(&self, queues: &Queues, request: &Request<'_>) -> bool {
+        let has_company = match self.gathered {
+            0 => self.may_gather && self.order.awaits_completion(self.outstanding(queues)),
+            gathered => gathered < self.chain_len,
+        };
+        has_company && request.payload_len() <= LONGEST_GATHERED
+    }
+
+    /// Rings the doorbell for what has been gathered. An error is the device's refusal.
+    pub(super) fn post_gathered(&mut self, scope: &mut Scope<'_>) -> Result<()> {
+        if std::mem::take(&mut self.gathered) == 0 {
+            return Ok(());
+        }
+        scope.common.duties -= 1;
+        scope.queues.post_gathered(self.key)
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn note(
         &mut self,
         posted: &Request<'_>,
@@ -188,43 +210,33 @@ impl SendQueue {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn on_sent(
         &mut self,
-        scope: &mut Scope<'_>,
+        common: &mut Common,
+        wakeups: &mut Wakeups,
         tag: Tag,
         operation: Operation,
         buffer: Option<Buffer>,
     ) {
-        if tag.kind() != Kind::Marker {
+        self.unblock(common);
+        if tag.kind() == Kind::Transfer {
+            self.has_reached_memory |= operation != Operation::Send;
+            self.uncollected += usize::from(common.table.succeed(Key(tag.number()), buffer, wakeups));
+            return;
+        }
+        if tag.kind() == Kind::Detached {
             self.has_reached_memory |= operation != Operation::Send;
         } else if operation == Operation::Read {
             self.marker_reads = self.marker_reads.saturating_sub(1);
         }
-        if tag.kind() == Kind::Transfer
-            && let Some(batch) = &mut scope.common.table[Key(tag.number())].batch
-        {
-            batch.on_chain_moved();
-        }
-        self.on_finished(scope, tag, buffer);
+        wakeups.recycle(buffer);
     }
 
-    /// Gives a send's buffer to its entry, or to the pool.
+    /// Has what waits posted after the current poll, so that all for which that makes room share a doorbell.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn on_finished(&mut self, scope: &mut Scope<'_>, tag: Tag, buffer: Option<Buffer>) {
-        if !self.line.is_empty() || !self.closers.is_empty() {
-            self.unblock(scope);
-        }
-        if tag.kind() == Kind::Transfer {
-            let is_answered = scope.common.table.complete(Key(tag.number()), buffer, scope.wakeups);
-            self.uncollected = self.uncollected.wrapping_add(is_answered.into());
-        } else {
-            scope.wakeups.recycle(buffer);
-        }
-    }
-
-    /// Has the line posted after the current poll, so that all for which that makes room share a doorbell.
-    #[inline(never)]
-    fn unblock(&mut self, scope: &mut Scope<'_>) {
-        if scope.common.unblocked.last() != Some(&self.index) {
-            scope.common.unblocked.push(self.index);
+    pub(super) fn unblock(&mut self, common: &mut Common) {
+        if self.line.len() | self.closers.len() | self.gathered != 0
+            && common.unblocked.last() != Some(&self.index)
+        {
+            common.unblocked.push(self.index);
             // The tasks that have not come by now are counted on no longer.
             self.uncollected = 0;
         }
@@ -233,9 +245,8 @@ impl SendQueue {
     /// Notes that a future has taken or given up its outcome. Tells whether what was gathered should go now.
     #[inline]
     pub(super) fn on_collected(&mut self) -> bool {
-        let was_last = self.uncollected == 1;
         self.uncollected = self.uncollected.saturating_sub(1);
-        was_last && !self.line.is_empty()
+        self.gathered != 0 && self.uncollected == 0
     }
 
     /// The last request of each chain from the line is signalled. But a transfer may yet be withdrawn, so only one that
@@ -292,8 +303,9 @@ impl SendQueue {
         self.first_unpinned = later.find(|&key| unpinned(table, key).is_some());
     }
 
-    /// Posts from the front of the line while there is room. An error is the device's refusal of a chain.
+    /// Posts what has been gathered, and then from the front of the line while there is room. An error is the device's refusal of a chain.
     pub(super) fn post_line(&mut self, scope: &mut Scope<'_>) -> Result<()> {
+        self.post_gathered(scope)?;
         while let Some(key) = self.line.first()
             && self.flow == Flow::Open
             && scope.queues.send_room(self.key) != 0

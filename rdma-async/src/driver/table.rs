@@ -29,9 +29,12 @@ pub(crate) struct Key(pub(super) u32);
 enum Life {
     #[default]
     Free,
+    /// It is awaited, and all that it waits for is the completion of its one request.
+    Posted,
     Awaited,
-    /// It has an outcome to collect.
-    Answered,
+    /// These two have an outcome to collect.
+    Succeeded,
+    Failed,
     /// No future has its key. It is freed once it is out of its line, and no completion can come with that key.
     Abandoned,
 }
@@ -107,12 +110,12 @@ impl Entry {
     /// Whether a future still has its key, and no outcome yet.
     #[inline]
     pub(super) fn is_awaited(&self) -> bool {
-        self.life == Life::Awaited
+        matches!(self.life, Life::Posted | Life::Awaited)
     }
 
     #[inline]
     pub(super) fn is_answered(&self) -> bool {
-        self.life == Life::Answered
+        matches!(self.life, Life::Succeeded | Life::Failed)
     }
 
     /// The one behind it in its line.
@@ -130,7 +133,25 @@ impl Entry {
     #[cold]
     pub(super) fn record_failure(&mut self, error: Error) {
         if self.is_awaited() {
+            self.life = Life::Awaited;
             self.error.get_or_insert(error);
+        }
+    }
+
+    #[inline]
+    fn keep(&mut self, buffer: Option<Buffer>) {
+        // A transfer has at most one buffer, so there is nothing to drop.
+        debug_assert!(self.buffer.is_none());
+        mem::forget(mem::replace(&mut self.buffer, buffer));
+    }
+
+    #[inline]
+    fn wake(&mut self, asleep: &mut usize, wakeups: &mut Wakeups) {
+        if self.waker.is_some()
+            && let Some(waker) = self.waker.take()
+        {
+            *asleep -= 1;
+            wakeups.push(waker);
         }
     }
 
@@ -184,26 +205,39 @@ impl Table {
         Key(self.free)
     }
 
-    /// Adds an awaited entry, of which so many requests have been posted.
+    /// Adds an awaited entry, of which nothing has been posted.
+    pub(super) fn insert(&mut self, pair: usize) -> Key {
+        self.insert_as(pair, Life::Awaited, 0)
+    }
+
+    /// Adds one whose only request has been posted.
     #[inline]
-    pub(super) fn insert(&mut self, pair: usize, in_flight: u32) -> Key {
+    pub(super) fn insert_posted(&mut self, pair: usize) -> Key {
+        self.insert_as(pair, Life::Posted, 1)
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn insert_as(&mut self, pair: usize, life: Life, in_flight: u32) -> Key {
         let key = self.free;
         let entry = match self.entries.get_mut(key as usize) {
             Some(entry) => entry,
             None => Self::grow(&mut self.entries),
         };
         self.free = mem::replace(&mut entry.pair, pair as u32);
-        entry.life = Life::Awaited;
+        entry.life = life;
         entry.in_flight = in_flight;
         self.of_pair[pair] += 1;
         Key(key)
     }
 
+    /// Adds an entry that is awaited, or else abandoned from the start.
+    pub(super) fn insert_for(&mut self, pair: usize, is_awaited: bool) -> Key {
+        if is_awaited { self.insert(pair) } else { self.insert_abandoned(pair) }
+    }
+
     /// Adds an entry that no future awaits. Put it in a line, or [`settle`](Self::settle) it.
     pub(super) fn insert_abandoned(&mut self, pair: usize) -> Key {
-        let key = self.insert(pair, 0);
-        self[key].life = Life::Abandoned;
-        key
+        self.insert_as(pair, Life::Abandoned, 0)
     }
 
     #[cold]
@@ -223,48 +257,57 @@ impl Table {
         self.of_pair[pair as usize] -= 1;
     }
 
-    /// Takes in the completion of one of its requests. Tells whether that has given it an outcome to collect.
-    #[inline]
+    /// Takes in the success of one of its requests. Tells whether that has given it an outcome to collect.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn succeed(&mut self, key: Key, buffer: Option<Buffer>, wakeups: &mut Wakeups) -> bool {
+        let entry = &mut self.entries[key.0 as usize];
+        if entry.life != Life::Posted {
+            return self.succeed_in_part(key, buffer, wakeups);
+        }
+        entry.life = Life::Succeeded;
+        entry.in_flight = 0;
+        entry.keep(buffer);
+        entry.wake(&mut self.asleep, wakeups);
+        true
+    }
+
+    #[inline(never)]
+    fn succeed_in_part(&mut self, key: Key, buffer: Option<Buffer>, wakeups: &mut Wakeups) -> bool {
+        if let Some(batch) = &mut self[key].batch {
+            batch.on_chain_moved();
+        }
+        self.complete(key, buffer, wakeups)
+    }
+
+    /// As `succeed`, for any completion.
     pub(super) fn complete(&mut self, key: Key, buffer: Option<Buffer>, wakeups: &mut Wakeups) -> bool {
         self[key].in_flight -= 1;
         self.settle(key, buffer, wakeups)
     }
 
     /// Gives it its buffer back, and ends it if nothing of it is posted or in line. Returns as `complete` does.
-    #[inline]
     pub(super) fn settle(&mut self, key: Key, buffer: Option<Buffer>, wakeups: &mut Wakeups) -> bool {
         let entry = &mut self[key];
         let is_over = entry.in_flight == 0 && entry.work.is_none();
         if entry.life == Life::Abandoned {
-            self.settle_abandoned(key, buffer, is_over, wakeups);
+            wakeups.recycle(buffer);
+            if is_over {
+                self.remove(key);
+            }
             return false;
         }
-        // A transfer has at most one buffer, so there is nothing to drop.
-        debug_assert!(entry.buffer.is_none());
-        mem::forget(mem::replace(&mut entry.buffer, buffer));
+        entry.keep(buffer);
         if is_over {
             self.answer(key, wakeups);
         }
         is_over
     }
 
-    #[inline(never)]
-    fn settle_abandoned(&mut self, key: Key, buffer: Option<Buffer>, is_over: bool, wakeups: &mut Wakeups) {
-        wakeups.recycle(buffer);
-        if is_over {
-            self.remove(key);
-        }
-    }
-
     /// Wakes its future, which then finds its outcome.
-    #[inline]
     pub(super) fn answer(&mut self, key: Key, wakeups: &mut Wakeups) {
         let entry = &mut self.entries[key.0 as usize];
-        entry.life = Life::Answered;
-        if let Some(waker) = entry.waker.take() {
-            self.asleep -= 1;
-            wakeups.push(waker);
-        }
+        entry.life = if entry.error.is_some() { Life::Failed } else { Life::Succeeded };
+        entry.wake(&mut self.asleep, wakeups);
     }
 
     /// Fails it now, although the device may still hold its requests.
@@ -278,13 +321,11 @@ impl Table {
 
     /// Takes the buffer of one that has succeeded, after which the key is void. A failure is left for `take_failure`, so
     /// that a success fits in registers.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn collect(&mut self, key: Key) -> Option<Result<Option<Buffer>, ()>> {
         let entry = &mut self[key];
-        if entry.life != Life::Answered {
-            return None;
-        } else if entry.error.is_some() {
-            return Some(Err(()));
+        if entry.life != Life::Succeeded {
+            return (entry.life == Life::Failed).then_some(Err(()));
         }
         let buffer = entry.buffer.take();
         self.remove(key);
@@ -318,11 +359,10 @@ impl Table {
         self.settle(key, buffer, wakeups);
     }
 
-    /// Keeps `waker` until it is answered. One that has been answered is then awaited anew.
+    /// Keeps `waker` until it is next answered.
     #[inline]
     pub(super) fn watch(&mut self, key: Key, waker: Waker, wakeups: &mut Wakeups) {
         let entry = &mut self.entries[key.0 as usize];
-        entry.life = Life::Awaited;
         match entry.waker.replace(waker) {
             None => self.asleep += 1,
             old => wakeups.discard(old),
@@ -339,6 +379,10 @@ impl Table {
         }
         line.len += 1;
         let entry = &mut self[key];
+        if entry.life == Life::Succeeded {
+            // A reader that was woken for nothing.
+            entry.life = Life::Awaited;
+        }
         entry.previous = previous;
         entry.next = None;
         debug_assert!(entry.work.is_none());

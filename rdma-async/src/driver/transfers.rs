@@ -103,7 +103,7 @@ impl Pair {
 
     /// Checks a whole batch, and then starts it. Returns its entry's key.
     pub(crate) fn submit_batch(&mut self, scope: &mut Scope<'_>, mut batch: Batch, pool: &BufferPool) -> Key {
-        let key = scope.common.table.insert(self.index, 0);
+        let key = scope.common.table.insert(self.index);
         let mut checked = batch.samples().try_for_each(|sample| self.check(scope, &sample.erase_transport()));
         if self.sends.flow() == Flow::Stopped {
             checked = Err(self.health.refusal());
@@ -128,7 +128,7 @@ impl Pair {
 
     /// Returns the key of an entry that is answered at the next news on `topic`.
     pub(super) fn watch_topic(&mut self, scope: &mut Scope<'_>, topic: Topic) -> Key {
-        let key = scope.common.table.insert(self.index, 0);
+        let key = scope.common.table.insert(self.index);
         scope.common.table.push_back(self.watchers(topic), key, Work::News(topic));
         key
     }
@@ -141,7 +141,6 @@ impl Pair {
     }
 
     /// Takes an entry's outcome if it has one, after which its key is void.
-    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn collect(&mut self, scope: &mut Scope<'_>, key: Key) -> Option<Outcome> {
         let outcome = scope.common.table.collect(key)?;
         let outcome = outcome.map_err(|()| scope.common.table.take_failure(key, scope.wakeups));

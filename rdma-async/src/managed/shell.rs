@@ -189,7 +189,7 @@ impl Shell<'_> {
 
     #[inline]
     fn submit_frame(&mut self, request: Request<'_, Rc>, signalled: bool) {
-        let request = &mut request.erase_transport();
+        let request = &mut Some(request.erase_transport());
         if signalled {
             let key = self.submit(self.io.frames.is_empty(), |handle, driver| handle.submit(driver, request));
             self.io.frames.push_back(key);
@@ -293,7 +293,7 @@ impl Host<Real> for Shell<'_> {
                 let (pair, mut scope) = driver.pair(handle.index());
                 pair.submit_batch(&mut scope, batch.split_off_front(len, immediate), handle.pool())
             }
-            _ => handle.submit(driver, &mut work.request(range, immediate).erase_transport()),
+            _ => handle.submit(driver, &mut Some(work.request(range, immediate).erase_transport())),
         });
         self.io.work.push_back((key, work, len));
     }

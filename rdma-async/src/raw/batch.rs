@@ -10,7 +10,7 @@ use rdma_core_safe::{Operation, RemoteRegion, Result, Span};
 
 use super::connection::Connection;
 use super::queue::Queue;
-use crate::driver::{self, PageLayout, Pair, Pending};
+use crate::driver::{self, PageLayout, Pending};
 
 impl Connection<Rc> {
     /// Writes page `local_pages[i]` of `local` to page `remote_pages[i]` of `remote`, for every `i`.
@@ -160,11 +160,12 @@ impl<'a> Batch<'a> {
             let (pair, mut scope) = locked.pair(handle.index());
             pair.submit_batch(&mut scope, batch, handle.pool())
         };
-        let (batch, outcome) = ready!(self.pending.poll_with(context.waker(), submit, Pair::collect_batch));
+        let mut batch = None;
+        let outcome = ready!(self.pending.poll_with(context.waker(), submit, Some(&mut batch)));
         let batch = batch.expect("its entry has kept it");
         Poll::Ready(match outcome {
             Ok(_) => Ok(batch),
-            Err(failed) => Err(self.queue.locate(batch.locate(failed.into()))),
+            Err(()) => Err(self.queue.locate(batch.locate(self.pending.take_failure().into()))),
         })
     }
 }

@@ -234,8 +234,9 @@ impl<T: Connected> Connection<T> {
     pub async fn close(&self) -> Result<()> {
         self.queue.driver().check_process()?;
         // Another task may send meanwhile, and be told Ok.
-        let stop_if_settled =
-            |pair: &mut Pair, scope: &mut Scope<'_>| (!pair.owes(scope)).then(|| pair.stop(CLOSED));
+        let stop_if_settled = |pair: &mut Pair, scope: &mut Scope<'_>| {
+            (!pair.owes(scope)).then(|| pair.stop_posting(scope, CLOSED))
+        };
         let mut delivered = self.queue.deliver().await;
         let rest = async {
             while self.queue.handle.with_current(stop_if_settled).is_none() {

@@ -163,12 +163,9 @@ impl<T: Transport> Queue<T> {
         self.handle.with(|pair, _| pair.on_handshake(depth));
     }
 
-    /// Lets the sends go that waited for the client's confirmation. Tells whether the connection has ended meanwhile.
-    pub(super) fn on_confirmed(&self) -> bool {
-        self.handle.with(|pair, scope| {
-            pair.release(scope);
-            pair.health.cause().is_some_and(|cause| cause.kind() != ErrorKind::Cancelled)
-        })
+    /// Lets the sends go that waited for the client's confirmation.
+    pub(super) fn on_confirmed(&self) {
+        self.handle.with(Pair::release);
     }
 
     /// Whether its sends still wait, after all that has arrived has been taken in.
@@ -179,7 +176,7 @@ impl<T: Transport> Queue<T> {
     /// Refuses all further requests with `error`, and posts none of those that wait.
     pub(super) fn stop_posting(&self, error: Error) {
         let error = self.locate(error);
-        self.handle.with(|pair, _| pair.stop(error));
+        self.handle.with(|pair, scope| pair.stop_posting(scope, error));
     }
 
     /// Stops the device, so that nothing of the peer's lands or is read any more. This is slow.

@@ -1,5 +1,6 @@
 //! The future that waits for a message.
 
+use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -26,22 +27,30 @@ struct Message {
     reader: Reader,
     /// The pair's epoch at the first poll.
     epoch: Option<u32>,
+    found: Option<Result<Completion>>,
 }
 
 impl Wait for Message {
-    type Output = Result<Completion>;
+    /// The result is left in `found`, so that it is not copied from call to call.
+    type Output = ();
 
-    #[inline]
-    fn check(&mut self, locked: &mut Locked<'_>) -> Option<Self::Output> {
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn check(&mut self, locked: &mut Locked<'_>) -> Option<()> {
         let (pair, mut scope) = locked.pair(self.pair);
         let epoch = pair.health.epoch();
         if *self.epoch.get_or_insert(epoch) != epoch {
-            self.leave(locked);
-            return Some(Err(RESET));
+            return self.check_slowly(locked, true);
         }
-        let found = pair.receive(&mut scope, &mut self.reader)?;
-        pair.receives.leave(&mut scope, &mut self.reader, false);
-        Some(found)
+        let found = match pair.receives.receive_at_once(&mut scope, &mut self.reader) {
+            Some(message) => Ok(message.ok()?),
+            None => return self.check_slowly(locked, false),
+        };
+        // There is nothing to drop: a result is taken in the poll that finds it.
+        mem::forget(self.found.replace(found));
+        if self.reader.key().is_some() {
+            self.leave(locked, false);
+        }
+        Some(())
     }
 
     #[inline]
@@ -56,11 +65,20 @@ impl Wait for Message {
 }
 
 impl Message {
-    /// Gives up its place. A message that it was woken for wakes another reader.
-    #[cold]
-    fn leave(&mut self, locked: &mut Locked<'_>) {
+    /// With `is_stale`, the queue pair has been reset since the first poll.
+    #[inline(never)]
+    fn check_slowly(&mut self, locked: &mut Locked<'_>, is_stale: bool) -> Option<()> {
         let (pair, mut scope) = locked.pair(self.pair);
-        pair.receives.leave(&mut scope, &mut self.reader, true);
+        self.found = Some(if is_stale { Err(RESET) } else { pair.receive(&mut scope, &mut self.reader)? });
+        self.leave(locked, is_stale);
+        Some(())
+    }
+
+    /// Gives up its place. With `passes_on`, a message that it was woken for wakes another reader.
+    #[inline(never)]
+    fn leave(&mut self, locked: &mut Locked<'_>, passes_on: bool) {
+        let (pair, mut scope) = locked.pair(self.pair);
+        pair.receives.leave(&mut scope, &mut self.reader, passes_on);
         locked.set_reader_alarm();
     }
 }
@@ -68,7 +86,8 @@ impl Message {
 impl<'a, T: Transport> Receive<'a, T> {
     #[inline]
     pub(super) fn new(queue: &'a Queue<T>) -> Self {
-        let message = Message { pair: queue.handle.index(), reader: Reader::default(), epoch: None };
+        let message =
+            Message { pair: queue.handle.index(), reader: Reader::default(), epoch: None, found: None };
         Self { queue, message, spin: Spin::default() }
     }
 }
@@ -81,19 +100,17 @@ impl<T: Transport> Future for Receive<'_, T> {
         let Self { queue, message, spin } = self.get_mut();
         queue.driver().check_process()?;
         ready!(budget::poll(context));
-        let found = ready!(poll_message(queue.driver(), message, spin, context.waker()));
+        ready!(poll_message(queue.driver(), message, spin, context.waker()));
         budget::spend();
-        Poll::Ready(found.map_err(|error| queue.locate(error)))
+        Poll::Ready(match message.found.take().expect("it has been found") {
+            Ok(completion) => Ok(completion),
+            Err(error) => Err(queue.locate(error)),
+        })
     }
 }
 
 /// One copy serves every transport and caller.
-fn poll_message(
-    driver: &Driver,
-    message: &mut Message,
-    spin: &mut Spin,
-    waker: &Waker,
-) -> Poll<Result<Completion>> {
+fn poll_message(driver: &Driver, message: &mut Message, spin: &mut Spin, waker: &Waker) -> Poll<()> {
     driver.poll(message, spin, waker)
 }
 
@@ -101,7 +118,7 @@ impl<T: Transport> Drop for Receive<'_, T> {
     #[inline]
     fn drop(&mut self) {
         if self.message.reader.key().is_some() && self.queue.driver().is_ours() {
-            self.queue.driver().with(|locked| self.message.leave(locked));
+            self.queue.driver().with(|locked| self.message.leave(locked, true));
         }
     }
 }

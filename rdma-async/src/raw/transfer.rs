@@ -13,7 +13,8 @@ use super::data::Returned;
 use super::foreign::Foreign;
 use super::queue::Queue;
 use crate::budget;
-use crate::driver::{self, Outcome, Pair, Pending};
+use crate::driver::{self, Outcome, Pending};
+use crate::wake::Wakeups;
 
 /// A SEND, WRITE, READ, atomic or flush, which yields `R` when the device has completed it.
 ///
@@ -44,83 +45,123 @@ pub enum Cancelled<R> {
 
 /// All of a transfer that is the same for every transport and result.
 struct Submission<'a> {
-    /// It is posted from here, and is empty afterwards.
-    request: driver::Request<'a>,
+    /// It is posted from here, and means nothing once it has been submitted.
+    request: Option<driver::Request<'a>>,
     pending: Pending<'a>,
     foreign: Option<Box<Foreign>>,
 }
 
 impl Submission<'_> {
+    /// Whether it can go to the driver as it is: this is no forked child, and any buffer is of the connection's domain.
     #[inline]
-    fn poll(&mut self, waker: &Waker) -> Poll<Outcome> {
+    fn is_ordinary(&self) -> bool {
         let handle = self.pending.handle;
-        if let Err(error) = self.prepare() {
-            return Poll::Ready(Err(Failed::new(error, self.request.take_buffer())));
-        }
-        let outcome = ready!(self.pending.poll_with(
+        handle.driver().is_ours()
+            && self.foreign.is_none()
+            && self
+                .request
+                .as_ref()
+                .and_then(Request::buffer)
+                .is_none_or(|buffer| buffer.is_in(handle.pool().domain()))
+    }
+
+    /// An error is left for [`Pending::take_failure`].
+    fn poll(&mut self, waker: &Waker) -> Poll<Result<Option<Buffer>, ()>> {
+        let handle = self.pending.handle;
+        self.pending.poll_with(
             waker,
             #[cfg_attr(not(debug_assertions), inline(always))]
             |locked| handle.submit(locked, &mut self.request),
-            Pair::collect
-        ));
-        Poll::Ready(match self.foreign.take() {
-            None => outcome,
-            Some(foreign) => foreign.restore(outcome),
-        })
+            None,
+        )
     }
 
-    /// Fails in a forked child, and replaces a buffer of another domain.
-    #[inline]
-    fn prepare(&mut self) -> Result<()> {
+    fn submit_detached(&mut self) {
         let handle = self.pending.handle;
-        handle.driver().check_process()?;
-        if self.request.buffer().is_some_and(|buffer| !buffer.is_in(handle.pool().domain())) {
-            self.replace_foreign()?;
-        }
-        Ok(())
+        let mut wakeups = Wakeups::default();
+        let key = handle.submit_detached(&mut handle.driver().lock(&mut wakeups), &mut self.request, true);
+        self.pending.follow(key);
     }
 
+    /// Makes one that is not [ordinary](Self::is_ordinary) so, by replacing its buffer.
     #[cold]
-    fn replace_foreign(&mut self) -> Result<()> {
-        self.foreign = Foreign::replace(&mut self.request, self.pending.handle.pool())?;
-        Ok(())
+    fn prepare(&mut self) -> Result<(), Failed<Option<Buffer>>> {
+        let handle = self.pending.handle;
+        let prepared = handle.driver().check_process().and_then(|()| {
+            if self.pending.is_new()
+                && let Some(request) = &mut self.request
+                && request.buffer().is_some_and(|buffer| !buffer.is_in(handle.pool().domain()))
+            {
+                self.foreign = Foreign::replace(request, handle.pool())?;
+            }
+            Ok(())
+        });
+        prepared.map_err(|error| Failed::new(error, self.take_buffer()))
+    }
+
+    /// The buffer of one that will not be submitted.
+    fn take_buffer(&mut self) -> Option<Buffer> {
+        self.request.as_mut()?.take_buffer()
+    }
+
+    /// Options have no effect once it has been polled.
+    #[inline]
+    fn adjust(&mut self, change: impl FnOnce(&mut driver::Request<'_>)) {
+        if let Some(request) = &mut self.request {
+            change(request);
+        }
     }
 }
 
 impl<'a, T: Transport, R> Transfer<'a, T, R> {
     #[inline]
     pub(crate) fn new(queue: &'a Queue<T>, request: Request<'a, T>) -> Self {
-        let submission = Submission {
-            request: request.erase_transport(),
-            pending: Pending::new(&queue.handle),
-            foreign: None,
-        };
+        let request = Some(request.erase_transport());
+        let submission = Submission { request, pending: Pending::new(&queue.handle), foreign: None };
         Self { queue, submission, returned: PhantomData }
     }
 
-    #[inline]
-    fn poll_outcome(&mut self, context: &mut Context<'_>) -> Poll<Outcome> {
-        self.submission.poll(context.waker()).map_err(|failed| self.locate(failed))
+    /// `finish` is called in two places, so that a success never has the size of an error on its way out.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn poll_with<O>(&mut self, waker: &Waker, finish: impl Fn(Outcome) -> O) -> Poll<O> {
+        if self.submission.is_ordinary()
+            && let Ok(buffer) = ready!(self.submission.poll(waker))
+        {
+            return Poll::Ready(finish(Ok(buffer)));
+        }
+        self.poll_slowly(waker).map(finish)
     }
 
+    /// Deals with a failure, a forked child, and a buffer of another domain.
     #[cold]
-    fn locate(&self, failed: Failed<Option<Buffer>>) -> Failed<Option<Buffer>> {
-        let (error, buffer) = failed.into_parts();
-        Failed::new(self.queue.locate(error), buffer)
+    #[inline(never)]
+    fn poll_slowly(&mut self, waker: &Waker) -> Poll<Outcome> {
+        let submission = &mut self.submission;
+        let mut outcome = match submission.prepare() {
+            Ok(()) => ready!(submission.poll(waker)).map_err(|()| submission.pending.take_failure()),
+            Err(failed) => Err(failed),
+        };
+        if let Some(foreign) = submission.foreign.take() {
+            outcome = foreign.restore(outcome);
+        }
+        Poll::Ready(outcome.map_err(|failed| {
+            let (error, buffer) = failed.into_parts();
+            Failed::new(self.queue.locate(error), buffer)
+        }))
     }
 
     /// Adds an immediate to a SEND or WRITE. It makes a WRITE arrive as an empty
     /// [`Message`](crate::Message), once the data is in place.
     #[inline]
     pub fn immediate(mut self, value: u32) -> Self {
-        self.submission.request.set_immediate(value);
+        self.submission.adjust(|request| request.set_immediate(value));
         self
     }
 
     /// Wakes a receiver that sleeps for solicited messages only.
     #[inline]
     pub fn solicited(mut self) -> Self {
-        self.submission.request.set_solicited();
+        self.submission.adjust(|request| request.set_solicited());
         self
     }
 }
@@ -136,25 +177,35 @@ impl<T: Transport, R: Returned> Transfer<'_, T, R> {
     /// it is delivered though the connection is dropped or the process exits.
     #[inline]
     #[doc(alias = "IBV_SEND_SIGNALED")]
-    pub async fn unsignalled(mut self) -> Result<()> {
-        if !self.submission.pending.is_new() {
-            return self.await.map(drop).map_err(Into::into);
-        }
-        if !matches!(self.submission.request.operation(), Operation::Send | Operation::Write) {
+    pub fn unsignalled(mut self) -> impl Future<Output = Result<()>> {
+        future::poll_fn(move |context| {
+            if self.submission.pending.is_new() {
+                self.submit_unsignalled()?;
+            }
+            if !self.submission.pending.is_finished() {
+                ready!(self.poll_with(context.waker(), <()>::from_outcome))?;
+            }
+            // A task that only sends would otherwise never yield.
+            ready!(budget::poll(context));
+            budget::spend();
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    #[inline]
+    fn submit_unsignalled(&mut self) -> Result<()> {
+        let submission = &mut self.submission;
+        let operation = submission.request.as_ref().map(Request::operation);
+        if !matches!(operation, Some(Operation::Send | Operation::Write)) {
             return Err(Error::from_static(
                 ErrorKind::InvalidInput,
                 "only a SEND or WRITE can be unsignalled; await a READ or atomic for its result",
             ));
         }
-        self.submission.prepare().map_err(|error| self.queue.locate(error))?;
-        let handle = &self.queue.handle;
-        let request = &mut self.submission.request;
-        if let Some(key) = handle.driver().with(|locked| handle.submit_detached(locked, request, true)) {
-            Pending::of(handle, key).await.map_err(|failed| self.queue.locate(failed.into()))?;
+        if !submission.is_ordinary() {
+            submission.prepare().map_err(|failed| self.queue.locate(failed.into()))?;
         }
-        // A task that only sends would otherwise never yield.
-        budget::spend();
-        future::poll_fn(budget::poll).await;
+        submission.submit_detached();
         Ok(())
     }
 }
@@ -173,8 +224,12 @@ impl<'a, T: Connected, R: Returned> Transfer<'a, T, R> {
     /// If it has already given its result.
     pub fn cancel(mut self) -> impl Future<Output = Result<Cancelled<R>, R::Error>> + use<'a, T, R> {
         let queue = self.queue;
-        let Submission { request, pending, .. } = &mut self.submission;
-        let withdrawn = if pending.is_new() { Some(request.take_buffer()) } else { pending.withdraw() };
+        let submission = &mut self.submission;
+        let withdrawn = if submission.pending.is_new() {
+            Some(submission.take_buffer())
+        } else {
+            submission.pending.withdraw()
+        };
         async move {
             if let Some(buffer) = withdrawn {
                 let buffer = self.submission.foreign.take().map(|foreign| foreign.buffer).or(buffer);
@@ -183,7 +238,8 @@ impl<'a, T: Connected, R: Returned> Transfer<'a, T, R> {
                     Err(error) => R::from_outcome(Err(Failed::new(error, buffer))).map(Cancelled::Finished),
                 };
             }
-            let mut outcome = future::poll_fn(|context| self.poll_outcome(context)).await;
+            let mut outcome =
+                future::poll_fn(|context| self.poll_with(context.waker(), |outcome| outcome)).await;
             if let Ok(buffer) = &mut outcome
                 && let Err(error) = queue.confirm().await
             {
@@ -199,13 +255,13 @@ impl<R> Transfer<'_, Rc, R> {
     /// [overtakes READs](crate::Options::overtake_reads).
     #[inline]
     pub fn fenced(mut self) -> Self {
-        self.submission.request.set_fenced();
+        self.submission.adjust(|request| request.set_fenced());
         self
     }
 
     /// Makes a plain SEND invalidate the key of one of the peer's type 2 memory windows.
     pub fn invalidating(mut self, key: RemoteKey) -> Self {
-        self.submission.request.set_invalidating(key);
+        self.submission.adjust(|request| request.set_invalidating(key));
         self
     }
 }
@@ -215,7 +271,7 @@ impl<T: Transport, R: Returned> Future for Transfer<'_, T, R> {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.get_mut().poll_outcome(context).map(R::from_outcome)
+        self.get_mut().poll_with(context.waker(), R::from_outcome)
     }
 }
 

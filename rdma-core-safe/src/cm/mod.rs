@@ -60,14 +60,12 @@ mod addresses;
 mod channel;
 mod edges;
 mod event;
-mod host;
+pub(crate) mod host;
 mod id;
 mod parameters;
 mod ports;
 
 pub use channel::EventChannel;
 pub use event::{Event, EventKind};
-#[doc(hidden)]
-pub use host::on_callers_host;
 pub use id::{Id, IdKey, Service};
 pub use parameters::{Offer, Parameters};

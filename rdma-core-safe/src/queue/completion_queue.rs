@@ -271,10 +271,12 @@ impl CompletionQueue {
     #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&self, out: &mut Vec<Completion>) -> Result<usize> {
         self.check_process()?;
-        self.with_queues(
-            #[cfg_attr(not(debug_assertions), inline(always))]
-            |queues| queues.poll(|_, completion| out.push(completion)),
-        )
+        let mut table = self.lock();
+        let count = table.poll(|_, completion| out.push(completion))?;
+        if !table.leftovers.is_empty() {
+            drop_leftovers(table);
+        }
+        Ok(count)
     }
 
     /// As [`poll`](Self::poll), on a queue that was built with [`timestamps`](CompletionQueueBuilder::timestamps).
@@ -453,13 +455,10 @@ impl CompletionQueue {
     }
 
     /// Runs `work` under the lock. It then drops what finished requests were the last to hold, which may be slow.
-    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn with_queues<R>(&self, work: impl FnOnce(&mut Queues) -> R) -> R {
         let mut table = self.lock();
         let result = work(Queues::new(&mut table));
-        if !table.leftovers.is_empty() {
-            drop_leftovers(table);
-        }
+        drop_leftovers(table);
         result
     }
 

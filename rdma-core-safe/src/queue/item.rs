@@ -52,27 +52,22 @@ unsafe impl<T> Item for &mut Request<'_, T> {
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn keep(ring: &mut Ring, request: Self, tag: u64, raw: &mut Self::Raw) {
-        let mut shared = None;
-        let buffer = match request.take_data() {
-            Data::Owned(buffer) => Some(buffer),
-            Data::Shared(buffer) => {
-                shared = Some(buffer);
-                None
-            }
-            Data::Borrowed(_) => None,
-            Data::Span(region, ..) => {
-                ring.hold(&region, ring.next_id(0));
-                None
-            }
-        };
-        let more = ManuallyDrop::new((shared, request.destination.take()));
         if !request.is_signalled() && ring.ends_quiet_run() {
             raw.send_flags |= SIGNALLED;
         }
-        raw.wr_id = ring.push(Kind::Send, tag, request.operation, buffer);
-        if more.0.is_some() || more.1.is_some() {
-            let (shared, destination) = ManuallyDrop::into_inner(more);
-            keep_more(ring, raw.wr_id, shared, destination);
+        let buffer = request.take_buffer();
+        let has_buffer = buffer.is_some();
+        let id = ring.push(Kind::Send, tag, request.operation, buffer);
+        raw.wr_id = id;
+        if !has_buffer {
+            match request.take_data() {
+                Data::Shared(shared) => keep_shared(ring, id, shared),
+                Data::Span(region, ..) => ring.hold(&region, id),
+                _ => {}
+            }
+        }
+        if request.destination.is_some() {
+            keep_destination(ring, id, request.destination.take());
         }
     }
 
@@ -88,10 +83,13 @@ unsafe impl<T> Item for &mut Request<'_, T> {
 }
 
 #[inline(never)]
-fn keep_more(ring: &mut Ring, id: u64, shared: Option<SharedBuffer>, destination: Option<Destination>) {
-    let kept = ring.kept(id);
-    kept.shared = shared;
-    kept.destination = destination;
+fn keep_shared(ring: &mut Ring, id: u64, shared: SharedBuffer) {
+    ring.kept(id).shared = Some(shared);
+}
+
+#[inline(never)]
+fn keep_destination(ring: &mut Ring, id: u64, destination: Option<Destination>) {
+    ring.kept(id).destination = destination;
 }
 
 // SAFETY: it does what a borrowed one does.

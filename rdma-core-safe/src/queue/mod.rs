@@ -11,6 +11,7 @@ mod completion_queue;
 mod detour;
 mod extended_polling;
 pub(crate) mod extended_posting;
+mod gathering;
 mod item;
 mod kept;
 mod mutex;

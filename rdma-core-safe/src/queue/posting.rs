@@ -24,17 +24,26 @@ pub(crate) type Refused = Failed<Option<Buffer>>;
 pub(super) struct Posting<'a, Raw> {
     pub(super) ring: &'a mut Ring,
     pub(super) staging: &'a mut Staging,
-    backlog: &'a mut Backlog,
+    pub(super) backlog: &'a mut Backlog,
+    pub(super) spare_stagings: &'a mut SpareStagings,
     raw: PhantomData<Raw>,
 }
+
+/// The staging areas in which no ring gathers now.
+pub(super) type SpareStagings = Vec<Box<Staging>>;
 
 impl<'a, Raw: Post> Posting<'a, Raw> {
     /// # Safety
     ///
     /// The ring's queue is alive for `'a`, and takes requests of type `Raw`.
     #[inline]
-    pub(super) unsafe fn new(ring: &'a mut Ring, staging: &'a mut Staging, backlog: &'a mut Backlog) -> Self {
-        Self { ring, staging, backlog, raw: PhantomData }
+    pub(super) unsafe fn new(
+        ring: &'a mut Ring,
+        staging: &'a mut Staging,
+        backlog: &'a mut Backlog,
+        spare_stagings: &'a mut SpareStagings,
+    ) -> Self {
+        Self { ring, staging, backlog, spare_stagings, raw: PhantomData }
     }
 
     /// Posts one request, and returns its length.
@@ -202,7 +211,7 @@ impl Post for sys::ibv_recv_wr {
 ///
 /// `entry` must be one of a staging area, and not in use.
 #[cfg_attr(not(debug_assertions), inline(always))]
-unsafe fn stage<Q: Item>(
+pub(super) unsafe fn stage<Q: Item>(
     ring: &mut Ring,
     item: ManuallyDrop<Q>,
     tag: u64,
@@ -272,7 +281,7 @@ pub(crate) fn refuse_one<Raw: Link>(ring: &mut Ring, id: u64, named: bool, code:
 ///
 /// The `entries` are the ring's newest requests.
 #[cold]
-unsafe fn refuse_chain<Raw: Link>(
+pub(super) unsafe fn refuse_chain<Raw: Link>(
     ring: &mut Ring,
     backlog: &mut Backlog,
     entries: std::ops::Range<*mut Entry>,
@@ -298,7 +307,12 @@ pub(crate) fn post_error<Raw: Link>(number: u32, code: i32) -> Error {
 ///
 /// Entries `first..end` are the ring's newest requests, and the device has queued none of them.
 #[cold]
-unsafe fn cancel<Raw: Link>(ring: &mut Ring, backlog: &mut Backlog, first: *mut Entry, mut end: *mut Entry) {
+pub(super) unsafe fn cancel<Raw: Link>(
+    ring: &mut Ring,
+    backlog: &mut Backlog,
+    first: *mut Entry,
+    mut end: *mut Entry,
+) {
     let mut newest_first = Vec::new();
     while end > first {
         end = end.wrapping_sub(1);

@@ -145,16 +145,35 @@ impl Queues {
         unsafe { self.post(key.sends, request, tag) }.map(drop)
     }
 
-    /// As [`post_send`](Self::post_send), from where the request stands. Returns its length, and leaves it empty.
+    /// As [`post_send`](Self::post_send), from where the request stands, which is left empty. Returns its length, or
+    /// `None` if the queue has no room.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn post_send_in_place<T>(
         &mut self,
         key: QueuePairKey<T>,
         request: &mut Request<'_, T>,
         tag: u64,
-    ) -> Result<usize, Failed<Option<Buffer>>> {
-        // SAFETY: that is a send ring's identity.
-        unsafe { self.post(key.sends, request, tag) }
+    ) -> Result<Option<usize>, Refused> {
+        match self.sends(key) {
+            Ok(posting) if posting.ring.room() != 0 => posting.post(request, tag).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// The same, but for the doorbell. Until [`post_gathered`](Self::post_gathered), the queue has no room for other posts.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) fn gather<T>(
+        &mut self,
+        key: QueuePairKey<T>,
+        request: &mut Request<'_, T>,
+        tag: u64,
+    ) -> Result<Option<usize>, Refused> {
+        self.sends(key).map_or(Ok(None), |posting| posting.gather(request, tag))
+    }
+
+    /// Rings the doorbell for all that has been gathered.
+    pub(crate) fn post_gathered<T>(&mut self, key: QueuePairKey<T>) -> Result<()> {
+        self.sends(key).map_or(Ok(()), Posting::post_gathered)
     }
 
     /// Starts a chain of requests that each keep their own completion.
@@ -203,7 +222,7 @@ impl Queues {
     }
 
     /// As [`QueuePair::post_receive`](crate::QueuePair::post_receive).
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     #[doc(alias = "ibv_post_recv")]
     pub fn post_receive(
         &mut self,

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::detour::Detour;
 use super::kept::{HeldRegion, Kept};
+use super::staging::Staging;
 use crate::error::{DeviceName, Error, ErrorKind};
 use crate::memory::{Buffer, Leftover, Region};
 use crate::status::Operation;
@@ -85,7 +86,10 @@ pub(crate) struct Ring {
     /// Requests `tail..head` are outstanding. On a shared ring only the difference has meaning.
     head: u32,
     tail: u32,
-    /// `depth` while the gate is open and otherwise 0, so that one comparison admits a request.
+    /// How many of the newest wait for their doorbell, and where they are described; see `gathering.rs`.
+    pub(super) gathered: u32,
+    pub(super) gathering: Option<Box<Staging>>,
+    /// `depth` while the gate is open and nothing is gathered, and otherwise 0, so that one comparison admits a request.
     allowed: u32,
     depth: u32,
     /// The positions of the latest run of unsignalled sends. It has ended unless it reaches `head`.
@@ -126,6 +130,8 @@ impl Ring {
             ordered_key: 0,
             head: 0,
             tail: 0,
+            gathered: 0,
+            gathering: None,
             allowed: 0,
             depth,
             quiet: 0..0,
@@ -210,7 +216,18 @@ impl Ring {
         if self.gate != Gate::Broken {
             self.gate = gate;
         }
-        self.allowed = if self.gate == Gate::Open { self.depth } else { 0 };
+        self.set_gathered(self.gathered);
+    }
+
+    #[inline]
+    pub(super) fn set_gathered(&mut self, count: u32) {
+        self.gathered = count;
+        self.allowed = if count == 0 && self.gate == Gate::Open { self.depth } else { 0 };
+    }
+
+    #[inline]
+    pub(super) fn has_room_to_gather(&self) -> bool {
+        self.gate == Gate::Open && self.outstanding() < self.depth
     }
 
     /// Why there is no room.
@@ -320,7 +337,7 @@ impl Ring {
         &mut self.kept[(id as u32 & self.mask) as usize]
     }
 
-    /// Keeps a region alive until the send with this id, which is the next, has finished.
+    /// Keeps a region alive until the send with this id, which is the newest, has finished.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn hold(&mut self, region: &Region, id: u64) {
         // After 2³² requests the first one's id comes round again, and then it must start afresh.

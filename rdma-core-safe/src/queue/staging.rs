@@ -46,7 +46,12 @@ impl Staging {
         this
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[cold]
+    pub(super) fn boxed() -> Box<Self> {
+        Self::new().into()
+    }
+
+    #[inline]
     pub(super) fn single(&mut self) -> *mut Entry {
         &raw mut self.single
     }

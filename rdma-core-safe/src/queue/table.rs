@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::backlog::Backlog;
 use super::extended_polling::{BATCH, Poller};
-use super::posting::{Post, Posting};
+use super::posting::{Post, Posting, SpareStagings};
 use super::ring::{Fault, INDEX_BITS, Kind, Proof, Ring};
 use super::staging::Staging;
 use crate::device::Timestamp;
@@ -30,6 +30,7 @@ pub(crate) struct Table {
     /// How often the batch has been filled.
     fetches: u64,
     staging: Staging,
+    spare_stagings: SpareStagings,
     #[expect(clippy::vec_box, reason = "finding a boxed one takes fewer instructions")]
     rings: Vec<Box<Ring>>,
     vacant: Vec<u32>,
@@ -64,6 +65,7 @@ impl Table {
             fetched: 0,
             fetches: 0,
             staging: Staging::new(),
+            spare_stagings: Vec::new(),
             rings: Vec::new(),
             vacant: Vec::new(),
             backlog: Backlog::default(),
@@ -107,8 +109,9 @@ impl Table {
     pub(super) unsafe fn posting<Raw: Post>(&mut self, identity: u64) -> Option<Posting<'_, Raw>> {
         let ring = self.rings.get_mut((identity as u32 & NO_RING) as usize)?;
         // SAFETY: the caller's promise. A ring that has its identity has a live queue, and losing it takes the table.
-        (ring.identity == identity)
-            .then(|| unsafe { Posting::new(ring, &mut self.staging, &mut self.backlog) })
+        (ring.identity == identity).then(|| unsafe {
+            Posting::new(ring, &mut self.staging, &mut self.backlog, &mut self.spare_stagings)
+        })
     }
 
     pub(super) fn insert(&mut self, mut ring: Ring) -> Result<u32> {
@@ -194,28 +197,39 @@ impl Table {
     /// fewer than [`BATCH`] only if it emptied the queue.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn poll(&mut self, mut each: impl FnMut(&mut Self, Completion)) -> Result<usize> {
-        let (mut count, mut may_have_more) = (0, true);
-        loop {
-            if self.routed != self.fetched || !self.backlog.is_empty() {
-                let plain = self.hand_out_plain_sends(&mut each);
-                if plain != 0 {
-                    count += plain;
-                } else if let Some(completion) = self.next() {
-                    each(self, completion);
-                    count += 1;
-                }
-            } else if may_have_more && count < BATCH {
-                // Stale completions are dropped, so a full batch may have yielded fewer.
-                match self.fetch() {
-                    Some(0) => return Ok(count),
-                    Some(fetched) => may_have_more = fetched == BATCH,
-                    None if count == 0 => return Err(POLL_FAILED),
-                    None => return Ok(count),
-                }
-            } else {
-                return Ok(count);
+        let mut may_have_more = true;
+        if self.is_used_up() {
+            match self.fetch() {
+                Some(0) => return Ok(0),
+                Some(fetched) => may_have_more = fetched == BATCH,
+                None => return Err(POLL_FAILED),
             }
         }
+        let mut count = 0;
+        loop {
+            let plain = self.hand_out_plain_sends(&mut each);
+            if plain != 0 {
+                count += plain;
+            } else if let Some(completion) = self.next() {
+                each(self, completion);
+                count += 1;
+            }
+            if self.is_used_up() {
+                if !may_have_more || count >= BATCH {
+                    return Ok(count);
+                }
+                // Stale completions are dropped, so a full batch may have yielded fewer.
+                match self.fetch_otherwise() {
+                    None if count == 0 => return Err(POLL_FAILED),
+                    fetched => may_have_more = fetched == Some(BATCH),
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn is_used_up(&self) -> bool {
+        self.routed == self.fetched && self.backlog.is_empty()
     }
 
     /// Fills the batch, which must be used up, and returns how far. `None` if the device failed.
@@ -253,8 +267,8 @@ impl Table {
 
     #[inline]
     fn start_batch(&mut self, count: i32) -> Option<usize> {
-        if count as u32 > BATCH as u32 {
-            return None;
+        if !(1..=BATCH as i32).contains(&count) {
+            return (count == 0).then_some(0);
         }
         self.fetches += 1;
         self.routed = 0;
@@ -270,10 +284,12 @@ impl Table {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn hand_out_plain_sends(&mut self, each: &mut impl FnMut(&mut Self, Completion)) -> usize {
         let raw = &self.batch[self.routed as usize % BATCH];
-        let (index, last) = (ring_index(raw), raw.tag() as u32);
+        let index = ring_index(raw);
+        let last = raw.tag() as u32;
         let ring = self.rings.get(index).filter(|_| self.routed != self.fetched);
         let Some(first) = ring.and_then(|ring| ring.oldest_proven_by(raw)) else { return 0 };
-        let (mut position, fetches) = (first, self.fetches);
+        let fetches = self.fetches;
+        let mut position = first;
         // If `each` polls, it takes the rest of these, and the ring then refuses the position. That could come round
         // again only after further fetches.
         while let Some(completion) =
@@ -282,13 +298,9 @@ impl Table {
         {
             let is_last = position == last;
             position = position.wrapping_add(1);
-            if is_last {
-                self.routed += 1;
-                each(self, completion);
-                break;
-            }
+            self.routed += u32::from(is_last);
             each(self, completion);
-            if self.fetches != fetches {
+            if is_last || self.fetches != fetches {
                 break;
             }
         }
@@ -297,6 +309,20 @@ impl Table {
 
     #[inline(never)]
     fn next(&mut self) -> Option<Completion> {
+        let raw = &self.batch[self.routed as usize % BATCH];
+        // As with the plain sends, nothing in the backlog is older.
+        if self.routed != self.fetched
+            && let Some(ring) = self.rings.get_mut(ring_index(raw))
+            && let Some(completion) = ring.release_plain_receive(raw)
+        {
+            self.routed += 1;
+            return Some(completion);
+        }
+        self.next_of_any_kind()
+    }
+
+    #[inline(never)]
+    fn next_of_any_kind(&mut self) -> Option<Completion> {
         match self.backlog.pop() {
             Some((completion, timestamp)) => {
                 self.timestamp = timestamp;

@@ -27,6 +27,7 @@ pub struct Payload<'a>(Data<'a>);
 
 /// A request's local memory.
 #[derive(Debug)]
+#[repr(u8)]
 pub(crate) enum Data<'a> {
     Owned(Buffer),
     Shared(SharedBuffer),

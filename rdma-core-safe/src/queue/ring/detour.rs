@@ -176,7 +176,7 @@ impl Ring {
         }
         self.advance_epoch();
         self.gate = Gate::Failed;
-        self.allowed = 0;
+        self.set_gathered(0);
     }
 }
 

@@ -24,6 +24,20 @@ impl Slot {
     }
 }
 
+/// Selects what has arrived in the buffer of a successful receive.
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn with_message(mut completion: Completion, raw: &raw::Completion) -> Completion {
+    let mut len = raw.byte_len() as usize;
+    if raw.0.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
+        completion.operation = Operation::ReceiveWrite;
+        len = 0;
+    }
+    if let (Some(buffer), Outcome::Received(arrival)) = (&mut completion.buffer, &completion.outcome) {
+        buffer.received(arrival.header_len(), len);
+    }
+    completion
+}
+
 /// What one of the device's completions proves of a ring's oldest request.
 pub(in crate::queue) enum Proof {
     /// Nothing: it is stale.
@@ -83,19 +97,9 @@ impl Ring {
         kept.release(succeeded, &mut self.leftovers);
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn release_received(&mut self, position: u32, raw: &raw::Completion) -> Completion {
-        let arrival = Arrival::new(raw, self.limits.is_datagram(), self.on_infiniband);
-        let mut completion = self.release(position, raw.0.qp_num, Outcome::Received(arrival));
-        let mut len = raw.byte_len() as usize;
-        if raw.0.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
-            completion.operation = Operation::ReceiveWrite;
-            len = 0;
-        }
-        if let Some(buffer) = &mut completion.buffer {
-            buffer.received(arrival.header_len(), len);
-        }
-        completion
+    #[inline]
+    fn arrival(&self, raw: &raw::Completion) -> Arrival {
+        Arrival::new(raw, self.limits.is_datagram(), self.on_infiniband)
     }
 
     /// Gives a flushed request its cause, and a failed receive no length.
@@ -139,9 +143,20 @@ impl Ring {
         Some(self.slot(position).release(number, Outcome::Sent))
     }
 
+    /// The same for receives: it releases the oldest, if `raw` is its success and it has only a buffer.
+    #[inline]
+    pub(in crate::queue) fn release_plain_receive(&mut self, raw: &raw::Completion) -> Option<Completion> {
+        let position = self.tail;
+        let is_next = raw.tag() == self.id(position) && position != self.head;
+        if !is_next || !raw.is_success() || self.kind != Kind::Receive || !self.slot(position).is_plain {
+            return None;
+        }
+        self.tail = position.wrapping_add(1);
+        let outcome = Outcome::Received(self.arrival(raw));
+        Some(with_message(self.slot(position).release(raw.0.qp_num, outcome), raw))
+    }
+
     /// Releases one request that a device's completion proves finished, if it is of this ring and epoch.
-    // Every receive comes through here, and with a second caller the compiler would make it a call.
-    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(in crate::queue) fn complete(&mut self, raw: &raw::Completion) -> Proof {
         let mut position = raw.tag() as u32;
         if raw.tag() != self.ordered_key | u64::from(position) {
@@ -171,7 +186,9 @@ impl Ring {
         let status = if self.has_detour() { self.verify(position, raw.0.status) } else { raw.0.status };
         Proof::Own(match (status, self.kind) {
             (IBV_WC_SUCCESS, Kind::Send) => self.release(position, self.number, Outcome::Sent),
-            (IBV_WC_SUCCESS, _) => self.release_received(position, raw),
+            (IBV_WC_SUCCESS, _) => {
+                with_message(self.release(position, raw.0.qp_num, Outcome::Received(self.arrival(raw))), raw)
+            }
             (status, _) => {
                 let status =
                     if self.recovering.contains(&raw.0.qp_num) { IBV_WC_WR_FLUSH_ERR } else { status };
@@ -251,6 +268,6 @@ impl Ring {
         }
         self.advance_epoch();
         self.gate = Gate::NotReady;
-        self.allowed = 0;
+        self.set_gathered(0);
     }
 }

@@ -1,10 +1,10 @@
 //! Checking a request, and putting it in the device's terms.
 
-use std::{hint, ptr};
+use std::ptr;
 
 use super::{Data, MISMATCHED, Request, UNADDRESSED, Verb, extended};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Header;
+use crate::memory::{Header, RemoteRegion};
 use crate::status::Operation;
 use crate::sys::{self, ibv_send_flags as flag};
 use crate::work::segments::{Limits, Segments};
@@ -46,13 +46,17 @@ impl<T> Request<'_, T> {
         if opcode >= UNADDRESSED || self.transport != limits.transport {
             return Err(refusal_of(opcode));
         }
-        let datagram = u32::from(self.transport) == sys::ibv_qp_type::IBV_QPT_UD;
-        let mut may_inline = self.may_be_inline();
         raw.opcode = opcode;
         raw.num_sge = 1;
+        // Whether the device may be told to copy it during the post.
+        let mut is_copyable = true;
         let len = match &self.data {
-            Data::Owned(buffer) => self.describe_buffer(buffer.header(), limits, raw, segments)?,
-            Data::Shared(buffer) => self.describe_buffer(buffer.header(), limits, raw, segments)?,
+            Data::Owned(buffer) => {
+                self.describe_buffer(buffer.header(), limits, raw, segments, &mut is_copyable)?
+            }
+            Data::Shared(buffer) => {
+                self.describe_buffer(buffer.header(), limits, raw, segments, &mut is_copyable)?
+            }
             &Data::Span(ref region, offset, len) => {
                 limits.check_len(len)?;
                 segments[0] =
@@ -60,7 +64,7 @@ impl<T> Request<'_, T> {
                 raw.sg_list = segments.as_mut_ptr();
                 raw.num_sge = i32::from(len != 0);
                 // The provider would copy it with the CPU.
-                may_inline = false;
+                is_copyable = false;
                 len as u64
             }
             Data::Borrowed(bytes) => {
@@ -73,53 +77,22 @@ impl<T> Request<'_, T> {
             }
         };
 
-        match self.operation {
-            Operation::Write | Operation::Read => {
-                raw.wr.rdma.remote_addr = remote.address;
-                raw.wr.rdma.rkey = remote.key.0;
-            }
-            Operation::CompareAndSwap | Operation::FetchAndAdd => {
-                if !limits.atomics {
-                    return Err(Error::from_static(
-                        ErrorKind::Unsupported,
-                        "atomics are unsupported by this device",
-                    ));
-                }
-                if len != 8 || !remote.address.is_multiple_of(8) {
-                    return Err(Error::invalid(
-                        "an atomic needs 8 selected bytes, and a remote address aligned to 8",
-                    ));
-                }
-                let [compare_add, swap] = *operands;
-                raw.wr.atomic =
-                    sys::atomic_t { remote_addr: remote.address, compare_add, swap, rkey: remote.key.0 };
-            }
-            // `Poster` picks these out by their opcodes, and finds their operands here.
-            Operation::AtomicWrite | Operation::Flush => {
-                extended::check(self.operation, limits, remote.address, remote.len)?;
-                let [compare_add, swap] = *operands;
-                raw.wr.atomic =
-                    sys::atomic_t { remote_addr: remote.address, compare_add, swap, rkey: remote.key.0 };
-            }
-            _ => {}
-        }
-        if self.operation != Operation::Send {
+        if matches!(self.operation, Operation::Write | Operation::Read) {
             remote.check_room(len)?;
-        }
-        if datagram && let Some(destination) = &self.destination {
+            raw.wr.rdma.remote_addr = remote.address;
+            raw.wr.rdma.rkey = remote.key.0;
+        } else if self.operation != Operation::Send {
+            describe_operands(self.operation, len, *remote, *operands, limits, raw)?;
+        } else if self.is_datagram()
+            && let Some(destination) = &self.destination
+        {
             if destination.domain().id() != limits.domain {
                 return Err(Error::invalid("cannot send to a destination from another protection domain"));
             }
             raw.wr.ud = destination.to_raw();
         }
-        let flags = *flags;
-        raw.send_flags = if may_inline { flags | flag::IBV_SEND_INLINE.0 } else { flags };
-        // Some versions of irdma take inline data from the first segment only.
-        if may_inline && (len as u32 > limits.inline || raw.num_sge > 1) {
-            // Small requests are the ones whose cost shows.
-            hint::cold_path();
-            raw.send_flags = flags;
-        }
+        let is_inline = is_copyable && self.may_be_inline() && len as u32 <= limits.inline;
+        raw.send_flags = if is_inline { flags | flag::IBV_SEND_INLINE.0 } else { *flags };
         if let Some(word) = *word {
             if u32::from(limits.lacking_opcodes).wrapping_shr(opcode) & 1 != 0 {
                 return Err(lack_of(self.operation));
@@ -127,6 +100,11 @@ impl<T> Request<'_, T> {
             raw.imm_data_invalidated_rkey_union.imm_data = word;
         }
         Ok(len as usize)
+    }
+
+    #[inline]
+    fn is_datagram(&self) -> bool {
+        u32::from(self.transport) == sys::ibv_qp_type::IBV_QPT_UD
     }
 
     /// Returns its length.
@@ -137,15 +115,53 @@ impl<T> Request<'_, T> {
         limits: &Limits,
         raw: &mut sys::ibv_send_wr,
         segments: &mut Segments,
+        is_copyable: &mut bool,
     ) -> Result<u64> {
-        match limits.ready(buffer, u32::from(self.transport) == sys::ibv_qp_type::IBV_QPT_UD) {
+        match limits.ready(buffer, self.is_datagram()) {
             Some(segment) => {
                 raw.sg_list = ptr::from_ref(segment).cast_mut();
                 Ok(segment.length.into())
             }
-            None => describe_chain(buffer, self.operation, self.verb.remote.len, limits, raw, segments),
+            None => {
+                let len =
+                    describe_chain(buffer, self.operation, self.verb.remote.len, limits, raw, segments)?;
+                // Some versions of irdma take inline data from the first segment only.
+                *is_copyable = raw.num_sge <= 1;
+                Ok(len)
+            }
         }
     }
+}
+
+/// Checks and describes an atomic, a flush or an invalidation, whose local memory has `len` bytes.
+#[inline(never)]
+fn describe_operands(
+    operation: Operation,
+    len: u64,
+    remote: RemoteRegion,
+    [compare_add, swap]: [u64; 2],
+    limits: &Limits,
+    raw: &mut sys::ibv_send_wr,
+) -> Result<()> {
+    match operation {
+        Operation::CompareAndSwap | Operation::FetchAndAdd if !limits.atomics => {
+            return Err(Error::from_static(ErrorKind::Unsupported, "atomics are unsupported by this device"));
+        }
+        Operation::CompareAndSwap | Operation::FetchAndAdd
+            if len != 8 || !remote.address.is_multiple_of(8) =>
+        {
+            return Err(Error::invalid(
+                "an atomic needs 8 selected bytes, and a remote address aligned to 8",
+            ));
+        }
+        // `Poster` picks these out by their opcodes, and finds their operands where an atomic's are.
+        Operation::AtomicWrite | Operation::Flush => {
+            extended::check(operation, limits, remote.address, remote.len)?
+        }
+        _ => {}
+    }
+    raw.wr.atomic = sys::atomic_t { remote_addr: remote.address, compare_add, swap, rkey: remote.key.0 };
+    remote.check_room(len)
 }
 
 #[cold]

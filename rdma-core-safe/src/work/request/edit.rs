@@ -117,15 +117,13 @@ impl<'a, T> Request<'a, T> {
     }
 
     /// Takes the buffer that it owns, if it does.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn take_buffer(&mut self) -> Option<Buffer> {
-        match self.take_data() {
-            Data::Owned(buffer) => Some(buffer),
-            other => {
-                self.data = other;
-                None
-            }
+        if !matches!(self.data, Data::Owned(_)) {
+            return None;
         }
+        let Data::Owned(buffer) = self.take_data() else { unreachable!("it was just seen") };
+        Some(buffer)
     }
 
     #[inline]
