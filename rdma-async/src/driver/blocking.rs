@@ -50,7 +50,8 @@ impl<'a> BlockedThread<'a> {
     fn new(driver: &'a Driver) -> nix::Result<Self> {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        epoll.add(&driver.channel, EpollEvent::new(EpollFlags::EPOLLIN, CHANNEL))?;
+        // Each arming raises one event, which is taken before the next. So edges will do, and they cost the kernel less.
+        epoll.add(&driver.channel, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, CHANNEL))?;
         epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
         driver.with(|locked| locked.guard.sleep.add_blocked_thread());
         Ok(Self { driver, epoll, signal: Arc::new(Signal { state: RUNNING.into(), bell }) })

@@ -12,7 +12,7 @@ use super::batch::Batch;
 use super::pair::Pair;
 use super::scope::Scope;
 use super::table::{Key, Outcome, Request, Topic};
-use super::tag::{Kind, Tag};
+use super::tag::Kind;
 use super::totals::Totals;
 use super::transfers::copy;
 use super::{Driver, Locked, Spin, State, Wait};
@@ -28,6 +28,20 @@ pub(crate) struct Handle {
     pool: BufferPool,
     /// With its key there.
     totals: (Arc<Totals>, usize),
+}
+
+/// The entry that gets the outcome of what was submitted.
+pub(crate) struct Submitted {
+    pub(crate) key: Key,
+    /// Set only if that has just been given to the device, so that it has no outcome yet.
+    is_posted: bool,
+}
+
+impl From<Key> for Submitted {
+    #[inline]
+    fn from(key: Key) -> Self {
+        Self { key, is_posted: false }
+    }
 }
 
 impl Handle {
@@ -121,22 +135,22 @@ impl Handle {
         }
     }
 
-    /// Posts a request, or puts it in line. Returns the key of the entry that gets its outcome.
+    /// Posts a request, or puts it in line.
     ///
     /// The request is taken from where it stands, since moving it would cost as much as describing it.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(crate) fn submit(&self, locked: &mut Locked<'_>, place: &mut Option<Request<'_>>) -> Key {
+    pub(crate) fn submit(&self, locked: &mut Locked<'_>, place: &mut Option<Request<'_>>) -> Submitted {
         let request = place.as_mut().expect("it is submitted once");
         let (queues, State { pairs, common, .. }) = locked.guard.split();
-        let tag = Tag::new(Kind::Transfer, self.index, common.table.next_key().0);
-        match pairs[self.index].sends.try_post(queues, &mut common.duties, request, tag) {
+        let key = common.table.next_key();
+        match pairs[self.index].sends.try_post(queues, &mut common.duties, request, Kind::Transfer, key) {
             Ok(true) => {
                 // The post has left nothing in it to drop.
                 mem::forget(place.take());
-                common.table.insert_posted(self.index)
+                Submitted { key: common.table.insert_posted(self.index), is_posted: true }
             }
-            Ok(false) => self.submit_slowly(locked, request, Kind::Transfer, true),
-            Err(refused) => self.refuse(locked, refused, Kind::Transfer, true),
+            Ok(false) => self.submit_slowly(locked, request, Kind::Transfer, true).into(),
+            Err(refused) => self.refuse(locked, refused, Kind::Transfer, true).into(),
         }
     }
 
@@ -154,12 +168,7 @@ impl Handle {
         let request = place.as_mut().expect("it is submitted once");
         let (queues, State { pairs, common, .. }) = locked.guard.split();
         let sends = &mut pairs[self.index].sends;
-        let key = match sends.try_post(
-            queues,
-            &mut common.duties,
-            request,
-            Tag::new(Kind::Detached, self.index, 0),
-        ) {
+        let key = match sends.try_post(queues, &mut common.duties, request, Kind::Detached, Key(0)) {
             Ok(true) => {
                 mem::forget(place.take());
                 if is_awaited {
@@ -242,8 +251,7 @@ impl Handle {
     ) -> Option<Key> {
         let (queues, State { pairs, common, .. }) = locked.guard.split();
         let sends = &mut pairs[self.index].sends;
-        let tag = Tag::new(kind, self.index, common.table.next_key().0);
-        match sends.try_post(queues, &mut common.duties, request, tag) {
+        match sends.try_post(queues, &mut common.duties, request, kind, common.table.next_key()) {
             Ok(true) => {
                 let key = common.table.insert_for(self.index, is_awaited);
                 sends.on_posted(&mut common.table, locked.wakeups, kind, key);
@@ -327,13 +335,29 @@ impl<'a> Pending<'a> {
         self.progress = key.map_or(Progress::Finished, Progress::Submitted);
     }
 
+    /// The common case of a poll that follows a wake-up, for speed: it takes the buffer of an entry that has succeeded.
+    #[inline]
+    pub(crate) fn collect_at_once(&mut self) -> Option<Option<Buffer>> {
+        let Progress::Submitted(key) = self.progress else { return None };
+        // This wakes nobody and puts nobody to sleep, so the bare lock will do.
+        let State { pairs, common, .. } = &mut *self.handle.driver.state.lock();
+        let sends = &mut pairs[self.handle.index].sends;
+        if sends.is_due_at_collection() {
+            return None;
+        }
+        let buffer = common.table.collect(key)?.ok()?;
+        sends.on_collected();
+        self.progress = Progress::Finished;
+        Some(buffer)
+    }
+
     /// Waits for the outcome, and at the first poll calls `submit`. A failure is left for [`take_failure`](Self::take_failure),
     /// so that a success fits in registers. `batch` gets the entry's batch either way.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn poll_with(
         &mut self,
         waker: &Waker,
-        submit: impl FnMut(&mut Locked<'_>) -> Key,
+        submit: impl FnMut(&mut Locked<'_>) -> Submitted,
         batch: Option<&mut Option<Box<Batch>>>,
     ) -> Poll<Result<Option<Buffer>, ()>> {
         let mut step = Step { index: self.handle.index, progress: &mut self.progress, submit, batch };
@@ -364,7 +388,7 @@ impl<'a> Pending<'a> {
     }
 }
 
-impl<S: FnMut(&mut Locked<'_>) -> Key> Wait for Step<'_, S> {
+impl<S: FnMut(&mut Locked<'_>) -> Submitted> Wait for Step<'_, S> {
     type Output = Result<Option<Buffer>, ()>;
 
     #[inline]
@@ -373,8 +397,10 @@ impl<S: FnMut(&mut Locked<'_>) -> Key> Wait for Step<'_, S> {
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn start(&mut self, locked: &mut Locked<'_>) {
-        *self.progress = Progress::Submitted((self.submit)(locked));
+    fn start(&mut self, locked: &mut Locked<'_>) -> bool {
+        let Submitted { key, is_posted } = (self.submit)(locked);
+        *self.progress = Progress::Submitted(key);
+        is_posted
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]

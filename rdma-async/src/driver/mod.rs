@@ -123,9 +123,11 @@ pub(crate) trait Wait {
         false
     }
 
-    /// Starts it, at the first poll.
+    /// Starts it, at the first poll. Returns true only if its result cannot have come yet.
     #[inline]
-    fn start(&mut self, _: &mut Locked<'_>) {}
+    fn start(&mut self, _: &mut Locked<'_>) -> bool {
+        false
+    }
 
     /// Takes the result, if there is one.
     fn check(&mut self, locked: &mut Locked<'_>) -> Option<Self::Output>;
@@ -199,42 +201,47 @@ impl Driver {
     /// The body of every future's `poll`: check, poll the queue, spin, and at last sleep.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn poll<W: Wait>(&self, wait: &mut W, spin: &mut Spin, waker: &Waker) -> Poll<W::Output> {
+        if self.is_spinning(spin) {
+            self.poll_spinning(wait, spin, waker)
+        } else {
+            self.poll_sleeping(wait, waker)
+        }
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn poll_sleeping<W: Wait>(&self, wait: &mut W, waker: &Waker) -> Poll<W::Output> {
         let is_new = wait.is_new();
-        let spins = self.is_spinning(spin);
         // Cloning a waker runs the program's code, so it never happens under the lock. A new request will
         // nearly always need the clone, and making it now saves releasing the lock for it.
-        let mut clone = (is_new && !spins).then(|| waker.clone());
+        let mut clone = is_new.then(|| waker.clone());
         let mut wakeups = Wakeups::default();
         let mut locked = self.lock(&mut wakeups);
-        if spins {
-            locked.note_spinning();
+        // A request that was just posted is not done yet, and if the driver is listening, the completions of
+        // others will be noticed without a poll.
+        if is_new && wait.start(&mut locked) && locked.guard.sleep.is_listening() {
+            wait.watch(&mut locked, clone.take().expect("it is new"));
+            return Poll::Pending;
         }
-        if is_new {
-            wait.start(&mut locked);
-        } else if let Some(output) = wait.check(&mut locked) {
-            return Poll::Ready(output);
-        }
-        if !spins {
-            // A request that was just posted is not done yet, and if the driver is listening, the completions of
-            // others will be noticed without this poll.
-            if !is_new || !locked.guard.sleep.is_listening() {
-                locked.poll_queue();
-            }
-            return locked.sleep(wait, waker, &mut clone);
-        }
-        let mut left = BURST;
-        loop {
-            left -= 1;
-            // A request can also be refused with no completion, hence the check in the last round.
-            if locked.poll_inline() != 0 || left == 0 {
+        locked.sleep(wait, waker, &mut clone)
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn poll_spinning<W: Wait>(&self, wait: &mut W, spin: &mut Spin, waker: &Waker) -> Poll<W::Output> {
+        let mut wakeups = Wakeups::default();
+        let mut locked = self.lock(&mut wakeups);
+        locked.note_spinning();
+        let mut may_have_result = !(wait.is_new() && wait.start(&mut locked));
+        for _ in 0..BURST {
+            if may_have_result {
                 if let Some(output) = wait.check(&mut locked) {
                     return Poll::Ready(output);
                 }
                 // Tasks that it has woken should not wait for the rest of the burst.
-                if left == 0 || !locked.wakeups.is_empty() {
+                if !locked.wakeups.is_empty() {
                     break;
                 }
             }
+            may_have_result = locked.poll_inline() != 0;
         }
         drop(locked);
         drop(wakeups);
@@ -428,28 +435,17 @@ fn route_other(state: &mut State, queues: &mut Queues, completion: Completion, w
 
 /// Going to sleep.
 impl Locked<'_> {
-    /// Leaves the waker, unless the result has come.
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    /// Polls the queue and leaves the waker, unless the result has come.
+    #[inline(never)]
     fn sleep<W: Wait>(&mut self, wait: &mut W, waker: &Waker, clone: &mut Option<Waker>) -> Poll<W::Output> {
         if let Some(output) = wait.check(self) {
             return Poll::Ready(output);
         }
-        if self.guard.sleep.is_listening()
-            && let Some(waker) = clone.take()
+        if self.poll_queue() != 0
+            && let Some(output) = wait.check(self)
         {
-            wait.watch(self, waker);
-            return Poll::Pending;
+            return Poll::Ready(output);
         }
-        self.sleep_slowly(wait, waker, clone)
-    }
-
-    #[inline(never)]
-    fn sleep_slowly<W: Wait>(
-        &mut self,
-        wait: &mut W,
-        waker: &Waker,
-        clone: &mut Option<Waker>,
-    ) -> Poll<W::Output> {
         // Unlocking would listen by itself. But the poll that follows the arming might then wake this very
         // task, and finding the result here is cheaper.
         if !self.guard.sleep.is_listening() {

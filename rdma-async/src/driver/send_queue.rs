@@ -130,7 +130,8 @@ impl SendQueue {
         queues: &mut Queues,
         duties: &mut usize,
         request: &mut Request<'_>,
-        tag: Tag,
+        kind: Kind,
+        key: Key,
     ) -> Result<bool, Failed<Option<Buffer>>> {
         let is_clear = self.flow == Flow::Open
             && self.line.is_empty()
@@ -139,7 +140,7 @@ impl SendQueue {
         if !is_clear {
             return Ok(false);
         }
-        let kind = tag.kind();
+        let tag = Tag::new(kind, self.index, key.0);
         if kind == Kind::Detached {
             self.order.quieten(request);
         }
@@ -156,8 +157,8 @@ impl SendQueue {
         };
         let Some(len) = posted else { return Ok(false) };
         let is_unsignalled = kind == Kind::Detached && !request.is_signalled();
-        let key = self.key;
-        self.note(request, len, kind, is_unsignalled, || queues.outstanding_sends(key) - 1);
+        let queue_pair = self.key;
+        self.note(request, len, kind, is_unsignalled, || queues.outstanding_sends(queue_pair) - 1);
         Ok(true)
     }
 
@@ -217,7 +218,7 @@ impl SendQueue {
         buffer: Option<Buffer>,
     ) {
         self.unblock(common);
-        if tag.kind() == Kind::Transfer {
+        if tag.is_transfer() {
             self.has_reached_memory |= operation != Operation::Send;
             self.uncollected += usize::from(common.table.succeed(Key(tag.number()), buffer, wakeups));
             return;
@@ -245,8 +246,14 @@ impl SendQueue {
     /// Notes that a future has taken or given up its outcome. Tells whether what was gathered should go now.
     #[inline]
     pub(super) fn on_collected(&mut self) -> bool {
+        let is_due = self.is_due_at_collection();
         self.uncollected = self.uncollected.saturating_sub(1);
-        self.gathered != 0 && self.uncollected == 0
+        is_due
+    }
+
+    #[inline]
+    pub(super) fn is_due_at_collection(&self) -> bool {
+        self.uncollected <= 1 && self.gathered != 0
     }
 
     /// The last request of each chain from the line is signalled. But a transfer may yet be withdrawn, so only one that

@@ -247,14 +247,13 @@ impl Table {
     }
 
     #[inline]
-    fn remove(&mut self, key: Key) {
-        let entry = &mut self.entries[key.0 as usize];
+    fn release(entry: &mut Entry, key: Key, free: &mut u32, of_pair: &mut [u32]) {
         debug_assert!(entry.waker.is_none() && entry.buffer.is_none() && entry.error.is_none());
         debug_assert!(entry.in_flight == 0 && entry.work.is_none() && entry.batch.is_none());
         entry.life = Life::Free;
-        let pair = mem::replace(&mut entry.pair, self.free);
-        self.free = key.0;
-        self.of_pair[pair as usize] -= 1;
+        let pair = mem::replace(&mut entry.pair, *free);
+        *free = key.0;
+        of_pair[pair as usize] -= 1;
     }
 
     /// Takes in the success of one of its requests. Tells whether that has given it an outcome to collect.
@@ -287,12 +286,12 @@ impl Table {
 
     /// Gives it its buffer back, and ends it if nothing of it is posted or in line. Returns as `complete` does.
     pub(super) fn settle(&mut self, key: Key, buffer: Option<Buffer>, wakeups: &mut Wakeups) -> bool {
-        let entry = &mut self[key];
+        let entry = &mut self.entries[key.0 as usize];
         let is_over = entry.in_flight == 0 && entry.work.is_none();
         if entry.life == Life::Abandoned {
             wakeups.recycle(buffer);
             if is_over {
-                self.remove(key);
+                Self::release(entry, key, &mut self.free, &mut self.of_pair);
             }
             return false;
         }
@@ -323,12 +322,12 @@ impl Table {
     /// that a success fits in registers.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn collect(&mut self, key: Key) -> Option<Result<Option<Buffer>, ()>> {
-        let entry = &mut self[key];
+        let entry = &mut self.entries[key.0 as usize];
         if entry.life != Life::Succeeded {
             return (entry.life == Life::Failed).then_some(Err(()));
         }
         let buffer = entry.buffer.take();
-        self.remove(key);
+        Self::release(entry, key, &mut self.free, &mut self.of_pair);
         Some(Ok(buffer))
     }
 
@@ -360,7 +359,7 @@ impl Table {
     }
 
     /// Keeps `waker` until it is next answered.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn watch(&mut self, key: Key, waker: Waker, wakeups: &mut Wakeups) {
         let entry = &mut self.entries[key.0 as usize];
         match entry.waker.replace(waker) {

@@ -36,6 +36,11 @@ impl Tag {
     }
 
     #[inline]
+    pub(super) fn is_transfer(self) -> bool {
+        self.0 >> 62 == Kind::Transfer as u64
+    }
+
+    #[inline]
     pub(super) fn pair(self) -> usize {
         (self.0 << 2 >> 34) as usize
     }

@@ -191,7 +191,8 @@ impl Shell<'_> {
     fn submit_frame(&mut self, request: Request<'_, Rc>, signalled: bool) {
         let request = &mut Some(request.erase_transport());
         if signalled {
-            let key = self.submit(self.io.frames.is_empty(), |handle, driver| handle.submit(driver, request));
+            let key =
+                self.submit(self.io.frames.is_empty(), |handle, driver| handle.submit(driver, request).key);
             self.io.frames.push_back(key);
         } else {
             self.with_driver(|handle, driver| handle.submit_detached(driver, request, false));
@@ -293,7 +294,7 @@ impl Host<Real> for Shell<'_> {
                 let (pair, mut scope) = driver.pair(handle.index());
                 pair.submit_batch(&mut scope, batch.split_off_front(len, immediate), handle.pool())
             }
-            _ => handle.submit(driver, &mut Some(work.request(range, immediate).erase_transport())),
+            _ => handle.submit(driver, &mut Some(work.request(range, immediate).erase_transport())).key,
         });
         self.io.work.push_back((key, work, len));
     }

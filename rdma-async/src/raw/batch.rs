@@ -158,7 +158,7 @@ impl<'a> Batch<'a> {
         let submit = |locked: &mut driver::Locked<'_>| {
             let batch = self.list.take().and_then(Result::ok).expect("it is new and valid");
             let (pair, mut scope) = locked.pair(handle.index());
-            pair.submit_batch(&mut scope, batch, handle.pool())
+            pair.submit_batch(&mut scope, batch, handle.pool()).into()
         };
         let mut batch = None;
         let outcome = ready!(self.pending.poll_with(context.waker(), submit, Some(&mut batch)));

@@ -188,6 +188,7 @@ macro_rules! in_place {
 in_place!(Span<'a>, &'a Region);
 
 #[cold]
+#[inline(never)]
 fn no_buffer() -> Error {
     Error::from_static(ErrorKind::Other, "a request came back without its buffer")
 }
@@ -201,7 +202,11 @@ impl Returned for Buffer {
 
     #[inline]
     fn from_outcome(outcome: Outcome) -> Result<Self, Self::Error> {
-        outcome?.ok_or_else(|| Failed::new(no_buffer(), None))
+        match outcome {
+            Ok(Some(buffer)) => Ok(buffer),
+            Ok(None) => Err(Failed::new(no_buffer(), None)),
+            Err(failed) => Err(failed),
+        }
     }
 }
 

@@ -55,17 +55,29 @@ impl Submission<'_> {
     /// Whether it can go to the driver as it is: this is no forked child, and any buffer is of the connection's domain.
     #[inline]
     fn is_ordinary(&self) -> bool {
-        let handle = self.pending.handle;
-        handle.driver().is_ours()
-            && self.foreign.is_none()
-            && self
-                .request
-                .as_ref()
-                .and_then(Request::buffer)
-                .is_none_or(|buffer| buffer.is_in(handle.pool().domain()))
+        self.pending.handle.driver().is_ours() && self.foreign.is_none() && !self.has_foreign_buffer()
+    }
+
+    #[inline]
+    fn has_foreign_buffer(&self) -> bool {
+        let buffer = self.request.as_ref().and_then(Request::buffer);
+        buffer.is_some_and(|buffer| !buffer.is_in(self.pending.handle.pool().domain()))
+    }
+
+    /// An error says that it is not ordinary, or has failed.
+    #[inline(never)]
+    fn poll_if_ordinary(&mut self, waker: &Waker) -> Poll<Result<Option<Buffer>, ()>> {
+        if !self.is_ordinary() {
+            return Poll::Ready(Err(()));
+        }
+        match self.pending.collect_at_once() {
+            Some(buffer) => Poll::Ready(Ok(buffer)),
+            None => self.poll(waker),
+        }
     }
 
     /// An error is left for [`Pending::take_failure`].
+    #[inline(never)]
     fn poll(&mut self, waker: &Waker) -> Poll<Result<Option<Buffer>, ()>> {
         let handle = self.pending.handle;
         self.pending.poll_with(
@@ -88,9 +100,8 @@ impl Submission<'_> {
     fn prepare(&mut self) -> Result<(), Failed<Option<Buffer>>> {
         let handle = self.pending.handle;
         let prepared = handle.driver().check_process().and_then(|()| {
-            if self.pending.is_new()
+            if self.has_foreign_buffer()
                 && let Some(request) = &mut self.request
-                && request.buffer().is_some_and(|buffer| !buffer.is_in(handle.pool().domain()))
             {
                 self.foreign = Foreign::replace(request, handle.pool())?;
             }
@@ -124,9 +135,7 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
     /// `finish` is called in two places, so that a success never has the size of an error on its way out.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll_with<O>(&mut self, waker: &Waker, finish: impl Fn(Outcome) -> O) -> Poll<O> {
-        if self.submission.is_ordinary()
-            && let Ok(buffer) = ready!(self.submission.poll(waker))
-        {
+        if let Ok(buffer) = ready!(self.submission.poll_if_ordinary(waker)) {
             return Poll::Ready(finish(Ok(buffer)));
         }
         self.poll_slowly(waker).map(finish)
@@ -269,7 +278,7 @@ impl<R> Transfer<'_, Rc, R> {
 impl<T: Transport, R: Returned> Future for Transfer<'_, T, R> {
     type Output = Result<R, R::Error>;
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.get_mut().poll_with(context.waker(), R::from_outcome)
     }

@@ -35,7 +35,7 @@ pub(crate) unsafe trait Item {
     }
 }
 
-/// A request is posted from where it stands, and is left with no payload and no destination.
+/// A request is posted from where it stands, and is left owning nothing.
 // SAFETY: `describe` points only at the request's data, which the ring takes or holds, or is inline.
 unsafe impl<T> Item for &mut Request<'_, T> {
     type Raw = sys::ibv_send_wr;
@@ -59,7 +59,7 @@ unsafe impl<T> Item for &mut Request<'_, T> {
         let has_buffer = buffer.is_some();
         let id = ring.push(Kind::Send, tag, request.operation, buffer);
         raw.wr_id = id;
-        if !has_buffer {
+        if !has_buffer && request.holds_memory() {
             match request.take_data() {
                 Data::Shared(shared) => keep_shared(ring, id, shared),
                 Data::Span(region, ..) => ring.hold(&region, id),

@@ -168,7 +168,10 @@ impl Queues {
         request: &mut Request<'_, T>,
         tag: u64,
     ) -> Result<Option<usize>, Refused> {
-        self.sends(key).map_or(Ok(None), |posting| posting.gather(request, tag))
+        match self.sends(key) {
+            Ok(posting) => posting.gather(request, tag),
+            Err(_) => Ok(None),
+        }
     }
 
     /// Rings the doorbell for all that has been gathered.

@@ -286,25 +286,30 @@ impl Table {
         let raw = &self.batch[self.routed as usize % BATCH];
         let index = ring_index(raw);
         let last = raw.tag() as u32;
-        let ring = self.rings.get(index).filter(|_| self.routed != self.fetched);
-        let Some(first) = ring.and_then(|ring| ring.oldest_proven_by(raw)) else { return 0 };
+        let Some(ring) = self.rings.get_mut(index).filter(|_| self.routed != self.fetched) else { return 0 };
+        let Some(mut position) = ring.oldest_proven_by(raw) else { return 0 };
+        // SAFETY: the completion has proved all up to `last`.
+        let Some(mut completion) = (unsafe { ring.release_plain_send(position) }) else { return 0 };
         let fetches = self.fetches;
-        let mut position = first;
-        // If `each` polls, it takes the rest of these, and the ring then refuses the position. That could come round
-        // again only after further fetches.
-        while let Some(completion) =
-            // SAFETY: `rings` never shrinks, and the completion has proved all up to `last`.
-            unsafe { self.rings.get_unchecked_mut(index).release_plain_send(position) }
-        {
-            let is_last = position == last;
-            position = position.wrapping_add(1);
-            self.routed += u32::from(is_last);
+        let mut count = 1;
+        while position != last {
             each(self, completion);
-            if is_last || self.fetches != fetches {
-                break;
+            position = position.wrapping_add(1);
+            // If `each` has polled, it has taken the rest of these, and the ring refuses the position. That could come
+            // round again only after further fetches.
+            if self.fetches != fetches {
+                return count;
             }
+            // SAFETY: as above, and `rings` never shrinks.
+            match unsafe { self.rings.get_unchecked_mut(index).release_plain_send(position) } {
+                Some(next) => completion = next,
+                None => return count,
+            }
+            count += 1;
         }
-        position.wrapping_sub(first) as usize
+        self.routed += 1;
+        each(self, completion);
+        count
     }
 
     #[inline(never)]

@@ -296,7 +296,7 @@ impl<'a, T> Request<'a, T> {
     }
 
     /// The number of bytes that it moves.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn payload_len(&self) -> usize {
         match &self.data {
             Data::Owned(chain) => chain.chain_len(),

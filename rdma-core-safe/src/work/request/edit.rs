@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::marker::PhantomData;
+use std::ptr;
 
 use super::{Data, MISMATCHED, Request, UNADDRESSED};
 use crate::address::Destination;
@@ -119,11 +120,19 @@ impl<'a, T> Request<'a, T> {
     /// Takes the buffer that it owns, if it does.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn take_buffer(&mut self) -> Option<Buffer> {
-        if !matches!(self.data, Data::Owned(_)) {
-            return None;
+        let Data::Owned(buffer) = &self.data else { return None };
+        // SAFETY: the original is overwritten at once, without being dropped. Moving all of the data would cost much more.
+        unsafe {
+            let buffer = ptr::read(buffer);
+            ptr::write(&mut self.data, Data::Borrowed(&[]));
+            Some(buffer)
         }
-        let Data::Owned(buffer) = self.take_data() else { unreachable!("it was just seen") };
-        Some(buffer)
+    }
+
+    /// Whether its payload is anything but borrowed bytes.
+    #[inline]
+    pub(crate) fn holds_memory(&self) -> bool {
+        !matches!(self.data, Data::Borrowed(_))
     }
 
     #[inline]
