@@ -1,5 +1,6 @@
 //! The data path allocates nothing.
 
+use rdma_core_safe::internal::ErrorExt;
 use rdma_core_safe::transport::{Transport, Ud};
 use rdma_core_safe::*;
 use test_support::counting;

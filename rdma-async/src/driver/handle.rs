@@ -5,7 +5,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use rdma_core_safe::internal::RequestExt;
 use rdma_core_safe::{Buffer, BufferPool, Failed, Result};
 
 use super::batch::Batch;
@@ -14,12 +13,8 @@ use super::scope::Scope;
 use super::table::{Key, Outcome, Request, Topic};
 use super::tag::Kind;
 use super::totals::Totals;
-use super::transfers::copy;
 use super::{Driver, Locked, Spin, State, Wait};
 use crate::stats::Stats;
-
-/// The most borrowed bytes that are copied under the lock. Releasing it would cost more.
-const SHORT_COPY: usize = 256;
 
 /// Dropping it removes the pair. Its queue pair must be dropped first, so that the driver sees the last completions.
 pub(crate) struct Handle {
@@ -180,86 +175,6 @@ impl Handle {
             Err(refused) => self.refuse(locked, refused, Kind::Detached, is_awaited),
         };
         is_awaited.then_some(key)
-    }
-
-    #[cold]
-    fn refuse(
-        &self,
-        locked: &mut Locked<'_>,
-        refused: Failed<Option<Buffer>>,
-        kind: Kind,
-        is_awaited: bool,
-    ) -> Key {
-        let (pair, mut scope) = locked.pair(self.index);
-        let key = scope.common.table.insert_for(self.index, is_awaited);
-        pair.on_refused(&mut scope, kind, key, refused);
-        key
-    }
-
-    /// Submits a request that could not be posted as it was, or not then. Returns its entry's key.
-    #[inline(never)]
-    fn submit_slowly(
-        &self,
-        locked: &mut Locked<'_>,
-        request: &mut Request<'_>,
-        kind: Kind,
-        is_awaited: bool,
-    ) -> Key {
-        let (pair, mut scope) = locked.pair(self.index);
-        let bytes = request.borrowed();
-        let mut unpinned = None;
-        if pair.sends.takes_inline(request, bytes.len()) {
-            // What was gathered may have been all that was in its way.
-            pair.post_line(&mut scope);
-            if kind == Kind::Detached && is_awaited && pair.sends.room(&scope) == 0 {
-                // A task that only sends has no other occasion to poll.
-                locked.poll_queue();
-            }
-            if let Some(key) = self.try_again(locked, request, kind, is_awaited) {
-                return key;
-            }
-        }
-        if !bytes.is_empty() {
-            // A later request must not take the memory that an earlier one waits for.
-            let pool =
-                Some(&self.pool).filter(|_| locked.guard.pairs[self.index].sends.first_unpinned.is_none());
-            let copy = || copy(bytes, pool);
-            match if bytes.len() <= SHORT_COPY { copy() } else { locked.unlocked(copy) } {
-                Ok(buffer) => {
-                    request.replace_buffer(buffer);
-                    return self
-                        .try_again(locked, request, kind, is_awaited)
-                        .unwrap_or_else(|| self.submit_slowly(locked, request, kind, is_awaited));
-                }
-                Err(bytes) => unpinned = Some(bytes),
-            }
-        }
-        let (pair, mut scope) = locked.pair(self.index);
-        let key = scope.common.table.insert_for(self.index, is_awaited);
-        pair.enqueue(&mut scope, key, kind, request, unpinned, &self.pool);
-        pair.post_line(&mut scope);
-        key
-    }
-
-    /// Returns the key of the request's entry, unless it must wait.
-    fn try_again(
-        &self,
-        locked: &mut Locked<'_>,
-        request: &mut Request<'_>,
-        kind: Kind,
-        is_awaited: bool,
-    ) -> Option<Key> {
-        let (queues, State { pairs, common, .. }) = locked.guard.split();
-        let sends = &mut pairs[self.index].sends;
-        match sends.try_post(queues, &mut common.duties, request, kind, common.table.next_key()) {
-            Ok(true) => {
-                let key = common.table.insert_for(self.index, is_awaited);
-                sends.on_posted(&mut common.table, locked.wakeups, kind, key);
-                Some(key)
-            }
-            Ok(false) => None,
-            Err(refused) => Some(self.refuse(locked, refused, kind, is_awaited)),
-        }
     }
 }
 

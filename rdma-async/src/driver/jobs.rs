@@ -9,17 +9,18 @@ use std::time::Duration;
 
 use async_io::Timer;
 use rdma_core_safe::internal::RequestExt;
-use rdma_core_safe::{Buffer, BufferPool, Error, ErrorKind, ReceiveKey, Result};
+use rdma_core_safe::{Buffer, BufferPool, Error, ErrorKind, Queues, ReceiveKey, Result};
 
+use super::line::unpinned;
 use super::pair::Pair;
 use super::receive_queue::Receives;
 use super::refill::Refill;
 use super::scope::{Job, Scope, Worker};
-use super::send_queue::{Flow, unpinned};
-use super::table::Work;
+use super::send_queue::Flow;
+use super::table::{Key, Work};
 use super::tag::Tag;
 use super::{Driver, Locked, State};
-use crate::wake::{detach, in_background};
+use crate::wake::{Wakeups, detach, in_background};
 
 /// The first and the longest pause between tries.
 const PAUSES: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(50));
@@ -52,7 +53,7 @@ impl Locked<'_> {
     fn with_refill<R>(
         &mut self,
         pair: Option<PairId>,
-        work: impl FnOnce(&mut Refill, Tag, &mut rdma_core_safe::Queues, &mut crate::wake::Wakeups) -> R,
+        work: impl FnOnce(&mut Refill, Tag, &mut Queues, &mut Wakeups) -> R,
     ) -> Option<R> {
         let (queues, State { pairs, common, .. }) = self.guard.split();
         let (refill, tag) = match pair {
@@ -234,7 +235,7 @@ impl Pair {
     }
 
     /// Fails the first in line and all behind it. A message behind a WRITE would otherwise pass for the proof that it has landed.
-    fn give_up_pinning(&mut self, scope: &mut Scope<'_>, key: super::table::Key, error: Error) {
+    fn give_up_pinning(&mut self, scope: &mut Scope<'_>, key: Key, error: Error) {
         let message = format_args!("it was not posted, because an earlier request was not: {error}");
         let later = Error::new(error.kind(), message);
         scope.common.table[key].record_failure(error.clone());

@@ -19,11 +19,13 @@
 
 mod batch;
 mod blocking;
+mod counters;
 mod delivery;
 mod doubt;
 mod handle;
 mod health;
 mod jobs;
+mod line;
 mod order;
 mod pair;
 mod readers;
@@ -36,7 +38,7 @@ mod sleep;
 mod table;
 mod tag;
 mod totals;
-mod transfers;
+mod waiting;
 
 use std::mem;
 use std::sync::{Arc, Weak};

@@ -296,7 +296,8 @@ impl Pair {
 
     fn fail_send(&mut self, scope: &mut Scope<'_>, tag: Tag, completion: Completion, error: Error) {
         self.sends.stats.errors += 1;
-        self.has_lost |= tag.kind() != Kind::Marker;
+        // Where a marker is what confirms delivery, all before it is in doubt without it.
+        self.has_lost |= tag.kind() != Kind::Marker || self.sends.order.confirms_by_read();
         if tag.kind() == Kind::Transfer {
             let entry = &mut scope.common.table[Key(tag.number())];
             if let Some(batch) = &mut entry.batch {

@@ -1,12 +1,11 @@
-//! A receive queue, the messages that have arrived on it, and the counts of its immediates.
+//! A receive queue, and the messages that have arrived on it.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::task::Waker;
 use std::{iter, mem};
 
 use rdma_core_safe::internal::CompletionExt;
 use rdma_core_safe::transport::Transport;
-use rdma_core_safe::{Buffer, Completion, Error, ErrorKind, Operation, QueuePair, ReceiveKey, Result, Span};
+use rdma_core_safe::{Buffer, Completion, Error, Operation, QueuePair, ReceiveKey, Result, Span};
 
 use super::readers::{Reader, Readers};
 use super::refill::Refill;
@@ -18,10 +17,6 @@ use crate::stats::Stats;
 
 /// The receives that a datagram socket has beyond its limit on unread ones, so that it sees what it must drop.
 pub(crate) const SPARE_DATAGRAMS: usize = 16;
-
-/// How many dropped counters a pair remembers, and how many of their immediates it keeps unread.
-const DROPPED_COUNTERS: usize = 4096;
-const BARE_IMMEDIATES: usize = 1024;
 
 /// Where a pair's receives come from.
 pub(crate) enum Receives {
@@ -35,26 +30,26 @@ pub(crate) enum Receives {
 }
 
 /// The WRITEs that have arrived with one immediate.
-struct Counter {
-    count: u64,
+pub(super) struct Counter {
+    pub(super) count: u64,
     /// The count that its task waits for, and the entry that keeps that task's waker.
-    wanted: u64,
-    key: Key,
+    pub(super) wanted: u64,
+    pub(super) key: Key,
 }
 
 pub(crate) struct ReceiveQueue {
-    index: usize,
+    pub(super) index: usize,
     pub(super) key: ReceiveKey,
     pub(super) receives: Receives,
     /// For a datagram socket, how many messages it keeps unread.
     datagram_limit: Option<usize>,
-    inbox: VecDeque<Completion>,
+    pub(super) inbox: VecDeque<Completion>,
     pub(super) readers: Readers,
-    counters: BTreeMap<u32, Counter>,
+    pub(super) counters: BTreeMap<u32, Counter>,
     /// The values of its latest dropped counters. Nobody may ever read those, so they must not hold the sender back.
-    dropped_counters: VecDeque<u32>,
+    pub(super) dropped_counters: VecDeque<u32>,
     /// How many such immediates are in the inbox. They are *bare*: their buffers have been posted again.
-    bare: usize,
+    pub(super) bare: usize,
     /// Whether it has receives to post again although nobody reads them, which is one of the driver's duties.
     is_self_serving: bool,
     silent_failure: Option<SilentFailure>,
@@ -141,22 +136,8 @@ impl ReceiveQueue {
         self.readers.wake_one(scope);
     }
 
-    #[cold]
-    fn keep_bare(&mut self, scope: &mut Scope<'_>, mut completion: Completion, stats: &mut Stats) {
-        self.post_again(scope, &mut completion);
-        if self.bare == BARE_IMMEDIATES {
-            let oldest = self.inbox.iter_mut().position(is_bare).expect("they are counted");
-            self.inbox.remove(oldest);
-            self.bare -= 1;
-            stats.dropped += 1;
-        }
-        self.inbox.push_back(completion);
-        self.bare += 1;
-        self.readers.wake_one(scope);
-    }
-
     /// Posts the buffer of a completion that no reader will replace it for. The queue pair has failed if this does.
-    fn post_again(&mut self, scope: &mut Scope<'_>, completion: &mut Completion) {
+    pub(super) fn post_again(&mut self, scope: &mut Scope<'_>, completion: &mut Completion) {
         let Some(buffer) = completion.buffer_mut().take() else { return };
         self.note_taken();
         if let Err(refused) = scope.queues.post_receive(self.key, buffer, completion.tag()) {
@@ -313,7 +294,11 @@ impl ReceiveQueue {
 
     /// The only way to change how many messages are [held](Self::held), which decides how many receives are withheld.
     #[inline]
-    fn change_inbox<R>(&mut self, scope: &mut Scope<'_>, change: impl FnOnce(&mut Self) -> R) -> R {
+    pub(super) fn change_inbox<R>(
+        &mut self,
+        scope: &mut Scope<'_>,
+        change: impl FnOnce(&mut Self) -> R,
+    ) -> R {
         let before = self.held();
         let result = change(self);
         let after = self.held();
@@ -343,67 +328,6 @@ impl ReceiveQueue {
         })
     }
 
-    /// Starts to count the WRITEs with this immediate, beginning with those that are unread.
-    pub(crate) fn add_counter(&mut self, scope: &mut Scope<'_>, immediate: u32) -> Result<()> {
-        if self.counters.contains_key(&immediate) {
-            let message = format_args!("cannot count the immediate {immediate}: it has a counter already");
-            return Err(Error::new(ErrorKind::InvalidState, message));
-        }
-        let key = scope.common.table.insert(self.index);
-        self.counters.insert(immediate, Counter { count: 0, wanted: 0, key });
-        self.dropped_counters.retain(|&dropped| dropped != immediate);
-        self.serve_itself(scope);
-        let mut counted = Vec::new();
-        self.change_inbox(scope, |this| {
-            for _ in 0..this.inbox.len() {
-                let mut completion = this.inbox.pop_front().expect("it has that many");
-                if write_immediate(&completion) == Some(immediate) {
-                    this.bare -= usize::from(is_bare(&mut completion));
-                    counted.push(completion);
-                } else {
-                    this.inbox.push_back(completion);
-                }
-            }
-        });
-        for mut completion in counted {
-            self.count(scope, immediate, &mut completion);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn remove_counter(&mut self, scope: &mut Scope<'_>, immediate: u32) {
-        if let Some(counter) = self.counters.remove(&immediate) {
-            scope.common.table.abandon(counter.key, scope.wakeups);
-        }
-        if self.dropped_counters.len() == DROPPED_COUNTERS {
-            self.dropped_counters.pop_front();
-        }
-        self.dropped_counters.push_back(immediate);
-    }
-
-    /// Counts a WRITE's immediate if it has a counter, and tells whether it has.
-    fn count(&mut self, scope: &mut Scope<'_>, immediate: u32, completion: &mut Completion) -> bool {
-        let Some(counter) = self.counters.get_mut(&immediate) else { return false };
-        counter.count += 1;
-        if counter.count >= counter.wanted {
-            scope.common.table.answer(counter.key, scope.wakeups);
-        }
-        self.post_again(scope, completion);
-        true
-    }
-
-    /// The count of an immediate that has a counter.
-    pub(crate) fn count_of(&mut self, immediate: u32) -> &mut u64 {
-        &mut self.counters.get_mut(&immediate).expect("its handle is alive").count
-    }
-
-    /// Replaces the waker that a counter wakes at the `wanted` count.
-    pub(super) fn watch_count(&mut self, scope: &mut Scope<'_>, immediate: u32, wanted: u64, waker: Waker) {
-        let counter = self.counters.get_mut(&immediate).expect("its handle is alive");
-        counter.wanted = wanted;
-        scope.common.table.watch(counter.key, waker, scope.wakeups);
-    }
-
     /// Forgets its end, for a queue pair that is used again.
     pub(super) fn renew(&mut self) {
         if let Receives::Own(refill) = &mut self.receives {
@@ -424,11 +348,11 @@ impl ReceiveQueue {
 }
 
 #[inline]
-fn write_immediate(completion: &Completion) -> Option<u32> {
+pub(super) fn write_immediate(completion: &Completion) -> Option<u32> {
     if completion.operation() == Operation::ReceiveWrite { completion.immediate() } else { None }
 }
 
 /// A receive into a region has no buffer either, but such a pair has no counters.
-fn is_bare(completion: &mut Completion) -> bool {
+pub(super) fn is_bare(completion: &mut Completion) -> bool {
     completion.buffer_mut().is_none()
 }

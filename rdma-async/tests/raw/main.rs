@@ -9,6 +9,7 @@ mod cancellation;
 mod closing;
 mod connecting;
 mod delivery;
+mod doorbells;
 mod edges;
 mod executors;
 mod extended;

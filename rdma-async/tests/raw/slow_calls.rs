@@ -144,3 +144,22 @@ fn a_panic_of_the_work_reaches_the_task() {
     let outcome: Result<(), _> = run(AssertUnwindSafe(work).catch_unwind());
     assert_eq!(outcome.unwrap_err().downcast_ref(), Some(&7_u8));
 }
+
+#[test]
+fn a_cold_pool_grows_elsewhere_for_borrowed_bytes_atomics_and_kept_messages() {
+    let (a, b) = rc_pair(&options(), &options().receive_len(5000).receive_depth(4));
+    let word = b.resources().expose(b.pool().zeroed(8).unwrap(), imitation::remote_rights()).unwrap();
+    run_with_no_slow_call(async {
+        let mut kept = Vec::new();
+        for len in [300, 1000, 2000, 3000, 4000, 5000] {
+            let bytes = pattern(len, 1);
+            a.send(&bytes).unsignalled().await.unwrap();
+            kept.push(b.recv().await.unwrap());
+            assert!(kept.last().unwrap()[..] == bytes);
+        }
+        if has(Need::Atomics) {
+            assert_eq!(a.fetch_and_add(word.remote(), 5).await.unwrap(), 0);
+            assert_eq!(a.compare_and_swap(word.remote(), 5, 6).await.unwrap(), 5);
+        }
+    });
+}

@@ -116,6 +116,8 @@ pub(super) struct Control {
     pub(super) windows: Vec<OwnedWindow>,
 }
 
+pub(super) const BY_HAND: &str = "connecting by hand is unsupported on iWARP; use the connection manager";
+
 /// The default for both READ depths, where the device allows it.
 const READ_DEPTH: usize = 16;
 
@@ -154,7 +156,7 @@ impl<T: Transport, S> QueuePair<T, S> {
     /// is none in RESET, nor on [iWARP](crate::Quirks::needs_connection_manager).
     pub fn endpoint(&self) -> Result<Endpoint> {
         if self.0.is_iwarp() {
-            let message = format_args!("{} has no endpoint: {}", self.0.name(), super::iwarp::BY_HAND);
+            let message = format_args!("{} has no endpoint: {BY_HAND}", self.0.name());
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let control = self.0.control.lock();

@@ -5,14 +5,12 @@
 
 use nix::errno::Errno;
 
-use super::handle::{Control, Inner};
+use super::handle::{BY_HAND, Control, Inner};
 use super::query::QueuePairAttributes;
 use super::transition::Changes;
 use crate::memory::Access;
 use crate::state::QueuePairState::{self, Error, Init, Reset, Sqd, Sqe};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
-
-pub(super) const BY_HAND: &str = "connecting by hand is unsupported on iWARP; use the connection manager";
 
 /// Why iWARP cannot take an edge, if it cannot.
 pub(super) fn refusal(changes: &Changes, to: QueuePairState) -> Option<&'static str> {

@@ -1,9 +1,9 @@
 //! The single-owner form.
 
-use rdma_core_safe::internal::*;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rdma_core_safe::ErrorKind::*;
+use rdma_core_safe::internal::*;
 use rdma_core_safe::transport::{Rc, Ud};
 use rdma_core_safe::*;
 
@@ -127,4 +127,26 @@ fn a_shared_queue_pairs_key_dies_with_it() {
     assert_eq!(mutex.lock().split().0.send_room(key), 64);
     drop(a);
     fails(mutex.lock().split().0.post_send(key, Request::send(""), 0), InvalidInput, "is gone");
+}
+
+#[test]
+fn gathered_requests_keep_others_out_and_are_never_posted_after_a_reset() {
+    needs!(Reset);
+    let rig = Rig::new();
+    let (a, _b) = rig.pair();
+    let target = rig.expose(4, Access::REMOTE_WRITE);
+    let mutex = QueueMutex::new(a.send_completions(), ());
+    let mut request = Request::write(rig.bytes(b"late"), target.remote());
+    assert_eq!(mutex.lock().split().0.gather(a.key(), &mut request, 7).unwrap(), Some(4));
+    fails(a.post_send(Request::write("", target.remote()), 8), QueueFull, "full");
+
+    a.modify(Transition::to_reset()).unwrap();
+    let cancelled = take(a.send_completions(), 1).remove(0);
+    assert_eq!((cancelled.tag(), cancelled.status()), (7, Status::Cancelled));
+    drop(cancelled);
+    let c = end(rig.builder::<Rc>());
+    rig.connect(&a, &c);
+    mutex.lock().split().0.post_gathered(a.key()).unwrap();
+    succeed(&a, Request::write("", target.remote()));
+    assert_eq!(contents(&target), [0; 4]);
 }

@@ -1,4 +1,4 @@
-//! A pair's requests that wait: putting them in line, withdrawing them, and collecting their outcomes.
+//! Requests that cannot simply be posted: copying their bytes, putting them in line, and withdrawing them.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -8,25 +8,111 @@ use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Buffer, BufferPool, Failed, RemoteRegion, Result};
 
 use super::batch::Batch;
+use super::handle::Handle;
 use super::order::{verb_of, verb_of_batch};
 use super::pair::Pair;
 use super::scope::{Job, Scope};
 use super::send_queue::Flow;
 use super::table::{Key, Line, Outcome, Request, Topic, Work};
 use super::tag::Kind;
+use super::{Locked, State};
+
+/// The most borrowed bytes that are copied under the lock. Releasing it would cost more.
+const SHORT_COPY: usize = 256;
 
 /// Copies bytes to an idle buffer of `pool`, or else to the heap. Growing the pool would be slow.
-pub(super) fn copy(bytes: &[u8], pool: Option<&BufferPool>) -> Result<Buffer, Arc<[u8]>> {
+fn copy(bytes: &[u8], pool: Option<&BufferPool>) -> Result<Buffer, Arc<[u8]>> {
     let mut buffer =
         pool.and_then(|pool| pool.take_idle(bytes.len())).ok_or_else(|| Arc::<[u8]>::from(bytes))?;
     buffer.select_to_overwrite(bytes.len()).copy_from_slice(bytes);
     Ok(buffer)
 }
 
+impl Handle {
+    #[cold]
+    pub(super) fn refuse(
+        &self,
+        locked: &mut Locked<'_>,
+        refused: Failed<Option<Buffer>>,
+        kind: Kind,
+        is_awaited: bool,
+    ) -> Key {
+        let (pair, mut scope) = locked.pair(self.index());
+        let key = scope.common.table.insert_for(self.index(), is_awaited);
+        pair.on_refused(&mut scope, kind, key, refused);
+        key
+    }
+
+    /// Submits a request that could not be posted as it was, or not then. Returns its entry's key.
+    #[inline(never)]
+    pub(super) fn submit_slowly(
+        &self,
+        locked: &mut Locked<'_>,
+        request: &mut Request<'_>,
+        kind: Kind,
+        is_awaited: bool,
+    ) -> Key {
+        let (pair, mut scope) = locked.pair(self.index());
+        let bytes = request.borrowed();
+        let mut unpinned = None;
+        if pair.sends.takes_inline(request, bytes.len()) {
+            // What was gathered may have been all that was in its way.
+            pair.post_line(&mut scope);
+            if kind == Kind::Detached && is_awaited && pair.sends.room(&scope) == 0 {
+                // A task that only sends has no other occasion to poll.
+                locked.poll_queue();
+            }
+            if let Some(key) = self.try_again(locked, request, kind, is_awaited) {
+                return key;
+            }
+        }
+        if !bytes.is_empty() {
+            // A later request must not take the memory that an earlier one waits for.
+            let pool =
+                Some(self.pool()).filter(|_| locked.guard.pairs[self.index()].sends.first_unpinned.is_none());
+            let copy = || copy(bytes, pool);
+            match if bytes.len() <= SHORT_COPY { copy() } else { locked.unlocked(copy) } {
+                Ok(buffer) => {
+                    request.replace_buffer(buffer);
+                    return self
+                        .try_again(locked, request, kind, is_awaited)
+                        .unwrap_or_else(|| self.submit_slowly(locked, request, kind, is_awaited));
+                }
+                Err(bytes) => unpinned = Some(bytes),
+            }
+        }
+        let (pair, mut scope) = locked.pair(self.index());
+        let key = scope.common.table.insert_for(self.index(), is_awaited);
+        pair.enqueue(&mut scope, key, kind, request, unpinned, self.pool());
+        pair.post_line(&mut scope);
+        key
+    }
+
+    /// Returns the key of the request's entry, unless it must wait.
+    fn try_again(
+        &self,
+        locked: &mut Locked<'_>,
+        request: &mut Request<'_>,
+        kind: Kind,
+        is_awaited: bool,
+    ) -> Option<Key> {
+        let (queues, State { pairs, common, .. }) = locked.guard.split();
+        let sends = &mut pairs[self.index()].sends;
+        match sends.try_post(queues, &mut common.duties, request, kind, common.table.next_key()) {
+            Ok(true) => {
+                let key = common.table.insert_for(self.index(), is_awaited);
+                sends.on_posted(&mut common.table, locked.wakeups, kind, key);
+                Some(key)
+            }
+            Ok(false) => None,
+            Err(refused) => Some(self.refuse(locked, refused, kind, is_awaited)),
+        }
+    }
+}
+
 impl Pair {
     /// Checks a request, and moves it to the end of the line. `unpinned` is a copy of any bytes that it borrows.
-    #[inline]
-    pub(super) fn enqueue(
+    fn enqueue(
         &mut self,
         scope: &mut Scope<'_>,
         key: Key,
