@@ -105,6 +105,7 @@ expose! {
         fn post_send_in_place[T](self: &mut Self, key: QueuePairKey<T>, request: &mut Request<'_, T>, tag: u64) -> Posted;
         fn gather[T](self: &mut Self, key: QueuePairKey<T>, request: &mut Request<'_, T>, tag: u64) -> Posted;
         fn post_gathered[T](self: &mut Self, key: QueuePairKey<T>) -> Result<()>;
+        fn has_backlog(self: &Self) -> bool;
         fn send_chain[T](self: &mut Self, key: QueuePairKey<T>) -> Result<SendChain<'_, T>>;
         fn take_leftover(self: &mut Self) -> Option<Leftover>;
     }

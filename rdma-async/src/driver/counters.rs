@@ -19,7 +19,7 @@ impl ReceiveQueue {
             let message = format_args!("cannot count the immediate {immediate}: it has a counter already");
             return Err(Error::new(ErrorKind::InvalidState, message));
         }
-        let key = scope.common.table.insert(self.index);
+        let key = scope.common.table.insert(self.id.index);
         self.counters.insert(immediate, Counter { count: 0, wanted: 0, key });
         self.dropped_counters.retain(|&dropped| dropped != immediate);
         self.serve_itself(scope);

@@ -105,12 +105,14 @@ impl Handle {
 
     /// Forgets its pair's failure, and fills its receive queue. This is slow.
     pub(crate) fn renew(&self, was_reset: bool) -> Result<()> {
-        let key = self.driver.with(|locked| {
+        let id = self.driver.with(|locked| {
             locked.drain();
             locked.guard.failure.clone().map_or(Ok(()), Err)?;
-            Ok::<_, rdma_core_safe::Error>(locked.guard.pairs[self.index].renew())
+            let pair = &mut locked.guard.pairs[self.index];
+            pair.renew();
+            Ok::<_, rdma_core_safe::Error>(pair.receives.id)
         })?;
-        self.driver.fill(Some((self.index, key)), was_reset)
+        self.driver.fill(Some(id), was_reset)
     }
 
     /// Waits until `check` finds something, which it tries whenever there is news on `topic`.

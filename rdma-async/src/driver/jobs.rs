@@ -4,18 +4,19 @@
 //! them. If memory is short, that takes earlier requests or other connections giving some back. No event tells of the
 //! latter, so the job tries at intervals.
 
+use std::iter;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_io::Timer;
 use rdma_core_safe::internal::RequestExt;
-use rdma_core_safe::{Buffer, BufferPool, Error, ErrorKind, Queues, ReceiveKey, Result};
+use rdma_core_safe::{Buffer, BufferPool, Error, ErrorKind, Queues, Result};
 
 use super::line::unpinned;
 use super::pair::Pair;
 use super::receive_queue::Receives;
 use super::refill::Refill;
-use super::scope::{Job, Scope, Worker};
+use super::scope::{Job, PairId, Scope, Worker};
 use super::send_queue::Flow;
 use super::table::{Key, Work};
 use super::tag::Tag;
@@ -26,9 +27,6 @@ use crate::wake::{Wakeups, detach, in_background};
 const PAUSES: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(50));
 /// How long it tries with nothing of its own queue's left to wait for.
 const PATIENCE: Duration = Duration::from_secs(1);
-
-/// A pair's index, and the key of its receives.
-type PairId = (usize, ReceiveKey);
 
 impl Worker for Driver {
     fn start(self: Arc<Self>, job: Job) {
@@ -45,8 +43,8 @@ impl Worker for Driver {
 }
 
 impl Locked<'_> {
-    fn find(&mut self, (index, key): PairId) -> Option<(&mut Pair, Scope<'_>)> {
-        self.guard.pairs.get(index).is_some_and(|pair| pair.receives.key == key).then(|| self.pair(index))
+    fn find(&mut self, id: PairId) -> Option<(&mut Pair, Scope<'_>)> {
+        self.guard.pairs.get(id.index).is_some_and(|pair| pair.receives.id == id).then(|| self.pair(id.index))
     }
 
     /// Runs `work` on what keeps a pair's receives posted, or with no pair, the shared ones.
@@ -57,9 +55,9 @@ impl Locked<'_> {
     ) -> Option<R> {
         let (queues, State { pairs, common, .. }) = self.guard.split();
         let (refill, tag) = match pair {
-            Some((index, key)) => pairs
-                .get_mut(index)
-                .filter(|pair| pair.receives.key == key)?
+            Some(id) => pairs
+                .get_mut(id.index)
+                .filter(|pair| pair.receives.id == id)?
                 .receives
                 .refill(&mut common.refill)?,
             None => (common.refill.as_mut()?, Tag::SHARED_RECEIVE),
@@ -124,30 +122,50 @@ impl Driver {
         }
     }
 
-    /// Fills a receive queue, leaves an idle buffer for the reader that may wait for one, and wakes those who have news.
+    /// Fills a receive queue, leaves a buffer for the reader that may wait for one, and wakes those who have news.
     fn grow(&self, pair: Option<PairId>) {
-        let grown = self.fill_singly(pair, false).and_then(|full| {
-            full.map_or(Ok(()), |Shortfall { pool, len, .. }| pool.with_capacity(len).map(drop))
-        });
-        self.with(|locked| {
-            let is_starved =
-                locked.with_refill(pair, |refill, _, queues, _| refill.stop_growing(queues, grown));
-            let (queues, State { pairs, common, .. }) = locked.guard.split();
-            let scope = &mut Scope { queues, common, wakeups: locked.wakeups };
-            let mut tell = |pair: &mut Pair| {
-                if is_starved == Some(true) || pair.receives.unread() != 0 {
-                    pair.receives.readers.wake_all(scope);
-                }
-            };
-            match pair {
-                Some((index, _)) if is_starved.is_some() => tell(&mut pairs[index]),
-                Some(_) => {}
-                None => pairs
-                    .iter_mut()
-                    .filter(|(_, pair)| matches!(pair.receives.receives, Receives::Shared { .. }))
-                    .for_each(|(_, pair)| tell(pair)),
+        while let Some(full) = self.fill_singly(pair, false).transpose() {
+            let spare = full.and_then(|Shortfall { pool, len, .. }| pool.with_capacity(len));
+            if self.with(|locked| locked.finish_growing(pair, spare)) {
+                return;
             }
+        }
+    }
+}
+
+impl Locked<'_> {
+    /// Returns false if more receives have been used meanwhile. Nobody else would start a job for those.
+    fn finish_growing(&mut self, pair: Option<PairId>, spare: Result<Buffer>) -> bool {
+        let (mut spare, mut grown) = match spare {
+            Ok(spare) => (Some(spare), Ok(())),
+            Err(error) => (None, Err(error)),
+        };
+        let is_starved = self.with_refill(pair, |refill, tag, queues, wakeups| {
+            refill.keep_spare(spare.take_if(|_| !refill.has_ended), wakeups);
+            match refill.post(queues, iter::empty(), tag, wakeups) {
+                Ok(false) if grown.is_ok() => return None,
+                Ok(_) => {}
+                Err(error) => grown = Err(error),
+            }
+            Some(refill.stop_growing(queues, grown))
         });
+        self.wakeups.recycle(spare);
+        let Some(Some(is_starved)) = is_starved else { return is_starved.is_none() };
+        let (queues, State { pairs, common, .. }) = self.guard.split();
+        let scope = &mut Scope { queues, common, wakeups: self.wakeups };
+        let mut tell = |pair: &mut Pair| {
+            if is_starved || pair.receives.unread() != 0 {
+                pair.receives.readers.wake_all(scope);
+            }
+        };
+        match pair {
+            Some(id) => tell(&mut pairs[id.index]),
+            None => pairs
+                .iter_mut()
+                .filter(|(_, pair)| matches!(pair.receives.receives, Receives::Shared { .. }))
+                .for_each(|(_, pair)| tell(pair)),
+        }
+        true
     }
 }
 

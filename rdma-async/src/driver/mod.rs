@@ -343,7 +343,8 @@ impl Locked<'_> {
     /// Routes all that is in the queue now. It stops after a queue's worth, so a flood cannot hold the caller.
     pub(crate) fn drain(&mut self) {
         let mut batches = 0;
-        while self.poll_queue() >= CompletionQueue::BATCH {
+        // What follows a poll may find that gathered requests must be cancelled, and no event tells of that.
+        while self.poll_queue() >= CompletionQueue::BATCH || self.guard.split().0.has_backlog() {
             batches += 1;
             if batches > self.guard.split().0.capacity() / CompletionQueue::BATCH {
                 break;

@@ -7,8 +7,7 @@ use async_io::Timer;
 use futures::FutureExt;
 use rdma_core_safe::transport::Transport;
 use rdma_core_safe::{
-    Buffer, Completion, Error, ErrorKind, Failed, QueuePair, QueuePairNumber, Queues, ReceiveKey, Result,
-    Span, Status,
+    Buffer, Completion, Error, ErrorKind, Failed, QueuePair, QueuePairNumber, Queues, Result, Span, Status,
 };
 
 use super::doubt::Doubt;
@@ -126,15 +125,14 @@ impl Pair {
         }
     }
 
-    /// Forgets its failure, for a queue pair that is used again. Returns the key of its receives.
-    pub(super) fn renew(&mut self) -> ReceiveKey {
+    /// Forgets its failure, for a queue pair that is used again.
+    pub(super) fn renew(&mut self) {
         self.health.renew();
         self.has_lost = false;
         self.is_written_off = false;
         self.sends.marker_reads = 0;
         self.sends.order.renew();
         self.receives.renew();
-        self.receives.key
     }
 
     /// Takes the next message, or once none is left, gives its failure.

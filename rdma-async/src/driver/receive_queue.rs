@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::{iter, mem};
 
-use rdma_core_safe::internal::CompletionExt;
+use rdma_core_safe::internal::{CompletionExt, QueuePairKeyExt};
 use rdma_core_safe::transport::Transport;
 use rdma_core_safe::{Buffer, Completion, Error, Operation, QueuePair, ReceiveKey, Result, Span};
 
 use super::readers::{Reader, Readers};
 use super::refill::Refill;
-use super::scope::{Job, Scope};
+use super::scope::{Job, PairId, Scope};
 use super::table::Key;
 use super::tag::{Kind, Tag};
 use crate::soft::SilentFailure;
@@ -38,7 +38,7 @@ pub(super) struct Counter {
 }
 
 pub(crate) struct ReceiveQueue {
-    pub(super) index: usize,
+    pub(super) id: PairId,
     pub(super) key: ReceiveKey,
     pub(super) receives: Receives,
     /// For a datagram socket, how many messages it keeps unread.
@@ -64,7 +64,7 @@ impl ReceiveQueue {
         let depth = queue_pair.capacities().receive_depth;
         let surely_posted = if matches!(receives, Receives::Program) { 1 } else { depth };
         Self {
-            index,
+            id: PairId { index, key: queue_pair.key().erase_transport() },
             key: queue_pair.key().into(),
             receives,
             datagram_limit: T::DATAGRAM.then(|| depth.saturating_sub(SPARE_DATAGRAMS).max(1)),
@@ -103,7 +103,7 @@ impl ReceiveQueue {
     #[inline]
     pub(super) fn refill<'a>(&'a mut self, shared: &'a mut Option<Refill>) -> Option<(&'a mut Refill, Tag)> {
         match &mut self.receives {
-            Receives::Own(refill) => Some((refill, Tag::new(Kind::Receive, self.index, 0))),
+            Receives::Own(refill) => Some((refill, Tag::new(Kind::Receive, self.id.index, 0))),
             Receives::Shared { .. } => Some((shared.as_mut()?, Tag::SHARED_RECEIVE)),
             Receives::Program => None,
         }
@@ -111,7 +111,7 @@ impl ReceiveQueue {
 
     /// Posts a receive into the program's memory.
     pub(super) fn post_into(&mut self, scope: &mut Scope<'_>, span: Span<'_>, tag: u32) -> Result<()> {
-        scope.queues.post_receive_into(self.key, span, Tag::new(Kind::Receive, self.index, tag).0)
+        scope.queues.post_receive_into(self.key, span, Tag::new(Kind::Receive, self.id.index, tag).0)
     }
 
     /// Takes in a message.
@@ -160,9 +160,9 @@ impl ReceiveQueue {
             reader.failures.get_or_insert(refill.failures());
             return Some(Err(()));
         }
-        let buffer = refill.pool.take_idle(refill.len)?;
+        let buffer = refill.take_idle()?;
         refill.withheld -= 1;
-        let tag = Tag::new(Kind::Receive, self.index, 0);
+        let tag = Tag::new(Kind::Receive, self.id.index, 0);
         if let Err(refused) = scope.queues.post_receive(refill.key, buffer, tag.0) {
             scope.wakeups.recycle_from(refused);
         }
@@ -184,9 +184,9 @@ impl ReceiveQueue {
             return self.refill_for(scope, reader).err().map(Err);
         }
         let is_bare = self.is_next_bare();
-        let buffer = match &self.receives {
-            Receives::Own(refill) => refill.pool.take_idle(refill.len),
-            _ => scope.common.refill.as_ref().filter(|_| is_bare).and_then(|it| it.pool.take_idle(it.len)),
+        let buffer = match &mut self.receives {
+            Receives::Own(refill) => refill.take_idle(),
+            _ => scope.common.refill.as_mut().filter(|_| is_bare).and_then(Refill::take_idle),
         };
         if buffer.is_none() && (is_bare || self.is_replaced_at_once(scope)) {
             let shortage = self.grow_for(scope, reader)?;
@@ -199,8 +199,8 @@ impl ReceiveQueue {
         if is_bare {
             *message.buffer_mut() = buffer;
         } else if let Ok(false) = self.post(scope, buffer.into_iter()) {
-            // A shortage matters only once no receive is left, and the next call reports that.
-            self.grow_for(scope, reader);
+            // A shortage matters only once no receive is left, and the job then tells the readers.
+            self.grow(scope);
         }
         Some(Ok(message))
     }
@@ -233,13 +233,20 @@ impl ReceiveQueue {
     /// Has the pool grown, unless that has failed since the reader came. It then returns why.
     #[cold]
     fn grow_for(&mut self, scope: &mut Scope<'_>, reader: &mut Reader) -> Option<Error> {
-        let pair = matches!(self.receives, Receives::Own(_)).then_some((self.index, self.key));
         let (refill, _) = self.refill(&mut scope.common.refill)?;
         let shortage = refill.shortage_since(*reader.failures.get_or_insert(refill.failures())).cloned();
-        if shortage.is_none() && refill.start_growing(true) {
-            scope.start(Job::Grow(pair));
+        if shortage.is_none() {
+            self.grow(scope);
         }
         shortage
+    }
+
+    #[cold]
+    fn grow(&mut self, scope: &mut Scope<'_>) {
+        let pair = matches!(self.receives, Receives::Own(_)).then_some(self.id);
+        if self.refill(&mut scope.common.refill).is_some_and(|(refill, _)| refill.start_growing(true)) {
+            scope.start(Job::Grow(pair));
+        }
     }
 
     /// Posts what is missing, from `first` and then from idle buffers. Tells whether that was enough.
@@ -339,6 +346,7 @@ impl ReceiveQueue {
     pub(super) fn end(&mut self, scope: &mut Scope<'_>) {
         if let Receives::Own(refill) = &mut self.receives {
             refill.has_ended = true;
+            refill.keep_spare(None, scope.wakeups);
         }
         self.readers.wake_all(scope);
         for counter in self.counters.values() {

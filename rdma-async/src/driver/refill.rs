@@ -19,6 +19,8 @@ pub(crate) struct Refill {
     /// Set once its pair has ended, after which nothing is missing.
     pub(super) has_ended: bool,
     is_growing: bool,
+    /// What the last job has grown for a waiting reader. In the pool it might be freed before that comes.
+    spare: Option<Buffer>,
     /// How often the pool has failed to grow, and why it last has.
     failures: u32,
     shortage: Option<Error>,
@@ -36,6 +38,7 @@ impl Refill {
             withheld: 0,
             has_ended: false,
             is_growing: false,
+            spare: None,
             failures: 0,
             shortage: None,
             has_news: true,
@@ -53,6 +56,16 @@ impl Refill {
         self.missing(queues) >= self.depth
     }
 
+    /// A buffer for a receive, if one can be had without registering memory.
+    #[inline]
+    pub(super) fn take_idle(&mut self) -> Option<Buffer> {
+        self.spare.take().or_else(|| self.pool.take_idle(self.len))
+    }
+
+    pub(super) fn keep_spare(&mut self, spare: Option<Buffer>, wakeups: &mut Wakeups) {
+        wakeups.recycle(mem::replace(&mut self.spare, spare));
+    }
+
     /// Posts what is missing under one doorbell, from `first` and then from idle buffers. Tells whether that has filled it.
     #[inline]
     pub(super) fn post(
@@ -63,15 +76,12 @@ impl Refill {
         wakeups: &mut Wakeups,
     ) -> Result<bool> {
         let missing = self.missing(queues);
-        let mut buffers = first.by_ref().chain(iter::from_fn(|| self.pool.take_idle(self.len)));
+        let key = self.key;
+        let mut buffers = first.by_ref().chain(iter::from_fn(|| self.take_idle()));
         let posted = match missing {
             0 => Ok(0),
-            1 => buffers
-                .next()
-                .map_or(Ok(0), |buffer| queues.post_receive(self.key, buffer, tag.0).map(|()| 1)),
-            _ => {
-                queues.post_receive_batch(self.key, &mut buffers.take(missing).map(|buffer| (buffer, tag.0)))
-            }
+            1 => buffers.next().map_or(Ok(0), |buffer| queues.post_receive(key, buffer, tag.0).map(|()| 1)),
+            _ => queues.post_receive_batch(key, &mut buffers.take(missing).map(|buffer| (buffer, tag.0))),
         };
         first.for_each(|buffer| wakeups.recycle(Some(buffer)));
         let posted = posted.map_err(|refused| wakeups.recycle_from(refused))?;

@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
-use rdma_core_safe::{BufferPool, Queues, ReceiveKey};
+use rdma_core_safe::internal::Erased;
+use rdma_core_safe::{BufferPool, QueuePairKey, Queues};
 
 use super::refill::Refill;
 use super::table::Table;
@@ -31,12 +32,19 @@ pub(super) struct Common {
     worker: Weak<dyn Worker>,
 }
 
-/// Slow work for a pair. It has the key of the pair's receives, since another pair may have the index by then.
+/// Names a pair for a job. Another pair may have its index by then, but never its queue pair's key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct PairId {
+    pub(super) index: usize,
+    pub(super) key: QueuePairKey<Erased>,
+}
+
+/// Slow work for a pair.
 pub(super) enum Job {
     /// Grows the pool for a pair's receives, or with no pair, for the shared ones.
-    Grow(Option<(usize, ReceiveKey)>),
+    Grow(Option<PairId>),
     /// Copies borrowed bytes to a pool that had no idle buffer for them.
-    Pin((usize, ReceiveKey), BufferPool, Arc<[u8]>),
+    Pin(PairId, BufferPool, Arc<[u8]>),
 }
 
 /// The driver, as that which starts jobs in the background.

@@ -146,7 +146,7 @@ impl Pair {
         if let Some(bytes) = unpinned
             && !std::mem::replace(&mut self.is_pinning, true)
         {
-            scope.start(Job::Pin((self.index, self.receives.key), pool.clone(), bytes.clone()));
+            scope.start(Job::Pin(self.receives.id, pool.clone(), bytes.clone()));
         }
     }
 
@@ -173,15 +173,30 @@ impl Pair {
     pub(crate) fn submit_chain(
         &mut self,
         scope: &mut Scope<'_>,
-        chain: impl Iterator<Item = rdma_core_safe::Request<'static, Rc>>,
+        chain: impl ExactSizeIterator<Item = rdma_core_safe::Request<'static, Rc>>,
     ) {
+        // The last of a chain is always signalled, which one that goes alone need not be.
+        let is_alone = chain.len() == 1;
         for request in chain {
             let mut request = request.erase_transport();
-            if self.sends.flow() == Flow::Stopped {
-                let key = scope.common.table.insert_abandoned(self.index);
-                self.refuse(scope, key, Failed::new(self.health.refusal(), request.take_buffer()));
+            let Scope { queues, common, .. } = scope;
+            let key = common.table.next_key();
+            let posted = if is_alone {
+                self.sends.try_post(queues, &mut common.duties, &mut request, Kind::Detached, key)
             } else {
-                self.sends.enqueue_own(scope, request, Kind::Detached);
+                Ok(false)
+            };
+            match posted {
+                Ok(true) => return,
+                Ok(false) if self.sends.flow() == Flow::Stopped => {
+                    let key = scope.common.table.insert_abandoned(self.index);
+                    self.refuse(scope, key, Failed::new(self.health.refusal(), request.take_buffer()));
+                }
+                Ok(false) => self.sends.enqueue_own(scope, request, Kind::Detached),
+                Err(refused) => {
+                    let key = scope.common.table.insert_abandoned(self.index);
+                    self.on_refused(scope, Kind::Detached, key, refused);
+                }
             }
         }
         self.post_line(scope);

@@ -157,6 +157,20 @@ fn a_pool_at_its_limit_fails_a_receive_until_messages_are_dropped() {
     });
 }
 
+#[test]
+fn a_receive_is_replaced_although_the_pool_would_free_so_large_a_buffer_at_once() {
+    // A kernel's device would pin it all.
+    needs_no!(Kernel);
+    run(async {
+        let (a, b) = rc_pair(&options(), &options().receive_len(257 << 20).receive_depth(1));
+        let mut kept = Vec::new();
+        for _ in 0..3 {
+            kept.push(futures::try_join!(b.recv(), a.send(b"large")).unwrap().0);
+        }
+        assert!(kept.iter().all(|message| &message[..] == b"large"));
+    });
+}
+
 async fn a_shared_receive_queue_serves_many(executor: Executor) {
     needs!(SharedReceives, Immediates);
     let shared = executor.options().resources_from(executor.resources().shared_receive_queue(4, 64));

@@ -60,6 +60,14 @@ impl<T> Clone for QueuePairKey<T> {
 
 impl<T> Copy for QueuePairKey<T> {}
 
+impl<T> PartialEq for QueuePairKey<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.sends == other.sends
+    }
+}
+
+impl<T> Eq for QueuePairKey<T> {}
+
 impl<T> fmt::Debug for QueuePairKey<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("QueuePairKey").field(&self.number).finish()
@@ -177,6 +185,12 @@ impl Queues {
     /// Rings the doorbell for all that has been gathered.
     pub(crate) fn post_gathered<T>(&mut self, key: QueuePairKey<T>) -> Result<()> {
         self.sends(key).map_or(Ok(()), Posting::post_gathered)
+    }
+
+    /// Whether the next poll has completions to give that raise no event, such as those of cancelled requests.
+    #[inline]
+    pub(crate) fn has_backlog(&self) -> bool {
+        !self.table.backlog.is_empty()
     }
 
     /// Starts a chain of requests that each keep their own completion.

@@ -188,7 +188,7 @@ impl Completion {
     /// The key of the local window that the peer's SEND invalidated.
     pub fn invalidated_key(&self) -> Option<RemoteKey> {
         self.arrival()
-            .filter(|arrival| arrival.has(flag::IBV_WC_WITH_INV))
+            .filter(|arrival| arrival.has(flag::IBV_WC_WITH_INV) && !arrival.has(flag::IBV_WC_WITH_IMM))
             .map(|arrival| RemoteKey(arrival.word))
     }
 

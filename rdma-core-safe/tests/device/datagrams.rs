@@ -92,3 +92,14 @@ fn a_chain_receives_the_payload_apart_from_the_header() {
     let mut header = received(&end).into_buffer().unwrap();
     assert_eq!((header.len(), &header.unchain().unwrap()[..]), (0, &b"apart"[..]));
 }
+
+#[test]
+fn a_datagram_that_has_given_up_its_destination_is_refused() {
+    use rdma_core_safe::internal::RequestExt;
+    needs!(Ud);
+    let rig = Rig::new();
+    let (a, _b, to_b) = two(&rig);
+    let mut request = Request::send_to(rig.bytes(b"once"), &to_b);
+    drop(request.take_owned());
+    fails(a.post_send(request, 0), ErrorKind::InvalidInput, "twice");
+}

@@ -83,9 +83,11 @@ impl<T> Request<'_, T> {
             raw.wr.rdma.rkey = remote.key.0;
         } else if self.operation != Operation::Send {
             describe_operands(self.operation, len, *remote, *operands, limits, raw)?;
-        } else if self.is_datagram()
-            && let Some(destination) = &self.destination
-        {
+        } else if self.is_datagram() {
+            // A post takes the destination out of a request that it leaves in place.
+            let Some(destination) = &self.destination else {
+                return Err(Error::invalid("cannot send a datagram twice"));
+            };
             if destination.domain().id() != limits.domain {
                 return Err(Error::invalid("cannot send to a destination from another protection domain"));
             }
