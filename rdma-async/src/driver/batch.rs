@@ -82,7 +82,7 @@ enum Entries {
 }
 
 /// One request.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Piece {
     offset: usize,
     address: u64,
@@ -97,7 +97,7 @@ impl Batch {
         list: impl Iterator<Item = (Span<'a>, RemoteRegion)>,
     ) -> Result<Self> {
         let mut batch = Self::new(operation, list.size_hint().0);
-        let (mut open, mut totals) = (Piece::default(), Vec::with_capacity(list.size_hint().0));
+        let mut totals = Vec::with_capacity(list.size_hint().0);
         for (index, (span, remote)) in list.enumerate() {
             let (range, limit) = (span.range(), remote.len());
             if range.len() as u64 > limit {
@@ -108,10 +108,10 @@ impl Batch {
                 return Err(Error::new(ErrorKind::LimitExceeded, message));
             }
             let ends = batch.use_ends(span.region(), remote.key());
-            batch.add(&mut open, range.start, remote.address(), range.len(), ends);
+            batch.add(range.start, remote.address(), range.len(), ends);
             totals.push(totals.last().unwrap_or(&0) + range.len());
         }
-        batch.close(open);
+        batch.merge();
         batch.entries = Entries::List(totals);
         Ok(batch)
     }
@@ -132,14 +132,18 @@ impl Batch {
         check_pages("remote", remote_pages, page_len, remote_stride, remote.len())?;
         let mut batch =
             Self { entries: Entries::Pages { len: page_len }, ..Self::new(operation, local_pages.len()) };
-        let (ends, mut open) = (batch.use_ends(local.region(), remote.key()), Piece::default());
+        let ends = batch.use_ends(local.region(), remote.key());
         let (offset, address) = (local.range().start, remote.address());
-        for (&ours, &theirs) in local_pages.iter().zip(remote_pages) {
-            let (offset, address) =
-                (offset + ours as usize * local_stride, address + u64::from(theirs) * remote_stride);
-            batch.add(&mut open, offset, address, page_len, ends);
+        let starts = local_pages.iter().zip(remote_pages).map(move |(&ours, &theirs)| {
+            (offset + ours as usize * local_stride, address + u64::from(theirs) * remote_stride)
+        });
+        if page_len <= LONGEST {
+            let len = page_len as u32;
+            batch.pieces.extend(starts.map(move |(offset, address)| Piece { offset, address, len, ends }));
+        } else {
+            starts.for_each(|(offset, address)| batch.add(offset, address, page_len, ends));
         }
-        batch.close(open);
+        batch.merge();
         Ok(batch)
     }
 
@@ -165,27 +169,25 @@ impl Batch {
         self.ends.len() as u32 - 1
     }
 
-    /// Adds a range, as part of the `open` piece if it follows that at both ends. Otherwise it opens another.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn add(&mut self, open: &mut Piece, mut offset: usize, mut address: u64, mut len: usize, ends: u32) {
-        let end = (open.offset + open.len as usize, open.address + u64::from(open.len), open.ends);
-        if end == (offset, address, ends) && open.len as usize + len <= LONGEST {
-            open.len += len as u32;
-            return;
+    /// Adds a range of any length.
+    fn add(&mut self, offset: usize, address: u64, len: usize, ends: u32) {
+        for start in (0..len).step_by(LONGEST) {
+            let len = LONGEST.min(len - start) as u32;
+            self.pieces.push(Piece { offset: offset + start, address: address + start as u64, len, ends });
         }
-        self.close(*open);
-        while len > LONGEST {
-            self.close(Piece { offset, address, len: LONGEST as u32, ends });
-            (offset, address, len) = (offset + LONGEST, address + LONGEST as u64, len - LONGEST);
-        }
-        *open = Piece { offset, address, len: len as u32, ends };
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn close(&mut self, piece: Piece) {
-        if piece.len != 0 {
-            self.pieces.push(piece);
-        }
+    /// Joins the pieces that follow each other at both ends.
+    fn merge(&mut self) {
+        self.pieces.dedup_by(|next, piece| {
+            let joins = piece.offset + piece.len as usize == next.offset
+                && (piece.address + u64::from(piece.len), piece.ends) == (next.address, next.ends)
+                && (piece.len + next.len) as usize <= LONGEST;
+            if joins {
+                piece.len += next.len;
+            }
+            joins
+        });
     }
 
     pub(crate) fn operation(&self) -> Operation {

@@ -22,9 +22,9 @@ impl Message {
             completion.received_len().filter(|_| completion.operation() == Operation::ReceiveWrite);
         let written_len = written_len.map(|len| len as u32);
         let immediate = completion.immediate();
-        let buffer = completion
-            .into_buffer()
-            .ok_or(Error::from_static(ErrorKind::Other, "a receive came back with no buffer"))?;
+        let Some(buffer) = completion.into_buffer() else {
+            return Err(Error::from_static(ErrorKind::Other, "a receive came back with no buffer"));
+        };
         Ok(Self { buffer, immediate, written_len })
     }
 
