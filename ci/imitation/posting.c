@@ -16,9 +16,10 @@ static int translate(const struct queue_pair *pair, struct ibv_send_wr *request)
         for (int index = 0; index < request->num_sge; index++) length += request->sg_list[index].length;
         if (length > pair->granted.max_inline_data) return profile->oversize_error;
     }
-    /* Soft-RoCE stalls if it must repeat a fenced request. With no loss it serves READs in order anyway. */
-    request->send_flags &= ~IBV_SEND_FENCE;
+    /* Soft-RoCE stalls if it must repeat a fenced request that a READ follows. With no loss it serves READs in
+     * order anyway. But their bytes may land later than a bare immediate, which announces them, so that keeps its fence. */
     enum ibv_wr_opcode opcode = request->opcode;
+    if (opcode != IBV_WR_RDMA_WRITE_WITH_IMM || request->num_sge) request->send_flags &= ~IBV_SEND_FENCE;
     if (pair->type == IBV_QPT_UD) {
         if (profile->infiniband)
             request->wr.ud.remote_qkey = real_queue_key(request->wr.ud.remote_qkey, pair->partition_index);
