@@ -111,6 +111,10 @@ impl<'a> Sampler<'a> {
 
     /// The difference between two runs leaves out what starting and ending one costs.
     fn instructions_and_atomics(&mut self) -> Option<(f64, f64)> {
+        // The allocator tidies up at the first request of a new size, which must not be counted.
+        for count in [UNIT, 2 * UNIT] {
+            (self.workload)(count);
+        }
         let short = census::take(|| _ = (self.workload)(UNIT))?;
         let long = census::take(|| _ = (self.workload)(2 * UNIT))?;
         let each = |short, long| (long as f64 - short as f64) / UNIT as f64;

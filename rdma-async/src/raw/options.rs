@@ -181,7 +181,8 @@ impl Options {
     }
 
     /// How many sends the device holds at once; more wait their turn. The default is 256 for a raw RC connection, which
-    /// fills most of a 400 Gb/s link with pages of 1 KiB, and otherwise 64.
+    /// fills most of a 400 Gb/s link with pages of 1 KiB. It is 64 for all others, and for those on a shared receive queue,
+    /// which are meant to be many and cheap.
     pub fn send_depth(mut self, depth: usize) -> Self {
         self.send_depth = Some(depth);
         self
@@ -310,8 +311,9 @@ impl Options {
     }
 
     /// A default leaves the device half its `limit`, since a request may take two places.
-    pub(super) fn send_depth_on<T: Transport>(&self, limit: usize) -> usize {
-        let default = if T::RELIABLE && self.managed.is_none() { (limit / 2).clamp(64, 256) } else { 64 };
+    pub(super) fn send_depth_on<T: Transport>(&self, limit: usize, shares_receives: bool) -> usize {
+        let is_deep = T::RELIABLE && self.managed.is_none() && !shares_receives;
+        let default = if is_deep { (limit / 2).clamp(64, 256) } else { 64 };
         self.send_depth.unwrap_or(default)
     }
 

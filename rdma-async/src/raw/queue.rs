@@ -49,7 +49,7 @@ impl<T: Transport> Queue<T> {
             false => unread,
         };
         let builder = QueuePairBuilder::<T>::new(resources.domain())
-            .send_depth(options.send_depth_on::<T>(context.attributes().max_queue_depth))
+            .send_depth(options.send_depth_on::<T>(context.attributes().max_queue_depth, shares))
             .send_segments(options.send_segments)
             .atomic_writes(options.atomic_writes && T::RELIABLE)
             .flushes(options.flushes && T::RELIABLE)

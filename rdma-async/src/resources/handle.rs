@@ -155,7 +155,7 @@ impl Resources {
 
     /// Runs a future on this thread, which sleeps on the completion queue itself meanwhile.
     ///
-    /// That makes a wake-up about as cheap as C's, with no allocation. Any future works, a whole
+    /// A sleep then takes one system call more than C's, and no allocation. Any future works, a whole
     /// executor's too. But this thread replaces the reactor for all who share the completion queue, so
     /// the future must not block. Starting takes a few system calls, so call it around a loop.
     ///
