@@ -9,13 +9,14 @@ use crate::imitation::needs;
 use crate::support::*;
 
 /// More than the peer has receives for, so that the last are still with the sender.
-async fn send_ahead(connection: &Connection) {
+pub(crate) async fn send_ahead(connection: &Connection) {
     for number in 0..48 {
         connection.send(&[number]).unsignalled().await.unwrap();
     }
 }
 
-async fn assert_all_arrive(connection: &Connection) {
+/// It also waits for the disconnection.
+pub(crate) async fn assert_all_arrive(connection: &Connection) {
     let numbers = connection.messages().map_ok(|message| message[0]).try_collect::<Vec<_>>();
     assert_eq!(soon(numbers).await.unwrap(), Vec::from_iter(0..48));
 }

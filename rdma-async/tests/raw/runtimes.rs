@@ -10,6 +10,7 @@ use futures::{FutureExt, TryStreamExt, try_join};
 use rdma_async::{Connection, ErrorKind, Listener, Options, Reactor, Resources};
 use tokio::runtime::{Builder, Runtime};
 
+use crate::delivery::{assert_all_arrive, send_ahead};
 use crate::imitation::needs;
 use crate::support::*;
 
@@ -137,19 +138,6 @@ fn a_connection_works_while_its_runtime_is_idle_is_blocked_runs_again_and_has_go
     drop(runtime);
     run(async { try_join!(waiting, peer.send("")) }).unwrap();
     run(talk());
-}
-
-/// More than the peer has receives for, so that the last are still with the sender.
-async fn send_ahead(connection: &Connection) {
-    for number in 0..48 {
-        connection.send(&[number]).unsignalled().await.unwrap();
-    }
-}
-
-/// It also waits for the disconnection.
-async fn assert_all_arrive(connection: &Connection) {
-    let numbers = connection.messages().map_ok(|message| message[0]).try_collect::<Vec<_>>();
-    assert_eq!(soon(numbers).await.unwrap(), Vec::from_iter(0..48));
 }
 
 #[test]
