@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use async_io::block_on;
 use futures::future::{join, join_all};
+use futures::{AsyncReadExt, AsyncWriteExt};
+use rdma_async::managed::ByteStream;
 use rdma_async::{Access, Connection, Exposed, Options, Region, managed};
 
 use crate::awaited::{run_tasks, with_tokio};
@@ -76,5 +78,26 @@ pub fn messages<const LEN: usize, const N: usize>() -> impl FnMut(u64) {
             buffer
         }));
         buffers = block_on(join(senders, receive(&server, count, LEN))).0;
+    }
+}
+
+/// Writes and reads `LEN` bytes at a time. A run lasts until the peer has read them all.
+pub fn stream<const LEN: usize>() -> impl FnMut(u64) {
+    let (client, server) = ends::managed_peers(&managed::Options::new());
+    let (mut writer, mut reader) = (ByteStream::new(client), ByteStream::new(server));
+    let (source, mut sink) = (vec![1; LEN], vec![0; LEN]);
+    move |count| {
+        let write = async {
+            for _ in 0..count {
+                writer.write_all(&source).await.unwrap();
+            }
+            writer.flush().await.unwrap();
+        };
+        let read = async {
+            for _ in 0..count {
+                reader.read_exact(&mut sink).await.unwrap();
+            }
+        };
+        block_on(join(write, read));
     }
 }

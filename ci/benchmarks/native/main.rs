@@ -74,9 +74,10 @@ fn measure_and_print(rows: &[&Row], count_instructions: bool) {
     }
 }
 
-/// The rows whose names contain `filter`, and the rows that their figures depend on.
+/// The rows whose names contain `filter`, and the rows that their figures depend on. `^` is a name's start.
 fn select<'a>(rows: &'a [Row], filter: &str) -> Vec<&'a Row> {
-    let mut names: Vec<_> = rows.iter().map(|row| row.name).filter(|name| name.contains(filter)).collect();
+    let matches = |name: &&str| format!("^{name}").contains(filter);
+    let mut names: Vec<_> = rows.iter().map(|row| row.name).filter(matches).collect();
     // A row depends only on rows above it, so one pass upwards finds them all.
     for row in rows.iter().rev() {
         if names.contains(&row.name) {

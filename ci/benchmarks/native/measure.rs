@@ -1,6 +1,7 @@
 //! Timing rows in turns, and counting what they ask of the device.
 
 use std::collections::HashMap;
+use std::slice;
 use std::time::{Duration, Instant};
 
 use crate::row::{Row, Workload};
@@ -15,6 +16,9 @@ pub const SAMPLE: u64 = 64 * UNIT;
 const TIME_FOR_EACH_ROW: Duration = Duration::from_secs(1);
 const TIME_FOR_PROFILE: Duration = Duration::from_secs(5);
 const SAMPLES_ON_LINK: usize = 3;
+/// Rows are warm once they have registered nothing for this long. One registration on the link takes less.
+const SETTLED_AFTER: Duration = Duration::from_millis(300);
+const LONGEST_WARM_UP: Duration = Duration::from_secs(5);
 
 /// What one operation cost.
 #[derive(Clone, Copy)]
@@ -35,6 +39,7 @@ pub struct Figure {
 /// Counting instructions takes several seconds for a row, because each one traps.
 pub fn in_turns(rows: &[&Row], count_instructions: bool) -> HashMap<&'static str, Figure> {
     let mut samplers: Vec<_> = rows.iter().map(|row| Sampler::new(row)).collect();
+    warm_up(&mut samplers);
     let end = Instant::now() + TIME_FOR_EACH_ROW * rows.len() as u32;
     while Instant::now() < end {
         // A row inherits the caches and predictors of the one before, so that one should vary.
@@ -47,7 +52,7 @@ pub fn in_turns(rows: &[&Row], count_instructions: bool) -> HashMap<&'static str
 /// Measures rows on the link. A sample there is long, so each row has only a few, and its figure is the best.
 pub fn one_by_one(rows: &[&Row]) -> HashMap<&'static str, Figure> {
     let measure = |row| {
-        let mut sampler = Sampler::new(row);
+        let mut sampler = Sampler::warm(row);
         for _ in 0..SAMPLES_ON_LINK {
             sampler.sample();
         }
@@ -58,11 +63,27 @@ pub fn one_by_one(rows: &[&Row]) -> HashMap<&'static str, Figure> {
 
 /// Runs one row and nothing else, for a profiler.
 pub fn repeat(row: &Row) {
-    let (mut sampler, end) = (Sampler::new(row), Instant::now() + TIME_FOR_PROFILE);
+    let (mut sampler, end) = (Sampler::warm(row), Instant::now() + TIME_FOR_PROFILE);
     while Instant::now() < end {
         sampler.sample();
     }
     println!("{}: {:.1} ns", row.name, sampler.percentile(5));
+}
+
+/// Fills pools, grows tables, and lets managed connections grow their receives, which they do in the background.
+///
+/// The rows take turns here too, since a connection that is left quiet gives those receives back.
+fn warm_up(samplers: &mut [Sampler]) {
+    let start = Instant::now();
+    let mut last_registration = start;
+    while last_registration.elapsed() < SETTLED_AFTER && start.elapsed() < LONGEST_WARM_UP {
+        for sampler in &mut *samplers {
+            let (_, counts) = device::count(|| (sampler.workload)(sampler.row.sample));
+            if counts.registrations > 0 {
+                last_registration = Instant::now();
+            }
+        }
+    }
 }
 
 struct Sampler<'a> {
@@ -74,13 +95,20 @@ struct Sampler<'a> {
 
 impl<'a> Sampler<'a> {
     fn new(row: &'a Row) -> Self {
-        let mut workload = device::with_costs(row.costs, &row.prepare);
-        // This fills pools and grows tables.
-        workload(if row.len_on_link.is_some() { row.sample } else { 2 * row.sample });
+        let workload = device::with_costs(row.costs, &row.prepare);
         Self { row, workload, times: Vec::new(), counts: device::Counts::default() }
     }
 
+    fn warm(row: &'a Row) -> Self {
+        let mut sampler = Self::new(row);
+        warm_up(slice::from_mut(&mut sampler));
+        sampler
+    }
+
     fn sample(&mut self) {
+        if self.row.lead_in > 0 {
+            (self.workload)(self.row.lead_in);
+        }
         let (time, counts) = device::count(|| (self.workload)(self.row.sample));
         let expected = if self.row.posts_looped { self.row.sample } else { 0 };
         assert_eq!(counts.looped_requests, expected, "{} posted the wrong number of requests", self.row.name);

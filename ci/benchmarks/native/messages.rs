@@ -18,7 +18,7 @@ fn raw_ends() -> (Connection, Connection) {
 
 fn managed_ends() -> (managed::Connection, managed::Connection) {
     let resources = ends::spinning_resources();
-    ends::managed_peers(&managed::Options::new().raw(|raw| raw.resources(&resources).send_depth(DEPTH)))
+    ends::managed_peers(&managed::Options::new().raw(|raw| raw.resources(&resources)))
 }
 
 pub fn raw_round_trips() -> impl FnMut(u64) {

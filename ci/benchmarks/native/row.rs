@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use crate::device::Costs;
 use crate::link::SLOWDOWN;
 use crate::measure::SAMPLE;
+use crate::messages::BURST;
 use crate::threads::Pair;
 
 /// Does so many operations, and returns how long they took.
@@ -40,6 +41,10 @@ pub struct Row {
     pub less: Option<&'static str>,
     /// The most doorbells that an operation may take.
     pub most_doorbells: Option<f64>,
+    /// Whether it must cause no interrupt.
+    pub forbids_interrupts: bool,
+    /// The operations that run just before each sample, and are neither timed nor counted.
+    pub lead_in: u64,
     /// Whether looped queue pairs must see one request for each operation, or else none.
     pub posts_looped: bool,
     /// Whether stepping through it gives a count of instructions that means something.
@@ -69,6 +74,8 @@ impl Row {
             target: Target::Unset,
             less: None,
             most_doorbells: None,
+            forbids_interrupts: false,
+            lead_in: 0,
             posts_looped: true,
             can_be_counted: true,
             sample: SAMPLE,
@@ -78,12 +85,14 @@ impl Row {
     }
 
     /// Its queue pairs are connected to each other, and none is looped.
+    ///
+    /// A managed connection arms its queue while other rows have their turn. The lead-in takes that interrupt.
     pub fn between_peers<W: FnMut(u64) + 'static>(
         name: &'static str,
         work: &'static str,
         prepare: fn() -> W,
     ) -> Self {
-        Self { posts_looped: false, ..Self::new(name, work, prepare) }
+        Self { posts_looped: false, lead_in: BURST, ..Self::new(name, work, prepare) }
     }
 
     /// Each operation moves `len` bytes over the link.
@@ -96,7 +105,7 @@ impl Row {
         // A sample lasts for 30 round trips or more, since the link is idle for one at its ends.
         let sample = ((8 << 20) / len).max(16) as u64;
         let costs = Costs { slowdown: SLOWDOWN, ..Costs::default() };
-        Self { sample, costs, len_on_link: Some(len), ..Self::between_peers(name, work, prepare) }
+        Self { sample, costs, lead_in: 0, len_on_link: Some(len), ..Self::between_peers(name, work, prepare) }
     }
 
     /// Two threads each call `prepare`, and do half of the operations at the same time.
@@ -135,6 +144,10 @@ impl Row {
 
     pub fn doorbells_at_most(self, most: f64) -> Self {
         Self { most_doorbells: Some(most), ..self }
+    }
+
+    pub fn with_no_interrupts(self) -> Self {
+        Self { forbids_interrupts: true, ..self }
     }
 
     /// For a row that moves many bytes. Its instructions are not counted, since a copy can trap at each byte.

@@ -40,17 +40,17 @@ pub fn timed() -> Vec<Row> {
 
         Row::between_peers("c/round_trip", "C, a round trip of messages, both ends", c_peers::round_trips),
         Row::between_peers("raw/round_trip", "a raw round trip", messages::raw_round_trips).against("c/round_trip", AtMost(3.5)),
-        Row::between_peers("managed/round_trip", "a managed round trip", messages::managed_round_trips).against("c/round_trip", Unset),
+        Row::between_peers("managed/round_trip", "a managed round trip", messages::managed_round_trips).against("c/round_trip", AtMost(6.0)).with_no_interrupts(),
 
         Row::between_peers("c/one_way", "C, a message one way, both ends", c_peers::one_way::<SMALL>),
         Row::between_peers("raw/one_way", "a raw message", messages::raw_one_way).against("c/one_way", Unset),
-        Row::between_peers("managed/one_way", "a managed message", messages::managed_borrowed::<SMALL>).against("c/one_way", Unset),
+        Row::between_peers("managed/one_way", "a managed message", messages::managed_borrowed::<SMALL>).against("c/one_way", AtMost(5.0)).with_no_interrupts(),
 
         Row::between_peers("c/16k", "C, a message of 16 KiB", c_peers::one_way::<{ 16 * KIB }>).in_samples_of(512),
-        Row::between_peers("managed/16k", "a managed message of 16 KiB, borrowed", messages::managed_borrowed::<{ 16 * KIB }>).in_samples_of(512).against("c/16k", Unset),
+        Row::between_peers("managed/16k", "a managed message of 16 KiB, borrowed", messages::managed_borrowed::<{ 16 * KIB }>).in_samples_of(512).against("c/16k", AtMost(6.0)).with_no_interrupts(),
 
         Row::between_peers("c/1m", "C, a message of 1 MiB", c_peers::one_way::<MIB>).in_samples_of(16),
-        Row::between_peers("managed/1m", "a managed message of 1 MiB, in a `Buffer`", messages::managed_buffer::<MIB>).in_samples_of(16).against("c/1m", Unset),
+        Row::between_peers("managed/1m", "a managed message of 1 MiB, in a `Buffer`", messages::managed_buffer::<MIB>).in_samples_of(16).against("c/1m", AtMost(1.3)).with_no_interrupts(),
 
         Row::on_two_threads("threads/c", "two threads with a queue each, C", c::singly).against("c/single", Throughput),
         Row::on_two_threads("threads/owned", "two threads, safe, single owner", owned::singly).against("owned/single", ThroughputAtLeast(1.8)),
@@ -82,19 +82,33 @@ pub fn on_link() -> Vec<Row> {
         in_flight("link/c/64", "C, 64 WRITEs of 4 KiB in flight", 64, c_peers::writes::<64>),
         in_flight("link/tasks/64", "64 tokio tasks that each await one", 64, link::tasks::<64>).against("link/c/64", Throughput),
 
-        managed::<{ 4 * KIB }, 8>("link/managed/eight/4k", "managed messages of 4 KiB, eight under way"),
-        managed::<{ 16 * KIB }, 8>("link/managed/eight/16k", "managed messages of 16 KiB, eight under way"),
-        managed::<{ 64 * KIB }, 8>("link/managed/eight/64k", "managed messages of 64 KiB, eight under way"),
-        managed::<{ 256 * KIB }, 8>("link/managed/eight/256k", "managed messages of 256 KiB, eight under way"),
-        managed::<MIB, 8>("link/managed/eight/1m", "managed messages of 1 MiB, eight under way"),
-        managed::<{ 4 * MIB }, 8>("link/managed/eight/4m", "managed messages of 4 MiB, eight under way"),
+        eight::<{ 4 * KIB }>("link/managed/eight/4k", "managed messages of 4 KiB, eight under way"),
+        eight::<{ 5 * KIB }>("link/managed/eight/5k", "managed messages of 5 KiB, eight under way"),
+        eight::<{ 16 * KIB }>("link/managed/eight/16k", "managed messages of 16 KiB, eight under way"),
+        eight::<{ 33 * KIB }>("link/managed/eight/33k", "managed messages of 33 KiB, eight under way"),
+        eight::<{ 64 * KIB }>("link/managed/eight/64k", "managed messages of 64 KiB, eight under way"),
+        eight::<{ 256 * KIB }>("link/managed/eight/256k", "managed messages of 256 KiB, eight under way"),
+        eight::<{ 300 * KIB }>("link/managed/eight/300k", "managed messages of 300 KiB, eight under way"),
+        eight::<MIB>("link/managed/eight/1m", "managed messages of 1 MiB, eight under way"),
+        eight::<{ MIB + 1 }>("link/managed/eight/1m+1", "managed messages of 1 MiB and a byte, eight under way"),
+        eight::<{ 4 * MIB }>("link/managed/eight/4m", "managed messages of 4 MiB, eight under way"),
 
-        managed::<{ 4 * KIB }, 1>("link/managed/each/4k", "managed messages of 4 KiB, awaiting each"),
-        managed::<{ 16 * KIB }, 1>("link/managed/each/16k", "managed messages of 16 KiB, awaiting each"),
-        managed::<{ 64 * KIB }, 1>("link/managed/each/64k", "managed messages of 64 KiB, awaiting each"),
-        managed::<{ 256 * KIB }, 1>("link/managed/each/256k", "managed messages of 256 KiB, awaiting each"),
-        managed::<MIB, 1>("link/managed/each/1m", "managed messages of 1 MiB, awaiting each"),
-        managed::<{ 4 * MIB }, 1>("link/managed/each/4m", "managed messages of 4 MiB, awaiting each"),
+        each::<{ 4 * KIB }>("link/managed/each/4k", "managed messages of 4 KiB, awaiting each"),
+        each::<{ 5 * KIB }>("link/managed/each/5k", "managed messages of 5 KiB, awaiting each"),
+        each::<{ 16 * KIB }>("link/managed/each/16k", "managed messages of 16 KiB, awaiting each"),
+        each::<{ 33 * KIB }>("link/managed/each/33k", "managed messages of 33 KiB, awaiting each"),
+        each::<{ 64 * KIB }>("link/managed/each/64k", "managed messages of 64 KiB, awaiting each"),
+        each::<{ 256 * KIB }>("link/managed/each/256k", "managed messages of 256 KiB, awaiting each"),
+        each::<{ 300 * KIB }>("link/managed/each/300k", "managed messages of 300 KiB, awaiting each"),
+        each::<MIB>("link/managed/each/1m", "managed messages of 1 MiB, awaiting each"),
+        each::<{ MIB + 1 }>("link/managed/each/1m+1", "managed messages of 1 MiB and a byte, awaiting each"),
+        each::<{ 4 * MIB }>("link/managed/each/4m", "managed messages of 4 MiB, awaiting each"),
+
+        stream::<{ 4 * KIB }>("link/managed/stream/4k", "a byte stream, in writes of 4 KiB"),
+        stream::<{ 33 * KIB }>("link/managed/stream/33k", "a byte stream, in writes of 33 KiB"),
+        stream::<{ 64 * KIB }>("link/managed/stream/64k", "a byte stream, in writes of 64 KiB"),
+        stream::<MIB>("link/managed/stream/1m", "a byte stream, in writes of 1 MiB"),
+        stream::<{ 4 * MIB }>("link/managed/stream/4m", "a byte stream, in writes of 4 MiB"),
     ]
 }
 
@@ -102,8 +116,16 @@ fn pages<const LEN: usize>(name: &'static str, work: &'static str) -> Row {
     Row::on_link(name, work, LEN, link::pages::<LEN>).in_samples_of((MEMORY_LEN / LEN) as u64)
 }
 
-fn managed<const LEN: usize, const UNDER_WAY: usize>(name: &'static str, work: &'static str) -> Row {
-    Row::on_link(name, work, LEN, link::messages::<LEN, UNDER_WAY>)
+fn eight<const LEN: usize>(name: &'static str, work: &'static str) -> Row {
+    Row::on_link(name, work, LEN, link::messages::<LEN, 8>).filling_at_least(70.0)
+}
+
+fn each<const LEN: usize>(name: &'static str, work: &'static str) -> Row {
+    Row::on_link(name, work, LEN, link::messages::<LEN, 1>).filling_at_least(50.0)
+}
+
+fn stream<const LEN: usize>(name: &'static str, work: &'static str) -> Row {
+    Row::on_link(name, work, LEN, link::stream::<LEN>).filling_at_least(70.0)
 }
 
 /// A sample lasts for 32 round trips.

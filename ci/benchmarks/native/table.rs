@@ -17,18 +17,12 @@ pub fn print(rows: &[&Row], figures: &HashMap<&str, Figure>) {
     for row in rows {
         let (own, reference) = (&figures[row.name], row.reference.map(|name| &figures[name]));
         match row.less {
-            None => print_line(row.work, own, reference, row.target, row.most_doorbells),
+            None => print_line(row.work, own, reference, Some(row)),
             Some(name) => {
                 let other = rows.iter().find(|row| row.name == name).unwrap().work;
-                print_line(row.work, own, reference, Target::Unset, None);
+                print_line(row.work, own, reference, None);
                 let work = format!("the same, less {other}");
-                print_line(
-                    &work,
-                    &difference(own, &figures[name]),
-                    reference,
-                    row.target,
-                    row.most_doorbells,
-                );
+                print_line(&work, &difference(own, &figures[name]), reference, Some(row));
             }
         }
     }
@@ -91,13 +85,9 @@ fn difference(whole: &Figure, part: &Figure) -> Figure {
     }
 }
 
-fn print_line(
-    work: &str,
-    own: &Figure,
-    reference: Option<&Figure>,
-    target: Target,
-    most_doorbells: Option<f64>,
-) {
+/// Prints a figure, and judges it by the targets of the row `judged_by`.
+fn print_line(work: &str, own: &Figure, reference: Option<&Figure>, judged_by: Option<&Row>) {
+    let target = judged_by.map_or(Target::Unset, |row| row.target);
     let ratio = reference.and_then(|reference| match target {
         Target::Unset | Target::AtMost(_) => Some(own.nanoseconds / reference.nanoseconds),
         Target::InstructionsAtMost(_) => Some(own.instructions? / reference.instructions?),
@@ -118,8 +108,12 @@ fn print_line(
         }
     };
     let mut target = judged(target, missed);
-    if let Some(most) = most_doorbells {
+    if let Some(most) = judged_by.and_then(|row| row.most_doorbells) {
         target += &judged(format!("; doorbells ≤ {most}"), own.doorbells > most);
+    }
+    if judged_by.is_some_and(|row| row.forbids_interrupts) {
+        // It is judged as it is printed. A thread that is kept from running has stopped spinning.
+        target += &judged("; no interrupts".into(), rounded(own.interrupts, 1e3) != "0");
     }
     let cells = [
         Some(format!("{:.1}", own.nanoseconds)),

@@ -38,7 +38,7 @@ impl Harness {
     pub fn rust<W: FnMut(u64)>(&mut self, name: &str, operations: usize, prepare: impl FnOnce() -> W) {
         // Enough to fill pools and to grow tables.
         let few = match operations {
-            ..=64 if name.starts_with("large/") => 8,
+            ..=64 if name.contains("large/") => 8,
             ..=64 => 64,
             _ => 1,
         };
@@ -78,7 +78,7 @@ impl Harness {
     /// Keeps a figure that criterion cannot take, unless a filter is given and does not occur in `name`.
     pub fn other(&mut self, name: &str, measure: impl FnOnce() -> f64) {
         let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-        if filter.is_none_or(|filter| name.contains(&filter)) {
+        if filter.is_none_or(|filter| format!("^{name}").contains(&filter)) {
             self.figures.insert(name.into(), Figure { cost: measure(), ..Figure::default() });
         }
     }

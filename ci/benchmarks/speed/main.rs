@@ -10,7 +10,9 @@ mod messages;
 mod one_sided;
 mod post_and_poll;
 mod programs;
+mod stream_loads;
 mod table;
+mod under_tokio;
 
 use test_support::counting;
 
@@ -19,10 +21,15 @@ static ALLOCATOR: counting::Counting = counting::Counting;
 
 fn main() -> std::io::Result<()> {
     if let Ok(role) = std::env::var(messages::ROLE) {
-        return async_io::block_on(messages::be_peer(&role));
+        return match role.strip_prefix("tokio ") {
+            Some(role) => under_tokio::be_peer(role),
+            None => async_io::block_on(messages::be_peer(&role)),
+        };
     }
     let mut harness = harness::Harness::new();
-    for run in [post_and_poll::run, programs::run, one_sided::run, messages::run, memory::run] {
+    for run in
+        [post_and_poll::run, programs::run, one_sided::run, messages::run, under_tokio::run, memory::run]
+    {
         run(&mut harness);
     }
     table::print(&harness.figures);

@@ -17,9 +17,9 @@ pub fn run(harness: &mut Harness) {
         let _connections: Vec<_> = (0..COUNT).map(|_| looped(&options)).collect();
         (used() - before) as f64 / COUNT as f64
     });
-    harness.other("crowd/default", || crowd("crowd", managed::Options::new).0);
-    harness.other("crowd/descriptors", || crowd("crowd", managed::Options::new).1);
-    harness.other("crowd/shared", || {
+    harness.other("managed/crowd/default", || crowd("crowd", managed::Options::new).0);
+    harness.other("managed/crowd/descriptors", || crowd("crowd", managed::Options::new).1);
+    harness.other("managed/crowd/shared", || {
         let options = managed::Options::new().shared_receive_queue(256);
         crowd("crowd shared", || options.clone()).0
     });

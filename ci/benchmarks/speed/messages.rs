@@ -2,9 +2,11 @@
 
 use std::cell::Cell;
 use std::env;
+use std::fmt::Debug;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::process::{Child, Command, Stdio};
+use std::str::FromStr;
 
 use async_io::block_on;
 use futures::future::join_all;
@@ -13,29 +15,39 @@ use rdma_async::managed::{ByteStream, Connection, Listener, Options};
 use rdma_async::{Access, Endpoint, Region, Resources};
 
 use crate::c::Baseline;
-use crate::ends::{DEPTH, End, LARGE, LARGE_DEPTH, SMALL};
+use crate::ends::{End, LARGE, LARGE_DEPTH, SMALL};
 use crate::harness::Harness;
 
 /// Tells a copy of this program to be the peer, and of what.
 pub const ROLE: &str = "RDMA_BENCH_PEER";
 
 /// The lengths on both sides of each change in how a message travels.
-pub const SIZES: [usize; 7] = [4 << 10, 5 << 10, 16 << 10, 64 << 10, 256 << 10, 257 << 10, 512 << 10];
+const SIZES: [usize; 8] = [4 << 10, 5 << 10, 16 << 10, 64 << 10, 256 << 10, 257 << 10, 512 << 10, LARGE];
 
 /// How many small writes make one turn.
 const SMALL_WRITES: usize = 4096;
 
+/// So many bytes let a connection grow its receives, which it does in the background.
+const WARM_UP_LEN: usize = 8 << 20;
+
 pub fn run(harness: &mut Harness) {
-    harness.c("round_trip/c", 1, c_round_trips);
-    harness.rust("round_trip/managed", 1, || round_trips(false));
-    harness.rust("round_trip/managed_directly", 1, || round_trips(true));
-    harness.rust("large/messages", 1, || one_way(LARGE));
-    harness.rust("large/stream", 1, || stream(LARGE, 1));
-    harness.rust("stream/small_writes", SMALL_WRITES, || stream(SMALL, SMALL_WRITES));
+    harness.c("managed/round_trip/c", 1, c_round_trips);
+    harness.rust("managed/round_trip/async_io", 1, || round_trips(false));
+    harness.rust("managed/round_trip/directly", 1, || round_trips(true));
+    harness.rust("managed/small_writes", SMALL_WRITES, || stream(SMALL, SMALL_WRITES));
+    harness.rust("managed/large/stream", 1, || warm(LARGE, stream(LARGE, 1)));
     for len in SIZES {
-        harness.rust(&format!("large/{len}"), 1, || one_way(len));
+        let writes = || Baseline::new(End::to_memory(len), len, LARGE_DEPTH).workload("await_writes");
+        harness.c(&format!("managed/large/{len}/c"), 1, writes);
+        harness.rust(&format!("managed/large/{len}/ours"), 1, || warm(len, one_way(len)));
     }
-    harness.other("registrations/message", registrations);
+    harness.other("managed/registrations", registrations);
+}
+
+/// Warms up a workload that moves `len` bytes in each turn.
+fn warm(len: usize, mut workload: impl FnMut(u64)) -> impl FnMut(u64) {
+    workload((WARM_UP_LEN / len) as u64);
+    workload
 }
 
 pub struct Peer(Child);
@@ -45,13 +57,24 @@ impl Peer {
     fn start(role: &str, prefix: &[&str]) -> Self {
         let mut command = Command::new("env");
         command.args(prefix).arg(env::current_exe().unwrap());
-        Self(command.env(ROLE, role).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+        Self::spawn(command.env(ROLE, role))
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+    }
+
+    /// Waits for the one line that it prints.
+    pub fn answer<T: FromStr<Err: Debug>>(&mut self) -> T {
+        let mut line = String::new();
+        BufReader::new(self.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        line.trim().parse().expect("the peer prints its answer")
     }
 
     pub fn listening(role: &str, prefix: &[&str]) -> (Self, SocketAddr) {
-        let (mut peer, mut address) = (Self::start(role, prefix), String::new());
-        BufReader::new(peer.0.stdout.as_mut().unwrap()).read_line(&mut address).unwrap();
-        (peer, address.trim().parse().unwrap())
+        let mut peer = Self::start(role, prefix);
+        let address = peer.answer();
+        (peer, address)
     }
 
     fn connect(role: &str) -> (Self, Connection) {
@@ -67,11 +90,10 @@ impl Drop for Peer {
     }
 }
 
-/// The options of both ends. Round trips have C's send depth, since that decides how often a send is signalled.
+/// The options of both ends.
 fn options(role: &str) -> Options {
     match role {
         "crowd shared" => Options::new().shared_receive_queue(256),
-        "echo" | "echo directly" => Options::new().raw(|raw| raw.send_depth(DEPTH)),
         _ => Options::new(),
     }
 }
@@ -135,8 +157,7 @@ fn registrations() -> f64 {
     let resources = Resources::open().unwrap();
     let number =
         || Region::anonymous(resources.domain(), 1, Access::REMOTE_READ).unwrap().remote().key().0 >> 8;
-    let mut send = one_way(256 << 10);
-    send(COUNT);
+    let mut send = warm(256 << 10, one_way(256 << 10));
     let before = number();
     send(COUNT);
     let is_counted = resources.context().name().starts_with("rxe");
@@ -161,13 +182,17 @@ fn stream(len: usize, writes: usize) -> impl FnMut(u64) {
     }
 }
 
+/// The default device's address.
+pub fn host() -> IpAddr {
+    Resources::open().unwrap().port().ip().expect("the port has an IP address")
+}
+
 /// Serves until it is killed, or its client goes.
 pub async fn be_peer(role: &str) -> io::Result<()> {
     if role == "c" {
         c_end(io::stdin(), io::stdout()).call("pong", u64::MAX);
     }
-    let host = Resources::open()?.port().ip().expect("the port has an IP address");
-    let listener = Listener::bind_with((host, 0), &options(role)).await?;
+    let listener = Listener::bind_with((host(), 0), &options(role)).await?;
     println!("{}", listener.local_addr());
     if role.starts_with("crowd") {
         return crate::memory::serve_crowd(listener).await;

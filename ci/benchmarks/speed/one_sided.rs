@@ -9,7 +9,7 @@ use smol::LocalExecutor;
 use tokio::runtime::{self, Runtime};
 
 use crate::c::Baseline;
-use crate::ends::{DEPTH, End, LARGE, LARGE_DEPTH, SMALL, connection, connection_to};
+use crate::ends::{DEPTH, End, SMALL, connection, connection_to};
 use crate::harness::Harness;
 
 pub fn run(harness: &mut Harness) {
@@ -26,11 +26,6 @@ pub fn run(harness: &mut Harness) {
     }
     for count in [10, 10_000] {
         harness.rust(&format!("senders/{count}"), LONG_TURN, || from_tasks(Executor::AsyncIo, count, 4));
-    }
-    harness.c("large/c", 1, c("await_writes", LARGE, LARGE_DEPTH));
-    harness.c("large/reads_c", 1, c("await_reads", LARGE, LARGE_DEPTH));
-    for len in crate::messages::SIZES {
-        harness.c(&format!("large/{len}_c"), 1, c("await_writes", len, LARGE_DEPTH));
     }
     harness.c("large/pages_c", PAGES, c("write_pages", PAGES * PAGE_LEN, DEPTH));
     harness.rust("large/pages", PAGES, pages);

@@ -20,7 +20,7 @@ enum Target {
 type Row = (&'static str, &'static str, &'static str, Target);
 
 #[rustfmt::skip]
-const SECTIONS: [(&str, &[Row]); 5] = [
+const SECTIONS: [(&str, &[Row]); 6] = [
     ("Posting one WRITE and polling its completion, against C", &[
         ("raw", "post_and_poll/raw", "post_and_poll/c", Unset),
         ("safe, single owner", "post_and_poll/owned", "post_and_poll/c", Unset),
@@ -43,28 +43,34 @@ const SECTIONS: [(&str, &[Row]); 5] = [
         ("64 in flight, async-io", "in_flight/async_io", "in_flight/c", Ratio(1.08)),
         ("64 in flight, tokio", "in_flight/tokio", "in_flight/c", Ratio(1.08)),
         ("64 in flight, tokio, with async-io's reactor", "in_flight/tokio_with_async_io", "in_flight/c", Unset),
-        ("managed round trip, `Resources::block_on`", "round_trip/managed_directly", "round_trip/c", Ratio(1.08)),
-        ("managed round trip, async-io", "round_trip/managed", "round_trip/c", Ratio(1.2)),
-        ("a 64-byte write to a stream", "stream/small_writes", "", Absolute(4800.0)),
-        ("1 MiB through the byte stream, throughput", "large/stream", "large/c", Throughput(0.9)),
+        ("managed round trip, `Resources::block_on`", "managed/round_trip/directly", "managed/round_trip/c", Ratio(1.08)),
+        ("managed round trip, async-io", "managed/round_trip/async_io", "managed/round_trip/c", Ratio(1.2)),
+        ("a 64-byte write to a stream", "managed/small_writes", "", Absolute(4800.0)),
+        ("1 MiB through the byte stream, throughput", "managed/large/stream", "managed/large/1048576/c", Throughput(0.9)),
         ("a 64 KiB page of `write_pages`, throughput", "large/pages", "large/pages_c", Throughput(0.97)),
     ]),
     ("Throughput of managed messages, against C's WRITEs", &[
-        ("4 KiB", "large/4096", "large/4096_c", Throughput(0.0)),
-        ("5 KiB", "large/5120", "large/5120_c", Throughput(0.0)),
-        ("16 KiB", "large/16384", "large/16384_c", Throughput(0.0)),
-        ("64 KiB", "large/65536", "large/65536_c", Throughput(0.0)),
-        ("256 KiB", "large/262144", "large/262144_c", Throughput(0.0)),
-        ("257 KiB", "large/263168", "large/263168_c", Throughput(0.0)),
-        ("512 KiB", "large/524288", "large/524288_c", Throughput(0.0)),
-        ("1 MiB", "large/messages", "large/c", Throughput(0.95)),
-        ("C's own READs of 1 MiB, for comparison", "large/reads_c", "large/c", Throughput(0.0)),
+        ("4 KiB", "managed/large/4096/ours", "managed/large/4096/c", Throughput(0.0)),
+        ("5 KiB", "managed/large/5120/ours", "managed/large/5120/c", Throughput(0.0)),
+        ("16 KiB", "managed/large/16384/ours", "managed/large/16384/c", Throughput(0.0)),
+        ("64 KiB", "managed/large/65536/ours", "managed/large/65536/c", Throughput(0.0)),
+        ("256 KiB", "managed/large/262144/ours", "managed/large/262144/c", Throughput(0.0)),
+        ("257 KiB", "managed/large/263168/ours", "managed/large/263168/c", Throughput(0.0)),
+        ("512 KiB", "managed/large/524288/ours", "managed/large/524288/c", Throughput(0.0)),
+        ("1 MiB", "managed/large/1048576/ours", "managed/large/1048576/c", Throughput(0.95)),
+    ]),
+    ("Under tokio, against the stream of `rdma-io`", &[
+        ("a 64-byte echo through a stream", "managed/tokio/echo/ours", "managed/tokio/echo/rdma-io", Ratio(1.05)),
+        ("a write of 8 KiB", "managed/tokio/8k/ours", "managed/tokio/8k/rdma-io", Ratio(1.05)),
+        ("a write of 64 KiB", "managed/tokio/64k/ours", "managed/tokio/64k/rdma-io", Ratio(1.05)),
+        ("a write of 1 MiB", "managed/tokio/1m/ours", "managed/tokio/1m/rdma-io", Ratio(1.05)),
+        ("an echo, with 64 small messages in flight", "managed/tokio/in_flight", "", Absolute(15_000.0)),
     ]),
     ("What managed connections take", &[
-        ("registrations for a warm message of 256 KiB", "registrations/message", "", Absolute(0.0)),
-        ("connections in 8 MiB of locked memory", "crowd/default", "", AtLeast(45.0)),
-        ("the same on a shared receive queue, up to 2,000", "crowd/shared", "", AtLeast(1000.0)),
-        ("descriptors for a connection from new `Options`", "crowd/descriptors", "", Absolute(2.0)),
+        ("registrations for a warm message of 256 KiB", "managed/registrations", "", Absolute(0.0)),
+        ("idle connections in 8 MiB of locked memory", "managed/crowd/default", "", AtLeast(47.0)),
+        ("the same on a shared receive queue, up to 2,000", "managed/crowd/shared", "", AtLeast(2000.0)),
+        ("descriptors for a connection from new `Options`", "managed/crowd/descriptors", "", Absolute(2.0)),
     ]),
     ("Growth, 10,000 against 10", &[
         ("tasks that wait for one send queue", "senders/10000", "senders/10", Ratio(1.1)),
