@@ -16,10 +16,16 @@ pub(crate) fn spend() {
     SPENT.set(SPENT.get().saturating_add(1));
 }
 
+/// Whether it is time to yield.
+#[inline]
+pub(crate) fn is_spent() -> bool {
+    SPENT.get() >= RESULTS
+}
+
 /// Yields once, if it is time to.
 #[inline]
 pub(crate) fn poll(context: &mut Context<'_>) -> Poll<()> {
-    if SPENT.get() < RESULTS {
+    if !is_spent() {
         return Poll::Ready(());
     }
     SPENT.set(0);

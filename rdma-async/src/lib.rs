@@ -24,7 +24,6 @@ mod cm;
 mod driver;
 mod events;
 mod exit;
-mod lists;
 mod mailbox;
 pub mod managed;
 #[cfg(doctest)]

@@ -1,7 +1,6 @@
 //! Letting a pool shrink when its managed connections no longer need it all.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -17,39 +16,22 @@ const PERIOD: Duration = Duration::from_secs(1);
 /// anywhere in the process takes that too.
 const SLACK: usize = 256 << 10;
 
-/// Counts the steps of all transfers that hold locked memory. While it moves, a shortage may yet end.
-static PROCESS_STEPS: AtomicU64 = AtomicU64::new(0);
-
 pub(crate) struct Upkeep {
     pool: BufferPool,
-    pub(crate) pool_limit: Option<usize>,
-    /// As `PROCESS_STEPS`, for a pool with a limit of its own, which other pools' transfers do nothing for.
-    own_steps: AtomicU64,
     clock: Arc<Clock>,
-    /// About how much of the pool the receives take. It is what the pool had in use when its first connection started.
-    pub(crate) receives_len: usize,
     /// The registered bytes up to which the pool is not trimmed.
     floor: usize,
     alarm: Mutex<Option<Alarm>>,
 }
 
 impl Upkeep {
-    pub(crate) fn new(pool: &BufferPool, pool_limit: Option<usize>, clock: &Arc<Clock>) -> Arc<Self> {
-        let receives_len = (pool.registered_bytes() - pool.idle_bytes()).min(SLACK);
-        Arc::new(Self {
-            receives_len,
-            pool: pool.clone(),
-            pool_limit,
-            own_steps: AtomicU64::new(0),
-            clock: clock.clone(),
-            floor: pool.registered_bytes() + SLACK,
-            alarm: None.into(),
-        })
+    pub(crate) fn new(pool: &BufferPool, clock: &Arc<Clock>) -> Arc<Self> {
+        let floor = pool.registered_bytes() + SLACK;
+        Arc::new(Self { pool: pool.clone(), clock: clock.clone(), floor, alarm: None.into() })
     }
 
-    /// The count of steps that bear on this pool's shortages.
-    pub(crate) fn steps(&self) -> &AtomicU64 {
-        if self.pool_limit.is_some() { &self.own_steps } else { &PROCESS_STEPS }
+    pub(crate) fn pool(&self) -> &BufferPool {
+        &self.pool
     }
 
     /// Trims the pool once in each period, for as long as it is above its floor.

@@ -6,10 +6,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub use crate::cm::host::on_callers_host;
-use crate::device::Context;
+use crate::device::{Context, ProtectionDomain};
 use crate::error::{Error, Failed, Result};
-pub use crate::memory::Leftover;
-use crate::memory::{Buffer, Region, RemoteKey, RemoteRegion};
+pub use crate::memory::{Alias, Leftover};
+use crate::memory::{Buffer, BufferPool, Region, RemoteKey, RemoteRegion, SharedBuffer, Span};
 pub use crate::process::Process;
 use crate::queue::{CompletionQueue, QueuePairKey, Queues, SharedReceiveQueue};
 pub use crate::queue::{QueueGuard, QueueMutex, SendChain};
@@ -58,7 +58,17 @@ expose! {
         fn select_to_overwrite(self: &mut Self, len: usize) -> &mut [u8];
     }
 
+    impl[] ContextExt for Context {
+        fn lock_account(self: &Self) -> usize;
+    }
+
+    impl[] BufferPoolExt for BufferPool {
+        fn unregistered(domain: &ProtectionDomain) -> Self;
+    }
+
     impl[] RegionExt for Region {
+        fn make_alias(self: &Self, domain: &ProtectionDomain) -> Result<Alias<Region>>;
+        fn alias_in(self: &Self, domain: &ProtectionDomain) -> Option<Region>;
         fn recycle(self: Self) -> Option<Leftover>;
     }
 
@@ -73,6 +83,9 @@ expose! {
         fn remote(self: &Self) -> Option<RemoteRegion>;
         fn borrowed(self: &Self) -> &'a [u8];
         fn buffer(self: &Self) -> Option<&Buffer>;
+        fn shared(self: &Self) -> Option<&SharedBuffer>;
+        fn span(self: &Self) -> Option<Span<'_>>;
+        fn plain_immediate(self: &Self) -> Result<Option<u32>>;
         fn set_fenced(self: &mut Self);
         fn set_immediate(self: &mut Self, value: u32);
         fn set_invalidating(self: &mut Self, key: RemoteKey);

@@ -12,12 +12,6 @@ use proc_macro2::{Spacing, TokenStream, TokenTree};
 use syn::visit::{self, Visit};
 use syn::{Item, UseTree, Visibility};
 
-/// A circle is allowed if all of its files are in one of these folders.
-const EXCEPTIONS: &[(&str, &str)] = &[
-    // The engine of managed connections is one state machine, whose parts call each other.
-    ("rdma-async", "managed/"),
-];
-
 #[test]
 fn rdma_core_safe_has_no_circles() {
     check("rdma-core-safe");
@@ -45,10 +39,7 @@ fn check(package: &str) {
     let mut report = String::new();
     for graph in [files, top_level] {
         for circle in circles(&graph) {
-            let is_inside = |folder| circle.iter().all(|file| file.starts_with(folder));
-            if !EXCEPTIONS.iter().any(|&(name, folder)| name == package && is_inside(folder)) {
-                describe(&mut report, &graph, &circle);
-            }
+            describe(&mut report, &graph, &circle);
         }
     }
     assert!(report.is_empty(), "modules of {package} import each other:\n{report}");

@@ -65,8 +65,6 @@ pub(crate) struct Batch {
     pub(super) chain_len: usize,
     /// How many of the first pieces have completed with success.
     moved: usize,
-    /// If it goes out [a front at a time](Self::split_off_front), the bytes that those are known to have moved.
-    moved_by_fronts: usize,
     /// Whether a piece that has completed is known to have reached the peer.
     pub(super) completes_on_delivery: bool,
     pub(crate) immediate: Option<u32>,
@@ -156,7 +154,6 @@ impl Batch {
             entries: Entries::List(Vec::new()),
             chain_len: 0,
             moved: 0,
-            moved_by_fronts: 0,
             completes_on_delivery: true,
             immediate: None,
         }
@@ -203,23 +200,22 @@ impl Batch {
         self.pieces[self.posted..][..count].iter().map(|piece| piece.len as usize).sum()
     }
 
-    /// Makes a batch of its next `len` bytes. That has all its regions, so that they are checked from the start.
-    pub(crate) fn split_off_front(&mut self, mut len: usize, immediate: Option<u32>) -> Self {
-        let mut front = Self { ends: self.ends.clone(), immediate, ..Self::new(self.operation, 0) };
-        while len != 0 {
-            let rest = &mut self.pieces[self.posted];
-            let taken = len.min(rest.len as usize);
-            front.pieces.push(Piece { len: taken as u32, ..*rest });
-            (rest.offset, rest.address, rest.len) =
-                (rest.offset + taken, rest.address + taken as u64, rest.len - taken as u32);
-            (self.posted, len) = (self.posted + usize::from(rest.len == 0), len - taken);
+    /// How many pieces make its next chain, if that may have so many `bytes`. A first piece that is longer is cut in two.
+    pub(super) fn cut_chain(&mut self, mut bytes: usize) -> usize {
+        let first = self.pieces[self.posted];
+        if first.len as usize > bytes {
+            let len = bytes as u32;
+            let rest = Piece {
+                offset: first.offset + bytes,
+                address: first.address + u64::from(len),
+                len: first.len - len,
+                ..first
+            };
+            self.pieces.splice(self.posted..=self.posted, [Piece { len, ..first }, rest]);
         }
-        front
-    }
-
-    /// Notes that the latest front has ended, and is known to have moved so many bytes.
-    pub(crate) fn on_front_ended(&mut self, bytes: usize) {
-        self.moved_by_fronts += bytes;
+        let fits =
+            |piece: &&Piece| bytes.checked_sub(piece.len as usize).inspect(|&left| bytes = left).is_some();
+        self.pieces[self.posted..].iter().take(self.chain_len).take_while(fits).count()
     }
 
     /// Notes the success of its oldest chain. None follows a failure.
@@ -227,8 +223,9 @@ impl Batch {
         self.moved = self.posted.min(self.moved + self.chain_len);
     }
 
-    pub(super) fn on_chain_failed(&mut self, pieces_moved: usize) {
-        self.moved += pieces_moved;
+    /// Notes the success of so many more pieces.
+    pub(crate) fn on_pieces_moved(&mut self, count: usize) {
+        self.moved += count;
     }
 
     /// The bytes of the pieces that have completed with success.
@@ -237,8 +234,8 @@ impl Batch {
     }
 
     /// How many of its first bytes are known to have moved.
-    pub(crate) fn known_bytes(&self) -> usize {
-        if self.completes_on_delivery { self.moved_by_fronts + self.completed_bytes() } else { 0 }
+    fn known_bytes(&self) -> usize {
+        if self.completes_on_delivery { self.completed_bytes() } else { 0 }
     }
 
     /// How many pages or entries lie wholly within its first `bytes`.
@@ -255,7 +252,7 @@ impl Batch {
     }
 
     /// How many requests are still to be posted, without the immediate's.
-    pub(super) fn remaining(&self) -> usize {
+    pub(crate) fn remaining(&self) -> usize {
         self.pieces.len() - self.posted
     }
 
@@ -267,15 +264,14 @@ impl Batch {
         self.pieces.first().and_then(remote).unwrap_or_default()
     }
 
-    /// A request on each of its regions, and its immediate's, by which the queue can tell whether it would take them all.
-    pub(super) fn samples(&self) -> impl Iterator<Item = Request<'_, Rc>> {
+    /// A request on each of its regions, and that of `immediate`, by which the queue can tell whether it would take them all.
+    pub(super) fn samples(&self, immediate: Option<u32>) -> impl Iterator<Item = Request<'_, Rc>> {
         let spans = self.ends.iter().filter_map(|(region, _)| region.span(..0).ok());
         let samples = spans.map(|span| match self.operation {
             Operation::Read => Request::read_into(span, RemoteRegion::default()),
             _ => Request::write(span, RemoteRegion::default()),
         });
-        samples
-            .chain(self.immediate.map(|value| Request::write(b"", RemoteRegion::default()).immediate(value)))
+        samples.chain(immediate.map(|value| Request::write(b"", RemoteRegion::default()).immediate(value)))
     }
 
     /// The next `count` pieces, which then count as posted.
@@ -304,7 +300,7 @@ impl Batch {
         Some(if self.operation == Operation::Read { request.fenced() } else { request }.erase_transport())
     }
 
-    pub(crate) fn release(&mut self, wakeups: &mut Wakeups) {
+    pub(super) fn release(&mut self, wakeups: &mut Wakeups) {
         self.ends.drain(..).for_each(|(region, _)| wakeups.drop_slowly(region.recycle()));
     }
 }

@@ -10,7 +10,7 @@ use crate::stats::Stats;
 
 /// How many dropped counters a pair remembers, and how many of their immediates it keeps unread.
 const DROPPED_COUNTERS: usize = 4096;
-const BARE_IMMEDIATES: usize = 1024;
+pub(crate) const BARE_IMMEDIATES: usize = 1024;
 
 impl ReceiveQueue {
     /// Starts to count the WRITEs with this immediate, beginning with those that are unread.
@@ -36,7 +36,8 @@ impl ReceiveQueue {
             }
         });
         for mut completion in counted {
-            self.count(scope, immediate, &mut completion);
+            self.count(scope, immediate);
+            self.post_again(scope, &mut completion);
         }
         Ok(())
     }
@@ -52,19 +53,18 @@ impl ReceiveQueue {
     }
 
     /// Counts a WRITE's immediate if it has a counter, and tells whether it has.
-    pub(super) fn count(
-        &mut self,
-        scope: &mut Scope<'_>,
-        immediate: u32,
-        completion: &mut Completion,
-    ) -> bool {
+    pub(crate) fn count(&mut self, scope: &mut Scope<'_>, immediate: u32) -> bool {
         let Some(counter) = self.counters.get_mut(&immediate) else { return false };
         counter.count += 1;
         if counter.count >= counter.wanted {
             scope.common.table.answer(counter.key, scope.wakeups);
         }
-        self.post_again(scope, completion);
         true
+    }
+
+    /// Whether an immediate had a counter that was dropped, so that it must not hold the sender back.
+    pub(crate) fn had_counter(&self, immediate: u32) -> bool {
+        self.dropped_counters.contains(&immediate)
     }
 
     /// The count of an immediate that has a counter.

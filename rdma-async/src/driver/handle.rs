@@ -2,7 +2,7 @@
 
 use std::mem;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 
 use rdma_core_safe::{Buffer, BufferPool, Failed, Result};
@@ -21,6 +21,8 @@ pub(crate) struct Handle {
     driver: Arc<Driver>,
     index: usize,
     pool: BufferPool,
+    /// Ordinary memory for borrowed bytes. It is set exactly if the pair has a protocol.
+    pub(super) staging: OnceLock<BufferPool>,
     /// With its key there.
     totals: (Arc<Totals>, usize),
 }
@@ -62,7 +64,13 @@ impl Handle {
             }
             index
         });
-        Self { totals: (totals.clone(), totals.add(&driver, index)), driver, index, pool }
+        Self {
+            totals: (totals.clone(), totals.add(&driver, index)),
+            driver,
+            index,
+            pool,
+            staging: OnceLock::new(),
+        }
     }
 
     #[inline]
@@ -209,6 +217,9 @@ pub(crate) struct Pending<'a> {
     spin: Spin,
 }
 
+/// A [`Pending`] between two polls, for what cannot keep the borrow of its handle. Resume it to drop it.
+pub(crate) struct Parked(Progress, Spin);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Progress {
     New,
@@ -233,6 +244,19 @@ impl<'a> Pending<'a> {
 
     pub(crate) fn of(handle: &'a Handle, key: Key) -> Self {
         Self { handle, progress: Progress::Submitted(key), spin: Spin::default() }
+    }
+
+    pub(crate) fn park(mut self) -> Parked {
+        Parked(mem::replace(&mut self.progress, Progress::Finished), mem::take(&mut self.spin))
+    }
+
+    /// Makes it spin only for what is left of the time of an earlier wait.
+    pub(crate) fn continue_spin(&mut self, mut earlier: Self) {
+        self.spin = mem::take(&mut earlier.spin);
+    }
+
+    pub(crate) fn resume(handle: &'a Handle, Parked(progress, spin): Parked) -> Self {
+        Self { handle, progress, spin }
     }
 
     #[inline]
@@ -294,7 +318,7 @@ impl<'a> Pending<'a> {
     pub(crate) fn withdraw(&self) -> Option<Option<Buffer>> {
         let Progress::Submitted(key) = self.progress else { return None };
         self.handle.driver.check_process().ok()?;
-        self.handle.with(|pair, scope| pair.withdraw(scope, key))
+        self.handle.with(|pair, scope| pair.withdraw(scope, key, false))
     }
 
     #[inline(never)]

@@ -18,7 +18,7 @@ impl Health {
     ///
     /// A flush says only that something else went wrong, and may be seen before that is.
     #[cold]
-    pub(super) fn explain(&mut self, error: Error) -> Error {
+    pub(crate) fn explain(&mut self, error: Error) -> Error {
         let error = ended(error);
         let is_vague = |error: &Error| error.kind() == ErrorKind::Cancelled;
         self.cause.take_if(|cause| is_vague(cause) && !is_vague(&error));

@@ -98,14 +98,12 @@ impl Driver {
 
     /// Fills a receive queue that is new or was reset.
     pub(super) fn fill(&self, pair: Option<PairId>, ignores_unread: bool) -> Result<()> {
-        let has_spare = pair.is_some_and(|pair| {
-            self.with(|locked| locked.find(pair).is_some_and(|(pair, _)| pair.wants_spare()))
-        });
+        let spares = pair.and_then(|pair| self.with(|locked| Some(locked.find(pair)?.0.spares())));
         if let Some(Shortfall { pool, len, count: count @ 1.. }) =
             self.post_missing(pair, None, ignores_unread)?
         {
             // One registration fills it. If that is refused, smaller ones may still do.
-            let _ = pool.reserve(len, count + usize::from(has_spare));
+            let _ = pool.reserve(len, count + spares.unwrap_or(0));
         }
         self.fill_singly(pair, ignores_unread).map(drop)
     }

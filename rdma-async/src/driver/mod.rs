@@ -15,6 +15,7 @@
 //! | line | entries that wait in order: to be posted, or for a message |
 //! | barrier | a transfer that posts nothing, and holds the line until all before it has finished |
 //! | marker | a signalled request of ours, whose completion shows that the peer is there and has all before it |
+//! | protocol | what runs a managed connection's pair, in place of the plain posting and receiving |
 //! | ended | said of a pair that has failed, once all that had arrived is in its inbox |
 
 mod batch;
@@ -24,10 +25,12 @@ mod delivery;
 mod doubt;
 mod handle;
 mod health;
+mod hosting;
 mod jobs;
 mod line;
 mod order;
 mod pair;
+mod protocol;
 mod readers;
 mod receive_queue;
 mod refill;
@@ -55,9 +58,11 @@ use slab::Slab;
 
 pub(crate) use batch::Batch;
 pub use batch::PageLayout;
-pub(crate) use handle::{Handle, Pending};
+pub(crate) use counters::BARE_IMMEDIATES;
+pub(crate) use handle::{Handle, Parked, Pending};
 pub(crate) use pair::{Conduct, Owner, Pair};
-pub(crate) use readers::Reader;
+pub(crate) use protocol::{Io, Protocol, Signal, Terms};
+pub(crate) use readers::{PATIENCE, Reader};
 pub(crate) use receive_queue::{Receives, SPARE_DATAGRAMS};
 pub(crate) use refill::Refill;
 pub(crate) use scope::Scope;
@@ -253,14 +258,8 @@ impl Driver {
 
     /// Whether a future should still spin.
     #[inline]
-    pub(crate) fn is_spinning(&self, spin: &Spin) -> bool {
+    fn is_spinning(&self, spin: &Spin) -> bool {
         self.spin.is_some_and(|budget| spin.0.is_none_or(|start| start.elapsed() < budget))
-    }
-
-    /// Spins for a short while, for a future that something else wakes.
-    pub(crate) fn spin(&self, spin: &mut Spin, waker: &Waker) {
-        self.with(|locked| (0..BURST).find(|_| locked.poll_queue() != 0));
-        spin.yield_once(waker);
     }
 
     /// Fails every pair, for good.
@@ -378,7 +377,7 @@ impl Locked<'_> {
     pub(crate) fn set_reader_alarm(&mut self) {
         if !self.guard.common.unclaimed.is_empty() && self.guard.reader_alarm.is_none() {
             let Driver { clock, on_reader_alarm, .. } = self.driver;
-            self.guard.reader_alarm = Some(clock.alarm(Instant::now() + readers::PATIENCE, on_reader_alarm));
+            self.guard.reader_alarm = Some(clock.alarm(Instant::now() + PATIENCE, on_reader_alarm));
         }
     }
 
@@ -387,7 +386,7 @@ impl Locked<'_> {
         let mut unclaimed = mem::take(&mut self.guard.common.unclaimed);
         unclaimed.retain(|&index| {
             let (pair, mut scope) = self.pair(index);
-            let has_unread = pair.receives.unread() != 0;
+            let has_unread = pair.has_unread();
             pair.receives.readers.on_alarm(&mut scope, has_unread)
         });
         self.guard.common.unclaimed = unclaimed;
@@ -414,6 +413,10 @@ fn route(state: &mut State, queues: &mut Queues, completion: Completion, wakeups
     let buffer = completion.into_buffer();
     // A queue pair that could not be destroyed may complete requests after its pair has gone.
     match state.pairs.get_mut(tag.pair()).filter(|pair| pair.number() == number) {
+        Some(pair) if !tag.is_transfer() && pair.protocol.is_some() => {
+            let scope = &mut Scope { queues, common: &mut state.common, wakeups };
+            pair.on_sent_for_protocol(scope, operation, buffer);
+        }
         Some(pair) => pair.sends.on_sent(&mut state.common, wakeups, tag, operation, buffer),
         None => wakeups.recycle(buffer),
     }

@@ -7,11 +7,13 @@ use async_io::Timer;
 use futures::FutureExt;
 use rdma_core_safe::transport::Transport;
 use rdma_core_safe::{
-    Buffer, Completion, Error, ErrorKind, Failed, QueuePair, QueuePairNumber, Queues, Result, Span, Status,
+    Buffer, Completion, Error, ErrorKind, Failed, Operation, QueuePair, QueuePairNumber, Queues, Result,
+    Span, Status,
 };
 
 use super::doubt::Doubt;
 use super::health::Health;
+use super::protocol::{Io, Protocol};
 use super::readers::Reader;
 use super::receive_queue::{ReceiveQueue, Receives};
 use super::scope::Scope;
@@ -33,15 +35,15 @@ pub(crate) trait Owner: Send + Sync {
     fn abort(&self, error: Error);
 }
 
-/// What a pair does for a program that uses it directly.
+/// How one kind of connection or socket wants its pair to behave.
 #[derive(Clone, Copy)]
 pub(crate) struct Conduct {
     /// Whether other requests wait for the READs before them.
     pub(crate) waits_for_reads: bool,
     /// Whether it holds a failure back while its cause is in [doubt](super::doubt).
     pub(crate) has_doubts: bool,
-    /// Whether the program awaits its transfers and keeps its messages. If so, those are gathered, and these replaced.
-    pub(crate) is_raw: bool,
+    /// How many buffers of a receive's size its pool starts with, beyond its own receives.
+    pub(crate) spares: usize,
 }
 
 pub(crate) struct Pair {
@@ -49,6 +51,7 @@ pub(crate) struct Pair {
     pub(crate) sends: SendQueue,
     pub(crate) receives: ReceiveQueue,
     pub(crate) health: Health,
+    pub(super) protocol: Option<Box<dyn Protocol>>,
     owner: Weak<dyn Owner>,
     pub(super) conduct: Conduct,
     pub(super) is_reliable: bool,
@@ -77,9 +80,10 @@ impl Pair {
     ) -> Self {
         Self {
             index,
-            sends: SendQueue::new(index, queue_pair, conduct.waits_for_reads, conduct.is_raw),
+            sends: SendQueue::new(index, queue_pair, conduct.waits_for_reads),
             receives: ReceiveQueue::new(index, queue_pair, receives),
             health: Health::default(),
+            protocol: None,
             owner,
             conduct,
             is_reliable: T::RELIABLE,
@@ -107,9 +111,41 @@ impl Pair {
         }
     }
 
-    /// Whether its pool should start with a buffer to replace the first message's.
-    pub(super) fn wants_spare(&self) -> bool {
-        self.conduct.is_raw && matches!(self.receives.receives, Receives::Own(_))
+    /// How many buffers its pool should start with, beyond its receives.
+    pub(super) fn spares(&self) -> usize {
+        if matches!(self.receives.receives, Receives::Own(_)) { self.conduct.spares } else { 0 }
+    }
+
+    pub(super) fn has_unread(&self) -> bool {
+        self.protocol.as_ref().map_or(self.receives.unread() != 0, |protocol| protocol.has_unread())
+    }
+
+    /// Runs `work` on its protocol, which it must have.
+    #[inline]
+    pub(super) fn with_protocol<R>(
+        &mut self,
+        scope: &mut Scope<'_>,
+        work: impl FnOnce(&mut dyn Protocol, &mut Io<'_>) -> R,
+    ) -> R {
+        let mut refusal = None;
+        let Self { sends, receives, health, protocol, .. } = self;
+        let io = &mut Io { sends, receives, health, scope: scope.reborrow(), refusal: &mut refusal };
+        let result = work(protocol.as_deref_mut().expect("it has a protocol"), io);
+        if let Some(error) = refusal {
+            self.abort(self.interpret(error), scope.wakeups);
+        }
+        result
+    }
+
+    #[inline(never)]
+    pub(super) fn on_sent_for_protocol(
+        &mut self,
+        scope: &mut Scope<'_>,
+        verb: Operation,
+        buffer: Option<Buffer>,
+    ) {
+        self.sends.has_reached_memory |= verb != Operation::Send;
+        self.with_protocol(scope, |protocol, io| protocol.on_sent(io, Ok(()), buffer));
     }
 
     /// Tells it that the connection manager connects it, with this initiator depth.
@@ -162,23 +198,6 @@ impl Pair {
         self.check_for_silent_failure(scope);
     }
 
-    /// The same with one of the library's own wakers. It gives the failure instead once it has ended.
-    #[inline]
-    pub(crate) fn watch_or_end(
-        &mut self,
-        scope: &mut Scope<'_>,
-        reader: &mut Reader,
-        waker: &Waker,
-    ) -> Option<Error> {
-        // Even then it watches on a shared queue, whose receives may go on completing until the queue pair is in ERR.
-        let ending = self.health.ending();
-        let is_watched = reader.key().is_some_and(|key| scope.common.table[key].will_wake(waker));
-        if !is_watched && (ending.is_none() || matches!(self.receives.receives, Receives::Shared { .. })) {
-            self.watch_messages(scope, reader, waker.clone());
-        }
-        ending
-    }
-
     /// Wakes `waker` when a counter has the `wanted` count, or for its end.
     pub(crate) fn watch_count(&mut self, scope: &mut Scope<'_>, immediate: u32, wanted: u64, waker: Waker) {
         self.receives.watch_count(scope, immediate, wanted, waker);
@@ -202,7 +221,14 @@ impl Pair {
         {
             return self.on_receive_failed(scope, completion);
         }
-        self.receives.deliver(scope, completion, &mut self.sends.stats);
+        if self.protocol.is_none() {
+            self.receives.deliver(scope, completion, &mut self.sends.stats);
+        } else {
+            self.sends.stats.received.add(completion.received_len().unwrap_or(0));
+            let is_send = completion.operation() == Operation::Receive;
+            let buffer = completion.into_buffer().expect("a receive has its buffer");
+            self.with_protocol(scope, |protocol, io| protocol.on_received(io, buffer, is_send));
+        }
         // A message proves that the client is ready, even if its confirmation was lost.
         self.release(scope);
     }
@@ -294,12 +320,18 @@ impl Pair {
 
     fn fail_send(&mut self, scope: &mut Scope<'_>, tag: Tag, completion: Completion, error: Error) {
         self.sends.stats.errors += 1;
+        if self.protocol.is_some() {
+            let failure = Err((error, completion.pieces_moved()));
+            return self.with_protocol(scope, |protocol, io| {
+                protocol.on_sent(io, failure, completion.into_buffer())
+            });
+        }
         // Where a marker is what confirms delivery, all before it is in doubt without it.
         self.has_lost |= tag.kind() != Kind::Marker || self.sends.order.confirms_by_read();
         if tag.kind() == Kind::Transfer {
             let entry = &mut scope.common.table[Key(tag.number())];
             if let Some(batch) = &mut entry.batch {
-                batch.on_chain_failed(completion.pieces_moved());
+                batch.on_pieces_moved(completion.pieces_moved());
             }
             entry.record_failure(error);
             scope.common.table.complete(Key(tag.number()), completion.into_buffer(), scope.wakeups);
@@ -358,6 +390,9 @@ impl Pair {
 
     /// Posts what can go from its line.
     pub(super) fn post_line(&mut self, scope: &mut Scope<'_>) {
+        if self.protocol.is_some() {
+            return self.with_protocol(scope, |protocol, io| protocol.advance(io));
+        }
         // What waits has been checked, so only a device that is failing refuses it.
         if let Err(error) = self.sends.post_line(scope) {
             self.abort(self.interpret(error), scope.wakeups);
@@ -422,6 +457,10 @@ impl Pair {
             scope.wakeups.run(move || tracing::debug!(queue_pair, %cause, "queue pair ended"));
         }
         self.health.end();
+        if self.protocol.is_some() {
+            let cause = self.health.refusal();
+            self.with_protocol(scope, |protocol, io| protocol.on_end(io, cause));
+        }
         self.has_lost |= self.sends.fail_line(scope, &self.health.refusal());
         scope.common.table.wake(&mut self.sends.closers, usize::MAX, scope.wakeups);
         scope.common.table.wake(&mut self.end_watchers, usize::MAX, scope.wakeups);

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::scope::Scope;
 use super::table::{Key, Line, Work};
 
-pub(super) const PATIENCE: Duration = Duration::from_millis(2);
+pub(crate) const PATIENCE: Duration = Duration::from_millis(2);
 
 /// What the driver knows of one future that receives.
 #[derive(Debug, Default)]
@@ -29,7 +29,7 @@ impl Reader {
     }
 }
 
-pub(super) struct Readers {
+pub(crate) struct Readers {
     pair: usize,
     asleep: Line,
     /// While the pair is listed as unclaimed, how many to wake at the next alarm. Taking a message makes it 0.
@@ -43,7 +43,7 @@ impl Readers {
 
     /// Keeps `waker` until there may be a message.
     #[inline]
-    pub(super) fn watch(&mut self, scope: &mut Scope<'_>, reader: &mut Reader, waker: Waker) {
+    pub(crate) fn watch(&mut self, scope: &mut Scope<'_>, reader: &mut Reader, waker: Waker) {
         let table = &mut scope.common.table;
         let key = *reader.key.get_or_insert_with(|| table.insert(self.pair));
         if table[key].work.is_none() {
@@ -54,7 +54,7 @@ impl Readers {
 
     /// Gives up a reader's place. Tells whether it had been woken.
     #[inline]
-    pub(super) fn leave(&mut self, scope: &mut Scope<'_>, reader: &mut Reader) -> bool {
+    pub(crate) fn leave(&mut self, scope: &mut Scope<'_>, reader: &mut Reader) -> bool {
         let Some(key) = reader.key.take() else { return false };
         let table = &mut scope.common.table;
         let was_woken = table.collect(key).is_some();
@@ -67,7 +67,7 @@ impl Readers {
 
     /// Wakes the one that has waited longest.
     #[inline]
-    pub(super) fn wake_one(&mut self, scope: &mut Scope<'_>) {
+    pub(crate) fn wake_one(&mut self, scope: &mut Scope<'_>) {
         if !self.asleep.is_empty() {
             self.wake_first(scope);
         }
@@ -81,12 +81,12 @@ impl Readers {
         }
     }
 
-    pub(super) fn wake_all(&mut self, scope: &mut Scope<'_>) {
+    pub(crate) fn wake_all(&mut self, scope: &mut Scope<'_>) {
         scope.common.table.wake(&mut self.asleep, usize::MAX, scope.wakeups);
     }
 
     #[inline]
-    pub(super) fn note_progress(&mut self) {
+    pub(crate) fn note_progress(&mut self) {
         self.next_wake = self.next_wake.and(Some(0));
     }
 

@@ -25,7 +25,7 @@ pub(crate) enum Receives {
     Shared {
         quota: usize,
     },
-    /// The program posts them, into regions.
+    /// The program posts them, into regions, or else a protocol does.
     Program,
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct ReceiveQueue {
     /// For a datagram socket, how many messages it keeps unread.
     datagram_limit: Option<usize>,
     pub(super) inbox: VecDeque<Completion>,
-    pub(super) readers: Readers,
+    pub(crate) readers: Readers,
     pub(super) counters: BTreeMap<u32, Counter>,
     /// The values of its latest dropped counters. Nobody may ever read those, so they must not hold the sender back.
     pub(super) dropped_counters: VecDeque<u32>,
@@ -99,14 +99,34 @@ impl ReceiveQueue {
         scope.common.duties += usize::from(!mem::replace(&mut self.is_self_serving, true));
     }
 
+    /// The tag of its receives.
+    #[inline]
+    pub(super) fn tag(&self) -> Tag {
+        match self.receives {
+            Receives::Shared { .. } => Tag::SHARED_RECEIVE,
+            _ => Tag::new(Kind::Receive, self.id.index, 0),
+        }
+    }
+
     /// What keeps its receives posted.
     #[inline]
     pub(super) fn refill<'a>(&'a mut self, shared: &'a mut Option<Refill>) -> Option<(&'a mut Refill, Tag)> {
+        let tag = self.tag();
         match &mut self.receives {
-            Receives::Own(refill) => Some((refill, Tag::new(Kind::Receive, self.id.index, 0))),
-            Receives::Shared { .. } => Some((shared.as_mut()?, Tag::SHARED_RECEIVE)),
+            Receives::Own(refill) => Some((refill, tag)),
+            Receives::Shared { .. } => Some((shared.as_mut()?, tag)),
             Receives::Program => None,
         }
+    }
+
+    /// Leaves the posting of its own receives to a protocol.
+    pub(super) fn stop_refilling(&mut self) {
+        if let Receives::Own(_) = self.receives {
+            self.receives = Receives::Program;
+        }
+        self.inbox = VecDeque::new();
+        // A protocol answers before its receives run out, and so finds that the queue pair has failed.
+        self.silent_failure = None;
     }
 
     /// Posts a receive into the program's memory.
@@ -126,9 +146,9 @@ impl ReceiveQueue {
             None => stats.dropped += 1,
         }
         if let Some(immediate) = write_immediate(&completion) {
-            if self.count(scope, immediate, &mut completion) {
-                return;
-            } else if self.dropped_counters.contains(&immediate) {
+            if self.count(scope, immediate) {
+                return self.post_again(scope, &mut completion);
+            } else if self.had_counter(immediate) {
                 return self.keep_bare(scope, completion, stats);
             }
         }
@@ -251,7 +271,7 @@ impl ReceiveQueue {
 
     /// Posts what is missing, from `first` and then from idle buffers. Tells whether that was enough.
     #[inline]
-    pub(crate) fn post(
+    pub(super) fn post(
         &mut self,
         scope: &mut Scope<'_>,
         first: impl Iterator<Item = Buffer>,
@@ -269,7 +289,7 @@ impl ReceiveQueue {
 
     /// Takes the next message, and leaves its receive for the next [`post`](Self::post) to replace.
     #[inline]
-    pub(crate) fn take(&mut self, scope: &mut Scope<'_>) -> Option<Completion> {
+    pub(super) fn take(&mut self, scope: &mut Scope<'_>) -> Option<Completion> {
         let message = self.change_inbox(scope, |this| {
             this.bare -= usize::from(this.is_next_bare());
             this.inbox.pop_front()

@@ -16,6 +16,8 @@ pub(crate) struct Refill {
     pub(super) depth: usize,
     /// The unread messages that must hold the sender back. Their receives are replaced only as they are read.
     pub(super) withheld: usize,
+    /// The room that it leaves empty, for a protocol to post longer receives in.
+    pub(crate) reserved: usize,
     /// Set once its pair has ended, after which nothing is missing.
     pub(super) has_ended: bool,
     is_growing: bool,
@@ -36,6 +38,7 @@ impl Refill {
             len,
             depth,
             withheld: 0,
+            reserved: 0,
             has_ended: false,
             is_growing: false,
             spare: None,
@@ -48,7 +51,11 @@ impl Refill {
     /// How many receives it lacks. A queue that has failed has no room, and after a RESET more can be unread than fit.
     #[inline]
     pub(super) fn missing(&self, queues: &Queues) -> usize {
-        if self.has_ended { 0 } else { queues.receive_room(self.key).saturating_sub(self.withheld) }
+        if self.has_ended {
+            0
+        } else {
+            queues.receive_room(self.key).saturating_sub(self.withheld + self.reserved)
+        }
     }
 
     /// Whether no receive is posted or will be, so that waiting would never end.

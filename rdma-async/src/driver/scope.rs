@@ -67,6 +67,11 @@ impl Common {
 }
 
 impl Scope<'_> {
+    #[inline]
+    pub(super) fn reborrow(&mut self) -> Scope<'_> {
+        Scope { queues: self.queues, common: self.common, wakeups: self.wakeups }
+    }
+
     /// Starts a job, once the lock is released.
     #[cold]
     pub(super) fn start(&mut self, job: Job) {

@@ -46,7 +46,6 @@ pub(crate) struct SendQueue {
     pub(super) first_unpinned: Option<Key>,
     /// How many of its transfers have an outcome that has not been collected. It is a guess, which only decides on gathering.
     uncollected: usize,
-    may_gather: bool,
     /// How many requests wait for their doorbell. They count as posted.
     gathered: usize,
     inline_len: usize,
@@ -67,7 +66,6 @@ impl SendQueue {
         index: usize,
         queue_pair: &QueuePair<T, S>,
         waits_for_reads: bool,
-        may_gather: bool,
     ) -> Self {
         Self {
             index,
@@ -78,7 +76,6 @@ impl SendQueue {
             sure_to_post: 0,
             first_unpinned: None,
             uncollected: 0,
-            may_gather,
             gathered: 0,
             inline_len: queue_pair.capacities().inline_len,
             chain_len: (queue_pair.capacities().send_depth / 2).clamp(1, CHAIN),
@@ -101,13 +98,8 @@ impl SendQueue {
 
     /// How many SENDs would go straight to the device.
     #[inline]
-    pub(crate) fn room(&self, scope: &Scope<'_>) -> usize {
+    pub(super) fn room(&self, scope: &Scope<'_>) -> usize {
         if self.flow == Flow::Open && self.line.is_empty() { scope.queues.send_room(self.key) } else { 0 }
-    }
-
-    /// How many requests wait that no future can withdraw.
-    pub(crate) fn sure_to_post(&self) -> usize {
-        self.sure_to_post
     }
 
     /// Whether the device would copy so many borrowed bytes of this request during the post.
@@ -160,7 +152,7 @@ impl SendQueue {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn gathers(&self, queues: &Queues, request: &Request<'_>) -> bool {
         let has_company = match self.gathered {
-            0 => self.may_gather && self.order.awaits_completion(self.outstanding(queues)),
+            0 => self.order.awaits_completion(self.outstanding(queues)),
             gathered => gathered < self.chain_len,
         };
         has_company && request.payload_len() <= LONGEST_GATHERED

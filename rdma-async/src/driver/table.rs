@@ -68,6 +68,8 @@ pub(super) enum Work {
     /// The rest of the entry's batch.
     Batch,
     Barrier,
+    /// What the pair's protocol knows by this number.
+    Protocol(usize),
     /// A message.
     Read,
     News(Topic),

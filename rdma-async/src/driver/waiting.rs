@@ -1,10 +1,8 @@
 //! Requests that cannot simply be posted: copying their bytes, putting them in line, and withdrawing them.
 
 use std::sync::Arc;
-use std::task::Waker;
 
 use rdma_core_safe::internal::{BufferExt, QueuesExt, RcRequestExt, RequestExt};
-use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Buffer, BufferPool, Failed, RemoteRegion, Result};
 
 use super::batch::Batch;
@@ -169,43 +167,14 @@ impl Pair {
         );
     }
 
-    /// Submits valid, detached SENDs that borrow nothing, which then share a doorbell.
-    pub(crate) fn submit_chain(
-        &mut self,
-        scope: &mut Scope<'_>,
-        chain: impl ExactSizeIterator<Item = rdma_core_safe::Request<'static, Rc>>,
-    ) {
-        // The last of a chain is always signalled, which one that goes alone need not be.
-        let is_alone = chain.len() == 1;
-        for request in chain {
-            let mut request = request.erase_transport();
-            let Scope { queues, common, .. } = scope;
-            let key = common.table.next_key();
-            let posted = if is_alone {
-                self.sends.try_post(queues, &mut common.duties, &mut request, Kind::Detached, key)
-            } else {
-                Ok(false)
-            };
-            match posted {
-                Ok(true) => return,
-                Ok(false) if self.sends.flow() == Flow::Stopped => {
-                    let key = scope.common.table.insert_abandoned(self.index);
-                    self.refuse(scope, key, Failed::new(self.health.refusal(), request.take_buffer()));
-                }
-                Ok(false) => self.sends.enqueue_own(scope, request, Kind::Detached),
-                Err(refused) => {
-                    let key = scope.common.table.insert_abandoned(self.index);
-                    self.on_refused(scope, Kind::Detached, key, refused);
-                }
-            }
-        }
-        self.post_line(scope);
-    }
-
     /// Checks a whole batch, and then starts it. Returns its entry's key.
     pub(crate) fn submit_batch(&mut self, scope: &mut Scope<'_>, mut batch: Batch, pool: &BufferPool) -> Key {
         let key = scope.common.table.insert(self.index);
-        let mut checked = batch.samples().try_for_each(|sample| self.check(scope, &sample.erase_transport()));
+        let has_protocol = self.protocol.is_some();
+        // A protocol carries the immediate by its own means.
+        let immediate = batch.immediate.filter(|_| !has_protocol);
+        let mut checked =
+            batch.samples(immediate).try_for_each(|sample| self.check(scope, &sample.erase_transport()));
         if self.sends.flow() == Flow::Stopped {
             checked = Err(self.health.refusal());
         }
@@ -213,11 +182,15 @@ impl Pair {
         batch.completes_on_delivery = self.sends.order.completes_on_delivery(batch.operation());
         if checked.is_err() {
             batch.release(scope.wakeups);
-        } else if self.sends.order.waits_for_all(|| verb_of_batch(batch.operation())) {
+        } else if !has_protocol && self.sends.order.waits_for_all(|| verb_of_batch(batch.operation())) {
             self.enqueue_marker_read(scope, batch.first_remote(), pool);
         }
         scope.common.table[key].batch = Some(batch.into());
         match checked {
+            Ok(()) if has_protocol => {
+                scope.common.table[key].count_post();
+                self.with_protocol(scope, |protocol, io| protocol.submit_batch(io, key));
+            }
             Ok(()) => {
                 self.sends.enqueue(scope, key, Work::Batch);
                 self.post_line(scope);
@@ -242,7 +215,7 @@ impl Pair {
     }
 
     /// Takes an entry's outcome if it has one, after which its key is void.
-    pub(crate) fn collect(&mut self, scope: &mut Scope<'_>, key: Key) -> Option<Outcome> {
+    pub(super) fn collect(&mut self, scope: &mut Scope<'_>, key: Key) -> Option<Outcome> {
         let outcome = scope.common.table.collect(key)?;
         let outcome = outcome.map_err(|()| scope.common.table.take_failure(key, scope.wakeups));
         if self.sends.on_collected() {
@@ -251,31 +224,18 @@ impl Pair {
         Some(outcome)
     }
 
-    /// The same, with its batch if it has one.
-    pub(crate) fn collect_batch(
+    /// Takes what waits of a transfer out of the line. It then ends with what was posted. If anything did wait, this returns
+    /// that request's buffer. `is_dropped` says that nobody will wait for the rest.
+    pub(super) fn withdraw(
         &mut self,
         scope: &mut Scope<'_>,
         key: Key,
-    ) -> Option<(Option<Box<Batch>>, Outcome)> {
-        let entry = &mut scope.common.table[key];
-        let batch = if entry.is_answered() { entry.batch.take() } else { None };
-        Some((batch, self.collect(scope, key)?))
-    }
-
-    /// Has one of the library's own wakers woken when an entry has its outcome, which may be at once.
-    pub(crate) fn watch(&mut self, scope: &mut Scope<'_>, key: Key, waker: &Waker) {
-        let entry = &scope.common.table[key];
-        if entry.is_answered() {
-            scope.wakeups.push(waker.clone());
-        } else if !entry.will_wake(waker) {
-            scope.common.table.watch(key, waker.clone(), scope.wakeups);
-        }
-    }
-
-    /// Takes what waits of a transfer out of the line. It then ends with what was posted. If anything did wait, this returns
-    /// that request's buffer.
-    pub(super) fn withdraw(&mut self, scope: &mut Scope<'_>, key: Key) -> Option<Option<Buffer>> {
+        is_dropped: bool,
+    ) -> Option<Option<Buffer>> {
         let buffer = match scope.common.table[key].work.as_ref()? {
+            &Work::Protocol(work) => {
+                return self.with_protocol(scope, |protocol, io| protocol.withdraw(io, work, is_dropped));
+            }
             &Work::News(topic) => {
                 scope.common.table.unlink(self.watchers(topic), key);
                 None
@@ -292,7 +252,7 @@ impl Pair {
     pub(super) fn abandon(&mut self, scope: &mut Scope<'_>, key: Key) {
         scope.common.table.unwatch(key, scope.wakeups);
         let was_answered = scope.common.table[key].is_answered();
-        let buffer = self.withdraw(scope, key).flatten();
+        let buffer = self.withdraw(scope, key, true).flatten();
         scope.wakeups.recycle(buffer);
         scope.common.table.abandon(key, scope.wakeups);
         if was_answered && self.sends.on_collected() {

@@ -1,34 +1,46 @@
 //! Managed connections.
 
-use std::alloc::Layout;
-use std::fmt;
+use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::{fmt, future};
 
 use futures::stream::{self, Stream};
-use rdma_core_safe::{Access, Buffer, BufferPool, Error, ErrorKind, Result};
+use rdma_core_safe::transport::Rc;
+use rdma_core_safe::{BufferPool, Error, ErrorKind, Result};
 
-use super::engine::{Engine, Opening, Topic};
+use super::engine::Unread;
 use super::handle::Handle;
-use super::memory::Real;
 use super::options::Options;
-use super::protocol::{Frame, Hello};
-use super::remote::{RemoteMemory, ask};
-use super::sending::Sending;
-use super::session::Session;
-use super::waiting::Wait;
+use super::receive::{Receive, Receiver};
+use super::session::{Core, Session};
+use super::wire::Hello;
+use crate::driver::Pending;
 use crate::slow::Runner;
-use crate::{Data, Message, Resources, Stats, ToSocketAddrs};
+use crate::{Data, Message, Resources, Stats, ToSocketAddrs, Transfer};
+
+/// A message on its way, from [`Connection::send`]. It yields `R`.
+///
+/// It finishes once the peer has room for it and it has been copied. A span, and a buffer of more than 256 KiB, are not copied,
+/// and finish once the device has sent them. What has finished is delivered, unless the peer or the link fails.
+///
+/// # Cancel safety
+///
+/// The message arrives whole or not at all. Dropping this withdraws it, unless all of it has been posted. To learn which it
+/// was, [`cancel`](Transfer::cancel) it. Forgetting this holds up nobody.
+pub type Sending<'a, R> = Transfer<'a, Rc, R>;
 
 /// A connection to another user of this library: messages of any size, and memory lent both ways.
 ///
 /// Clones share it, and any number of tasks may use it at once. It serves the peer's requests by
-/// itself, even while nobody polls it. When the last clone, [`Loan`](super::Loan) and [`RemoteMemory`] are dropped,
-/// it closes in the background; call [`close`](Self::close) before the process exits.
+/// itself, even while nobody polls it. All that is started on it takes effect in the order of first poll.
+///
+/// When the last clone, loan, lease and counter are dropped, it delivers what was sent and closes, in the background. The
+/// process's exit waits for that. [`close`](Self::close) tells whether all has arrived.
 ///
 /// See the [module](super) for an example.
 #[derive(Clone)]
 pub struct Connection {
-    pub(super) session: Handle,
+    pub(super) handle: Handle,
 }
 
 impl Connection {
@@ -49,30 +61,32 @@ impl Connection {
             let peer = raw.peer_addr().map_or("the server".into(), |peer| peer.to_string());
             raw.queue.locate(Error::new(error.kind(), format_args!("cannot connect to {peer}: {error}")))
         })?;
-        Ok(Self::start(raw.into_inner(), options, (own, peer), Opening::Ours))
+        Ok(Self::start(raw.into_inner(), options, (own, peer), true))
     }
 
     pub(super) fn start(
         raw: crate::Connection,
         options: &Options,
-        hellos: (Hello, Hello),
-        opening: Opening,
+        (own, peer): (Hello, Hello),
+        is_client: bool,
     ) -> Self {
-        Self { session: Handle::new(Session::start(raw, options, hellos, opening)) }
+        Self {
+            handle: Handle::new(Core::start(raw, options.settings(own, peer), is_client), options.clone()),
+        }
     }
 
     /// Options for further connections that share this one's device, completion queue, domain and pool.
     ///
     /// Pass them to [`connect_with`](Self::connect_with) or [`ConnectRequest::accept`](super::ConnectRequest::accept).
     pub fn options(&self) -> Options {
-        self.session.options.clone().raw(|raw| raw.resources(self.resources())).own_domain(false)
+        self.handle.options().clone().raw(|raw| raw.resources(self.resources())).own_domain(false)
     }
 
     /// Sends a message, from 0 bytes to [`peer_max_message_len`](Self::peer_max_message_len). It waits while the
-    /// peer's [window](Options::window) is full. See [`Sending`] for the immediate and for cancel safety.
+    /// peer's [window](Options::window) is full. See [`Sending`] for when it finishes, and for cancel safety.
     #[inline]
     pub fn send<'a, D: Data<'a>>(&'a self, data: D) -> Sending<'a, D::Returned> {
-        Sending::new(&self.session, data.into_parts())
+        self.handle.raw.send(data)
     }
 
     /// Receives the next message. After the peer's last one the error is [`Closed`](ErrorKind::Closed).
@@ -82,94 +96,41 @@ impl Connection {
     /// Dropping it loses no message.
     #[inline]
     pub async fn recv(&self) -> Result<Message> {
-        let taken = Wait::new(&self.session, Topic::Receive).until(|engine, shell| {
-            Some(engine.take_message(shell)?.inspect(|(buffer, _)| shell.io.stats.received.add(buffer.len())))
-        });
-        let (buffer, immediate) = taken.await?;
+        let mut receive = Receive(&self.handle, Receiver::new(&self.handle, false));
+        let Unread { buffer, immediate, .. } =
+            future::poll_fn(|context| receive.1.poll(receive.0, context)).await?;
         Ok(Message { buffer, immediate, written_len: None })
     }
 
-    /// The messages that [`recv`](Self::recv) would return. It ends after the peer's last one, or after an error
-    /// that has ended the connection. It keeps the connection open, and cancelling `next` loses nothing.
+    /// The messages that [`recv`](Self::recv) would return. It ends after the peer's last one, or after an error.
+    /// It keeps the connection open, and cancelling `next` loses nothing.
     pub fn messages(&self) -> impl Stream<Item = Result<Message>> + Send + Unpin + use<> {
         Box::pin(stream::unfold(Some(self.clone()), async |connection| {
             let connection = connection?;
             match connection.recv().await {
                 Err(error) if error.kind() == ErrorKind::Closed => None,
-                Err(error) => {
-                    let lives = connection.session.update(|engine, _| engine.end_of_messages().is_none());
-                    Some((Err(error), lives.then_some(connection)))
-                }
+                Err(error) => Some((Err(error), None)),
                 message => Some((message, Some(connection))),
             }
         }))
     }
 
-    /// Receives the immediate of the peer's next WRITE that has one. Its data is then in place.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping it loses no immediate.
-    pub async fn recv_immediate(&self) -> Result<u32> {
-        self.wait_for(Engine::take_immediate).await
-    }
-
-    /// Receives the next memory that the peer [lends](Self::lend).
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping it loses no lease.
-    pub async fn recv_lent(&self) -> Result<RemoteMemory> {
-        let lease = self.wait_for(Engine::take_offered).await?;
-        Ok(RemoteMemory::new(self.session.clone(), lease))
-    }
-
-    /// Asks the peer to allocate `len` zeroed bytes, aligned to 64, and to lend them with these rights.
-    ///
-    /// The peer's library answers by itself, within its caps. The wait is limited by the
-    /// [timeout](crate::Options::timeout).
-    ///
-    /// # Cancel safety
-    ///
-    /// Memory that is granted after it was dropped is released.
-    pub async fn request_memory(&self, len: usize, access: Access) -> Result<RemoteMemory> {
-        self.request(len, 1, access).await
-    }
-
-    /// As [`request_memory`](Self::request_memory), with this size and alignment.
-    pub async fn request_layout(&self, layout: Layout, access: Access) -> Result<RemoteMemory> {
-        self.request(layout.size(), layout.align(), access).await
-    }
-
-    async fn request(&self, len: usize, align: usize, access: Access) -> Result<RemoteMemory> {
-        if len == 0 {
-            return Err(Error::from_static(ErrorKind::InvalidInput, "cannot ask for 0 bytes of memory"));
+    /// As [`crate::Connection::drain`]: waits until all that was started before it has finished, and the peer has it.
+    pub async fn drain(&self) -> Result<()> {
+        let queue = &self.handle.raw.queue;
+        queue.driver().check_process()?;
+        if let Some(barrier) = self.handle.update(Session::start_drain)
+            && Pending::of(&queue.handle, barrier).await.is_ok()
+        {
+            return Ok(());
         }
-        let (access, align_log2, len) = (access & Access::REMOTE, align.ilog2() as u8, len as u64);
-        let lease = ask(&self.session, "get memory from the peer", |request| Frame::Request {
-            request,
-            access,
-            align_log2,
-            len,
-        });
-        Ok(RemoteMemory::new(self.session.clone(), lease.await?))
+        // The connection has ended, but perhaps only after the peer had it all.
+        self.handle.news(|session| session.drained()).await
     }
 
-    /// Receives the next memory of ours that the peer [hands back](RemoteMemory::hand_back), unless
-    /// a [`Loan`](super::Loan) takes it. What the peer had asked for counts against its cap until it is received.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping it loses no buffer.
-    pub async fn recv_handed_back(&self) -> Result<Buffer> {
-        Wait::new(&self.session, Topic::Other).until(|engine, _| engine.take_handed_back()).await
-    }
-
-    fn wait_for<R>(&self, take: fn(&mut Engine<Real>) -> Option<R>) -> impl Future<Output = Result<R>> {
-        Wait::new(&self.session, Topic::Other).until(move |engine, _| {
-            let found = take(engine);
-            engine.or_failure(found)
-        })
+    /// As [`crate::Connection::fence`]: ends the connection at once, after which nothing lands or is read through it.
+    pub async fn fence(&self) -> Result<()> {
+        self.handle.raw.fence().await
     }
 
     /// Delivers all that was sent, ends all leases, and disconnects.
@@ -178,19 +139,26 @@ impl Connection {
     /// peer closed first, it fails only if messages had yet to reach it. If it is cancelled, closing goes
     /// on in the background.
     pub async fn close(&self) -> Result<()> {
-        self.session.update(|engine, shell| engine.close(shell));
-        Wait::new(&self.session, Topic::Send).until(|engine, _| engine.closed()).await
+        self.handle.raw.queue.driver().check_process()?;
+        self.handle.update(Session::close);
+        self.handle.news(|session| session.closed()).await
     }
 
     /// Waits until the connection has ended, and returns why. That is [`Closed`](ErrorKind::Closed) if either
     /// end has closed it in good order. Messages that had arrived can still be received.
     pub async fn closed(&self) -> Error {
-        Wait::new(&self.session, Topic::Other).until(|engine, _| engine.failure().cloned()).await
+        let Err(error) =
+            self.handle.news(|session| session.failure().cloned().map(Err::<Infallible, _>)).await;
+        error
     }
 
     /// What [`closed`](Self::closed) would return now, if the connection has ended.
     pub fn close_reason(&self) -> Option<Error> {
-        self.session.update(|engine, _| engine.failure().cloned())
+        let queue = &self.handle.raw.queue;
+        let reason = queue.driver().check_process().err();
+        reason
+            .or_else(|| self.handle.update(|session, _| session.failure().cloned()))
+            .map(|error| queue.locate(error))
     }
 
     /// What it has done so far, and what it is doing.
@@ -198,40 +166,40 @@ impl Connection {
     /// This counts the program's messages and operations, and not the protocol's own frames. A stream's
     /// writes count as sends, and what it takes in at once counts as a receive.
     pub fn stats(&self) -> Stats {
-        let (stats, [in_flight, waiting, unread]) =
-            self.session.update(|engine, shell| (shell.io.stats, engine.load()));
-        Stats { in_flight, waiting, unread, registered_bytes: self.pool().registered_bytes(), ..stats }
+        let mut stats = Stats::default();
+        self.handle.update_on_drop(|session, io| stats = session.stats(io));
+        Stats { registered_bytes: self.pool().registered_bytes(), ..stats }
     }
 
     /// The longest message that the peer takes.
     pub fn peer_max_message_len(&self) -> usize {
-        self.session.peer.max_message_len as usize
+        self.handle.settings.peer.max_message_len as usize
     }
 
     /// The local address.
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.session.raw.local_addr()
+        self.handle.raw.local_addr()
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.session.raw.peer_addr()
+        self.handle.raw.peer_addr()
     }
 
     /// Its device, domain, completion queue and pool.
     pub fn resources(&self) -> &Resources {
-        self.session.raw.resources()
+        self.handle.raw.resources()
     }
 
     /// Where to allocate local registered memory.
     #[inline]
     pub fn pool(&self) -> &BufferPool {
-        self.session.raw.pool()
+        self.handle.raw.pool()
     }
 }
 
 impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Managed").field(&self.session.raw).finish()
+        f.debug_tuple("Managed").field(&self.handle.raw).finish()
     }
 }

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use rdma_core_safe::Result;
 
 use super::connection::Connection;
-use super::engine::Opening;
 use super::options::Options;
-use super::protocol::Hello;
+use super::wire::Hello;
 use crate::raw::Acceptor;
 use crate::{Incoming, ListenerStats, ToSocketAddrs, unblock};
 
@@ -104,7 +103,7 @@ impl ConnectRequest {
     pub fn accept(self, options: &Options) -> Result<Connection> {
         let own = options.hello()?;
         let raw = self.raw.accept(&options.for_raw(&own)?)?;
-        Ok(Connection::start(raw, options, (own, self.peer), Opening::Peers))
+        Ok(Connection::start(raw, options, (own, self.peer), false))
     }
 
     /// As [`accept`](Self::accept), on a thread pool. Dropping the future rejects the client, or closes its connection.

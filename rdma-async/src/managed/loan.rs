@@ -1,168 +1,141 @@
 //! Lending our memory to the peer.
 
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
-use futures::channel::oneshot;
 use rdma_core_safe::{Access, Buffer, Error, ErrorKind, Failed, Result, Span};
 
 use super::connection::Connection;
-use super::engine::{LoanEnd, Topic};
+use super::engine::End;
 use super::handle::Handle;
-use super::jobs::Serial;
-use super::lent::{Exposure, Lent};
-use super::memory::Loaned;
-use super::waiting::Wait;
-use crate::wake::{Wakeups, in_background};
-
-const GONE: Error = Error::from_static(ErrorKind::InvalidState, "the loan's buffer has already been taken");
-
-/// The registrations of a connection's loans, which take their turns on the blocking pool.
-#[derive(Default)]
-pub(super) struct Lendings {
-    serial: Serial,
-    next_ticket: AtomicU64,
-    /// The ticket after that of the newest lease.
-    turn: AtomicU64,
-}
-
-/// Memory that has a key and is not lent yet. Dropping it revokes the key on the blocking pool.
-struct Unlent(Option<Exposure>);
-
-impl Drop for Unlent {
-    fn drop(&mut self) {
-        if let Some(exposure) = self.0.take() {
-            in_background(|| drop(exposure));
-        }
-    }
-}
+use super::session::{Contents, Lent, LoanEnd, Offer, Stage};
+use crate::budget;
 
 impl Connection {
-    /// Lends the selected bytes of `buffer` to the peer, for the [lease term](super::Options::lease_term).
-    /// It waits while the peer holds its most leases.
+    /// Lends the selected bytes of `buffer` to the peer. It waits while the peer holds its most leases.
     ///
     /// # Cancel safety
     ///
     /// Dropping it lends nothing, and drops the buffer.
     pub async fn lend(&self, buffer: Buffer, access: Access) -> Result<Loan, Failed<Option<Buffer>>> {
-        let (resources, access) = (self.resources().clone(), access & Access::REMOTE);
-        if let Err(error) = self.check_lending(access) {
-            return Err(Failed::new(error, Some(buffer)));
-        }
-        let expose = move || match resources.expose(buffer, access).map_err(Failed::into_parts) {
-            Ok(exposed) => Ok(Exposure::Buffer(exposed)),
-            Err((error, buffer)) => Err(Failed::new(error, Some(buffer))),
-        };
-        self.start_lease(access, expose).await.map(Loan)
+        let len = buffer.len();
+        let memory = Lent::new(Contents::Buffer(buffer));
+        let lease = self.start_lease(&memory, access, Some(len));
+        // Until the lease is dropped, the buffer is not.
+        let failed = |error| Failed::new(error, memory.take_buffer().ok());
+        let lease = lease.map_err(failed)?;
+        lease.offer().await.map_err(failed)?;
+        Ok(Loan(lease))
     }
 
     /// As [`lend`](Self::lend), for a [`Span`] or a whole [`Region`](crate::Region). The range gets a key of its
     /// own, so the peer reaches nothing else of the region, and the region needs no remote rights itself.
     pub async fn lend_region<'a>(&self, span: impl Into<Span<'a>>, access: Access) -> Result<RegionLoan> {
-        let (span, access) = (span.into(), access & Access::REMOTE);
-        self.check_lending(access)?;
-        let (region, range, domain) =
-            (span.region().clone(), span.range(), self.resources().domain().clone());
-        let expose = move || {
-            let registered =
-                region.span(range).and_then(|span| span.register_at_fresh_address(&domain, access));
-            registered.map(Exposure::Span).map_err(|error| Failed::new(error, None))
-        };
-        Ok(RegionLoan(self.start_lease(access, expose).await?))
+        let span = span.into();
+        let lease =
+            self.start_lease(&Lent::new(Contents::Span(span.region().clone(), span.range())), access, None)?;
+        lease.offer().await?;
+        Ok(RegionLoan { lease, is_detached: false })
     }
 
-    fn check_lending(&self, access: Access) -> Result<()> {
-        if !self.session.options.raw.access.contains(access) {
+    /// Receives the next memory of ours that the peer [hands back](super::RemoteMemory::hand_back), unless
+    /// a [`Loan`] takes it. What the peer had asked for counts against its cap until it is received.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it loses no buffer.
+    pub async fn recv_handed_back(&self) -> Result<Buffer> {
+        self.handle.news(|session| session.take_handed_back()).await?.take_buffer()
+    }
+
+    fn start_lease(&self, memory: &Lent, access: Access, buffer_len: Option<usize>) -> Result<Lease> {
+        let access = access & Access::REMOTE;
+        if !self.handle.settings.access.contains(access) {
             let message = "cannot lend with rights that the connection's access lacks";
             return Err(Error::from_static(ErrorKind::PermissionDenied, message));
         }
-        if self.session.peer.max_leases == 0 {
+        if self.handle.settings.peer.max_leases == 0 {
             return Err(Error::from_static(
                 ErrorKind::LimitExceeded,
                 "cannot lend: the peer holds no leases",
             ));
         }
-        Ok(())
-    }
-
-    async fn start_lease(
-        &self,
-        access: Access,
-        expose: impl FnOnce() -> Result<Exposure, Failed<Option<Buffer>>> + Send + 'static,
-    ) -> Result<Lease, Failed<Option<Buffer>>> {
-        let (Lendings { serial, next_ticket, turn }, (sender, receiver)) =
-            (&self.session.lendings, oneshot::channel());
-        let ticket = next_ticket.fetch_add(1, Relaxed);
-        serial.push(&mut Wakeups::default(), || {
-            drop(sender.send(expose().map(|exposure| Unlent(Some(exposure)))))
-        });
-        let mut unlent = receiver.await.expect("registering does not panic")?;
-        // An earlier loan is ready too by now, though its future may have been polled just too soon to see that.
-        // One yield lets it go first, and a future that is forgotten still holds up nobody.
-        if turn.load(Relaxed) < ticket {
-            crate::budget::yield_now().await;
-        }
-        let lent = Wait::new(&self.session, Topic::Other).until(|engine, shell| {
-            Some(engine.may_lend()?.map(|()| {
-                let exposure = unlent.0.take().expect("it is lent once");
-                let (region, memory) = (exposure.remote(), Lent::new(exposure, true));
-                let number = engine.lend(shell, Loaned(memory.clone()), region, access);
-                Lease { session: self.session.clone(), number, memory }
-            }))
-        });
-        let lent = lent.await;
-        turn.fetch_max(ticket + 1, Relaxed);
-        match (lent, unlent.0.take()) {
-            (Ok(lease), _) => Ok(lease),
-            (Err(error), Some(Exposure::Buffer(exposed))) => {
-                Err(Failed::new(error, blocking::unblock(|| exposed.revoke().ok()).await))
-            }
-            (Err(error), other) => {
-                blocking::unblock(|| drop(other)).await;
-                Err(Failed::new(error, None))
-            }
-        }
+        self.handle.raw.queue.driver().check_process()?;
+        let number = self.handle.update(|session, io| {
+            session.check_before(io, End::Closed)?;
+            session.lender.lend(memory, access, buffer_len)
+        })?;
+        Ok(Lease { handle: self.handle.clone(), number, memory: memory.clone(), has_taken_buffer: false })
     }
 }
 
 /// The owner's hold on a lease.
 struct Lease {
-    session: Handle,
+    handle: Handle,
     number: u32,
-    memory: Arc<Lent>,
+    memory: Lent,
+    has_taken_buffer: bool,
 }
 
 impl Lease {
-    async fn ended(&self) -> LoanEnd {
-        Wait::new(&self.session, Topic::Other).until(|_, _| self.memory.outcome.lock().end).await
+    /// Offers it to the peer, once it has its key and the peer has room. After a failure it has no key.
+    async fn offer(&self) -> Result<()> {
+        for has_yielded in [false, true] {
+            let offer = self.handle.until(|session, io| match session.lender.stage(self.number) {
+                Stage::Failed(error) => Ok(Err(error.clone())),
+                Stage::Ended(_) => {
+                    Ok(Err(session.failure().expect("only its end ends what is not offered").clone()))
+                }
+                _ => match session
+                    .with_lender(io, |lender, around| lender.offer(around, self.number, has_yielded))
+                {
+                    Offer::Wait => Err(session.lender.changes(self.number).watch(io)),
+                    offer => Ok(Ok(offer)),
+                },
+            });
+            match offer.await.flatten().map_err(|error| self.handle.raw.queue.locate(error))? {
+                Offer::Yield => budget::yield_now().await,
+                _ => break,
+            }
+        }
+        Ok(())
     }
 
-    fn revoke(&self) {
-        self.memory.revoke(LoanEnd::Expired);
-        self.session.update(|engine, _| engine.on_revoked_early(self.number, &Loaned(self.memory.clone())));
+    /// Waits until its key is gone.
+    async fn ended(&self) -> Result<LoanEnd> {
+        let end = self.handle.until(|session, io| match *session.lender.stage(self.number) {
+            Stage::Ended(end) => Ok(end),
+            _ => Err(session.lender.changes(self.number).watch(io)),
+        });
+        let end = end.await?;
+        self.memory.check_revoked().map(|()| end)
     }
 
-    fn take_buffer(&self) -> Result<Buffer> {
-        self.memory.outcome.lock().buffer.take().ok_or(GONE)?
+    fn start_recall(&self) {
+        self.handle.update_on_drop(|session, io| {
+            session.with_lender(io, |lender, around| lender.recall(around, self.number))
+        });
+    }
+
+    /// Runs a future on this thread, which watches the connection's completions itself meanwhile.
+    fn block_on<T>(handle: Handle, future: impl Future<Output = Result<T>>) -> Result<T> {
+        let driver = handle.raw.queue.driver();
+        driver.check_process()?;
+        driver.block_on(future)
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.session.update_on_drop(|engine, shell| {
-            self.memory.outcome.lock().has_loan = false;
-            if let Some(buffer) = shell.keep_if_handed_back(self.memory.take_unclaimed()) {
-                engine.on_unclaimed(shell, buffer);
-            }
+        self.handle.update_on_drop(|session, io| {
+            session.lender.let_go(io, self.number, self.has_taken_buffer);
+            session.news.notify(io);
         });
     }
 }
 
 impl fmt::Debug for Lease {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.memory.exposure.read().fmt(f)
+        self.memory.fmt(f)
     }
 }
 
@@ -196,22 +169,13 @@ impl Loan {
     /// Copies bytes out, as [`Region::read_at`](crate::Region::read_at) does. It works after the lease has
     /// ended too, until the buffer is taken.
     pub fn read_at(&self, out: &mut [u8], offset: usize) -> Result<()> {
-        if let Some(Exposure::Buffer(exposed)) = &*self.0.memory.exposure.read() {
-            return exposed.read_at(out, offset);
-        }
-        let Some(Ok(buffer)) = &self.0.memory.outcome.lock().buffer else { return Err(GONE) };
-        let outside = Error::from_static(ErrorKind::LimitExceeded, "the range is outside the lent memory");
-        out.copy_from_slice(buffer.get(offset..).and_then(|rest| rest.get(..out.len())).ok_or(outside)?);
-        Ok(())
+        self.0.memory.read_at(out, offset)
     }
 
     /// Copies bytes in, as [`Region::write_at`](crate::Region::write_at) does. It fails with
     /// [`Expired`](ErrorKind::Expired) once the lease has ended.
     pub fn write_at(&self, bytes: &[u8], offset: usize) -> Result<()> {
-        match &*self.0.memory.exposure.read() {
-            Some(Exposure::Buffer(exposed)) => exposed.write_at(bytes, offset),
-            _ => Err(Error::from_static(ErrorKind::Expired, "the lease has ended")),
-        }
+        self.0.memory.write_at(bytes, offset)
     }
 
     /// Waits for the lease to end, and returns the buffer, with its key revoked, and why it ended.
@@ -220,44 +184,69 @@ impl Loan {
     ///
     /// Dropping the future loses nothing.
     pub async fn ended(&mut self) -> Result<(Buffer, LoanEnd)> {
-        let end = self.0.ended().await;
-        Ok((self.0.take_buffer()?, end))
+        let end = self.0.ended().await?;
+        self.0.has_taken_buffer = true;
+        Ok((self.0.memory.take_buffer()?, end))
     }
 
-    /// Ends the lease now. An access that the peer has under way then fails the connection.
+    /// Ends the lease, and returns the buffer with its key revoked.
     ///
-    /// Removing the key is slow, so in async code call this through [`unblock`](crate::unblock).
+    /// The peer's library finishes the operations that it has posted, fails the others with
+    /// [`Expired`](ErrorKind::Expired), and says so. The connection lives on. A peer that does not answer within the
+    /// [timeout](crate::Options::timeout) loses its connection, and the buffer comes back all the same.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once it has been polled the recall goes on, and the buffer is then as for a `Loan` that was dropped.
+    pub async fn recall(mut self) -> Result<Buffer> {
+        self.0.start_recall();
+        Ok(self.ended().await?.0)
+    }
+
+    /// As [`recall`](Self::recall), for code that is not async. It blocks until the peer has answered.
     pub fn revoke(self) -> Result<Buffer> {
-        self.0.revoke();
-        self.0.take_buffer()
+        Lease::block_on(self.0.handle.clone(), self.recall())
     }
 }
 
 /// The owner's view of a range of a region that it has [lent](Connection::lend_region).
 ///
-/// The region stays in the program's hands throughout. Dropping this leaves the lease running.
+/// The region stays in the program's hands throughout. Dropping this recalls the lease, in the background. The peer's
+/// operations that are under way still take effect, so await [`recall`](Self::recall) before you use the range for anything else.
 #[derive(Debug)]
-pub struct RegionLoan(Lease);
+#[must_use = "dropping it recalls the lease"]
+pub struct RegionLoan {
+    lease: Lease,
+    is_detached: bool,
+}
 
 impl RegionLoan {
     /// Waits until the lease has ended and its key is revoked. Dropping the future loses nothing.
     pub async fn ended(&self) -> Result<LoanEnd> {
-        let end = self.0.ended().await;
-        self.check_revoked().map(|()| end)
+        self.lease.ended().await
     }
 
-    /// Ends the lease now. An access that the peer has under way then fails the connection.
-    ///
-    /// Removing the key is slow, so in async code call this through [`unblock`](crate::unblock).
+    /// As [`Loan::recall`]. Once it has returned Ok, the peer reaches nothing of the range.
+    pub async fn recall(self) -> Result<()> {
+        self.lease.start_recall();
+        self.ended().await.map(drop)
+    }
+
+    /// As [`recall`](Self::recall), for code that is not async. It blocks until the peer has answered.
     pub fn revoke(self) -> Result<()> {
-        self.0.revoke();
-        self.check_revoked()
+        Lease::block_on(self.lease.handle.clone(), self.recall())
     }
 
-    fn check_revoked(&self) -> Result<()> {
-        match &self.0.memory.outcome.lock().buffer {
-            Some(Err(error)) => Err(error.clone()),
-            _ => Ok(()),
+    /// Leaves the lease running, until the peer releases it, its term runs out or the connection ends.
+    pub fn detach(mut self) {
+        self.is_detached = true;
+    }
+}
+
+impl Drop for RegionLoan {
+    fn drop(&mut self) {
+        if !self.is_detached {
+            self.lease.start_recall();
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Messages of any size, lent memory and byte streams, for programs with this library at both ends.
 //!
-//! This adds a small versioned protocol to a [raw connection](crate::Connection). A slow reader slows
+//! These run a small versioned protocol where a [raw connection](crate::Connection) has none. A slow reader slows
 //! its sender, memory stays bounded, and the peer is not trusted: it reaches only what is lent to it,
 //! for as long as its lease runs, and a peer that breaks the protocol ends its own connection alone.
 //!
@@ -28,32 +28,26 @@
 mod connection;
 mod engine;
 mod handle;
-mod jobs;
-mod lent;
 mod listener;
 mod loan;
-mod memory;
-mod operation;
 mod options;
-mod outcomes;
-mod protocol;
+mod receive;
 mod remote;
-mod sending;
 mod session;
-mod shell;
-mod sleepers;
 mod stream;
 #[cfg(feature = "tokio-io")]
 mod tokio_io;
-mod waiting;
-mod writing;
+mod verbs;
+mod wire;
 
-pub use connection::Connection;
-pub use engine::LoanEnd;
+pub use connection::{Connection, Sending};
 pub use listener::{ConnectRequest, Listener};
 pub use loan::{Loan, RegionLoan};
 pub use options::Options;
 pub use remote::RemoteMemory;
-pub use sending::Sending;
+pub use session::LoanEnd;
 pub use stream::ByteStream;
-pub use writing::{Batch, Writing};
+pub use verbs::Writing;
+
+#[doc(no_inline)]
+pub use crate::Batch;

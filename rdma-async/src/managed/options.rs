@@ -2,15 +2,12 @@
 
 use std::time::Duration;
 
-use rdma_core_safe::{Access, Error, ErrorKind, Quirks, Result};
+use rdma_core_safe::{Access, Error, ErrorKind, Result};
 
-use super::engine::{Opening, Settings};
-use super::memory::EAGER_LEN;
-use super::protocol::{Credits, HEADER_LEN, Hello};
+use super::engine::Settings;
+use super::wire::{FIRST_CREDITS, Hello, SLACK};
 use crate::Reactor;
-
-/// The credits for WRITEs with an immediate, and for control frames.
-const OTHER_WINDOWS: u16 = 8;
+use crate::raw::Managed;
 
 /// The settings of a managed [`Connection`](super::Connection) or [`Listener`](super::Listener).
 ///
@@ -52,9 +49,9 @@ impl Options {
             shared_receives: None,
             max_message_len: 64 << 20,
             small_message_len: 4096,
-            window: 16,
+            window: 1024,
             prefetch: 4 << 20,
-            lease_term: Duration::from_secs(60),
+            lease_term: Duration::MAX,
             max_leases: 256,
             max_requested_bytes: 64 << 20,
             max_requested_access: Access::REMOTE,
@@ -65,9 +62,6 @@ impl Options {
     /// Changes the settings of the raw connection beneath: its resources, access, timeout, retries
     /// and so on. The managed layer chooses the private data, the receives and the keep-alive, so setting those
     /// there is [`InvalidInput`](ErrorKind::InvalidInput).
-    ///
-    /// Without [`Access::REMOTE_READ`] the peer cannot fetch large messages. They are then copied, and those
-    /// that cannot be are refused: a region, or any for a first-release peer.
     pub fn raw(mut self, change: impl FnOnce(crate::Options) -> crate::Options) -> Self {
         self.raw = change(self.raw);
         self
@@ -115,30 +109,30 @@ impl Options {
         self
     }
 
-    /// The longest message to travel in one SEND, from 64 bytes to 1 MiB. The default is 4 KiB,
-    /// and the smaller of the two ends' values applies. The connection keeps
-    /// [`window`](Self::window) + 22 buffers of this size posted.
+    /// The longest message that fits the receives which an idle connection has, from 64 bytes to 1 MiB. The default is 4 KiB.
+    /// The connection keeps 24 buffers of this size.
     pub fn small_message_len(mut self, bytes: usize) -> Self {
         self.small_message_len = bytes;
         self
     }
 
-    /// How many messages the peer may send before we read any, from 1 to 4,096. The default is 16,
-    /// and the smaller of the two ends' values applies. Room is given back half a window at a time, or
-    /// with any other frame, so a sender may wait once more than half a window is unread.
+    /// How many messages the peer may send before we read any, from 1 to 4,096. So many immediates may wait too, and at
+    /// least 8. The default is 1,024, and the smaller of the two ends' values applies. Room is given back half a window at
+    /// a time, so a sender may wait once more than half a window is unread.
     pub fn window(mut self, messages: usize) -> Self {
         self.window = messages;
         self
     }
 
-    /// How many bytes of unread large messages to take in. One is taken whatever its size. It is also
-    /// the window of a stream, which is at least 64 KiB. The default is 4 MiB.
+    /// How many bytes of messages that are not small may be unread before the next has to wait, up to 1 GiB. It is also the
+    /// window of a stream, which is at least 64 KiB, and no receive is longer. The default is 4 MiB, and the smaller of the
+    /// two ends' values applies.
     pub fn prefetch(mut self, bytes: usize) -> Self {
         self.prefetch = bytes;
         self
     }
 
-    /// How long the peer may use memory of ours before it must renew. The default is a minute.
+    /// How long the peer may use memory of ours before it must renew. By default a lease has no term.
     pub fn lease_term(mut self, term: Duration) -> Self {
         self.lease_term = term;
         self
@@ -173,9 +167,9 @@ impl Options {
         let hello = Hello {
             small_len: self.small_message_len.try_into().unwrap_or(u32::MAX),
             max_message_len: self.max_message_len.try_into().unwrap_or(u32::MAX),
-            windows: [self.window.try_into().unwrap_or(u16::MAX), OTHER_WINDOWS, OTHER_WINDOWS],
+            message_window: self.window.try_into().unwrap_or(u16::MAX),
             max_leases: self.max_leases.try_into().unwrap_or(u16::MAX),
-            byte_window: Some(self.prefetch.try_into().unwrap_or(u32::MAX)),
+            byte_window: self.prefetch.min(Hello::LARGEST as usize) as u32,
         };
         let invalid = |cause| Error::from_static(ErrorKind::InvalidInput, cause);
         if self.keep_alive.unwrap_or(Duration::MAX).min(self.lease_term) < Duration::from_millis(1) {
@@ -193,34 +187,30 @@ impl Options {
             let message = "cannot apply `own_domain(false)`: only `Resources` share a domain; pass some to the raw options";
             return Err(Error::from_static(ErrorKind::InvalidInput, message));
         }
-        let (depth, len) = (Credits::receives(hello.windows), HEADER_LEN + self.small_message_len);
-        let mut raw = self.raw.for_managed(&hello.encode(), depth, len, self.shared_receives)?;
+        let managed = Managed {
+            // Long receives are posted behind the small ones.
+            receive_depth: 2 * FIRST_CREDITS,
+            receive_len: self.small_message_len + SLACK,
+            first_receives: FIRST_CREDITS,
+            frames: Settings::FRAMES,
+            shared_depth: self.shared_receives,
+        };
+        let mut raw = self.raw.for_managed(&hello.encode(), managed)?;
         raw.resources.keeps_apart = self.own_domain == Some(true);
         Ok(raw)
     }
 
-    /// `opening` is this end's part on a transport where the client must speak first.
-    pub(super) fn settings(
-        &self,
-        (own, peer): (Hello, Hello),
-        quirks: &Quirks,
-        opening: Opening,
-    ) -> Settings {
+    pub(super) fn settings(&self, own: Hello, peer: Hello) -> Settings {
         Settings {
             own,
             peer,
-            prefetch: self.prefetch,
             access: self.raw.access,
             max_requested_bytes: self.max_requested_bytes,
             max_requested_access: self.max_requested_access,
             lease_term: self.lease_term,
             keep_alive: self.keep_alive,
             timeout: self.raw.timeout,
-            send_depth: self.raw.managed_send_depth(),
-            eager_len: EAGER_LEN,
-            carries_immediates: quirks.carries_immediates(),
-            completes_on_delivery: !quirks.sends_complete_before_delivery(),
-            opening: if quirks.client_speaks_first() { opening } else { Opening::Either },
+            overtakes_reads: self.raw.overtakes_reads,
         }
     }
 }

@@ -1,44 +1,118 @@
 //! The peer's memory, on lease to us.
 
+use std::alloc::Layout;
 use std::fmt;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rdma_core_safe::{Access, Buffer, Failed, Result, Span};
+use rdma_core_safe::transport::Rc;
+use rdma_core_safe::{Access, Buffer, Error, ErrorKind, RemoteRegion, Result, Span};
 
-use super::engine::{Answer, Lease, Topic};
+use super::connection::Connection;
+use super::engine::End;
 use super::handle::Handle;
-use super::memory::Verb;
-use super::operation::{Operation, Target};
-use super::protocol::Frame;
-use super::session::Session;
-use super::waiting::Wait;
-use super::writing::Writing;
-use crate::Data;
+use super::session::Question;
+use super::verbs::Writing;
+use crate::driver::Pending;
 use crate::time::Deadline;
+use crate::{Data, Transfer};
 
-/// Memory that the peer has lent to us, for a term. Dropping it releases it.
-///
-/// Each operation works on the bytes from `offset`. One that is out of bounds, lacks its right or
-/// comes after the term fails here, and the connection lives on. One that reaches the peer after it
-/// has revoked the key fails the whole connection, so [`renew`](Self::renew) in good time. The term is
-/// checked as each part of an operation is posted, so a long one can fail with some of its bytes moved.
-///
-/// Cancelling an operation is as for [`Writing`].
-pub struct RemoteMemory {
-    session: Handle,
-    lease: Arc<Lease>,
+impl Connection {
+    /// Receives the next memory that the peer [lends](Self::lend).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it loses no lease.
+    pub async fn recv_lent(&self) -> Result<RemoteMemory> {
+        let slot = self.handle.news(|session| session.take_offered()).await?;
+        Ok(RemoteMemory::new(Lease { handle: self.handle.clone(), slot, handed_back: false }))
+    }
+
+    /// Asks the peer to allocate `len` zeroed bytes, aligned to 64, and to lend them with these rights.
+    ///
+    /// The peer's library answers by itself, within its caps. The wait is limited by the
+    /// [timeout](crate::Options::timeout).
+    ///
+    /// # Cancel safety
+    ///
+    /// Memory that is granted after it was dropped is released.
+    pub async fn request_memory(&self, len: usize, access: Access) -> Result<RemoteMemory> {
+        self.request(len, 1, access).await
+    }
+
+    /// As [`request_memory`](Self::request_memory), with this size and alignment.
+    pub async fn request_layout(&self, layout: Layout, access: Access) -> Result<RemoteMemory> {
+        self.request(layout.size(), layout.align(), access).await
+    }
+
+    async fn request(&self, len: usize, align: usize, access: Access) -> Result<RemoteMemory> {
+        if len == 0 {
+            return Err(Error::from_static(ErrorKind::InvalidInput, "cannot ask for 0 bytes of memory"));
+        }
+        self.handle.raw.queue.driver().check_process()?;
+        let slot = self.handle.update(|session, _| session.borrower.add_slot());
+        let lease = Lease { handle: self.handle.clone(), slot, handed_back: false };
+        let question = Question::Memory {
+            len: len as u64,
+            align_log2: align.ilog2() as u8,
+            access: access & Access::REMOTE,
+        };
+        lease.ask("get memory from the peer", question).await?;
+        Ok(RemoteMemory::new(lease))
+    }
+}
+
+/// The borrower's hold on a lease, which it may not have been granted yet. Dropping it releases that.
+struct Lease {
+    handle: Handle,
+    slot: u32,
     handed_back: bool,
 }
 
+impl Lease {
+    /// Puts a question to the owner, and waits for its answer up to the connection's timeout.
+    async fn ask(&self, step: &'static str, question: Question) -> Result<()> {
+        let queue = &self.handle.raw.queue;
+        let answer = async {
+            queue.driver().check_process()?;
+            let key = self.handle.update(|session, io| {
+                session.check_before(io, End::Closed).map(|()| session.borrower.ask(io, self.slot, question))
+            });
+            Pending::of(&queue.handle, key?).await?;
+            Ok(())
+        };
+        Deadline::after(queue.timeout).limit(step, answer).await.map_err(|error| queue.locate(error))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.handle.update_on_drop(|session, _| session.release(self.slot, self.handed_back));
+    }
+}
+
+/// Memory that the peer has lent to us. Dropping it releases it.
+///
+/// Each operation works on the bytes from `offset`, and is otherwise as [on the connection](Connection::write). One that is
+/// out of bounds or lacks its right fails here, and the connection lives on. So does one that comes after the owner has
+/// recalled the lease, with [`Expired`](ErrorKind::Expired). A long one can then fail with some of its bytes moved.
+///
+/// If the owner has set a [term](super::Options::lease_term), it removes the key when that runs out. An operation that reaches
+/// it after that fails the whole connection, so [`renew`](Self::renew) in good time.
+pub struct RemoteMemory {
+    lease: Lease,
+    region: RemoteRegion,
+    access: Access,
+}
+
 impl RemoteMemory {
-    pub(super) fn new(session: Handle, lease: Arc<Lease>) -> Self {
-        Self { session, lease, handed_back: false }
+    fn new(lease: Lease) -> Self {
+        let grant = lease.handle.update(|session, _| session.borrower.grant(lease.slot));
+        Self { lease, region: grant.region, access: grant.access }
     }
 
     /// The length in bytes.
     pub fn len(&self) -> u64 {
-        self.lease.grant.region.len()
+        self.region.len()
     }
 
     /// Whether the length is 0.
@@ -48,94 +122,87 @@ impl RemoteMemory {
 
     /// Our rights.
     pub fn access(&self) -> Access {
-        self.lease.grant.access
+        self.access
     }
 
-    /// How much longer we may use it. That ends an eighth of the term early, or a second if less, to
-    /// leave time for operations under way.
+    /// How much longer we may use it, which is `Duration::MAX` if it has no term. A term ends an eighth early, or a second if
+    /// that is less, to leave time for operations under way.
     pub fn remaining(&self) -> Duration {
-        self.lease.remaining(Instant::now())
+        let mut remaining = Duration::ZERO;
+        self.lease
+            .handle
+            .update_on_drop(|session, _| remaining = session.borrower.remaining(self.lease.slot));
+        remaining
     }
 
     /// Fills the selected bytes of `buffer`.
-    pub async fn read(&self, buffer: Buffer, offset: u64) -> Result<Buffer, Failed<Option<Buffer>>> {
-        Operation::read(&self.session, buffer, self.at(offset)).await
+    pub fn read(&self, buffer: Buffer, offset: u64) -> Transfer<'_, Rc, Buffer> {
+        self.at(offset, Access::REMOTE_READ, |raw, remote| raw.read(buffer, remote))
     }
 
     /// Fills a [`Span`] or a whole [`Region`](crate::Region).
-    pub async fn read_into<'a>(&self, span: impl Into<Span<'a>>, offset: u64) -> Result<()> {
-        Operation::read_into(&self.session, span.into(), self.at(offset)).await
+    pub fn read_into<'a>(&'a self, span: impl Into<Span<'a>>, offset: u64) -> Transfer<'a, Rc, ()> {
+        self.at(offset, Access::REMOTE_READ, |raw, remote| raw.read_into(span, remote))
     }
 
-    /// Writes `data`. See [`Writing::immediate`] for telling the peer.
+    /// Writes `data`. See [`Writing`] for telling the peer.
     pub fn write<'a, D: Data<'a>>(&'a self, data: D, offset: u64) -> Writing<'a, D::Returned> {
-        Writing::new(Operation::write(&self.session, data.into_parts(), self.at(offset)))
+        self.at(offset, Access::REMOTE_WRITE, |raw, remote| raw.write(data, remote))
     }
 
     /// Replaces the `u64` at `offset`, which must be aligned to 8, with `new` if it equals `expected`.
-    /// Returns the earlier value either way.
-    pub async fn compare_and_swap(&self, offset: u64, expected: u64, new: u64) -> Result<u64> {
-        Operation::atomic(&self.session, Verb::CompareAndSwap { expected, new }, self.at(offset)).await
+    /// Yields the earlier value either way.
+    pub fn compare_and_swap(&self, offset: u64, expected: u64, new: u64) -> Transfer<'_, Rc, u64> {
+        self.at(offset, Access::REMOTE_ATOMIC, |raw, remote| raw.compare_and_swap(remote, expected, new))
     }
 
-    /// Adds to the `u64` at `offset`, which must be aligned to 8, and returns the earlier value.
-    pub async fn fetch_and_add(&self, offset: u64, addend: u64) -> Result<u64> {
-        Operation::atomic(&self.session, Verb::FetchAndAdd(addend), self.at(offset)).await
+    /// Adds to the `u64` at `offset`, which must be aligned to 8, and yields the earlier value.
+    pub fn fetch_and_add(&self, offset: u64, addend: u64) -> Transfer<'_, Rc, u64> {
+        self.at(offset, Access::REMOTE_ATOMIC, |raw, remote| raw.fetch_and_add(remote, addend))
     }
 
-    /// Starts the term again. Fails with [`Expired`](crate::ErrorKind::Expired) if the owner has ended it.
+    /// Starts the term again. Fails with [`Expired`](ErrorKind::Expired) if the owner has ended the lease.
     ///
     /// If this is cancelled, the term may or may not be renewed.
     pub async fn renew(&self) -> Result<()> {
-        let lease = self.lease.grant.lease;
-        ask(&self.session, "renew a lease", |request| Frame::Renew { request, lease }).await.map(drop)
+        self.lease.ask("renew a lease", Question::Renewal).await
     }
 
-    /// Gives it back, so that its owner receives it as local memory, after all our earlier operations.
+    /// Gives it back, so that its owner receives it as local memory, after all our operations on it.
     ///
-    /// If the term or the connection has ended, this fails and only releases it. It does not wait for
-    /// the owner; [`close`](super::Connection::close) does.
+    /// If the lease or the connection has ended, this fails and only releases it. It does not wait for
+    /// the owner; [`close`](Connection::close) does.
     pub fn hand_back(mut self) -> Result<()> {
-        self.session.update(|engine, _| engine.or_failure(None)).unwrap_or(Ok(()))?;
-        self.lease.check(Access::empty(), Instant::now())?;
-        self.handed_back = true;
+        let Lease { handle, slot, handed_back } = &mut self.lease;
+        handle.raw.queue.driver().check_process()?;
+        handle.update(|session, io| {
+            session.check_before(io, End::Closed).and(session.borrower.check_term(*slot))
+        })?;
+        *handed_back = true;
         Ok(())
     }
 
-    fn at(&self, offset: u64) -> Target<'_> {
-        Target { region: self.lease.grant.region.slice(offset..), lease: Some(&self.lease) }
-    }
-}
-
-/// Puts a request to the peer, and waits for its answer up to the connection's timeout.
-pub(super) async fn ask(session: &Session, step: &'static str, frame: impl Fn(u16) -> Frame) -> Answer {
-    struct Asked<'a>(&'a Session, Option<usize>);
-
-    impl Drop for Asked<'_> {
-        fn drop(&mut self) {
-            if let Some(key) = self.1 {
-                self.0.update_on_drop(|engine, _| engine.abandon_request(key));
-            }
+    /// An operation from `offset` that needs `right`.
+    fn at<'a, R>(
+        &'a self,
+        offset: u64,
+        right: Access,
+        verb: impl FnOnce(&'a crate::Connection, RemoteRegion) -> Transfer<'a, Rc, R>,
+    ) -> Transfer<'a, Rc, R> {
+        const DENIED: Error = Error::from_static(
+            ErrorKind::PermissionDenied,
+            "the memory was not lent with the right to do that",
+        );
+        let raw = &self.lease.handle.raw;
+        match if self.access.contains(right) { self.region.slice(offset..) } else { Err(DENIED) } {
+            Ok(remote) => verb(raw, remote).under_lease(self.lease.slot),
+            Err(error) => verb(raw, RemoteRegion::default()).refused(error),
         }
     }
-
-    let mut asked = Asked(session, None);
-    let answer = Wait::new(session, Topic::Other).until(|engine, shell| {
-        asked.1 = asked.1.or_else(|| engine.ask(shell, &frame));
-        let answer = asked.1.and_then(|key| engine.take_answer(key)).inspect(|_| asked.1 = None);
-        engine.or_failure(answer).map(Result::flatten)
-    });
-    Deadline::after(session.options.raw.timeout).limit(step, answer).await
 }
 
 impl fmt::Debug for RemoteMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RemoteMemory").field("len", &self.len()).field("access", &self.access()).finish()
-    }
-}
-
-impl Drop for RemoteMemory {
-    fn drop(&mut self) {
-        self.session.update_on_drop(|engine, _| engine.release(&self.lease, self.handed_back));
     }
 }

@@ -6,19 +6,19 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use futures::io::{AsyncBufRead, AsyncRead, AsyncWrite};
-use rdma_core_safe::{Buffer, ErrorKind};
+use rdma_core_safe::{ErrorKind, Result};
 
 use super::connection::Connection;
-use super::engine::{Contents, Topic};
-use super::memory::EAGER_LEN;
-use super::shell::LONGEST_SPARE;
-use super::waiting::Waiting;
-use crate::raw::Parts;
+use super::engine::Unread;
+use super::receive::Receiver;
+use super::session::Session;
+use crate::budget;
+use crate::driver::{Io, Key, Parked, Pending};
 
 /// A managed connection as a stream of bytes, like a TCP socket.
 ///
-/// Small writes are gathered while an earlier one is in flight, and go out by themselves. Flushing only spares
-/// them that wait. The writer is held back by the number of unread bytes, whatever the size of its writes.
+/// Small writes are gathered while earlier ones are in flight, and go out by themselves. Flushing waits until the device
+/// has them all. The writer is held back by the number of unread bytes, whatever the size of its writes.
 ///
 /// The peer may use a stream too, or `recv`, which gives the bytes as messages of any length. Reads join the
 /// messages that it sends. Closing a stream ends only this direction: the peer reads to the end, and can still
@@ -45,17 +45,18 @@ use crate::raw::Parts;
 pub struct ByteStream {
     connection: Connection,
     /// What is being read, and how much of it has been consumed.
-    current: Option<Contents<Buffer>>,
+    current: Option<Unread>,
     consumed: usize,
-    reading: Waiting,
-    writing: Waiting,
+    receiver: Receiver,
+    /// What a write, a flush or closing waits for.
+    writer: Option<Parked>,
 }
 
 impl ByteStream {
     /// Wraps a connection. Its other clones may go on lending memory, but should not send or receive.
     pub fn new(connection: Connection) -> Self {
-        let (reading, writing) = (Waiting::new(Topic::Receive), Waiting::new(Topic::Send));
-        Self { connection, current: None, consumed: 0, reading, writing }
+        let receiver = Receiver::new(&connection.handle, true);
+        Self { connection, current: None, consumed: 0, receiver, writer: None }
     }
 
     /// The connection.
@@ -65,58 +66,69 @@ impl ByteStream {
 
     #[inline]
     fn unread(&self) -> &[u8] {
-        self.current.as_ref().map_or(&[], |contents| &contents[self.consumed..])
+        self.current.as_ref().map_or(&[], |unread| &unread.buffer[self.consumed..])
     }
 
-    /// Writes the start of a slice that is long enough to be worth registering.
-    fn poll_write_long(&mut self, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let session = &*self.connection.session;
-        let bytes = &bytes[..bytes.len().min(LONGEST_SPARE).min(self.connection.peer_max_message_len())];
-        ready!(self.writing.poll(session, context, |engine, _| engine.stream_room()))?;
-        // Copying is slow, so it happens outside the lock, once there is room.
-        let source = session.copy(&Parts::Borrowed(bytes));
-        session.update(|engine, shell| {
-            engine.check_open()?;
-            shell.io.stats.sent.add(bytes.len());
-            engine.queue_long(shell, None, (source, bytes.len()), None);
-            Poll::Ready(Ok(bytes.len()))
-        })
+    /// Returns what `check` finds. Until then that gives the key of an entry to wait for.
+    fn poll_writer<R>(
+        &mut self,
+        context: &mut Context<'_>,
+        mut check: impl FnMut(&mut Session, &mut Io<'_>) -> Result<Result<R>, Key>,
+    ) -> Poll<io::Result<R>> {
+        let queue = &self.connection.handle.raw.queue;
+        queue.driver().check_process()?;
+        // The last wait may have been that of another call, which was given up.
+        let mut earlier = self.writer.take().map(|parked| Pending::resume(&queue.handle, parked));
+        loop {
+            let mut pending = match self.connection.handle.update_and_poll(&mut check) {
+                Ok(found) => return Poll::Ready(found.map_err(|error| queue.locate(error).into())),
+                Err(key) => Pending::of(&queue.handle, key),
+            };
+            if let Some(earlier) = earlier.take() {
+                pending.continue_spin(earlier);
+            }
+            if Pin::new(&mut pending).poll(context).is_pending() {
+                self.writer = Some(pending.park());
+                return Poll::Pending;
+            }
+        }
     }
 }
 
 impl AsyncBufRead for ByteStream {
     fn poll_fill_buf(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
         let this = self.get_mut();
+        let handle = &this.connection.handle;
         while this.unread().is_empty() {
-            let taken = ready!(this.reading.poll(&this.connection.session, context, |engine, shell| {
-                let taken =
-                    engine.take_bytes(shell)?.inspect(|contents| shell.io.stats.received.add(contents.len()));
-                Some((taken, engine.peer_has_finished()))
-            }));
-            match taken {
-                (Ok(contents), _) => (this.current, this.consumed) = (Some(contents), 0),
+            match ready!(this.receiver.poll(handle, context)) {
+                Ok(unread) => {
+                    this.current = Some(unread);
+                    this.consumed = 0;
+                }
                 // Our own closing gives this kind too, but cuts the stream short.
-                (Err(error), true) if error.kind() == ErrorKind::Closed => break,
-                (Err(error), _) => return Poll::Ready(Err(error.into())),
+                Err(error)
+                    if error.kind() == ErrorKind::Closed
+                        && handle.update(|session, _| session.has_peer_finished()) =>
+                {
+                    break;
+                }
+                Err(error) => return Poll::Ready(Err(error.into())),
             }
         }
         Poll::Ready(Ok(this.unread()))
     }
 
-    /// The engine hears of every byte, so that a slow reader can be told from one that has stopped.
+    /// The session hears of every byte, so that a slow reader can be told from one that has stopped.
     fn consume(self: Pin<&mut Self>, count: usize) {
         let this = self.get_mut();
         let count = count.min(this.unread().len());
         this.consumed += count;
-        let finished = this.current.take_if(|contents| contents.len() == this.consumed);
-        this.connection.session.update_on_drop(|engine, shell| {
-            engine.consume(count);
-            match finished {
-                Some(Contents::Heap(bytes)) => engine.recycle(bytes),
-                Some(Contents::Pinned(buffer)) => shell.wakeups.recycle(Some(buffer)),
-                None => {}
-            }
-        });
+        let is_counted = this.current.as_ref().is_some_and(|unread| unread.is_stream);
+        // A receive that it came in goes back to the pool, to replace the next.
+        this.current.take_if(|unread| unread.buffer.len() == this.consumed);
+        if is_counted {
+            this.connection.handle.update_on_drop(|session, _| session.consume(count));
+        }
     }
 }
 
@@ -146,42 +158,25 @@ impl AsyncWrite for ByteStream {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let this = self.get_mut();
-        let session = &*this.connection.session;
-        let is_long = |slice: &[u8]| slice.len() > EAGER_LEN && session.can_fetch_long_writes();
-        match slices.iter().find(|slice| !slice.is_empty()) {
-            None => return Poll::Ready(Ok(0)),
-            Some(first) if is_long(first) => return this.poll_write_long(context, first),
-            Some(_) => {}
+        if slices.iter().all(|slice| slice.is_empty()) {
+            return Poll::Ready(Ok(0));
         }
-        let written = this.writing.poll(session, context, |engine, shell| {
-            Some(engine.stream_room()?.map(|room| {
-                // The copy is made under the lock, so one call takes only so much.
-                let (most, mut written) = (room.min(EAGER_LEN), 0);
-                for slice in slices.iter().take_while(|slice| !is_long(slice)) {
-                    let taken = &slice[..slice.len().min(most - written)];
-                    engine.write(shell, taken);
-                    written += taken.len();
-                }
-                shell.io.stats.sent.add(written);
-                written
-            }))
-        });
-        written.map_err(io::Error::from)
+        ready!(budget::poll(context));
+        budget::spend();
+        self.get_mut().poll_writer(context, |session, io| {
+            session.write(io, slices).ok_or_else(|| session.stream_room.watch(io))
+        })
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.connection.session.update(|engine, _| engine.push());
-        Poll::Ready(Ok(()))
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().poll_writer(context, |session, io| {
+            session.flush_stream(io).ok_or_else(|| session.stream_room.watch(io))
+        })
     }
 
     fn poll_close(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Self { connection, writing, .. } = self.get_mut();
-        let finished = writing.poll_at_once(&connection.session, context, |engine, shell| {
-            engine.finish(shell);
-            engine.finished()
-        });
-        finished.map_err(io::Error::from)
+        self.get_mut()
+            .poll_writer(context, |session, io| session.finish(io).ok_or_else(|| session.news.watch(io)))
     }
 }
 
@@ -189,8 +184,9 @@ impl Drop for ByteStream {
     fn drop(&mut self) {
         // What it has taken and not consumed is lost, and must not go on counting against the peer's window.
         Pin::new(&mut *self).consume(usize::MAX);
-        self.reading.leave(&self.connection.session);
-        self.writing.leave(&self.connection.session);
+        let handle = &self.connection.handle;
+        self.receiver.leave(handle);
+        drop(self.writer.take().map(|parked| Pending::resume(&handle.raw.queue.handle, parked)));
     }
 }
 

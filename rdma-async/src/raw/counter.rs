@@ -27,7 +27,7 @@ impl<T: Connected> Connection<T> {
         }
         self.queue.handle.with(|pair, scope| pair.receives.add_counter(scope, immediate))?;
         let connection = Self { queue: self.queue.clone(), details: self.details.clone() };
-        Ok(ImmediateCounter { connection: Box::new(connection), immediate })
+        Ok(ImmediateCounter::new(Box::new(connection), immediate))
     }
 }
 
@@ -40,8 +40,8 @@ pub struct ImmediateCounter {
     immediate: u32,
 }
 
-/// A connection of any transport.
-trait AnyConnection: Send + Sync {
+/// A connection of any transport, or a managed one.
+pub(crate) trait AnyConnection: Send + Sync {
     fn handle(&self) -> &Handle;
 }
 
@@ -52,6 +52,11 @@ impl<T: Connected> AnyConnection for Connection<T> {
 }
 
 impl ImmediateCounter {
+    /// Takes charge of a counter that has been added to the connection's pair.
+    pub(crate) fn new(connection: Box<dyn AnyConnection>, immediate: u32) -> Self {
+        Self { connection, immediate }
+    }
+
     /// The value that it counts.
     pub fn immediate(&self) -> u32 {
         self.immediate

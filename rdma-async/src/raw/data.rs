@@ -31,19 +31,6 @@ pub(crate) mod sealed {
 
     pub trait Data<'a>: Sized {
         fn into_payload(self) -> Payload<'a>;
-        fn into_parts(self) -> Parts<'a>;
-    }
-
-    /// Data that has not been made into a request.
-    #[derive(Debug)]
-    pub enum Parts<'a> {
-        Buffer(Buffer),
-        Shared(&'a SharedBuffer),
-        Borrowed(&'a [u8]),
-        #[cfg(feature = "bytes")]
-        Bytes(&'a bytes::Bytes),
-        /// The CPU must not touch this.
-        Span(Span<'a>),
     }
 
     pub trait Returned: Sized {
@@ -52,62 +39,10 @@ pub(crate) mod sealed {
     }
 }
 
-impl Default for sealed::Parts<'_> {
-    fn default() -> Self {
-        Self::Borrowed(&[])
-    }
-}
-
-impl sealed::Parts<'_> {
-    /// Its bytes, unless they are a chain or a span.
-    #[inline]
-    pub(crate) fn as_slice(&self) -> Option<&[u8]> {
-        match self {
-            Self::Borrowed(bytes) => Some(bytes),
-            #[cfg(feature = "bytes")]
-            Self::Bytes(bytes) => Some(bytes),
-            _ => self.chain().filter(|chain| chain.segments().nth(1).is_none()).map(|buffer| &buffer[..]),
-        }
-    }
-
-    #[inline]
-    fn chain(&self) -> Option<&Buffer> {
-        match self {
-            Self::Buffer(buffer) => Some(buffer),
-            Self::Shared(shared) => Some(shared),
-            _ => None,
-        }
-    }
-
-    /// Visits its bytes in order, unless it is a span.
-    pub(crate) fn for_each_slice(&self, mut visit: impl FnMut(&[u8])) {
-        match self.chain() {
-            Some(chain) => chain.segments().for_each(|segment| visit(segment)),
-            None => self.as_slice().into_iter().for_each(visit),
-        }
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        let mut len = if let Self::Span(span) = self { span.range().len() } else { 0 };
-        self.for_each_slice(|bytes| len += bytes.len());
-        len
-    }
-
-    #[inline]
-    pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
-    }
-}
-
 impl<'a> sealed::Data<'a> for Buffer {
     #[inline]
     fn into_payload(self) -> Payload<'a> {
         self.into()
-    }
-
-    #[inline]
-    fn into_parts(self) -> sealed::Parts<'a> {
-        sealed::Parts::Buffer(self)
     }
 }
 
@@ -116,18 +51,12 @@ impl Data<'_> for Buffer {
 }
 
 macro_rules! borrowed {
-    ($([$($generics:tt)*] $source:ty, $variant:ident, |$this:ident| $payload:expr;)*) => {$(
+    ($([$($generics:tt)*] $source:ty, |$this:ident| $payload:expr;)*) => {$(
         impl<'a, $($generics)*> sealed::Data<'a> for &'a $source {
             #[inline]
             fn into_payload(self) -> Payload<'a> {
                 let $this = self;
                 $payload.into()
-            }
-
-            #[inline]
-            fn into_parts(self) -> sealed::Parts<'a> {
-                let $this = self;
-                sealed::Parts::$variant($payload)
             }
         }
 
@@ -138,32 +67,18 @@ macro_rules! borrowed {
 }
 
 borrowed! {
-    [] SharedBuffer, Shared, |shared| shared;
-    [] [u8], Borrowed, |bytes| bytes;
-    [const N: usize] [u8; N], Borrowed, |bytes| bytes;
-    [] Vec<u8>, Borrowed, |bytes| bytes.as_slice();
-    [] str, Borrowed, |text| text.as_bytes();
-    [] String, Borrowed, |text| text.as_bytes();
-    [] Message, Borrowed, |message| &message[..];
-}
-
-/// A managed connection sends a long one with no copy.
-#[cfg(feature = "bytes")]
-impl<'a> Data<'a> for &'a bytes::Bytes {
-    type Returned = ();
+    [] SharedBuffer, |shared| shared;
+    [] [u8], |bytes| bytes;
+    [const N: usize] [u8; N], |bytes| bytes;
+    [] Vec<u8>, |bytes| bytes.as_slice();
+    [] str, |text| text.as_bytes();
+    [] String, |text| text.as_bytes();
+    [] Message, |message| &message[..];
 }
 
 #[cfg(feature = "bytes")]
-impl<'a> sealed::Data<'a> for &'a bytes::Bytes {
-    #[inline]
-    fn into_payload(self) -> Payload<'a> {
-        self[..].into()
-    }
-
-    #[inline]
-    fn into_parts(self) -> sealed::Parts<'a> {
-        sealed::Parts::Bytes(self)
-    }
+borrowed! {
+    [] bytes::Bytes, |bytes| &bytes[..];
 }
 
 macro_rules! in_place {
@@ -172,10 +87,6 @@ macro_rules! in_place {
             #[inline]
             fn into_payload(self) -> Payload<'a> {
                 self.into()
-            }
-
-            fn into_parts(self) -> sealed::Parts<'a> {
-                sealed::Parts::Span(self.into())
             }
         }
 

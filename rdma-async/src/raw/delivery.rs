@@ -32,8 +32,9 @@ impl<T: Connected> Queue<T> {
     }
 
     /// Waits until the peer has what has completed, on a device where that is still to be shown.
+    /// A protocol waits for that by itself.
     pub(super) async fn confirm(&self) -> Result<()> {
-        if self.resources.context().quirks().sends_complete_before_delivery() {
+        if self.resources.context().quirks().sends_complete_before_delivery() && !self.handle.has_protocol() {
             self.drain().await
         } else {
             self.await_marker_reads().await

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use rdma_core_safe::{Buffer, Completion, Error, ErrorKind, Operation, Result};
 
-/// A received message, in a registered buffer. It derefs to its bytes.
+/// A received message. It derefs to its bytes.
 ///
 /// Dropping it returns the buffer to the pool. Keeping it holds up nothing.
 #[derive(Debug)]
@@ -41,7 +41,8 @@ impl Message {
     }
 
     /// The buffer, with the message selected, ready to be sent on. That of a raw connection or a socket has room for
-    /// any message that fits a receive. That of a managed connection is only about as large as its message.
+    /// any message that fits a receive. That of a managed connection is only about as large as its message, and unless
+    /// that is long it is ordinary memory, which connections copy as they do a buffer of another domain.
     #[inline]
     pub fn into_buffer(self) -> Buffer {
         self.buffer

@@ -21,13 +21,14 @@ mod transfer;
 
 pub use batch::{Batch, Moved};
 pub use connection::Connection;
+pub(crate) use counter::AnyConnection;
 pub use counter::ImmediateCounter;
-pub(crate) use data::sealed::Parts;
 pub use data::{Data, Returned};
 pub use datagram::{DatagramSocket, Membership};
 pub(crate) use listener::Acceptor;
 pub use listener::{ConnectRequest, Incoming, Listener};
 pub use message::Message;
+pub(crate) use options::Managed;
 pub use options::Options;
 pub use placed::Placed;
 pub use transfer::{Cancelled, Transfer};

@@ -49,12 +49,25 @@ pub struct Options {
     pub(super) type_of_service: Option<u8>,
     pub(super) tuning: Tuning,
     pub(super) keep_alive: Option<Duration>,
-    pub(super) overtakes_reads: bool,
-    /// Set beneath a managed connection, which sees to order, delivery and the causes of failures by itself.
-    pub(super) managed: Option<Receives>,
+    pub(crate) overtakes_reads: bool,
+    /// Set beneath a managed connection, which sees to order and delivery by itself.
+    pub(super) managed: Option<Managed>,
     pub(super) receives_into_regions: bool,
     pub(super) atomic_writes: bool,
     pub(super) flushes: bool,
+}
+
+/// What a managed connection needs of its queue pair.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Managed {
+    pub(crate) receive_depth: usize,
+    pub(crate) receive_len: usize,
+    /// How many receives are posted from the start.
+    pub(crate) first_receives: usize,
+    /// How many more buffers of that size it wants to send from.
+    pub(crate) frames: usize,
+    /// The depth of a shared receive queue to use instead, where the device allows it.
+    pub(crate) shared_depth: Option<usize>,
 }
 
 /// The attributes of a connection's edges to RTR and RTS.
@@ -182,7 +195,7 @@ impl Options {
 
     /// How many sends the device holds at once; more wait their turn. The default is 256 for a raw RC connection, which
     /// fills most of a 400 Gb/s link with pages of 1 KiB. It is 64 for all others, and for those on a shared receive queue,
-    /// which are meant to be many and cheap.
+    /// which are meant to be many and cheap. A managed connection on one has 32.
     pub fn send_depth(mut self, depth: usize) -> Self {
         self.send_depth = Some(depth);
         self
@@ -305,14 +318,13 @@ impl Options {
         Origin { resources: &self.resources, source: self.source }
     }
 
-    /// The send depth beneath a managed connection.
-    pub(crate) fn managed_send_depth(&self) -> usize {
-        self.send_depth.unwrap_or(64)
-    }
-
     /// A default leaves the device half its `limit`, since a request may take two places.
     pub(super) fn send_depth_on<T: Transport>(&self, limit: usize, shares_receives: bool) -> usize {
-        let is_deep = T::RELIABLE && self.managed.is_none() && !shares_receives;
+        if self.managed.is_some() {
+            // A frame that announces a span and the span's own SEND are posted together.
+            return self.send_depth.unwrap_or(if shares_receives { 32 } else { 64 }).max(2);
+        }
+        let is_deep = T::RELIABLE && !shares_receives;
         let default = if is_deep { (limit / 2).clamp(64, 256) } else { 64 };
         self.send_depth.unwrap_or(default)
     }
@@ -327,7 +339,13 @@ impl Options {
 
     pub(super) fn receives<T: Transport>(&self) -> Receives {
         let may_share = T::RELIABLE && !self.receives_into_regions;
-        self.managed.unwrap_or(if may_share { Receives::AsResources } else { Receives::Own })
+        match self.managed {
+            Some(Managed { shared_depth: Some(depth), receive_len, .. }) => {
+                Receives::Shared(depth, receive_len)
+            }
+            None if may_share => Receives::AsResources,
+            _ => Receives::Own,
+        }
     }
 
     /// The resources for one queue pair, on `device` if an address has decided that.
@@ -360,13 +378,7 @@ impl Options {
     }
 
     /// The options beneath a managed connection, which chooses the private data and the receives.
-    pub(crate) fn for_managed(
-        &self,
-        hello: &[u8],
-        depth: usize,
-        len: usize,
-        shared: Option<usize>,
-    ) -> Result<Self> {
+    pub(crate) fn for_managed(&self, hello: &[u8], managed: Managed) -> Result<Self> {
         let chosen = [
             ("private_data", !self.private_data.is_empty()),
             ("receive_depth", self.receive_depth.is_some()),
@@ -385,8 +397,8 @@ impl Options {
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let managed = Some(shared.map_or(Receives::Own, |depth| Receives::Shared(depth, len)));
-        Ok(Self { managed, ..self.clone() }.private_data(hello).receive_depth(depth).receive_len(len))
+        let options = Self { managed: Some(managed), ..self.clone() };
+        Ok(options.private_data(hello).receive_depth(managed.receive_depth).receive_len(managed.receive_len))
     }
 }
 

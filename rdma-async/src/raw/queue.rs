@@ -30,7 +30,7 @@ pub(crate) struct Queue<T> {
     /// For errors to name, once the connection manager has connected it.
     pub(super) peer: OnceLock<Arc<SocketAddr>>,
     /// How long to wait for a peer that takes nothing.
-    pub(super) timeout: Duration,
+    pub(crate) timeout: Duration,
     /// Set if what its calls have said Ok for is delivered after a drop, and at the exit.
     pub(super) debtor: OnceLock<exit::Registration>,
 }
@@ -70,14 +70,15 @@ impl<T: Transport> Queue<T> {
             let len =
                 if T::DATAGRAM { Ud::HEADER_LEN + LARGEST_MTU } else { options.receive_len_or_default() };
             let depth = queue_pair.capacities().receive_depth;
-            driver::Receives::Own(Refill::new(queue_pair.key().into(), pool.clone(), len, depth))
+            let mut refill = Refill::new(queue_pair.key().into(), pool.clone(), len, depth);
+            refill.reserved = options.managed.map_or(0, |managed| depth - managed.first_receives);
+            driver::Receives::Own(refill)
         };
-        let is_raw = options.managed.is_none();
-        let is_connection = is_raw && !T::DATAGRAM;
         let conduct = Conduct {
-            waits_for_reads: is_connection && !options.overtakes_reads,
-            has_doubts: is_connection,
-            is_raw,
+            waits_for_reads: !T::DATAGRAM && options.managed.is_none() && !options.overtakes_reads,
+            has_doubts: !T::DATAGRAM,
+            // One replaces the first message's.
+            spares: options.managed.map_or(1, |managed| managed.frames),
         };
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
             let make = |index| Pair::new(index, &queue_pair, receives, this.clone(), conduct);

@@ -13,7 +13,7 @@ use super::data::Returned;
 use super::foreign::Foreign;
 use super::queue::Queue;
 use crate::budget;
-use crate::driver::{self, Outcome, Pending};
+use crate::driver::{self, Outcome, Pending, Terms};
 use crate::wake::Wakeups;
 
 /// A SEND, WRITE, READ, atomic or flush, which yields `R` when the device has completed it.
@@ -49,6 +49,8 @@ struct Submission<'a> {
     request: Option<driver::Request<'a>>,
     pending: Pending<'a>,
     foreign: Option<Box<Foreign>>,
+    /// Only a managed connection has any.
+    terms: Terms,
 }
 
 impl Submission<'_> {
@@ -67,13 +69,36 @@ impl Submission<'_> {
     /// An error says that it is not ordinary, or has failed.
     #[inline(never)]
     fn poll_if_ordinary(&mut self, waker: &Waker) -> Poll<Result<Option<Buffer>, ()>> {
-        if !self.is_ordinary() {
+        if self.pending.handle.has_protocol() {
+            return self.poll_managed(waker);
+        } else if !self.is_ordinary() {
             return Poll::Ready(Err(()));
         }
         match self.pending.collect_at_once() {
             Some(buffer) => Poll::Ready(Ok(buffer)),
             None => self.poll(waker),
         }
+    }
+
+    /// The same on a managed connection, whose protocol takes any memory.
+    #[inline(never)]
+    fn poll_managed(&mut self, waker: &Waker) -> Poll<Result<Option<Buffer>, ()>> {
+        let handle = self.pending.handle;
+        if !handle.driver().is_ours() {
+            return Poll::Ready(Err(()));
+        }
+        if self.pending.is_new() {
+            let request = self.request.as_mut().expect("it is submitted once");
+            // A task that only sends would otherwise never yield. The request takes its place in the order first.
+            let yields = budget::is_spent();
+            self.pending.follow(handle.submit_to_protocol(request, self.terms, yields));
+            ready!(budget::poll(&mut Context::from_waker(waker)));
+            budget::spend();
+            if self.pending.is_finished() {
+                return Poll::Ready(Ok(request.take_buffer()));
+            }
+        }
+        self.poll(waker)
     }
 
     /// An error is left for [`Pending::take_failure`].
@@ -100,7 +125,8 @@ impl Submission<'_> {
     fn prepare(&mut self) -> Result<(), Failed<Option<Buffer>>> {
         let handle = self.pending.handle;
         let prepared = handle.driver().check_process().and_then(|()| {
-            if self.has_foreign_buffer()
+            if !handle.has_protocol()
+                && self.has_foreign_buffer()
                 && let Some(request) = &mut self.request
             {
                 self.foreign = Foreign::replace(request, handle.pool())?;
@@ -128,8 +154,30 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
     #[inline]
     pub(crate) fn new(queue: &'a Queue<T>, request: Request<'a, T>) -> Self {
         let request = Some(request.erase_transport());
-        let submission = Submission { request, pending: Pending::new(&queue.handle), foreign: None };
+        let submission = Submission {
+            request,
+            pending: Pending::new(&queue.handle),
+            foreign: None,
+            terms: Terms::default(),
+        };
         Self { queue, submission, returned: PhantomData }
+    }
+
+    /// Makes it an operation on a managed connection's lease.
+    pub(crate) fn under_lease(mut self, lease: u32) -> Self {
+        self.submission.terms.lease = Some(lease);
+        self
+    }
+
+    /// Makes a new one on a managed connection fail.
+    #[cold]
+    pub(crate) fn refused(mut self, error: Error) -> Self {
+        let handle = &self.queue.handle;
+        if handle.driver().is_ours() {
+            let refused = Failed::new(error, self.submission.take_buffer());
+            self.submission.pending.follow(Some(handle.refused_entry(refused)));
+        }
+        self
     }
 
     /// `finish` is called in two places, so that a success never has the size of an error on its way out.
@@ -210,6 +258,10 @@ impl<T: Transport, R: Returned> Transfer<'_, T, R> {
                 ErrorKind::InvalidInput,
                 "only a SEND or WRITE can be unsignalled; await a READ or atomic for its result",
             ));
+        }
+        if submission.pending.handle.has_protocol() {
+            submission.terms.is_detached = true;
+            return Ok(());
         }
         if !submission.is_ordinary() {
             submission.prepare().map_err(|failed| self.queue.locate(failed.into()))?;

@@ -1,14 +1,16 @@
 //! The completion queues that new queue pairs are given.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use rdma_core_safe::internal::BufferPoolExt;
 use rdma_core_safe::{BufferPool, Result};
 
 use super::builder::ResourcesBuilder;
 use crate::driver::Driver;
 use crate::events::Watcher;
 use crate::reactor::{Reactor, RuntimeId};
+use crate::upkeep::Upkeep;
 
 /// Further queues double up to this size. Each is pinned whole, at 64 bytes an entry on a NIC.
 const LARGEST_STEP: usize = 16 << 10;
@@ -24,6 +26,8 @@ pub(super) struct Drivers {
     open: Mutex<Vec<(Option<RuntimeId>, Arc<Driver>)>>,
     /// Held from finding room in a queue until a queue pair has taken it. Only those who make a queue pair wait for it.
     creating: Mutex<()>,
+    /// Connections that share a queue's lock can share this pool's too.
+    heap: OnceLock<Arc<Upkeep>>,
 }
 
 impl Drivers {
@@ -38,9 +42,15 @@ impl Drivers {
             watcher: watcher.clone(),
             open: Mutex::default(),
             creating: Mutex::new(()),
+            heap: OnceLock::new(),
         };
         drivers.add(settings.first_capacity(watcher.context()), settings.reactor)?;
         Ok(Arc::new(drivers))
+    }
+
+    pub(super) fn heap(&self) -> &Arc<Upkeep> {
+        self.heap
+            .get_or_init(|| Upkeep::new(&BufferPool::unregistered(self.pool.domain()), self.watcher.clock()))
     }
 
     pub(super) fn newest(&self) -> Arc<Driver> {

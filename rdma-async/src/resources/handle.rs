@@ -150,7 +150,12 @@ impl Resources {
     }
 
     pub(crate) fn upkeep(&self) -> &Arc<Upkeep> {
-        self.0.upkeep.get_or_init(|| Upkeep::new(self.pool(), self.0.settings.pool_limit, self.clock()))
+        self.0.upkeep.get_or_init(|| Upkeep::new(self.pool(), self.clock()))
+    }
+
+    /// A pool of ordinary memory, in which managed connections keep what waits to be sent or read.
+    pub(crate) fn heap(&self) -> &Arc<Upkeep> {
+        self.0.drivers.heap()
     }
 
     /// Runs a future on this thread, which sleeps on the completion queue itself meanwhile.

@@ -242,6 +242,16 @@ impl Context {
         memlock::limit()
     }
 
+    /// A number that is the same for all contexts that share that limit. Each simulated host has its own.
+    pub(crate) fn lock_account(&self) -> usize {
+        #[cfg(feature = "sim")]
+        if let Some(host) = sys::simulated_host_of(self.name()) {
+            // The top bits of an address are unused.
+            return Arc::as_ptr(&host.fabric).addr() ^ host.index.rotate_right(16);
+        }
+        0
+    }
+
     /// The process that opened it, which alone may destroy what was made on it.
     pub(crate) fn process(&self) -> Process {
         self.0.process

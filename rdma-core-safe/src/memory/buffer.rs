@@ -39,6 +39,9 @@ pub(super) enum Origin {
 /// The longest selection that is posted on a connection with no check of its length.
 pub(crate) const READY_LEN: u32 = 1 << 16;
 
+/// The domain of memory that is not registered. A real domain's id is an address, so no queue takes such a buffer.
+const NO_DOMAIN: usize = usize::MAX;
+
 /// What a [`Buffer`] points to. It is made once for each chunk, so a buffer moves as one word.
 ///
 /// Invariant: `data..data + len` lies in `base..base + clean`, that in `base..base + capacity`, and that in `chunk`.
@@ -75,8 +78,10 @@ impl Header {
     /// `chunk` must lie in its slab, and no other header may reach its bytes, unless both only read them.
     pub(super) unsafe fn new(chunk: Chunk, origin: Origin) -> Box<Self> {
         let base = chunk.slab.start.as_ptr().wrapping_add(chunk.offset);
-        let key = chunk.slab.region.local_key();
-        let domain = chunk.slab.region.domain().id();
+        let (key, domain) = match &chunk.slab.region {
+            Some(region) => (region.local_key(), region.domain().id()),
+            None => (LocalKey(0), NO_DOMAIN),
+        };
         Box::new(Self {
             ready: sys::ibv_sge { addr: 0, length: 0, lkey: key.0 },
             ready_for: 0,

@@ -2,6 +2,7 @@
 
 mod access;
 mod address;
+mod aliases;
 mod backing;
 mod buffer;
 mod cache;
@@ -21,6 +22,7 @@ mod slab;
 mod window;
 
 pub use access::Access;
+pub use aliases::Alias;
 pub(crate) use buffer::Header;
 pub use buffer::{Buffer, SharedBuffer};
 pub use exposed::Exposed;

@@ -71,6 +71,7 @@ pub struct BufferPoolBuilder {
     limit: usize,
     huge_pages: bool,
     access: Access,
+    registers: bool,
 }
 
 impl BufferPoolBuilder {
@@ -123,7 +124,13 @@ impl BufferPool {
             limit: usize::MAX,
             huge_pages: false,
             access: Access::empty(),
+            registers: true,
         }
+    }
+
+    /// A pool of ordinary memory, which locks none. Its buffers are in no domain, not even this one.
+    pub(crate) fn unregistered(domain: &ProtectionDomain) -> Self {
+        BufferPoolBuilder { registers: false, ..Self::builder(domain) }.build()
     }
 
     /// A buffer with nothing selected, to write or receive into.
@@ -255,7 +262,7 @@ impl BufferPool {
     }
 
     fn add_slab(&self, class: usize, size: usize, len: usize, growth: Growth) -> Result<Box<Header>> {
-        let BufferPoolBuilder { domain, limit, huge_pages, access } = &self.0.settings;
+        let BufferPoolBuilder { domain, limit, huge_pages, access, registers } = &self.0.settings;
         let len = (len / size * size).next_multiple_of(if *huge_pages { HUGE_PAGE } else { PAGE });
         {
             let mut free_lists = self.0.cache.lock();
@@ -270,8 +277,12 @@ impl BufferPool {
             free_lists.registered += len;
         }
         // Registering is slow, so the lock is not held.
-        let slab =
-            Slab::map(domain, NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN), *huge_pages, *access);
+        let slab_len = NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN);
+        let slab = if *registers {
+            Slab::map(domain, slab_len, *huge_pages, *access)
+        } else {
+            Slab::unregistered(slab_len)
+        };
         let mut free_lists = self.0.cache.lock();
         let slab = Arc::new(slab.inspect_err(|_| free_lists.registered -= len)?);
         let header = |index: usize| {

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::Leftover;
 use super::access::Access;
+use super::aliases::{Alias, Aliases};
 use super::backing::Backing;
 use super::registration::{LocalKey, MemoryRegion};
 use super::remote::{RemoteRegion, within};
@@ -63,6 +64,7 @@ struct Inner {
     /// Where it starts in its backing.
     offset: usize,
     window_keys: Mutex<WindowKeys>,
+    aliases: Aliases<Region>,
     /// `None` only once the owner has been taken.
     backing: Option<Arc<Backing>>,
 }
@@ -140,6 +142,7 @@ impl Region {
             registration,
             offset,
             window_keys: Mutex::default(),
+            aliases: Aliases::default(),
             backing: Some(backing),
         }))
     }
@@ -149,6 +152,18 @@ impl Region {
     /// The memory lives until the last of these regions has gone.
     pub fn register_with(&self, domain: &ProtectionDomain, access: Access) -> Result<Self> {
         Span::from(self).register_at_fresh_address(domain, access)
+    }
+
+    /// Registers it in another domain, for that domain's requests to read, until the result is dropped.
+    /// That does not keep the region alive, and does not stand in the way of [`into_owner`](Self::into_owner).
+    pub(crate) fn make_alias(&self, domain: &ProtectionDomain) -> Result<Alias<Self>> {
+        let access = self.access() & (Access::ON_DEMAND | Access::RELAXED_ORDERING);
+        Ok(self.0.aliases.add(self.register_with(domain, access)?))
+    }
+
+    /// The registration that [`make_alias`](Self::make_alias) has made in `domain`, if it is still there.
+    pub(crate) fn alias_in(&self, domain: &ProtectionDomain) -> Option<Self> {
+        self.0.aliases.find(|alias| alias.0.domain == domain.id())
     }
 
     /// A registration of its memory at whose address no window has had `key`, which then counts as used.
@@ -228,6 +243,7 @@ impl Region {
             Error::from_static(ErrorKind::InvalidState, message)
         };
         let taken = Arc::get_mut(&mut self.0).ok_or_else(busy).and_then(|inner| {
+            inner.aliases.clear();
             if !inner.backing.as_mut().and_then(Arc::get_mut).ok_or_else(busy)?.is_owned_by::<T>() {
                 let message =
                     format!("cannot take a region's owner: it is not a {}", std::any::type_name::<T>());

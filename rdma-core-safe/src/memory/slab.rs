@@ -11,9 +11,9 @@ use super::registration::{MemoryRegion, keep_in_children};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, Failed, Result};
 
-/// Initialised memory, registered for local use only.
+/// Initialised memory, registered for local use only or not at all.
 pub(super) struct Slab {
-    pub(super) region: MemoryRegion,
+    pub(super) region: Option<MemoryRegion>,
     pub(super) start: NonNull<u8>,
     pub(super) len: usize,
     /// Freed only once the region is gone.
@@ -45,7 +45,17 @@ impl Slab {
         // SAFETY: the slab outlives its region, and neither a peer nor a window has any access.
         let region = unsafe { MemoryRegion::register(domain, start.as_ptr(), len, access)? };
         keep_in_children(start.as_ptr(), len);
-        Ok(Self { region, start, len, storage: ManuallyDrop::new(Storage::Mapped { _mapping: mapping }) })
+        Ok(Self::of_mapping(mapping, Some(region)))
+    }
+
+    /// Maps `len` zeroed bytes that no device can reach.
+    pub(super) fn unregistered(len: NonZeroUsize) -> Result<Self> {
+        Ok(Self::of_mapping(Mapping::anonymous(len, false)?, None))
+    }
+
+    fn of_mapping(mapping: Mapping, region: Option<MemoryRegion>) -> Self {
+        let Mapping { start, len, .. } = mapping;
+        Self { region, start, len, storage: ManuallyDrop::new(Storage::Mapped { _mapping: mapping }) }
     }
 
     pub(super) fn from_vec(domain: &ProtectionDomain, mut bytes: Vec<u8>) -> Result<Self, Failed<Vec<u8>>> {
@@ -56,7 +66,12 @@ impl Slab {
         match unsafe { MemoryRegion::register(domain, start.as_ptr(), len, Access::LOCAL_WRITE) } {
             Ok(region) => {
                 keep_in_children(start.as_ptr(), len);
-                Ok(Self { region, start, len, storage: ManuallyDrop::new(Storage::Vector(bytes)) })
+                Ok(Self {
+                    region: Some(region),
+                    start,
+                    len,
+                    storage: ManuallyDrop::new(Storage::Vector(bytes)),
+                })
             }
             Err(error) => Err(Failed::new(error, bytes)),
         }
@@ -64,17 +79,17 @@ impl Slab {
 
     /// Deregisters a caller's vector and takes it out, after which the slab must only be dropped.
     pub(super) fn take_vec(&mut self) -> Result<Vec<u8>> {
-        let Storage::Vector(bytes) = &mut *self.storage else {
+        let (Storage::Vector(bytes), Some(region)) = (&mut *self.storage, &mut self.region) else {
             return Err(Error::invalid("the buffer is from a pool, not made from a vector"));
         };
-        self.region.release()?;
+        region.release()?;
         Ok(std::mem::take(bytes))
     }
 }
 
 impl Drop for Slab {
     fn drop(&mut self) {
-        if self.region.release_or_leak() {
+        if self.region.as_mut().is_none_or(MemoryRegion::release_or_leak) {
             // SAFETY: this is the only place that drops it.
             unsafe { ManuallyDrop::drop(&mut self.storage) }
         }

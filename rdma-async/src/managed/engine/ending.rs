@@ -1,103 +1,136 @@
-//! How far each end has closed, and how long closing may go without progress.
+//! How far each end has closed, and how long a peer may be silent or take nothing.
 
 use std::mem;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rdma_core_safe::internal::ended;
 use rdma_core_safe::{Error, ErrorKind, Result};
 
-use super::line::Mark;
-
-pub(super) const CLOSED: Error = ended(Error::from_static(ErrorKind::Closed, "the connection was closed"));
+pub(crate) const CLOSED: Error = ended(Error::from_static(ErrorKind::Closed, "the connection was closed"));
 const FINISHED: Error = Error::from_static(ErrorKind::Closed, "cannot send after closing");
 const PEER_CLOSED: Error = ended(Error::from_static(ErrorKind::Closed, "the peer has closed the connection"));
 
-/// How often in each timeout a closing end looks for progress.
-const LOOKS: u32 = 4;
+/// How often in each timeout an end that delivers checks for progress.
+const CHECKS: u32 = 4;
 
-/// How far one end has closed.
+/// For how many timeouts a peer that answers pings may take nothing, once no program is left to decide.
+const LINGER: u32 = 30;
+
+/// How far we have closed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum End {
+pub(crate) enum End {
     #[default]
     Open,
-    /// It sends no more messages.
+    /// We send no more messages.
     Finished,
-    /// It wants nothing more, and disconnects.
+    /// We want nothing more, and disconnect.
     Closed,
 }
 
 #[derive(Default)]
-pub(super) struct Ending {
-    pub(super) wanted: End,
-    pub(super) sent: End,
-    pub(super) delivered: End,
-    pub(super) peer: End,
-    /// The program's operations that `Close` waits for.
-    pub(super) after: Mark,
-    /// Whether the connection ended with messages that had not been sent or fetched.
-    pub(super) has_lost_messages: bool,
-    /// Whether the peer has taken any more of what we sent since the last look.
-    pub(super) has_progressed: bool,
-    pub(super) next_look: Option<Instant>,
-    fruitless_looks: u32,
+pub(crate) struct Ending {
+    pub(crate) wanted: End,
+    pub(crate) has_peer_closed: bool,
+    /// Why the connection has ended, once it has.
+    failure: Option<Error>,
+    /// Whether no call is left that could be told of a loss, because the handles are gone or the process exits.
+    pub(crate) is_unattended: bool,
+    /// Whether the peer has taken more since the last check, and whether it has sent anything.
+    pub(crate) has_progressed: bool,
+    pub(crate) has_heard: bool,
+    /// The checks in a row that have found neither.
+    fruitless: u32,
+    silent: u32,
 }
 
 impl Ending {
     #[inline]
-    pub(super) fn is_due(&self) -> bool {
-        self.wanted > self.sent
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
     }
 
+    /// Fails if we have closed as far as `end`, or the connection is ending.
     #[inline]
-    pub(super) fn peer_has_finished(&self) -> bool {
-        self.peer != End::Open
-    }
-
-    /// Fails unless messages may still be sent.
-    #[inline]
-    pub(super) fn check_open(&self) -> Result<()> {
-        match (self.wanted, self.peer) {
-            (End::Open, End::Closed) => Err(PEER_CLOSED),
-            (End::Open, _) => Ok(()),
-            _ => Err(FINISHED),
+    pub(crate) fn check_before(&self, end: End) -> Result<()> {
+        match &self.failure {
+            Some(error) => Err(error.clone()),
+            None if self.wanted >= end => Err(FINISHED),
+            None if self.has_peer_closed => Err(PEER_CLOSED),
+            None => Ok(()),
         }
     }
 
-    pub(super) fn close(&mut self, now: Instant, timeout: Duration, after: Mark) {
-        (self.wanted, self.after, self.has_progressed) = (End::Closed, after, false);
-        self.next_look = now.checked_add(timeout / LOOKS);
+    /// Why there are no more messages, given whether the peer has said so.
+    #[inline]
+    pub(crate) fn end_of_messages(&self, is_finished: bool) -> Option<Error> {
+        match &self.failure {
+            Some(error) if !is_finished || error.kind() == ErrorKind::Protocol => Some(error.clone()),
+            _ => is_finished.then_some(PEER_CLOSED),
+        }
     }
 
-    /// Takes the look if it is due, and tells whether to ask the peer how far it has got.
-    pub(super) fn look(&mut self, now: Instant, timeout: Duration) -> Result<bool> {
-        if self.next_look.is_none_or(|at| now < at) {
-            return Ok(false);
+    /// Whatever follows the peer's Close is no fault, unless it breaks the protocol.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        if self.has_peer_closed && error.kind() != ErrorKind::Protocol { PEER_CLOSED } else { error }
+    }
+
+    pub(crate) fn on_end(&mut self, error: Error) {
+        self.failure = Some(error);
+    }
+
+    /// The error for what the peer never had, on a connection that has ended.
+    pub(crate) fn loss(&self) -> Error {
+        const TOO_SOON: Error = ended(Error::from_static(
+            ErrorKind::Disconnected,
+            "the peer closed the connection before it had taken all that we sent",
+        ));
+        self.failure.clone().filter(|_| !self.has_peer_closed).unwrap_or(TOO_SOON)
+    }
+
+    pub(crate) fn check_period(timeout: Duration) -> Duration {
+        timeout / CHECKS
+    }
+
+    /// Makes the check that is due in each [period](Self::check_period) while we deliver the last data.
+    pub(crate) fn check_progress(&mut self, timeout: Duration) -> Result<()> {
+        self.fruitless = if mem::take(&mut self.has_progressed) { 0 } else { self.fruitless + 1 };
+        self.silent = if mem::take(&mut self.has_heard) { 0 } else { self.silent + 1 };
+        let is_alive = self.silent < CHECKS && !self.has_peer_closed;
+        let timeouts = if self.is_unattended && is_alive { LINGER } else { 1 };
+        if self.fruitless < timeouts * CHECKS {
+            return Ok(());
         }
-        self.next_look = now.checked_add(timeout / LOOKS);
-        self.fruitless_looks = if mem::take(&mut self.has_progressed) { 0 } else { self.fruitless_looks + 1 };
-        if self.fruitless_looks == LOOKS {
-            let message =
-                format_args!("cannot deliver what was sent: the peer has taken nothing for {timeout:?}");
+        let waited = timeout.saturating_mul(timeouts);
+        let message = format_args!("cannot deliver what was sent: the peer has taken nothing for {waited:?}");
+        Err(Error::new(ErrorKind::TimedOut, message))
+    }
+}
+
+/// Notices a peer that has gone silent.
+#[derive(Default)]
+pub(crate) struct KeepAlive {
+    /// The checks since the peer was last heard.
+    silence: u32,
+}
+
+impl KeepAlive {
+    /// The periods of silence after which the peer counts as dead.
+    const PATIENCE: u32 = 3;
+
+    #[inline]
+    pub(crate) fn on_heard(&mut self) {
+        self.silence = 0;
+    }
+
+    /// Makes the check that is due in each period, and tells whether to ping the peer.
+    pub(crate) fn check(&mut self, period: Duration) -> Result<bool> {
+        if self.silence == Self::PATIENCE {
+            let silence = period * Self::PATIENCE;
+            let message = format_args!("the peer has been silent for {silence:?}, and is taken for dead");
             return Err(Error::new(ErrorKind::TimedOut, message));
         }
-        Ok(self.sent != End::Closed)
-    }
-
-    /// Whatever follows the peer's farewell is no fault, unless it breaks the protocol.
-    pub(super) fn explain(&self, error: Error) -> Error {
-        if self.peer == End::Closed && error.kind() != ErrorKind::Protocol { PEER_CLOSED } else { error }
-    }
-
-    /// Whether all our messages reached a peer that still wanted them, on a connection that ended with `error`.
-    pub(super) fn verdict(&self, error: &Error) -> Result<()> {
-        match (error.kind(), self.has_lost_messages) {
-            (ErrorKind::Closed, true) => Err(Error::from_static(
-                ErrorKind::Disconnected,
-                "the peer closed the connection before it had taken all our messages",
-            )),
-            (ErrorKind::Closed, false) => Ok(()),
-            (_, false) if self.delivered != End::Open => Ok(()),
-            _ => Err(error.clone()),
-        }
+        self.silence += 1;
+        // The first check came less than a period after the peer was heard.
+        Ok(self.silence == 2)
     }
 }

@@ -6,7 +6,8 @@ use std::ptr;
 
 use super::{Data, MISMATCHED, Request, UNADDRESSED};
 use crate::address::Destination;
-use crate::memory::{Buffer, Leftover, RemoteKey, RemoteRegion};
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, Leftover, RemoteKey, RemoteRegion, SharedBuffer, Span};
 use crate::raw::with_immediate;
 use crate::status::Operation;
 use crate::sys::{ibv_send_flags as flag, ibv_wr_opcode as opcode};
@@ -101,6 +102,27 @@ impl<'a, T> Request<'a, T> {
             Data::Shared(shared) => Some(shared),
             _ => None,
         }
+    }
+
+    pub(crate) fn shared(&self) -> Option<&SharedBuffer> {
+        if let Data::Shared(shared) = &self.data { Some(shared) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn span(&self) -> Option<Span<'_>> {
+        let &Data::Span(ref region, offset, len) = &self.data else { return None };
+        Some(Span { region, offset, len })
+    }
+
+    /// The immediate of a SEND or WRITE. It fails for a request with an option that means anything else.
+    #[inline]
+    pub(crate) fn plain_immediate(&self) -> Result<Option<u32>> {
+        if matches!(self.verb.opcode, MISMATCHED | opcode::IBV_WR_SEND_WITH_INV) {
+            return Err(Error::invalid(
+                "only a SEND or WRITE takes an immediate, and only a raw connection invalidates",
+            ));
+        }
+        Ok(self.verb.word.map(u32::from_be))
     }
 
     /// Makes `buffer` its local memory, and returns the buffer that it owned.

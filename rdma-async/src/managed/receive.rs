@@ -1,0 +1,92 @@
+//! Waiting for a message, as one of the driver's readers.
+
+use std::task::{Context, Poll, Waker, ready};
+
+use rdma_core_safe::Result;
+
+use super::engine::Unread;
+use super::session::{Core, Session};
+use crate::budget;
+use crate::driver::{Key, Locked, Reader, Spin, Wait};
+
+/// One future's or stream's place among the readers. It takes a message only in the poll that returns it.
+pub(super) struct Receiver {
+    taking: Taking,
+    spin: Spin,
+}
+
+struct Taking {
+    pair: usize,
+    for_stream: bool,
+    reader: Reader,
+}
+
+impl Wait for Taking {
+    type Output = Result<Unread>;
+
+    #[inline]
+    fn check(&mut self, locked: &mut Locked<'_>) -> Option<Result<Unread>> {
+        locked.with_protocol(self.pair, |session: &mut Session, io| {
+            let found = session.take_message(io, self.for_stream)?;
+            io.receives.readers.note_progress();
+            io.receives.readers.leave(&mut io.scope, &mut self.reader);
+            Some(found)
+        })
+    }
+
+    #[inline]
+    fn key(&self) -> Option<Key> {
+        self.reader.key()
+    }
+
+    fn watch(&mut self, locked: &mut Locked<'_>, waker: Waker) {
+        let (pair, mut scope) = locked.pair(self.pair);
+        pair.watch_messages(&mut scope, &mut self.reader, waker);
+    }
+}
+
+impl Receiver {
+    #[inline]
+    pub(super) fn new(core: &Core, for_stream: bool) -> Self {
+        let taking = Taking { pair: core.raw.queue.handle.index(), for_stream, reader: Reader::default() };
+        Self { taking, spin: Spin::default() }
+    }
+
+    /// A loop that always finds a message yields now and then.
+    pub(super) fn poll(&mut self, core: &Core, context: &mut Context<'_>) -> Poll<Result<Unread>> {
+        let queue = &core.raw.queue;
+        queue.driver().check_process()?;
+        ready!(budget::poll(context));
+        let found = ready!(queue.driver().poll(&mut self.taking, &mut self.spin, context.waker()));
+        budget::spend();
+        self.spin = Spin::default();
+        Poll::Ready(found.map_err(|error| queue.locate(error)))
+    }
+
+    /// Gives up its place. A message that it was woken for wakes another reader.
+    #[inline]
+    pub(super) fn leave(&mut self, core: &Core) {
+        let driver = core.raw.queue.driver();
+        if self.taking.reader.key().is_some() && driver.is_ours() {
+            driver.with(|locked| {
+                locked.with_protocol(self.taking.pair, |session: &mut Session, io| {
+                    let readers = &mut io.receives.readers;
+                    if readers.leave(&mut io.scope, &mut self.taking.reader) && session.has_unread() {
+                        readers.wake_one(&mut io.scope);
+                    }
+                });
+                locked.set_reader_alarm();
+            });
+        }
+    }
+}
+
+/// A [`Receiver`] that gives up its place when it is dropped.
+pub(super) struct Receive<'a>(pub(super) &'a Core, pub(super) Receiver);
+
+impl Drop for Receive<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.1.leave(self.0);
+    }
+}

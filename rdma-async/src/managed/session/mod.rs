@@ -1,0 +1,27 @@
+//! One end of a managed connection, as the driver's protocol for its queue pair.
+//!
+//! All of it runs under the driver's lock, on whichever thread polls the completion queue, makes a call or finishes a job.
+
+mod arrivals;
+mod borrower;
+mod calls;
+mod flights;
+mod framer;
+mod frames;
+mod lender;
+mod lent;
+mod line;
+mod memory;
+mod progress;
+mod protocol;
+mod receives;
+mod state;
+mod submit;
+mod timers;
+mod work;
+
+pub(super) use borrower::Question;
+pub use lender::LoanEnd;
+pub(super) use lender::{Offer, Stage};
+pub(super) use lent::{Contents, Lent};
+pub(super) use state::{Core, Session};

@@ -1,0 +1,182 @@
+//! A session's parts.
+
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::Waker;
+use std::time::Instant;
+
+use rdma_core_safe::internal::{Alias, ContextExt};
+use rdma_core_safe::{BufferPool, Error, Region, Result};
+
+use super::borrower::Borrower;
+use super::flights::Flights;
+use super::framer::Framer;
+use super::frames::Frames;
+use super::lender::{Lender, Surroundings};
+use super::line::{Line, Means};
+use super::receives::Receives;
+use super::timers::Timers;
+use crate::driver::{Io, Signal};
+use crate::managed::engine::{
+    Budget, Claim, End, Ending, FlowControl, Growth, Inbox, KeepAlive, Pace, Settings,
+};
+use crate::managed::wire::FIRST_CREDITS;
+use crate::{Connection, Stats, exit, is_traced};
+
+/// What a connection's handles and jobs share. Its session is in the driver.
+pub(crate) struct Core {
+    pub(crate) raw: Connection,
+    pub(crate) settings: Settings,
+    /// Its two addresses, for traces.
+    pub(super) name: Arc<str>,
+    pub(super) debtor: OnceLock<exit::Registration>,
+}
+
+pub(crate) struct Session {
+    pub(super) framer: Framer,
+    pub(super) inbox: Inbox,
+    pub(super) line: Line,
+    pub(super) receives: Receives,
+    pub(super) receive_growth: Growth,
+    pub(crate) lender: Lender,
+    pub(crate) borrower: Borrower,
+    pub(super) ending: Ending,
+    pub(super) keep_alive: KeepAlive,
+    pub(super) timers: Timers,
+    pub(super) stats: Stats,
+    /// Tells of an immediate, an offer, a buffer that was handed back, and each step of closing.
+    pub(crate) news: Signal,
+    /// Tells that fewer of a stream's bytes wait.
+    pub(crate) stream_room: Signal,
+    pub(super) core: Weak<Core>,
+    pub(super) settings: Settings,
+    pub(super) pool: BufferPool,
+    pub(super) heap: BufferPool,
+    pub(super) budget: Budget,
+    /// The local keys that regions of other domains have been given.
+    pub(super) aliases: Vec<Alias<Region>>,
+    /// How much was missing of the message that is arriving, and since when.
+    pub(super) unfinished: Option<(usize, Instant)>,
+    pub(super) chores: Chores,
+    name: Arc<str>,
+    _claim: Claim,
+}
+
+/// What a session has to remember of its background work.
+#[derive(Default)]
+pub(super) struct Chores {
+    pub(super) is_aliasing: bool,
+    /// A frame is being allocated, or that has failed since the last tick.
+    pub(super) has_asked_for_frame: bool,
+    /// A message was copied since the last tick, only because no receive stood by to replace its own.
+    pub(super) lacks_spares: bool,
+    /// Ordinary memory was used since the last tick.
+    pub(super) has_staged: bool,
+    /// Nobody is left to read what arrives.
+    pub(super) discards: bool,
+    /// The peer has broken the protocol, or the connection has ended.
+    pub(super) ignores_frames: bool,
+    pub(super) is_disconnecting: bool,
+    pub(super) is_disconnected: bool,
+}
+
+impl Session {
+    /// Its timers wake `on_alarm`.
+    pub(super) fn new(core: &Arc<Core>, on_alarm: Waker) -> Self {
+        let Core { raw, settings, name, .. } = &**core;
+        let resources = raw.resources();
+        let context = resources.context();
+        let capacities = raw.queue.queue_pair().capacities();
+        let is_shared = capacities.receive_depth == 0;
+        let frame_len = settings.frame_len();
+        let small_len = settings.own.small_len as usize;
+        let longest = settings.byte_window();
+        let keeps = if is_shared { 0 } else { Settings::FRAMES };
+        let frames = Frames::new(raw.pool().clone(), frame_len, keeps, Growth::of_frames(small_len, longest));
+        let flights = Flights::new(Pace::new(settings), !context.quirks().sends_complete_before_delivery());
+        let heap = resources.heap().pool().clone();
+        let budget = Budget::new(context.lock_account(), context.locked_memory_limit());
+        let buffers = if is_shared { 0 } else { FIRST_CREDITS + Settings::FRAMES };
+        Self {
+            framer: Framer::new(FlowControl::new(settings), flights, frames, capacities.inline_len),
+            inbox: Inbox::new(settings.own.max_message_len as usize, heap.clone()),
+            line: Line::new(resources.domain().clone(), settings.overtakes_reads),
+            receives: Receives::new(frame_len, is_shared),
+            receive_growth: Growth::of_receives(small_len, if is_shared { 0 } else { longest }),
+            lender: Lender::new(*settings),
+            borrower: Borrower::new(settings.own.max_leases.into()),
+            ending: Ending::default(),
+            keep_alive: KeepAlive::default(),
+            timers: Timers::new(resources.clock().clone(), on_alarm),
+            stats: Stats::default(),
+            news: Signal::default(),
+            stream_room: Signal::default(),
+            core: Arc::downgrade(core),
+            settings: *settings,
+            pool: raw.pool().clone(),
+            heap,
+            _claim: budget.insist(buffers * (frame_len + frame_len / 8)),
+            budget,
+            aliases: Vec::new(),
+            unfinished: None,
+            chores: Chores::default(),
+            name: name.clone(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn with_line<'a, R>(
+        &mut self,
+        io: &mut Io<'a>,
+        work: impl FnOnce(&mut Line, &mut Means<'_, 'a>) -> R,
+    ) -> R {
+        let staged = self.line.staged();
+        let result =
+            work(&mut self.line, &mut Means { io, framer: &mut self.framer, borrower: &mut self.borrower });
+        if self.line.staged() < staged {
+            self.stream_room.notify(io);
+        }
+        result
+    }
+
+    pub(crate) fn with_lender<'a, R>(
+        &mut self,
+        io: &mut Io<'a>,
+        work: impl FnOnce(&mut Lender, &mut Surroundings<'_, 'a>) -> R,
+    ) -> R {
+        work(
+            &mut self.lender,
+            &mut Surroundings { io, flow: &mut self.framer.flow, timers: &mut self.timers },
+        )
+    }
+
+    /// Whether data waits that a completion could let go.
+    #[inline]
+    pub(super) fn is_holding_back(&self) -> bool {
+        self.framer.is_holding_back() || self.line.staged() != 0
+    }
+
+    /// Why the connection has ended, once it has.
+    #[inline]
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        self.ending.failure()
+    }
+
+    /// Fails if we have closed as far as `end`, or the connection is ending.
+    #[inline]
+    pub(crate) fn check_before(&self, io: &Io<'_>, end: End) -> Result<()> {
+        match io.health.cause() {
+            Some(cause) if self.failure().is_none() => Err(self.ending.explain(cause.clone())),
+            _ => self.ending.check_before(end),
+        }
+    }
+
+    /// Names a state that it has entered. A subscriber is the program's code, so the event waits for the unlock.
+    pub(super) fn trace(&self, io: &mut Io<'_>, state: &'static str, cause: Option<Error>) {
+        if is_traced() {
+            let connection = self.name.clone();
+            let cause = cause.map(tracing::field::display);
+            io.wakeups()
+                .run(move || tracing::debug!(connection = &*connection, cause, "managed connection {state}"));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Checking the program's requests, and choosing how each one's memory travels.
+
+use rdma_core_safe::internal::RequestExt;
+use rdma_core_safe::transport::Rc;
+use rdma_core_safe::{Error, ErrorKind, Operation, RemoteRegion, Result};
+
+use super::framer::Outgoing;
+use super::memory::{Memory, is_chain};
+use super::state::Session;
+use super::work::{OneSided, Task};
+use crate::driver::{Io, Key, Request, Terms};
+use crate::managed::engine::{End, LONGEST_COPIED};
+
+impl Session {
+    /// Returns its entry's key, unless it has finished. An error leaves its buffer in the request.
+    #[inline]
+    pub(super) fn start(
+        &mut self,
+        io: &mut Io<'_>,
+        request: &mut Request<'_>,
+        terms: Terms,
+    ) -> Result<Option<Key>> {
+        let immediate = request.plain_immediate()?;
+        let (task, notice) = match request.operation() {
+            Operation::Send => match self.start_message(io, request, immediate)? {
+                Some(task) => (task, None),
+                None => return Ok(None),
+            },
+            _ => (self.start_one_sided(io, request, terms)?, immediate),
+        };
+        let key = io.open_entry(true);
+        let number = self.line.push(io, key, task, terms);
+        self.line.adjust(number, notice, request.is_fenced());
+        Ok(Some(key))
+    }
+
+    /// Copies what it can of a message into frames, and returns the rest as a task.
+    #[inline]
+    fn start_message(
+        &mut self,
+        io: &mut Io<'_>,
+        request: &mut Request<'_>,
+        immediate: Option<u32>,
+    ) -> Result<Option<Task>> {
+        self.check_before(io, End::Finished)?;
+        let len = request.payload_len();
+        let limit = self.settings.peer.max_message_len as usize;
+        if len > limit {
+            let message = format_args!("cannot send a message of {len} bytes: the peer's limit is {limit}");
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        let mut message = Outgoing { len, immediate, posted: 0, has_begun: false };
+        let bytes = match request.buffer() {
+            Some(buffer) if is_chain(buffer) => None,
+            Some(buffer) if len <= LONGEST_COPIED || !buffer.is_in(self.pool.domain()) => Some(&buffer[..]),
+            None if request.span().is_none() || len == 0 => Some(request.borrowed()),
+            _ => {
+                self.stats.sent.add(len);
+                return Ok(Some(Task::Message(message, Memory::in_place(request))));
+            }
+        };
+        let may_pass = self.line.is_clear(io) && !request.is_fenced();
+        let is_whole =
+            may_pass && bytes.is_some_and(|bytes| self.framer.put_message(io, &mut message, bytes, false));
+        let task = if is_whole { None } else { Some(self.stage_message(request, message)?) };
+        self.stats.sent.add(len);
+        Ok(task)
+    }
+
+    #[inline(never)]
+    fn stage_message(&mut self, request: &mut Request<'_>, message: Outgoing) -> Result<Task> {
+        self.chores.has_staged |= message.len > self.settings.small_len();
+        let memory = Memory::copied(request, message.posted, &self.heap);
+        if memory.is_err() && message.has_begun {
+            self.framer.abort();
+        }
+        Ok(Task::Message(message, memory?))
+    }
+
+    #[inline(never)]
+    fn start_one_sided(&mut self, io: &mut Io<'_>, request: &mut Request<'_>, terms: Terms) -> Result<Task> {
+        self.check_before(io, End::Closed)?;
+        terms.lease.map_or(Ok(()), |lease| self.borrower.check_term(lease))?;
+        let verb = request.operation();
+        let len = request.payload_len();
+        let task = if matches!(verb, Operation::Write | Operation::Read) {
+            // The bounds are checked first, so that what is cut up cannot fail half way.
+            let remote = request.remote().expect("it has that verb").slice(..len as u64)?;
+            let memory = self.memory_of(io, request)?;
+            let traffic =
+                if verb == Operation::Write { &mut self.stats.written } else { &mut self.stats.read };
+            traffic.add(len);
+            Task::OneSided(OneSided { verb, memory, remote })
+        } else {
+            io.check(request)?;
+            self.stats.atomics += 1;
+            Task::Atomic(request.take_owned(), self.heap.zeroed(len)?)
+        };
+        if let Some(lease) = terms.lease {
+            self.borrower.on_started(lease);
+        }
+        Ok(task)
+    }
+
+    /// Checks the local memory of a WRITE or READ, and takes it.
+    fn memory_of(&mut self, io: &mut Io<'_>, request: &mut Request<'_>) -> Result<Memory> {
+        let is_read = request.operation() == Operation::Read;
+        if let Some(span) = request.span() {
+            // The whole may be longer than the device takes at once.
+            let start = span.region().span(..0)?;
+            let sample = match is_read {
+                true => rdma_core_safe::Request::read_into(start, RemoteRegion::default()),
+                false => rdma_core_safe::Request::<Rc>::write(start, RemoteRegion::default()),
+            };
+            io.check(&sample.erase_transport())?;
+            return Ok(Memory::in_place(request));
+        }
+        match request.buffer() {
+            Some(buffer)
+                if buffer.is_in(self.pool.domain()) || is_read && (buffer.is_empty() || is_chain(buffer)) =>
+            {
+                if buffer.is_empty() || is_chain(buffer) {
+                    io.check(request)?;
+                }
+                Ok(Memory::in_place(request))
+            }
+            _ => {
+                self.chores.has_staged |= request.payload_len() > self.settings.small_len();
+                Memory::copied(request, 0, &self.heap)
+            }
+        }
+    }
+
+    /// Starts the batch that an entry has.
+    pub(super) fn start_batch(&mut self, io: &mut Io<'_>, key: Key) -> Result<()> {
+        self.check_before(io, End::Closed)?;
+        let batch = io.batch(key).expect("it was just given one");
+        let (verb, notice) = (batch.operation(), batch.immediate);
+        let traffic = if verb == Operation::Write { &mut self.stats.written } else { &mut self.stats.read };
+        traffic.add(batch.bytes());
+        let number = self.line.push(io, key, Task::Batch(verb), Terms::default());
+        self.line.adjust(number, notice, false);
+        Ok(())
+    }
+}

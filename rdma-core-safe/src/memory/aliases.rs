@@ -1,0 +1,64 @@
+//! Further registrations that a region keeps for others, and that end with it or with whoever asked for them.
+
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+
+/// A place is emptied when its registration goes, and is then used again.
+type Places<T> = Mutex<Vec<Option<T>>>;
+
+/// Nothing is dropped under its lock, since deregistering is slow.
+pub(super) struct Aliases<T>(OnceLock<Arc<Places<T>>>);
+
+/// Dropping it removes one registration, unless that has gone with its region.
+pub struct Alias<T>(Weak<Places<T>>, usize);
+
+impl<T> Default for Aliases<T> {
+    fn default() -> Self {
+        Self(OnceLock::new())
+    }
+}
+
+impl<T: Clone> Aliases<T> {
+    pub(super) fn add(&self, alias: T) -> Alias<T> {
+        let shared = self.0.get_or_init(Arc::default);
+        let mut places = shared.lock();
+        let place = places.iter().position(Option::is_none).unwrap_or(places.len());
+        if place == places.len() {
+            places.push(None);
+        }
+        places[place] = Some(alias);
+        Alias(Arc::downgrade(shared), place)
+    }
+
+    pub(super) fn find(&self, is_wanted: impl Fn(&T) -> bool) -> Option<T> {
+        self.0.get()?.lock().iter().flatten().find(|alias| is_wanted(alias)).cloned()
+    }
+
+    pub(super) fn clear(&mut self) {
+        if let Some(shared) = self.0.take() {
+            let all = std::mem::take(&mut *shared.lock());
+            drop(all);
+        }
+    }
+}
+
+impl<T> Alias<T> {
+    /// Whether its registration is still there.
+    pub fn is_live(&self) -> bool {
+        self.0.strong_count() != 0
+    }
+}
+
+impl<T> Drop for Alias<T> {
+    fn drop(&mut self) {
+        let removed = self.0.upgrade().and_then(|shared| shared.lock().get_mut(self.1)?.take());
+        drop(removed);
+    }
+}
+
+impl<T> std::fmt::Debug for Alias<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Alias").finish_non_exhaustive()
+    }
+}
