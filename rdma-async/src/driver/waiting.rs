@@ -232,11 +232,11 @@ impl Pair {
         key: Key,
         is_dropped: bool,
     ) -> Option<Option<Buffer>> {
-        let buffer = match scope.common.table[key].work.as_ref()? {
-            &Work::Protocol(work) => {
+        let buffer = match *scope.common.table[key].work.as_ref()? {
+            Work::Protocol(work) => {
                 return self.with_protocol(scope, |protocol, io| protocol.withdraw(io, work, is_dropped));
             }
-            &Work::News(topic) => {
+            Work::News(topic) => {
                 scope.common.table.unlink(self.watchers(topic), key);
                 None
             }

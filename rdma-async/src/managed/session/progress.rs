@@ -11,7 +11,7 @@ use super::lender::Job;
 use super::state::{Core, Session};
 use super::timers::Timer;
 use crate::driver::Io;
-use crate::managed::engine::{CLOSED, End, Ending, LONGEST_COPIED, Plan, SPARE_RECEIVES, Share};
+use crate::managed::engine::{CLOSED, Ending, LONGEST_COPIED, Plan, SPARE_RECEIVES, Share};
 use crate::managed::wire::{Record, SLACK};
 
 /// How often a busy connection's use of memory is judged.
@@ -101,12 +101,7 @@ impl Session {
         let is_busy = self.receive_growth.is_active() | frames.growth.is_active() | self.chores.has_staged;
         let grows = is_busy
             && (self.receive_growth.is_due() || frames.growth.is_due() || !self.timers.is_set(Timer::Tick));
-        grows | frames.is_starved | self.line.foreign.is_some() | self.is_ending()
-    }
-
-    #[inline]
-    fn is_ending(&self) -> bool {
-        (self.ending.wanted != End::Open) | self.ending.is_unattended
+        grows | frames.is_starved | self.line.foreign.is_some() | self.line.close.is_some()
     }
 
     #[inline(never)]
@@ -125,9 +120,6 @@ impl Session {
         }
         if let Some(region) = self.line.foreign.take() {
             self.make_alias(io, region);
-        }
-        if self.is_ending() {
-            self.news.notify(io);
         }
         if self.line.close.is_some_and(|send| self.framer.flights.is_confirmed(send)) {
             self.fail(io, CLOSED);

@@ -12,7 +12,7 @@ use super::timers::Timer;
 use crate::Connection;
 use crate::driver::{Io, Key, Pending, Protocol, Request, Terms};
 use crate::exit::{Debtor, Registration};
-use crate::managed::engine::Settings;
+use crate::managed::engine::{End, Settings};
 use crate::managed::wire::violation;
 use crate::wake::callback;
 
@@ -134,6 +134,9 @@ impl Protocol for Session {
 
     fn advance(&mut self, io: &mut Io<'_>) {
         Self::advance(self, io);
+        if self.ending.wanted != End::Open || self.ending.is_unattended {
+            self.news.notify(io);
+        }
     }
 
     fn on_end(&mut self, io: &mut Io<'_>, cause: Error) {
