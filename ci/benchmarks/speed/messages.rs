@@ -148,6 +148,8 @@ fn one_way(len: usize) -> impl FnMut(u64) {
             }
             buffer
         })));
+        // A send that was copied finishes before it has moved, unlike C's WRITE.
+        block_on(connection.drain()).unwrap();
     }
 }
 
