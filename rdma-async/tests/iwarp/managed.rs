@@ -74,7 +74,7 @@ fn a_write_has_landed_when_it_ends() {
 
         let loan = b.lend(b.pool().zeroed(4).unwrap(), Access::REMOTE).await.unwrap();
         a.recv_lent().await.unwrap().write(b"mine", 0).await.unwrap();
-        assert_eq!(&loan.revoke().unwrap()[..], b"mine");
+        assert_eq!(&loan.recall().await.unwrap()[..], b"mine");
     });
 }
 
@@ -82,12 +82,12 @@ fn a_write_has_landed_when_it_ends() {
 fn a_lease_carries_immediates_and_refuses_atomics() {
     needs_delayed_iwarp!();
     run(async {
-        let (a, b) = pair(&options()).await;
+        let (a, b) = pair(&options().window(8)).await;
         let mut loan = a.lend(a.pool().copy_from(b"the owner's").unwrap(), Access::REMOTE).await.unwrap();
         let remote = b.recv_lent().await.unwrap();
         fails(remote.fetch_and_add(0, 1).await, ErrorKind::Unsupported, "atomics");
         assert_eq!(&remote.read(b.pool().zeroed(5).unwrap(), 4).await.unwrap()[..], b"owner");
-        // These are more than the credits for immediates.
+        // These are more than the window for immediates.
         let write = try_join_all((0..10).map(|number| remote.write(b"guest", 4).immediate(number)));
         let hear = async {
             for number in 0..10 {

@@ -189,7 +189,7 @@ fn no_lease_or_buffer_is_lost() {
             // Memory that is granted too late is released, or the two leases would run out.
             timeout(Duration::from_micros(fate.below(2000) as u64), a.request_memory(1, Access::REMOTE))
                 .await;
-            drop(pending(a.request_memory(1, Access::REMOTE)));
+            drop(poll_once(&mut Box::pin(a.request_memory(1, Access::REMOTE))));
             borrow_and_return(&a).await;
             assert_eq!(fate.insist(|| b.recv_handed_back()).await.unwrap().len(), 2);
         }
@@ -209,7 +209,10 @@ fn forgotten_requests_hold_up_nobody() {
         let (a, _b) = pair(&options()).await;
         let remote = a.request_memory(8, Access::REMOTE).await.unwrap();
         for _ in 0..100 {
-            std::mem::forget(pending(remote.renew()));
+            // Another thread serves the peer, so the answer can come within the first poll.
+            let mut renewing = Box::pin(remote.renew());
+            let _ = poll_once(&mut renewing);
+            std::mem::forget(renewing);
             remote.renew().await.unwrap();
         }
     });

@@ -17,14 +17,15 @@ async fn dropping_delivers_what_was_sent(executor: Executor) {
     let large = pattern(50_000, 1);
     // The server's sends may still wait for the client's confirmation.
     b.send(b"first").await.unwrap();
-    // One is fetched unasked, so it can finish within its first poll.
-    let _ = poll_once(&mut b.send(&large));
+    // One fills the window. Of those that wait for room, a dropped one is withdrawn and a forgotten one goes.
+    b.send(&large).await.unwrap();
+    drop(pending(b.send(&[0; 5000])));
+    b.send(b"next").await.unwrap();
     for _ in 0..2 {
-        drop(pending(b.send(&large)));
+        std::mem::forget(pending(b.send(b.pool().copy_from(&large).unwrap())));
     }
-    b.send(b"last").await.unwrap();
     drop(b);
-    for expected in [&b"first"[..], &large, &large, &large, b"last"] {
+    for expected in [&b"first"[..], &large, b"next", &large, &large] {
         assert!(a.recv().await.unwrap()[..] == *expected);
     }
     assert_eq!(a.recv().await.unwrap_err().kind(), ErrorKind::Closed);
@@ -82,11 +83,11 @@ fn messages_that_the_peer_never_takes_fail_the_close() {
             let (b, a) =
                 pair_at(host(), &options().prefetch(0), &options().raw(|raw| raw.timeout(limit))).await;
             a.send(&[0; 5000]).await.unwrap();
-            let unfetched = pending(a.send(a.pool().zeroed(5000).unwrap()));
+            let waiting = pending(a.send(a.pool().zeroed(5000).unwrap()));
             if peer_closes {
                 b.close().await.unwrap();
             }
-            let (sent, closed) = join!(unfetched, a.close());
+            let (sent, closed) = join!(waiting, a.close());
             let kind = if peer_closes { ErrorKind::Disconnected } else { ErrorKind::TimedOut };
             assert!(sent.unwrap_err().into_parts().1.is_some());
             assert_eq!(closed.unwrap_err().kind(), kind);

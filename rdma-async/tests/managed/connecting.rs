@@ -97,9 +97,9 @@ fn a_further_connection_has_its_own_access_and_caps() {
         let buffer = || d.pool().zeroed(10_000).unwrap();
         let (error, buffer) = d.lend(buffer(), Access::REMOTE_READ).await.unwrap_err().into_parts();
         assert_eq!((error.kind(), buffer.is_some()), (ErrorKind::PermissionDenied, true));
-        // A message that the peer may not fetch is copied, which a region cannot be.
+        // No message needs the peer to have any right.
         let region = Region::anonymous(d.resources().domain(), 8, Access::empty()).unwrap();
-        assert_eq!(d.send(&region).await.unwrap_err().kind(), ErrorKind::PermissionDenied);
+        assert_eq!(try_join!(c.recv(), d.send(&region)).unwrap().0[..], [0; 8]);
         let bytes = pattern(300_000, 1);
         assert!(try_join!(c.recv(), d.send(&bytes)).unwrap().0[..] == bytes);
         works(&c, &d).await;

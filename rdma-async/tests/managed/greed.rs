@@ -1,11 +1,15 @@
 //! An untrusted peer gets no more than its caps, and cannot make us allocate without bound.
 
+use std::time::Duration;
+
+use futures::future::join_all;
+use futures::join;
 use rdma_async::{Access, ErrorKind, RetryCount};
 
-use crate::imitation::{Need, has, needs};
+use crate::imitation::needs;
 use crate::peer::*;
 use crate::support::managed::options;
-use crate::support::{self, *};
+use crate::support::*;
 
 const RIGHTS: u8 = 1;
 const BYTES: u8 = 2;
@@ -46,42 +50,66 @@ fn requests_beyond_the_caps_are_refused() {
 }
 
 #[test]
-fn sending_without_credit_ends_the_connection_and_keeps_what_came_before() {
+fn sending_beyond_a_window_ends_the_connection_and_keeps_what_came_before() {
     run(async {
         let (peer, server) = Peer::with(&options().window(4)).await;
         for number in 0..5 {
             let _ = peer.send(MESSAGE, &[number]).await;
         }
-        assert_broken(&server, "without a credit").await;
+        assert_broken(&server, "a message without room in the window").await;
         for number in 0..4 {
             assert_eq!(server.recv().await.unwrap()[..], [number]);
         }
         assert_eq!(server.recv().await.unwrap_err().kind(), ErrorKind::Protocol);
 
-        if !has(Need::Immediates) {
-            return;
-        }
-        let (peer, server) = Peer::with(&options()).await;
-        let region = peer.request(8, 0, Access::REMOTE_WRITE).await.unwrap().region;
+        let (peer, server) = Peer::with(&options().window(4)).await;
         for number in 0..9 {
-            let _ = peer.raw.write(b"", region).immediate(number).await;
+            let _ = peer.send_frame(&numbered(NOTICE, number)).await;
         }
-        assert_broken(&server, "without a credit").await;
+        assert_broken(&server, "a notice without room in the window").await;
+        for number in 0..8 {
+            assert_eq!(server.recv_immediate().await.unwrap(), number);
+        }
+        assert_eq!(server.recv_immediate().await.unwrap_err().kind(), ErrorKind::Protocol);
     });
 }
 
 #[test]
-fn announced_messages_take_memory_only_as_they_are_read() {
-    const LEN: usize = 1 << 20;
+fn sending_without_credit_ends_the_connection() {
     run(async {
-        let (peer, server) = Peer::with(&options().prefetch(LEN)).await;
-        let memory = peer.raw.resources().expose(peer.raw.pool().zeroed(LEN).unwrap(), READ).unwrap();
-        for _ in 0..16 {
-            peer.send(LARGE, &memory.remote().to_bytes()).await.unwrap();
+        // It returns no credits, so the server can announce its receives only 16 times.
+        let (peer, server) = Peer::with(&options()).await;
+        for number in 0u32.. {
+            let _ = peer.raw.send(&record(MESSAGE, &number.to_be_bytes())).await;
+            let Ok(message) = server.recv().await else { break };
+            assert!(message[..] == number.to_be_bytes() && number < 400);
         }
-        assert_eq!(peer.expect(FETCHED).await, 1u32.to_be_bytes());
+        assert_broken(&server, "a SEND without a credit").await;
+    });
+}
+
+#[test]
+fn an_immediate_of_the_device_cannot_get_round_the_window() {
+    needs!(Immediates);
+    run(async {
+        let (peer, server) = Peer::with(&options()).await;
+        let region = peer.request(8, 0, Access::REMOTE_WRITE).await.unwrap().region;
+        let _ = peer.raw.write(b"", region).immediate(1).await;
+        assert_broken(&server, "a WRITE with an immediate").await;
+        assert_eq!(server.recv_immediate().await.unwrap_err().kind(), ErrorKind::Protocol);
+    });
+}
+
+#[test]
+fn announced_messages_pin_nothing() {
+    run(async {
+        let (peer, server) = Peer::with(&options().prefetch(usize::MAX)).await;
         peer.settle().await;
-        assert!(server.pool().registered_bytes() < 2 * LEN);
+        let (idle, start) = (server.pool().registered_bytes(), numbered(START, 32 << 20));
+        peer.send_frame(&[&start[..], &[ABORT]].concat().repeat(16)).await.unwrap();
+        peer.send_frame(&start).await.unwrap();
+        peer.settle().await;
+        assert_eq!((server.pool().registered_bytes(), server.stats().unread), (idle, 0));
     });
 }
 
@@ -98,81 +126,89 @@ fn lending_more_than_we_hold_ends_the_connection() {
 
 /// The hello of a peer that holds no leases, which lowers the limit on queued answers.
 fn modest_hello() -> Vec<u8> {
-    [&HELLO[..22], &[0, 0]].concat()
+    [&HELLO[..18], &[0, 0], &HELLO[20..]].concat()
 }
 
 #[test]
 fn asking_without_taking_the_answers_ends_the_connection() {
     run(async {
-        for kind in [PING, LARGE] {
-            let (peer, server) =
-                Peer::using(&modest_hello(), support::options(), &options().max_leases(0)).await;
-            let memory = peer.raw.resources().expose(peer.raw.pool().zeroed(1).unwrap(), READ).unwrap();
-            let body = if kind == LARGE { memory.remote().to_bytes().to_vec() } else { Vec::new() };
-            // It keeps within its own credits, and never returns ours.
-            let (mut credits, mut sent) = (8, 0);
-            while peer.raw.send(&frame(kind, [0; 3], &body)).await.is_ok() {
-                (credits, sent) = (credits - 1, sent + 1);
-                assert!(sent < 400);
-                if kind == LARGE && server.recv().await.is_err() {
-                    break;
-                }
-                while credits == 0
-                    && let Ok(answer) = peer.raw.recv().await
-                {
-                    credits += answer[if kind == LARGE { 3 } else { 7 }];
-                }
-            }
-            assert_broken(&server, "takes no answers").await;
+        let (peer, server) = Peer::using(&modest_hello(), peer_options(), &options().max_leases(0)).await;
+        // It keeps within its own credits, and never returns ours.
+        peer.returns_credits.set(false);
+        let requests = record(REQUEST, &request(8, 0, READ)).repeat(32);
+        let mut sent = 0;
+        while peer.send_frame(&requests).await.is_ok() {
+            sent += 1;
+            assert!(sent < 400);
         }
+        assert_broken(&server, "it keeps asking, and takes no answers").await;
     });
 }
 
 #[test]
-fn giving_credit_without_receiving_ends_the_connection() {
+fn a_flood_of_pings_queues_no_answers() {
+    run(async {
+        let (peer, server) = Peer::using(&modest_hello(), peer_options(), &options().max_leases(0)).await;
+        peer.send_frame(&[PING; 4096]).await.unwrap();
+        peer.expect(PONG).await;
+        // The answer to this is the next record, so no other was waiting.
+        assert_eq!(peer.request(8, 0, READ).await.unwrap_err(), LEASES);
+        assert!(server.close_reason().is_none());
+    });
+}
+
+#[test]
+fn giving_credit_without_receiving_pins_little_and_fails_the_close() {
     needs!(LateReceives);
     run(async {
-        // Inline frames and buffered ones are posted in different ways.
-        for len in [1, 4096] {
-            let patient = options().raw(|raw| raw.rnr_retries(RetryCount::MAX).send_depth(4));
-            let (peer, server) =
-                Peer::using(HELLO, support::options().receive_depth(1).receive_len(5000), &patient).await;
-            let mut sent = 0;
-            while server.send(&vec![0; len]).await.is_ok() {
-                // The credit rides on a message, so it is back before the server runs short.
-                let _ = peer.raw.send(&frame(MESSAGE, [1, 0, 0], b"")).await;
-                let _ = server.recv().await;
-                sent += 1;
-                assert!(sent < 100);
-            }
-            assert_broken(&server, "receives nothing").await;
-        }
+        let patient = options()
+            .raw(|raw| raw.rnr_retries(RetryCount::MAX).send_depth(4).timeout(Duration::from_secs(3)));
+        // Messages that share a frame and those that fill one are posted in different ways.
+        let stall = async |len: usize| {
+            let (peer, server) = Peer::using(HELLO, peer_options().receive_depth(1), &patient).await;
+            peer.send_frame(&credit(4000, RECEIVE_LEN)).await.unwrap();
+            let bytes = vec![0; len];
+            let (sent, closed) = join!(join_all((0..1000).map(|_| server.send(&bytes))), server.close());
+            assert_eq!(closed.unwrap_err().kind(), ErrorKind::TimedOut);
+            assert!(sent.iter().filter(|sent| sent.is_ok()).count() * len < 1 << 20);
+            assert!(server.pool().registered_bytes() < 1 << 20);
+        };
+        join!(stall(1), stall(4096));
     });
 }
 
 #[test]
-fn giving_credit_without_fetching_exposes_at_most_64_messages() {
+fn giving_credit_without_freeing_draws_one_window_of_messages_and_no_key() {
     run(async {
-        let (peer, server) = Peer::with(&options().small_message_len(64)).await;
-        let sends = Vec::from_iter((0..70).map(|_| pending(server.send(&[0; 65]))));
+        let (peer, server) = Peer::with(&options().small_message_len(64).window(64)).await;
+        let mut sends = Vec::from_iter((0..70).map(|_| server.send(&[1; 65])));
+        sends.retain_mut(|send| poll_once(send).is_pending());
         for _ in 0..64 {
-            peer.expect(LARGE).await;
-            peer.raw.send(&frame(CREDITS, [1, 0, 0], b"")).await.unwrap();
+            assert_eq!(peer.message().await.0, [1; 65]);
         }
         peer.settle().await;
-        drop(sends);
+        assert_eq!(server.stats().waiting, 6);
+        peer.send_frame(&freed(0, 1)).await.unwrap();
+        peer.message().await;
+        peer.settle().await;
+        assert_eq!(server.stats().waiting, 5);
     });
 }
 
 #[test]
 fn a_body_that_stops_half_way_does_not_keep_its_buffer() {
     run(async {
-        let hasty = options().raw(|raw| raw.timeout(std::time::Duration::from_secs(3)));
-        let (peer, server) = Peer::using(&[HELLO, BULK].concat(), support::options(), &hasty).await;
-        let byte = peer.raw.resources().expose(peer.raw.pool().zeroed(1).unwrap(), READ).unwrap();
-        peer.send(START, &(6u32 << 20).to_be_bytes()).await.unwrap();
-        peer.send(PIECE, &byte.remote().to_bytes()).await.unwrap();
-        assert!(server.closed().await.to_string().contains("no more of its message"));
-        until(|| server.pool().registered_bytes() - server.pool().idle_bytes() < 1 << 20).await;
+        let hasty = options().raw(|raw| raw.timeout(Duration::from_secs(3)));
+        let stop_after = async |rest: Vec<u8>| {
+            let (peer, server) = Peer::with(&hasty).await;
+            peer.send_frame(&[numbered(START, 6 << 20), rest].concat()).await.unwrap();
+            let error = server.closed().await;
+            assert!(
+                error.kind() == ErrorKind::TimedOut && error.to_string().contains("no more of its message"),
+                "{error}"
+            );
+            until(|| server.pool().registered_bytes() - server.pool().idle_bytes() < 1 << 20).await;
+        };
+        join!(stop_after(record(PART, b"1")), stop_after(numbered(DIRECT, 6 << 20)));
     });
 }

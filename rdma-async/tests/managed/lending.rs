@@ -8,7 +8,7 @@ use async_io::Timer;
 use futures::future::try_join_all;
 use futures::try_join;
 use rdma_async::managed::{Connection, LoanEnd};
-use rdma_async::{Access, Buffer, ErrorKind};
+use rdma_async::{Access, Buffer, ErrorKind, Region, unblock};
 
 use crate::imitation::{Need, has, needs};
 use crate::peer::{LEND, Peer, REQUEST, nowhere};
@@ -71,13 +71,13 @@ async fn requested_memory_comes_back_to_its_owner(executor: Executor) {
 #[test]
 fn a_mistaken_operation_fails_alone() {
     run(async {
-        let (a, b) = pair(&options()).await;
+        let (a, b) = pair(&options().window(8)).await;
         let remote = a.request_memory(16, Access::REMOTE).await.unwrap();
         let useless = a.request_memory(16, Access::empty()).await.unwrap();
         let (limit, denied) = (ErrorKind::LimitExceeded, ErrorKind::PermissionDenied);
         for (memory, offset, kind) in [(&remote, 9, limit), (&remote, u64::MAX, limit), (&useless, 0, denied)]
         {
-            // More than the credits for immediates, none of which may be lost.
+            // More than the window for immediates, none of which may be lost.
             for _ in 0..10 {
                 let (read, write) = (memory.read(zeros(&a, 8), offset), memory.write(zeros(&a, 8), offset));
                 let notify = memory.write(zeros(&a, 8), offset).immediate(1);
@@ -93,7 +93,11 @@ fn a_mistaken_operation_fails_alone() {
             assert_eq!(remote.fetch_and_add(16, 1).await.unwrap_err().kind(), limit);
             assert_eq!(remote.compare_and_swap(4, 0, 1).await.unwrap_err().kind(), ErrorKind::InvalidInput);
         }
-        assert_eq!(remote.write(zeros(&b, 8), 0).await.unwrap_err().error().kind(), ErrorKind::InvalidInput);
+        // A buffer of another domain is copied, and a region is not.
+        let foreign = Region::anonymous(b.resources().domain(), 8, Access::empty()).unwrap();
+        assert_eq!(remote.write(&foreign, 0).await.unwrap_err().kind(), ErrorKind::InvalidInput);
+        remote.write(b.pool().copy_from(b"foreign").unwrap(), 0).await.unwrap();
+        assert_eq!(&remote.read(zeros(&b, 7), 0).await.unwrap()[..], b"foreign");
         assert_eq!(a.request_memory(0, Access::REMOTE).await.unwrap_err().kind(), ErrorKind::InvalidInput);
         let (error, buffer) = a.lend(zeros(&a, 0), Access::REMOTE).await.unwrap_err().into_parts();
         assert_eq!((error.kind(), buffer.is_some()), (ErrorKind::InvalidInput, true), "{error}");
@@ -114,7 +118,7 @@ fn a_loan_tells_how_it_ended() {
         assert_eq!(loan.ended().await.unwrap_err().kind(), ErrorKind::InvalidState);
 
         let (loan, remote) = lend().await;
-        assert_eq!(&loan.revoke().unwrap()[..], b"ours");
+        assert_eq!(&unblock(|| loan.revoke()).await.unwrap()[..], b"ours");
         assert_eq!(remote.renew().await.unwrap_err().kind(), ErrorKind::Expired);
         assert_eq!(remote.write(b"late", 0).await.unwrap_err().kind(), ErrorKind::Expired);
 
@@ -195,12 +199,12 @@ fn renewing_starts_the_term_again_at_both_ends() {
 #[test]
 fn a_write_whose_lease_ends_while_it_waits_is_never_posted() {
     run(async {
-        let (a, b) = pair(&options()).await;
+        let (a, b) = pair(&options().window(8)).await;
         let (loan, remote) =
             (a.lend(zeros(&a, 8), Access::REMOTE).await.unwrap(), b.recv_lent().await.unwrap());
         try_join_all((0..8).map(|value| remote.write(b"early", 0).immediate(value))).await.unwrap();
         let (waiting, unpolled) = (pending(remote.write(b"late", 0).immediate(8)), remote.write(b"late", 0));
-        loan.revoke().unwrap();
+        loan.recall().await.unwrap();
         try_join_all((0..8).map(|_| a.recv_immediate())).await.unwrap();
         assert_eq!(
             [waiting.await, unpolled.await].map(|result| result.unwrap_err().kind()),

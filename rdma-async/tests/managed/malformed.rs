@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::future::{Either, select};
 use futures::join;
-use rdma_async::managed::{ByteStream, Connection, Listener};
+use rdma_async::managed::{ByteStream, Connection, Listener, LoanEnd};
 use rdma_async::{Access, ErrorKind};
 
 use crate::imitation::needs;
@@ -14,39 +14,50 @@ use crate::support::{self, *};
 
 #[test]
 fn a_bad_frame_ends_its_connection_alone() {
-    let one = |kind, body: &[u8]| vec![frame(kind, [0; 3], body)];
     let cases = [
-        (vec![vec![]], "cut short"),
-        (vec![vec![MESSAGE, 0, 0, 0, 0, 0, 0]], "cut short"),
-        (one(RELEASE, &[0; 4]), "cut short"),
-        (one(PING, &[0]), "too long"),
-        (one(0, b""), "unknown kind 0x0000"),
-        (one(16, b""), "unknown kind 0x1000"),
-        (vec![vec![MESSAGE, 1, 0, 0, 0, 0, 0, 0]], "unknown kind 0x0101"),
-        (vec![frame(CREDITS, [0, 1, 0], b"")], "more credits than we had spent"),
-        (one(MESSAGE, &[0; 101]), "101 bytes, but the limit is 100"),
-        (one(LARGE, &nowhere(5 << 30)), "but the limit is 100"),
-        (one(LARGE, &[0xff; 20]), "past the end of the address space"),
-        (one(FETCHED, &[0xff; 4]), "more messages than we had announced"),
-        ([one(FINISH, b""), one(MESSAGE, b"")].concat(), "after its last one"),
-        ([one(CLOSE, b""), one(LARGE, &nowhere(1))].concat(), "after its last one"),
-        (one(REQUEST, &request(8, 0, Access::BIND_WINDOW)), "unknown rights"),
-        (one(REQUEST, &[0; 12]), "no number"),
-        ([one(LEND, &offer(1)), one(LEND, &offer(1))].concat(), "one lease twice"),
-        (one(RENEW, &[0, 1, 0, 0, 0, 0]), "does not hold"),
-        (one(RELEASE, &[0; 5]), "does not hold"),
-        (one(RELEASE, &[0, 0, 0, 0, 2]), "unknown flag"),
-        (one(RENEWED, &[0, 1]), "fits no request"),
-        (one(REFUSE, &[0, 0, 1]), "fits no request"),
-        (one(REFUSE, &[0, 1, 9]), "unknown reason"),
+        (vec![MESSAGE], "a record is cut short"),
+        (vec![MESSAGE, 0, 0, 0, 2, 0], "a record is cut short"),
+        (numbered(BYTES, u32::MAX), "a record is cut short"),
+        (record(RELEASE, &[0; 4]), "a record is cut short"),
+        (vec![SHRINK, NOTICE, 0], "a record is cut short"),
+        (vec![0], "unknown kind 0x00"),
+        (vec![STOPPED + 1], "unknown kind 0x18"),
+        (vec![SHRINK, 0x63], "unknown kind 0x63"),
+        (credit(0, RECEIVE_LEN), "a credit out of range"),
+        (credit(1, 127), "a credit out of range"),
+        (credit(1, (1 << 23) + 1), "a credit out of range"),
+        (credit(4097, RECEIVE_LEN), "a credit out of range"),
+        (credit(2048, RECEIVE_LEN).repeat(2), "a credit out of range"),
+        (freed(0, 1), "freed more than we had sent"),
+        (freed(1, 1), "freed more than we had sent"),
+        (freed(2, 1), "freed more than we had sent"),
+        (freed(3, u32::MAX), "freed more than we had sent"),
+        (freed(4, 0), "unknown window"),
+        (numbered(PONG, 100), "more SENDs than we had posted"),
+        (numbered(CLOSE, 100), "more SENDs than we had posted"),
+        (record(MESSAGE, &[0; 101]), "a message of 101 bytes, but the limit is 100"),
+        (numbered(START, u32::MAX), "a message of 4294967295 bytes, but the limit is 100"),
+        ([vec![FINISH], record(MESSAGE, b"")].concat(), "a message after its last one"),
+        ([numbered(CLOSE, 0), numbered(START, 1)].concat(), "a message after its last one"),
+        (record(REQUEST, &request(8, 0, Access::BIND_WINDOW)), "unknown rights"),
+        (record(REQUEST, &[0; 12]), "a request has no number"),
+        (record(RENEW, &[0; 6]), "a request has no number"),
+        (record(LEND, &[&offer(1)[..15], &[0xff; 20]].concat()), "past the end of the address space"),
+        (record(LEND, &offer(1)).repeat(2), "it lent more than we hold, or one lease twice"),
+        (record(LEND, &[&[0, 1], &offer(1)[2..]].concat()), "its answer fits no request of ours"),
+        (record(RENEW, &[0, 1, 0, 0, 0, 0]), "a lease that it does not hold"),
+        (record(RELEASE, &[0; 5]), "a lease that it does not hold"),
+        (record(RELEASE, &[0, 0, 0, 0, 2]), "unknown flag"),
+        (numbered(STOPPED, 0), "a lease that it does not hold"),
+        (record(RENEWED, &[0, 1]), "its answer fits no request of ours"),
+        (record(REFUSE, &[0, 0, 1]), "its answer fits no request of ours"),
+        (record(REFUSE, &[0, 1, 9]), "unknown reason"),
     ];
     run(async {
-        let ((a, b), own) = (pair(&options().max_message_len(100)).await, support::options());
-        for (frames, cause) in cases {
-            let (peer, server) = Peer::using(HELLO, own.clone(), &b.options()).await;
-            for frame in frames {
-                let _ = peer.raw.send(&frame).await;
-            }
+        let (a, b) = pair(&options().max_message_len(100)).await;
+        for (frame, cause) in cases {
+            let (peer, server) = Peer::with(&b.options()).await;
+            let _ = peer.send_frame(&frame).await;
             assert_broken(&server, cause).await;
             assert_eq!(server.send(b"").await.unwrap_err().kind(), ErrorKind::Protocol);
             assert_eq!(peer.next().await.unwrap_err().kind(), ErrorKind::Disconnected);
@@ -56,33 +67,46 @@ fn a_bad_frame_ends_its_connection_alone() {
 }
 
 #[test]
-fn a_bad_frame_of_the_bulk_extension_ends_its_connection() {
-    let start = |len: u32| (START, len.to_be_bytes().to_vec());
-    let (part, piece) = (|len| (PART, vec![0; len]), |len| (PIECE, nowhere(len).to_vec()));
+fn a_bad_part_of_a_message_or_stream_ends_its_connection() {
+    const MISFIT: &str = "a part does not fit its message's length";
+    const INSIDE: &str = "a record inside a message";
+    const FULL: &str = "a message without room in the window";
+    let start = |len| numbered(START, len);
+    let part = |len| record(PART, &vec![0; len]);
+    let direct = |len| numbered(DIRECT, len);
     let cases = [
-        (vec![(LARGE, nowhere(8).to_vec())], "unknown kind 0x0200"),
-        (vec![start(0)], "empty body"),
+        (vec![start(0)], "an empty message in parts"),
         (vec![start(1 << 20)], "but the limit is 100000"),
-        (vec![part(1)], "body of no message"),
-        (vec![start(8), part(9)], "its message's length"),
-        (vec![start(8), part(0)], "its message's length"),
-        (vec![start(8), piece(9)], "its message's length"),
-        (vec![start(8), part(8), start(8), part(1)], "does not keep to the byte window"),
-        (vec![start(99_000), part(1), piece(1)], "a piece after a part"),
-        (vec![start(8), part(1), (ABORT, vec![])], "cannot withdraw"),
-        (vec![(BYTES, vec![])], "does not keep to the byte window"),
-        (vec![(BYTES, vec![0; 4096]); 17], "does not keep to the byte window"),
-        (vec![(PROGRESS, vec![0, 0, 0, 1, 0, 0, 0, 0])], "more progress"),
-        (vec![(PROGRESS, vec![0, 0, 0, 0, 0, 0, 0, 1])], "more progress"),
-        (vec![(FINISH, vec![]), (BYTES, vec![0])], "after its last one"),
-        (vec![(NOTICE, vec![0; 4]); 9], "without a credit"),
+        (vec![part(1)], "a part of no message"),
+        (vec![direct(1)], "a part of no message"),
+        (vec![vec![ABORT]], "a part of no message"),
+        (vec![start(8), part(8), vec![ABORT]], "a part of no message"),
+        (vec![start(8), vec![ABORT], part(8)], "a part of no message"),
+        (vec![start(8), part(9)], MISFIT),
+        (vec![start(8), part(0)], MISFIT),
+        (vec![start(8), part(1), direct(8)], MISFIT),
+        (vec![start(8), direct(0)], MISFIT),
+        (vec![start(8), direct(4), vec![0; 5]], MISFIT),
+        (vec![start(8), direct(4), vec![]], MISFIT),
+        (vec![start(8), [direct(8), vec![PING]].concat()], "a record after a Direct"),
+        (vec![start(8), record(MESSAGE, b"")], INSIDE),
+        (vec![start(8), part(1), start(8)], INSIDE),
+        (vec![start(8), record(BYTES, b"1")], INSIDE),
+        (vec![start(8), vec![FINISH]], INSIDE),
+        (vec![start(8), numbered(CLOSE, 0)], INSIDE),
+        (vec![start(5000), part(4000), part(1000), start(5000), part(1)], FULL),
+        (vec![record(MESSAGE, b""); 5], FULL),
+        (vec![record(BYTES, b"")], "bytes without room in the window"),
+        (vec![record(BYTES, &[0; 4096]); 17], "bytes without room in the window"),
+        (vec![vec![FINISH], record(BYTES, b"1")], "a message after its last one"),
+        (vec![numbered(NOTICE, 0); 9], "a notice without room in the window"),
     ];
     run(async {
-        let (server, own) = (options().max_message_len(100_000).prefetch(8), support::options());
+        let server = options().max_message_len(100_000).prefetch(8).window(4);
         for (frames, cause) in cases {
-            let (peer, server) = Peer::using(&[HELLO, BULK].concat(), own.clone(), &server).await;
-            for (kind, body) in frames {
-                let _ = peer.send(kind, &body).await;
+            let (peer, server) = Peer::with(&server).await;
+            for frame in frames {
+                let _ = peer.send_frame(&frame).await;
             }
             assert_broken(&server, cause).await;
         }
@@ -90,14 +114,58 @@ fn a_bad_frame_of_the_bulk_extension_ends_its_connection() {
 }
 
 #[test]
-fn a_frame_that_is_too_big_or_a_message_that_is_not_there_fails_the_reader() {
+fn odd_frames_that_keep_to_the_format_are_taken() {
+    let frames = [
+        vec![],
+        numbered(RECALL, 7),
+        [numbered(IMMEDIATE, 1), numbered(START, 9), record(PART, b"never"), vec![ABORT]].concat(),
+        [numbered(START, 6), numbered(NOTICE, 2), record(PART, b"a"), numbered(DIRECT, 4)].concat(),
+        b"bcd".to_vec(),
+        b"e".to_vec(),
+        [record(PART, b"f"), numbered(IMMEDIATE, 3), record(MESSAGE, b""), vec![FINISH]].concat(),
+    ];
+    run(async {
+        let (peer, server) = Peer::with(&options()).await;
+        for frame in frames {
+            peer.send_frame(&frame).await.unwrap();
+        }
+        for expected in [(&b"abcdef"[..], None), (b"", Some(3))] {
+            let message = server.recv().await.unwrap();
+            assert_eq!((&message[..], message.immediate()), expected);
+        }
+        assert_eq!(server.recv().await.unwrap_err().kind(), ErrorKind::Closed);
+        assert_eq!(server.recv_immediate().await.unwrap(), 2);
+        peer.settle().await;
+    });
+}
+
+#[test]
+fn stopping_a_lease_that_was_not_recalled_ends_the_connection() {
+    run(async {
+        let (peer, server) = Peer::with(&options()).await;
+        let mut loan = server.lend(server.pool().zeroed(8).unwrap(), Access::REMOTE).await.unwrap();
+        let _ = peer.send(STOPPED, &peer.lent().await.number).await;
+        assert_broken(&server, "it stopped a lease that was not recalled").await;
+        assert_eq!(loan.ended().await.unwrap().1, LoanEnd::Disconnected);
+    });
+}
+
+#[test]
+fn a_frame_that_is_too_big_or_lent_memory_that_is_not_there_fails_the_reader() {
     needs!(Acknowledgements);
     run(async {
-        for (kind, body, operation) in [(MESSAGE, &[0; 4097][..], "receive"), (LARGE, &nowhere(8), "READ")] {
-            let (peer, server) = Peer::with(&options()).await;
-            let _ = peer.send(kind, body).await;
-            let error = server.recv().await.unwrap_err();
-            assert!(error.status().is_some() && error.to_string().contains(operation), "{error}");
+        let (peer, server) = Peer::with(&options()).await;
+        let _ = peer.send(MESSAGE, &[0; RECEIVE_LEN]).await;
+        let error = server.recv().await.unwrap_err();
+        assert!(error.status().is_some() && error.to_string().contains("receive"), "{error}");
+
+        let (peer, server) = Peer::with(&options()).await;
+        peer.send(LEND, &offer(1)).await.unwrap();
+        let remote = server.recv_lent().await.unwrap();
+        let (read, buffer) = remote.read(server.pool().zeroed(8).unwrap(), 0).await.unwrap_err().into_parts();
+        assert!(buffer.is_some());
+        for error in [read, server.recv().await.unwrap_err()] {
+            assert!(error.status().is_some() && error.to_string().contains("READ"), "{error}");
         }
     });
 }
@@ -117,27 +185,31 @@ fn a_grant_of_something_else_than_was_asked_for_is_refused() {
 
 #[test]
 fn random_frames_never_panic_or_take_much_memory() {
-    const BODY_LENS: [usize; 16] = [0, 3, 20, 0, 4, 0, 0, 0, 35, 12, 6, 2, 3, 5, 4, 0];
-    let (mut rng, own) = (rng(), support::options());
+    let mut rng = rng();
     let limits = options().max_message_len(1 << 16).max_requested_bytes(1 << 16).max_leases(4);
     run(async {
         for _ in 0..scaled(40) {
-            let (peer, server) = Peer::using(HELLO, own.clone(), &limits).await;
+            let (peer, server) = Peer::with(&limits).await;
             // These give its frames something to refer to.
             let loan = server.lend(server.pool().zeroed(8).unwrap(), Access::REMOTE).await.unwrap();
-            let busy = (pending(server.send(&[0; 5000])), pending(server.request_memory(1, Access::empty())));
+            server.send(&[0; 5000]).await.unwrap();
+            let asking = pending(server.request_memory(1, Access::empty()));
             for _ in 0..8 {
-                // Frames of the right length, and mostly of zeros, get past the decoder.
-                let kind = rng.usize(1..BODY_LENS.len());
-                let mut body = vec![0; BODY_LENS[kind]];
+                // Records of the right length, and mostly of zeros, get past the decoder.
+                let kind = rng.u8(MESSAGE..=STOPPED);
+                let mut body = vec![0; fields_len(kind).unwrap_or(3)];
                 body.iter_mut().for_each(|byte| *byte = [rng.u8(..), 1, 0][rng.usize(..16).min(2)]);
-                if (9..=12).contains(&kind) && body.len() > 1 {
-                    body[1] = 1;
+                match kind {
+                    CREDIT => body = credit(1, RECEIVE_LEN).split_off(1),
+                    START | DIRECT => body[3] = 3,
+                    REQUEST..=REFUSE => body[1] = 1,
+                    _ => {}
                 }
-                let _ = peer.send(kind as u8, &body).await;
+                let _ = peer.send(kind, &body).await;
             }
-            let _ = peer.send(0, b"").await;
-            let _ = join!(busy.0, busy.1);
+            // A `DIRECT` can take any frame for a part of its message, so only leaving is sure to end it.
+            let _ = peer.raw.close().await;
+            let _ = asking.await;
             while server.recv_handed_back().await.is_ok() {}
             assert_eq!(loan.revoke().unwrap()[..], [0; 8]);
             assert!(server.pool().registered_bytes() < 1 << 20);
@@ -146,12 +218,17 @@ fn random_frames_never_panic_or_take_much_memory() {
 }
 
 /// Hellos that cannot be accepted, and what is said about each.
-fn foreign_hellos() -> [(Vec<u8>, &'static str); 4] {
+fn foreign_hellos() -> [(Vec<u8>, &'static str); 5] {
+    let version_1 = b"rdmamc\0\x01\0\0\x10\0\x04\0\0\0\0\x10\0\x08\0\x08\x01\0\x01\0\0\0\0\x40\0\0";
     [
-        (Vec::new(), "only one end speaks"),
-        (b"GET / HTTP/1.1".to_vec(), "only one end speaks"),
-        ([b"rdmamc\0\x02", &HELLO[8..]].concat(), "version 2 is unknown"),
-        ([&HELLO[..16], &[0xff; 8]].concat(), "a window must be"),
+        (Vec::new(), "only one end speaks rdma-async"),
+        (b"GET / HTTP/1.1".to_vec(), "only one end speaks rdma-async"),
+        (version_1.to_vec(), "one end speaks version 1 of the managed protocol, and the other version 2"),
+        (
+            [b"rdmamc\0\x03", &HELLO[8..]].concat(),
+            "one end speaks version 3 of the managed protocol, and the other version 2",
+        ),
+        ([&HELLO[..16], &[0xff; 2], &HELLO[18..]].concat(), "a window must be from 1 to 4096"),
     ]
 }
 
@@ -196,11 +273,11 @@ fn a_server_of_another_protocol_or_version_is_named() {
 #[test]
 fn a_later_extension_of_the_hello_is_ignored_and_ours_ends_in_zeros() {
     run(async {
-        let (peer, _server) =
-            Peer::using(&[HELLO, &[0xfe; 32]].concat(), support::options(), &options()).await;
+        let (peer, _server) = Peer::using(&[HELLO, &[0xfe; 32]].concat(), peer_options(), &options()).await;
         peer.settle().await;
-        let (ours, rest) = peer.raw.peer_private_data().split_at(HELLO.len() + 8);
-        assert!(ours.starts_with(&HELLO[..8]) && ours.ends_with(&[1, 0, 0, 0, 0, 0x40, 0, 0]));
+        let (ours, rest) = peer.raw.peer_private_data().split_at(HELLO.len());
+        // The default limits: 4 KiB, 64 MiB, 1,024 messages, 256 leases and 4 MiB.
+        assert_eq!(ours, b"rdmamc\0\x02\0\0\x10\0\x04\0\0\0\x04\0\x01\0\0\x40\0\0");
         assert!(rest.iter().all(|&byte| byte == 0));
     });
 }
@@ -225,8 +302,8 @@ fn keep_alive_spares_a_peer_that_answers_and_notices_one_whose_program_has_hung(
         let mut loan = server.lend(server.pool().zeroed(8).unwrap(), Access::REMOTE).await.unwrap();
         peer.lent().await;
         for _ in 0..3 {
-            peer.expect(PING).await;
-            peer.send(PONG, b"").await.unwrap();
+            assert_eq!(peer.next().await.unwrap().0, PING);
+            peer.pong().await.unwrap();
         }
         // Its device still acknowledges everything.
         let error = server.recv().await.unwrap_err();

@@ -10,7 +10,7 @@ use futures::{StreamExt, join, try_join};
 use rdma_async::{Access, ErrorKind, Resources};
 
 use crate::imitation::{Need, has};
-use crate::peer::{BULK, CREDITS, HELLO, PART, Peer, START};
+use crate::peer::Peer;
 use crate::stub::Stub;
 use crate::support::managed::{options, options_from, pair, pair_at, works};
 use crate::support::*;
@@ -81,7 +81,7 @@ fn the_default_limit_is_64_mib_and_such_a_message_is_not_copied() {
 }
 
 #[test]
-fn a_message_that_is_fetched_in_pieces_is_not_overtaken() {
+fn a_message_that_is_sent_in_parts_is_not_overtaken() {
     run(async {
         let (a, b) = pair(&options().prefetch(usize::MAX)).await;
         let mut long = a.pool().zeroed((8 << 20) + 1).unwrap();
@@ -149,7 +149,10 @@ fn a_small_message_costs_one_work_request_and_waits_for_no_answer() {
         }
         for len in [0, 64, 4096].repeat(20) {
             for (from, to) in [(&a, &b), (&b, &a)] {
-                assert!(poll_once(&mut from.send(&vec![1; len])).is_ready());
+                let bytes = vec![1; len];
+                let mut sending = from.send(&bytes);
+                // A busy task is now and then made to yield.
+                assert!(poll_once(&mut sending).is_ready() || poll_once(&mut sending).is_ready());
                 assert_eq!(to.recv().await.unwrap().len(), len);
             }
         }
@@ -166,8 +169,8 @@ fn a_small_message_costs_one_work_request_and_waits_for_no_answer() {
 #[test]
 fn a_slow_reader_slows_the_sender_whose_messages_keep_their_order() {
     run(async {
-        // The smaller window applies.
-        let (a, b) = pair_at(host(), &options().window(100), &options().window(4)).await;
+        // The smaller window applies. With no prefetch, the reader keeps to its first receives.
+        let (a, b) = pair_at(host(), &options().window(100), &options().window(4).prefetch(0)).await;
         let registered = b.pool().registered_bytes();
         let messages = Vec::from_iter((0..300).map(|index| pattern(4096, index)));
         for message in &messages[..4] {
@@ -176,7 +179,7 @@ fn a_slow_reader_slows_the_sender_whose_messages_keep_their_order() {
         let waiting = Vec::from_iter(messages[4..].iter().map(|message| pending(a.send(message))));
         let read = async {
             for message in &messages {
-                assert!(b.recv().await.unwrap()[..] == message[..]);
+                assert!(b.recv().await.unwrap()[..] == message[..] && b.stats().unread <= 4);
             }
         };
         // They go in their turn, even while nobody polls them.
@@ -187,18 +190,18 @@ fn a_slow_reader_slows_the_sender_whose_messages_keep_their_order() {
 }
 
 #[test]
-fn unread_large_messages_are_fetched_only_up_to_the_budget() {
+fn unread_large_messages_are_taken_only_up_to_the_budget() {
     const LEN: usize = 256 << 10;
     run(async {
         let (a, b) = pair(&options().prefetch(2 * LEN)).await;
-        let used = || b.pool().registered_bytes() - b.pool().idle_bytes();
-        let (idle, bytes) = (used(), pattern(LEN, 1));
+        let bytes = pattern(LEN, 1);
         let mut sends = Vec::from_iter((0..8).map(|_| a.send(&bytes)));
         try_join_all(sends.drain(..2)).await.unwrap();
         assert!(sends.iter_mut().all(|send| poll_once(send).is_pending()));
-        // The answer shows that every announcement has been seen.
+        // The answer shows that all that was sent has been seen.
         drop(a.request_memory(1, Access::REMOTE_READ).await.unwrap());
-        assert!(sends.iter_mut().all(|send| poll_once(send).is_pending()) && used() < idle + 3 * LEN);
+        assert!(sends.iter_mut().all(|send| poll_once(send).is_pending()));
+        assert_eq!(b.stats().unread, 2);
         for _ in 0..8 {
             assert!(b.recv().await.unwrap()[..] == bytes);
         }
@@ -215,57 +218,53 @@ fn full_windows_never_block_control_traffic() {
         for value in 0..8 {
             remote.write(b"", 0).immediate(value).await.unwrap();
         }
+        // An atomic needs no window. It would wait only behind something of the program's that does.
+        if has(Need::Atomics) {
+            assert_eq!(remote.fetch_and_add(0, 1).await.unwrap(), 0);
+        }
         let blocked =
             (pending(a.send(b"")), pending(b.send(b"")), pending(remote.write(b"", 0).immediate(8)));
-        for round in 0..20 {
+        for _ in 0..20 {
             let mut loan = b.lend(b.pool().zeroed(8).unwrap(), Access::REMOTE).await.unwrap();
             a.recv_lent().await.unwrap().hand_back().unwrap();
             loan.ended().await.unwrap();
             drop(b.request_memory(8, Access::REMOTE).await.unwrap());
             remote.renew().await.unwrap();
-            if has(Need::Atomics) {
-                assert_eq!(remote.fetch_and_add(0, 1).await.unwrap(), round);
-            }
         }
         let read = async {
+            // The last WRITE is in line behind a message.
+            try_join!(a.recv(), b.recv())?;
             for value in 0..9 {
                 assert_eq!(b.recv_immediate().await?, value);
             }
-            try_join!(a.recv(), b.recv())
+            Ok(())
         };
         try_join!(blocked.0, blocked.1, blocked.2, read).unwrap();
     });
 }
 
 #[test]
-fn a_reader_with_no_memory_for_a_message_is_told_and_loses_nothing() {
+fn a_reader_with_no_registered_memory_for_a_message_still_gets_it() {
     run(async {
         let tight = options().raw(|raw| raw.resources_from(Resources::builder().pool_limit(1 << 20)));
         let (a, b) = pair_at(host(), &options(), &tight).await;
-        let (hog, bytes) = (b.pool().zeroed(512 << 10).unwrap(), pattern(512 << 10, 1));
-        let sending = pending(a.send(&bytes));
-        assert_eq!(b.recv().await.unwrap_err().kind(), ErrorKind::OutOfResources);
-        drop(hog);
-        assert!(try_join!(b.recv(), sending).unwrap().0[..] == bytes);
+        let (_hog, bytes) = (b.pool().zeroed(512 << 10).unwrap(), pattern(512 << 10, 1));
+        assert_eq!(b.pool().zeroed(bytes.len()).unwrap_err().kind(), ErrorKind::OutOfResources);
+        assert!(try_join!(b.recv(), a.send(&bytes)).unwrap().0[..] == bytes);
     });
 }
 
 #[test]
-fn keeping_messages_until_no_memory_is_left_loses_nothing() {
+fn keeping_more_messages_than_the_pool_could_hold_loses_nothing() {
     run(async {
         let large = || options().small_message_len(64 << 10).window(1);
         let tight = large().raw(|raw| raw.resources_from(Resources::builder().pool_limit(3 << 20)));
-        let ((a, b), mut kept, bytes) =
-            (pair_at(host(), &large(), &tight).await, Vec::new(), pattern(60_000, 1));
-        let error = loop {
-            match futures::join!(a.send(&bytes), b.recv()).1 {
-                Ok(message) => kept.push(message),
-                Err(error) => break error,
-            }
-        };
-        assert_eq!(error.kind(), ErrorKind::OutOfResources);
-        drop(kept);
-        assert!(b.recv().await.unwrap()[..] == bytes);
+        let (a, b) = pair_at(host(), &large(), &tight).await;
+        let mut kept = Vec::new();
+        for bytes in (0..100).map(|salt| pattern(60_000, salt)) {
+            kept.push(try_join!(b.recv(), a.send(&bytes)).unwrap().0);
+        }
+        assert!(kept.iter().zip(0..).all(|(message, salt)| message[..] == pattern(60_000, salt)));
         works(&a, &b).await;
     });
 }
@@ -282,26 +281,15 @@ fn a_small_message_gives_up_its_own_buffer_with_no_copy() {
 }
 
 #[test]
-fn a_message_of_up_to_256_kib_goes_in_frames_and_gets_no_key() {
+fn a_buffer_of_up_to_256_kib_is_copied_into_frames_and_no_message_gets_a_key() {
     run(async {
-        let (peer, server) = Peer::using(
-            &[HELLO, BULK].concat(),
-            crate::support::options().receive_len(5000).receive_depth(128),
-            &options(),
-        )
-        .await;
-        let sending = pending(server.send(server.pool().zeroed(256 << 10).unwrap()));
-        assert_eq!(peer.expect(START).await, (256u32 << 10).to_be_bytes());
-        let mut left = 256 << 10;
-        while left != 0 {
-            left -= peer.expect(PART).await.len();
-            peer.send(CREDITS, b"").await.unwrap();
+        let (peer, server) = Peer::with(&options()).await;
+        for (len, is_direct) in [(4096, false), (256 << 10, false), ((256 << 10) + 1, true)] {
+            let bytes = pattern(len, 1);
+            let sending = server.send(server.pool().copy_from(&bytes).unwrap());
+            let (sent, received) = join!(sending, peer.message());
+            assert!(sent.unwrap()[..] == bytes && received == (bytes, is_direct), "{len}");
         }
-        if server.resources().context().quirks().sends_complete_before_delivery() {
-            peer.expect(crate::peer::PING).await;
-            peer.send(crate::peer::PONG, b"").await.unwrap();
-        }
-        sending.await.unwrap();
     });
 }
 

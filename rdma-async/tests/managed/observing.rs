@@ -53,7 +53,7 @@ fn messages_are_a_stream_and_the_end_can_be_awaited() {
 fn a_failure_names_its_peer_and_device() {
     run(async {
         let (peer, server) = crate::peer::Peer::with(&options()).await;
-        let _ = peer.send(0, b"").await;
+        let _ = peer.send_frame(&[0]).await;
         let error = server.closed().await;
         assert_eq!(
             (error.peer(), error.device()),

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use futures::join;
 use rdma_async::managed::LoanEnd;
-use rdma_async::{Access, RemoteKey, RemoteRegion};
+use rdma_async::{Access, ErrorKind, RemoteKey, RemoteRegion, unblock};
 
 use crate::imitation::{self, Need, has, needs};
 use crate::peer::*;
@@ -67,9 +68,10 @@ fn a_right_that_was_not_lent_cannot_be_used() {
 #[test]
 fn a_key_is_useless_once_its_lease_has_ended() {
     run(async {
-        for way in ["released", "handed back", "expired", "revoked", "disconnected"] {
+        for way in ["released", "handed back", "expired", "recalled", "revoked", "cut off", "disconnected"] {
             let term = if way == "expired" { Duration::from_millis(1) } else { Duration::MAX };
-            let (peer, server) = Peer::with(&options().lease_term(term)).await;
+            let limit = if way == "cut off" { Duration::from_secs(2) } else { PATIENCE };
+            let (peer, server) = Peer::with(&options().lease_term(term).raw(|raw| raw.timeout(limit))).await;
             // It keeps a second way into the domain, which outlives the first.
             let (accomplice, sibling) = Peer::with(&server.options()).await;
             let mut loan = server.lend(server.pool().zeroed(64).unwrap(), Access::REMOTE).await.unwrap();
@@ -79,8 +81,15 @@ fn a_key_is_useless_once_its_lease_has_ended() {
                 "disconnected" => peer.raw.close().await.unwrap(),
                 _ => {}
             }
-            let mut buffer =
-                if way == "revoked" { loan.revoke().unwrap() } else { loan.ended().await.unwrap().0 };
+            let mut buffer = match way {
+                "recalled" => join!(loan.recall(), peer.stop(&lease)).0.unwrap(),
+                "revoked" => join!(unblock(|| loan.revoke()), peer.stop(&lease)).0.unwrap(),
+                "cut off" => loan.recall().await.unwrap(),
+                _ => loan.ended().await.unwrap().0,
+            };
+            if way == "cut off" {
+                assert_eq!(server.closed().await.kind(), ErrorKind::TimedOut);
+            }
             buffer.fill(1);
             let written = accomplice.write(lease.region).await;
             assert_eq!(buffer[..], [1; 64], "{way}");
@@ -97,7 +106,7 @@ fn requested_memory_is_out_of_reach_before_the_pool_reuses_it() {
             let lease = peer.request(1000, 0, Access::REMOTE).await.unwrap();
             match term {
                 Duration::MAX => peer.release(&lease, false).await,
-                _ => drop(peer.expect(REVOKED).await),
+                _ => drop(peer.expect(RECALL).await),
             }
             // Memory is granted only once that of ended leases has gone.
             peer.request(1, 0, Access::REMOTE).await.unwrap();
@@ -137,21 +146,20 @@ fn a_late_write_cannot_land_in_the_next_lease_though_it_has_the_same_key() {
 }
 
 #[test]
-fn a_large_message_can_only_be_read_and_only_until_it_is_fetched() {
+fn a_message_that_is_not_copied_cannot_be_reached_while_it_is_sent() {
     run(async {
         for writes in [false, true] {
             let (peer, server) = Peer::with(&options()).await;
-            let sending = pending(server.send(server.pool().copy_from(&[1; 5000]).unwrap()));
-            let region = RemoteRegion::from_bytes(&peer.expect(LARGE).await).unwrap();
-            assert_eq!(peer.read(region).await.unwrap(), [1; 5000]);
-            if writes {
-                assert_denied(&server, peer.write(region).await).await;
-                assert_eq!(sending.await.unwrap_err().into_parts().1.unwrap()[..], [1; 5000]);
-            } else {
-                peer.send(FETCHED, &1u32.to_be_bytes()).await.unwrap();
-                let _buffer = sending.await.unwrap();
-                assert_denied(&server, peer.read(region).await).await;
-            }
+            let buffer = server.pool().copy_from(&vec![1; 300_000]).unwrap();
+            let (address, key) = (buffer.as_ptr().addr() as u64, RemoteKey(buffer.local_key().get()));
+            // The first credits take only a part of it, and the peer returns none.
+            let sending = pending(server.send(buffer));
+            peer.expect(START).await;
+            peer.expect(DIRECT).await;
+            let region = RemoteRegion::new(address, 8, key).unwrap();
+            let result = if writes { peer.write(region).await } else { peer.read(region).await.map(drop) };
+            assert_denied(&server, result).await;
+            assert!(sending.await.unwrap_err().into_parts().1.unwrap()[..] == vec![1; 300_000]);
         }
     });
 }

@@ -2,10 +2,10 @@
 
 use futures::try_join;
 use rdma_async::managed::{Connection, LoanEnd};
-use rdma_async::{Access, ErrorKind, Region, RemoteRegion};
+use rdma_async::{Access, ErrorKind, Region, RemoteKey, RemoteRegion};
 
 use crate::imitation::{Need, has};
-use crate::peer::{LARGE, Peer, assert_denied};
+use crate::peer::{Peer, assert_denied};
 use crate::support::managed::{options, pair, works};
 use crate::support::*;
 
@@ -33,26 +33,29 @@ fn any_range_of_a_region_can_be_sent_and_the_region_comes_back() {
 }
 
 #[test]
-fn a_range_that_is_sent_or_lent_has_a_key_that_reaches_nothing_else() {
+fn a_range_that_is_lent_has_a_key_that_reaches_nothing_else() {
     run(async {
-        for lends in [false, true] {
-            let (peer, server) = Peer::with(&options()).await;
-            let source = region(&server, pattern(3000, 1), Access::empty());
-            let span = source.span(1000..2000).unwrap();
-            let (_sending, _loan, range) = match lends {
-                true => {
-                    (None, server.lend_region(span, Access::REMOTE_READ).await.ok(), peer.lent().await.region)
-                }
-                false => (
-                    Some(pending(server.send(span))),
-                    None,
-                    RemoteRegion::from_bytes(&peer.expect(LARGE).await).unwrap(),
-                ),
-            };
-            assert!(peer.read(range).await.unwrap() == pattern(3000, 1)[1000..2000]);
-            let beyond = RemoteRegion::new(range.address() + 1000, 1, range.key()).unwrap();
-            assert_denied(&server, peer.read(beyond).await).await;
-        }
+        let (peer, server) = Peer::with(&options()).await;
+        let source = region(&server, pattern(3000, 1), Access::empty());
+        let _loan = server.lend_region(source.span(1000..2000).unwrap(), Access::REMOTE_READ).await.unwrap();
+        let range = peer.lent().await.region;
+        assert!(peer.read(range).await.unwrap() == pattern(3000, 1)[1000..2000]);
+        let beyond = RemoteRegion::new(range.address() + 1000, 1, range.key()).unwrap();
+        assert_denied(&server, peer.read(beyond).await).await;
+    });
+}
+
+#[test]
+fn a_range_that_is_sent_has_no_key() {
+    run(async {
+        let (peer, server) = Peer::with(&options()).await;
+        let bytes = pattern(3000, 1);
+        let address = bytes.as_ptr().addr() as u64;
+        let source = region(&server, bytes, Access::empty());
+        let _sending = pending(server.send(source.span(1000..2000).unwrap()));
+        assert!(peer.message().await == (pattern(3000, 1)[1000..2000].to_vec(), true));
+        let range = RemoteRegion::new(address + 1000, 1000, RemoteKey(source.local_key().get())).unwrap();
+        assert_denied(&server, peer.read(range).await).await;
     });
 }
 

@@ -5,9 +5,9 @@ use rdma_async::RetryCount;
 use rdma_async::managed::{Connection, Listener, Options};
 
 use crate::imitation::{Need, has};
-use crate::peer::{HELLO, MESSAGE, Peer, assert_broken};
+use crate::peer::{MESSAGE, Peer, assert_broken, record};
 use crate::support::managed::{options, works};
-use crate::support::{self, *};
+use crate::support::*;
 
 /// Senders may have to wait for a shared receive.
 fn patient() -> Options {
@@ -39,7 +39,7 @@ fn connections_share_their_receives_and_a_domain_only_where_the_device_demands_i
         }
         // One connection's own receives take more than this.
         if shares {
-            assert!(first.pool().registered_bytes() < 38 * 4096, "{:?}", first.pool());
+            assert!(first.pool().registered_bytes() < 16 * 4096, "{:?}", first.pool());
         }
         let bytes = pattern(400_000, 1);
         for len in [4096, 100_000, 400_000] {
@@ -61,15 +61,15 @@ fn peers_that_flood_or_are_never_read_starve_nobody() {
             }
             unread.push((a, b));
         }
-        let (flooder, flooded) = Peer::using(HELLO, support::options(), &healthy.1.options()).await;
-        let flood = async { while flooder.send(MESSAGE, b"more").await.is_ok() {} };
+        let (flooder, flooded) = Peer::with(&healthy.1.options()).await;
+        let flood = async { while flooder.raw.send(&record(MESSAGE, b"more")).await.is_ok() {} };
         let serve = async {
             for _ in 0..20 {
                 works(&healthy.0, &healthy.1).await;
             }
         };
         join!(flood, serve);
-        assert_broken(&flooded, "without a credit").await;
+        assert_broken(&flooded, "a SEND without a credit").await;
         works(&healthy.0, &healthy.1).await;
         for (_, server) in &unread {
             for _ in 0..16 {

@@ -9,8 +9,8 @@ use futures::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, join, try_join};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::{Request, Response};
-use rdma_async::Access;
 use rdma_async::managed::{ByteStream, Options};
+use rdma_async::{Access, ErrorKind};
 use smol_hyper::rt::FuturesIo;
 
 use crate::support::managed::{options, options_from, pair, pour};
@@ -72,10 +72,10 @@ fn reads_join_messages_and_an_empty_one_is_not_the_end() {
 #[test]
 fn a_writer_waits_for_its_reader_and_hears_if_that_leaves() {
     run(async {
-        let ((mut a, b), chunk) = (streams(&options().prefetch(0)).await, vec![1; 5 << 20]);
-        // The reader's window takes one long write, and 4 MiB wait for that.
+        let ((mut a, b), chunk) = (streams(&options().prefetch(0)).await, vec![1; 4 << 20]);
+        // The reader's window takes 64 KiB, and 4 MiB wait for that.
         a.write_all(&chunk).await.unwrap();
-        let blocked = pending(a.write_all(&chunk[..5]));
+        let blocked = pending(a.write_all(&chunk[..(64 << 10) + 1]));
         drop(b);
         assert_eq!(blocked.await.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
         assert_eq!(a.close().await.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
@@ -126,9 +126,10 @@ fn a_vectored_write_takes_all_its_slices() {
     run(async {
         let ((mut a, mut b), long) = (streams(&options()).await, pattern(300_000, 1));
         let slices = [&b"head"[..], b"", b"body", &long].map(IoSlice::new);
-        // A long slice is left for a write of its own.
-        assert_eq!(a.write_vectored(&slices).await.unwrap(), 8);
-        assert_eq!(a.write_vectored(&slices[3..]).await.unwrap(), long.len());
+        // One write takes at most 256 KiB.
+        assert_eq!(a.write_vectored(&slices).await.unwrap(), 256 << 10);
+        let rest = &long[(256 << 10) - 8..];
+        assert_eq!(a.write_vectored(&[IoSlice::new(rest)]).await.unwrap(), rest.len());
         let mut read = Vec::new();
         try_join!(a.close(), b.read_to_end(&mut read)).unwrap();
         assert!(read == [b"headbody", &long[..]].concat());
@@ -163,17 +164,17 @@ fn a_dropped_stream_loses_nothing_to_a_slow_reader() {
 #[test]
 fn a_pool_that_cannot_grow_slows_a_stream_and_does_not_end_it() {
     run(async {
-        // It has its receives and two more frames. The stream outlasts the timeout several times over.
+        // It has no room for long frames, though the stream is busy enough to ask for them. The stream outlasts the timeout several times over.
         let tight = rdma_async::Resources::builder().pool_limit(184 << 10);
         let tight = options().raw(|raw| raw.resources_from(tight).timeout(Duration::from_secs(2)));
         let (a, b) = crate::support::managed::pair_at(host(), &tight, &options()).await;
-        let (mut a, mut b, mut bytes) = (ByteStream::new(a), ByteStream::new(b), vec![0; 40_000]);
+        let (mut a, mut b, mut bytes) = (ByteStream::new(a), ByteStream::new(b), vec![0; 200_000]);
         let start = std::time::Instant::now();
         while start.elapsed() < Duration::from_secs(5) {
-            try_join!(a.write_all(&[1; 40_000]), b.read_exact(&mut bytes)).unwrap();
+            try_join!(a.write_all(&[1; 200_000]), b.read_exact(&mut bytes)).unwrap();
             Timer::after(Duration::from_millis(100)).await;
         }
-        assert!(a.get_ref().pool().stats().errors != 0);
+        assert_eq!(a.get_ref().pool().zeroed(128 << 10).unwrap_err().kind(), ErrorKind::OutOfResources);
     });
 }
 
