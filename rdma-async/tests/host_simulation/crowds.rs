@@ -104,7 +104,7 @@ fn each_connection_on_shared_receives_makes_progress_whatever_the_others_do() {
 
 #[test]
 fn memory_that_waits_is_granted_in_turn() {
-    const COUNT: usize = 8;
+    const COUNT: usize = 16;
     run(async {
         let hosts = Hosts::new(seed(), [None, Some(LIMIT)]);
         let pairs = crowd(&hosts, COUNT, &options()).await;

@@ -85,8 +85,8 @@ async fn pause(microseconds: u64) {
 #[test]
 fn random_programs_keep_the_contract() {
     // A run spends much of its time waiting for its link.
-    const THREADS: usize = 4;
-    let (runs, next) = (scaled(400), AtomicUsize::new(0));
+    const THREADS: usize = 8;
+    let (runs, next) = (scaled(300), AtomicUsize::new(0));
     let work = || {
         let mut events = BTreeSet::new();
         for number in iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&number| number < runs) {

@@ -141,7 +141,9 @@ fn moment(rng: &mut Rng) -> u64 {
 impl Plan {
     pub fn random(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let mut ends = [(); 2].map(|()| End::random(rng));
+        let settings = [(); 2].map(|()| Settings::random(rng));
+        let small_len = settings[0].small_len.min(settings[1].small_len);
+        let mut ends = settings.map(|settings| End::random(rng, settings, small_len));
         if ends.iter().all(|end| end.leaving == Leaving::AwaitPeer) {
             ends[rng.usize(..2)].leaving = Leaving::Drop;
         }
@@ -149,6 +151,13 @@ impl Plan {
             let program = &mut ends[rng.usize(..2)].program;
             let fault = Step::new(pick(rng, &[Action::Blink, Action::Cut, Action::Close]), 0);
             program.insert(rng.usize(..program.len() - 1), Step { delay: moment(rng), ..fault });
+        }
+        if rng.u8(..16) == 0 {
+            // Work goes on at about the time when a quiet connection gives its long receives back.
+            for program in ends.each_mut().map(|end| &mut end.program) {
+                let middle = program.len() / 2;
+                program[middle].delay = rng.u64(1_240_000..1_270_000);
+            }
         }
         Self { seed, ends, link_changes: pick(rng, &[0, 1, 8, 30]) }
     }
@@ -192,22 +201,30 @@ impl Plan {
     }
 }
 
+impl Settings {
+    fn random(rng: &mut Rng) -> Self {
+        Self {
+            window: pick(rng, &[1, 2, 3, 16, 1024, 1024, 4096]),
+            small_len: pick(rng, &[64, 1000, 4096, 4096, 4096, 4096, 9000, 9000]),
+            prefetch: pick(rng, &[0, 5000, 100 * KIB, 4 * MIB, 4 * MIB, usize::MAX]),
+            send_depth: pick(rng, &[1, 2, 5, 64, 64, 256]),
+            shared_receives: pick(rng, &[None, None, None, None, Some(2), Some(16)]),
+            pool_limit: pick(rng, &[None, None, None, Some(MIB)]),
+            lock_limit: pick(rng, &[None, None, Some(2 * MIB), Some(8 * MIB)]),
+        }
+    }
+}
+
 impl End {
     /// A future that is forgotten may keep its memory for ever.
     pub fn forgets(&self) -> bool {
         self.program.iter().any(|step| step.handling == Handling::Forget)
     }
 
-    fn random(rng: &mut Rng) -> Self {
-        let settings = Settings {
-            window: pick(rng, &[1, 2, 3, 16, 1024, 1024, 4096]),
-            small_len: pick(rng, &[64, 1000, 4096, 4096, 9000]),
-            prefetch: pick(rng, &[0, 5000, 100 * KIB, 4 * MIB, 4 * MIB, usize::MAX]),
-            send_depth: pick(rng, &[1, 2, 5, 64, 64, 256]),
-            shared_receives: pick(rng, &[None, None, None, None, Some(2), Some(16)]),
-            pool_limit: pick(rng, &[None, None, None, Some(MIB)]),
-            lock_limit: pick(rng, &[None, None, Some(2 * MIB), Some(8 * MIB)]),
-        };
+    /// `small_len` is the smaller of the two ends'.
+    fn random(rng: &mut Rng, settings: Settings, small_len: usize) -> Self {
+        // A step takes a few hundred small frames at most, or else a slow link would make the run last for seconds.
+        let most_bits = small_len.ilog2() + 8;
         let message = pick(rng, &[Action::Send, Action::Send, Action::Send, Action::Stream]);
         // Some programs are bursts of small steps, which use up credits and windows.
         let (steps, bits) = pick(rng, &[(8, 20), (40, 20), (40, 20), (200, 13)]);
@@ -215,7 +232,7 @@ impl End {
         let mut program = Vec::new();
         for _ in 0..rng.usize(..steps) {
             let delay = if rng.u8(..haste) == 0 { moment(rng) } else { 0 };
-            program.push(Step { delay, ..Step::random(rng, message, bits, settings.small_len) });
+            program.push(Step { delay, ..Step::random(rng, message, most_bits.min(bits), small_len) });
         }
         if rng.bool() {
             program.retain(|step| step.handling != Handling::Forget);
@@ -223,7 +240,7 @@ impl End {
         program.extend(Step::last(message));
         let leases = Vec::from_iter((0..pick(rng, &[0, 0, 1, 4])).map(|_| Lease {
             kind: pick(rng, &[LeaseKind::Buffer, LeaseKind::Region, LeaseKind::Requested]),
-            len: 1 + spread(rng, 18),
+            len: 1 + spread(rng, most_bits.min(18)),
             writes: rng.u8(..12),
             recall_after: rng.bool().then(|| moment(rng)),
         }));
