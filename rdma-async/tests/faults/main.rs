@@ -6,6 +6,7 @@ mod kv_transfer;
 
 mod addresses;
 mod endings;
+mod exits;
 mod leaks;
 mod limits;
 mod managed;
@@ -14,6 +15,9 @@ mod network;
 mod pinning;
 mod processes;
 mod rerun;
+mod scarcity;
+mod setting;
+mod slow_link;
 mod striping;
 
 use test_support::{connections as support, counting};

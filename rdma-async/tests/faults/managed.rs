@@ -1,16 +1,16 @@
 //! Managed connections on a bad link, with a dead peer or device, and their leaks.
 
-use std::env;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use futures::{AsyncReadExt, AsyncWriteExt, join, try_join};
-use rdma_async::managed::{ByteStream, Connection, Listener, LoanEnd, Options};
+use futures::{AsyncReadExt, AsyncWriteExt, TryFutureExt, join, try_join};
+use rdma_async::managed::{ByteStream, Connection, Listener, LoanEnd, Options, RemoteMemory};
 use rdma_async::{Access, AckTimeout, ErrorKind};
 
 use crate::counting::live_bytes;
 use crate::leaks::cancel_after;
 use crate::network::{BAD_REPEAT, LOSSY, both, endure, stubborn};
+use crate::setting::{server_address, start_client};
 use crate::support::managed::{options, pair_at, pour, works};
 use crate::support::{self, *};
 
@@ -56,7 +56,6 @@ fn messages_leases_and_streams_survive_loss_duplication_and_reordering() {
         assert!(read == bytes);
         Ok(())
     };
-    // No message here is long enough to be fetched, so no READ can be repeated after its key has gone.
     run(async {
         let connect = async || across(&options).await;
         let (a, b) = endure(&devices, (LOSSY, scaled(5), &BAD_REPEAT), connect, round).await;
@@ -64,6 +63,29 @@ fn messages_leases_and_streams_survive_loss_duplication_and_reordering() {
         let (mut from, mut to) = (ByteStream::new(a.clone()), ByteStream::new(b.clone()));
         pour(&mut from, &mut to, &pattern(200, 0), &mut support::rng()).await;
         // Nothing is left to retry when the test ends.
+        devices.stop_losing();
+        try_join!(a.close(), b.close()).unwrap();
+    });
+}
+
+#[test]
+fn a_read_does_not_see_the_next_write_though_a_loss_repeats_it() {
+    let (devices, len) = (TwoDevices::take(), grown(4096));
+    let connect = async || {
+        let (a, b) = across(&options().raw(stubborn)).await;
+        let remote = a.request_memory(len, Access::REMOTE).await.unwrap();
+        (a, b, remote)
+    };
+    let round = async |(a, _, remote): &(Connection, Connection, RemoteMemory), number| {
+        let (old, new) = (pattern(len, 2 * number), pattern(len, 2 * number + 1));
+        remote.write(&old, 0).await.map_err(|error| vec![error])?;
+        let read = remote.read(a.pool().zeroed(len).unwrap(), 0).err_into();
+        assert!(both(join!(read, remote.write(&new, 0)))?.0[..] == old);
+        Ok(())
+    };
+    run(async {
+        let (a, b, _remote) =
+            endure(&devices, ("delay 1ms loss 5%", scaled(40), &BAD_REPEAT), connect, round).await;
         devices.stop_losing();
         try_join!(a.close(), b.close()).unwrap();
     });
@@ -113,6 +135,7 @@ async fn everything_fails<T>(connection: Connection, kind: ErrorKind, fault: imp
         stream.write(b"late").await.unwrap_err().downcast().unwrap(),
         remote.renew().await.unwrap_err(),
         remote.write(b"late", 0).await.unwrap_err(),
+        connection.drain().await.unwrap_err(),
         connection.close().await.unwrap_err(),
     ];
     for send in sends {
@@ -166,18 +189,16 @@ fn a_removed_device_fails_every_future_and_is_let_go() {
 
 #[test]
 fn a_killed_peer_fails_every_future() {
-    if let Ok(address) = env::var("RDMA_TEST_VICTIM_OF") {
+    if let Some(address) = server_address() {
         return run(async {
-            let connection = Connection::connect_with(address.as_str(), &options()).await.unwrap();
+            let connection = Connection::connect_with(address, &options()).await.unwrap();
             connection.recv_handed_back().await.unwrap_err();
         });
     }
-    let (_alone, program, thread) = (alone(), env::current_exe().unwrap(), std::thread::current());
+    let _alone = alone();
     run(async {
         let listener = Listener::bind_with((host(), 0), &options().window(1)).await.unwrap();
-        let role = format!("RDMA_TEST_VICTIM_OF={}", listener.local_addr());
-        let peer =
-            Program::start(&["env", &role, program.to_str().unwrap(), "--exact", thread.name().unwrap()]);
+        let peer = start_client(&listener);
         everything_fails(listener.accept().await.unwrap().0, ErrorKind::Disconnected, || drop(peer)).await;
     });
 }
@@ -213,10 +234,10 @@ async fn cycle(way: usize, options: &Options) {
                 4 => drop((a, b, remote, loan)),
                 5 => drop((b, loan, remote.hand_back(), a)),
                 6 => try_join!(a.close(), b.close()).map(drop).unwrap(),
-                // An access that meets a revoked key fails the connection.
                 _ => {
                     let lent = b.recv_lent().await.unwrap();
-                    let _ = (poll_once(&mut lent.write(&[0; 5000], 0)), loan.revoke());
+                    let _ = poll_once(&mut lent.write(&[0; 5000], 0));
+                    loan.recall().await.unwrap();
                 }
             }
         }

@@ -1,40 +1,20 @@
 //! Managed connections under the usual limit on locked memory, which each end's process has for itself.
 
+use std::fs;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
 
 use futures::future::{join_all, try_join_all};
 use futures::{AsyncReadExt, AsyncWriteExt, join};
-use nix::sys::resource::Resource;
-use rdma_async::managed::{ByteStream, Connection, Listener, Options};
-use rdma_async::{Access, ErrorKind, Region, RetryCount};
+use rdma_async::managed::{ByteStream, Connection, Listener};
+use rdma_async::{Access, ErrorKind, Region, Resources};
 
-use crate::limits::{is_confined, lower};
+use crate::scarcity::sharing;
+use crate::setting::apart;
 use crate::support::managed::{options, pair, works};
 use crate::support::*;
 
 const MIB: usize = 1 << 20;
-
-/// Runs a server and a client in two processes, each with 8 MiB.
-fn apart(settings: Options, server: impl AsyncFnOnce(Listener), client: impl AsyncFnOnce(SocketAddr)) {
-    if !is_confined() {
-        return;
-    }
-    lower(Resource::RLIMIT_MEMLOCK, 8 << 20);
-    if let Ok(address) = env::var("RDMA_TEST_CLIENT_OF") {
-        return run(client(address.parse().unwrap()));
-    }
-    let (program, thread) = (env::current_exe().unwrap(), thread::current());
-    run(async {
-        let listener = Listener::bind_with((host(), 0), &settings).await.unwrap();
-        let role = format!("RDMA_TEST_CLIENT_OF={}", listener.local_addr());
-        let client =
-            Program::start(&["env", &role, program.to_str().unwrap(), "--exact", thread.name().unwrap()]);
-        let ((), output) = join!(server(listener), client.finishes_within(PATIENCE * grown(3) as u32));
-        assert!(output.contains("1 passed"), "{output}");
-    });
-}
 
 async fn connect(address: SocketAddr) -> Connection {
     Connection::connect_with(address, &options()).await.unwrap()
@@ -85,19 +65,14 @@ fn a_pool_buffer_of_nearly_the_whole_limit_can_be_sent() {
         for len in [6 * MIB, 7 * MIB] {
             assert!(connection.recv().await.unwrap()[..] == pattern(len, 1));
         }
-        // No waiting would help with this one, and the connection lives on.
-        assert_eq!(connection.recv().await.unwrap_err().kind(), ErrorKind::OutOfResources);
-        connection.send(b"too long").await.unwrap();
-        connection.close().await.unwrap();
+        assert_eq!(connection.recv().await.unwrap_err().kind(), ErrorKind::Closed);
     };
     apart(options(), server, async |address| {
         let connection = connect(address).await;
         for len in [6 * MIB, 7 * MIB] {
             connection.send(connection.pool().copy_from(&pattern(len, 1)).unwrap()).await.unwrap();
         }
-        let too_long = vec![0; 9 * MIB];
-        let (sent, answer) = join!(connection.send(&too_long), connection.recv());
-        assert!(sent.is_err() && answer.is_ok());
+        connection.close().await.unwrap();
     });
 }
 
@@ -106,33 +81,34 @@ fn a_region_that_cannot_get_a_key_is_refused_alone() {
     let server = async |listener| {
         let connection = accept(&listener).await;
         assert_eq!(&connection.recv().await.unwrap()[..], b"next");
+        assert_eq!(connection.recv().await.unwrap().len(), 5 * MIB);
         assert_eq!(connection.recv().await.unwrap_err().kind(), ErrorKind::Closed);
     };
     apart(options(), server, async |address| {
         let connection = connect(address).await;
-        let region = Region::anonymous(connection.resources().domain(), 5 * MIB, Access::empty()).unwrap();
+        // A key in the connection's domain would pin it a second time.
+        let region =
+            Region::anonymous(Resources::open().unwrap().domain(), 5 * MIB, Access::empty()).unwrap();
         let (refused, next) = join!(connection.send(&region), connection.send(b"next"));
         assert!(refused.unwrap_err().to_string().contains("ulimit -l"));
-        next.and(connection.close().await).unwrap();
+        next.unwrap();
+        drop(region);
+        let region = Region::anonymous(connection.resources().domain(), 5 * MIB, Access::empty()).unwrap();
+        connection.send(&region).await.and(connection.close().await).unwrap();
     });
-}
-
-/// The clients share a receive queue, since one process cannot have as many as a soak wants otherwise.
-fn shared() -> Options {
-    options().raw(|raw| raw.rnr_retries(RetryCount::MAX)).shared_receive_queue(64)
 }
 
 #[test]
 fn many_clients_send_a_mebibyte_each_in_turn_and_then_all_at_once() {
     let (count, bytes) = (grown(12), pattern(MIB, 1));
-    let settings = || if count <= 40 { options() } else { shared() };
+    let settings = || if count <= 40 { options() } else { sharing() };
     let server = async |listener| {
         let mut connections = Vec::new();
         for _ in 0..count {
             connections.push(accept(&listener).await);
             assert!(connections[connections.len() - 1].recv().await.unwrap()[..] == bytes);
         }
-        // Those that it reads last are fetched first, and must not keep the memory.
+        // Those that it reads last arrive first, and must not keep the memory.
         for connection in connections.iter().rev() {
             assert!(connection.recv().await.unwrap()[..] == bytes);
         }
@@ -169,11 +145,11 @@ fn thousands_of_tiny_messages_can_be_kept() {
 }
 
 #[test]
-fn the_limit_takes_45_connections_from_new_options_at_two_descriptors_each() {
+fn the_limit_takes_47_connections_from_new_options_at_two_descriptors_each() {
     let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
     let server = async |listener| {
         let mut connections = Vec::new();
-        for _ in 0..45 {
+        for _ in 0..47 {
             let connection = accept(&listener).await;
             connection.send(&connection.recv().await.unwrap()).await.unwrap();
             connections.push(connection);
@@ -182,12 +158,12 @@ fn the_limit_takes_45_connections_from_new_options_at_two_descriptors_each() {
     };
     apart(options(), server, async |address| {
         let (mut connections, before) = (Vec::new(), descriptors());
-        for _ in 0..45 {
+        for _ in 0..47 {
             let connection = connect(address).await;
             futures::try_join!(connection.send(b"echo"), connection.recv()).unwrap();
             connections.push(connection);
         }
-        assert!(descriptors() <= before + 2 * 45);
+        assert!(descriptors() <= before + 2 * 47);
         try_join_all(connections.iter().map(Connection::close)).await.unwrap();
     });
 }

@@ -74,6 +74,8 @@ fn a_child_can_use_nothing_that_it_inherits() {
     let key = owned.create_queue_pair(verbs::QueuePairBuilder::<Rc>::new(&rig.domain), None).unwrap();
     let buffers = [(); 3].map(|()| rig.bytes(b"parent's"));
     let (connection, _peer) = run(pair(&options()));
+    let (owner, borrower) = run(managed::pair(&managed::options()));
+    let lease = run(borrower.request_memory(8, Access::REMOTE)).unwrap();
     let listener = run(Listener::bind((host(), 0))).unwrap();
     let id = verbs::cm::Id::new(&verbs::cm::EventChannel::new().unwrap(), verbs::cm::Service::Connection);
 
@@ -103,12 +105,20 @@ fn a_child_can_use_nothing_that_it_inherits() {
                 connection.count_immediates(0).map(drop),
                 connection.close().now_or_never().unwrap(),
                 listener.accept().now_or_never().unwrap().map(drop),
+                owner.send(b"child's").now_or_never().unwrap(),
+                owner.recv().now_or_never().unwrap().map(drop),
+                owner.drain().now_or_never().unwrap(),
+                owner.count_immediates(0).map(drop),
+                owner.request_memory(8, Access::REMOTE).now_or_never().unwrap().map(drop),
+                owner.close().now_or_never().unwrap(),
+                lease.write(b"child's", 0).now_or_never().unwrap(),
             ];
             for (index, result) in results.into_iter().enumerate() {
                 assert_eq!(result.map_err(|error| error.kind()), Err(ErrorKind::InvalidState), "use {index}");
             }
         });
 
+    run(managed::works(&owner, &borrower));
     b.post_receive(rig.zeros(8), 0).unwrap();
     succeed(&a, Request::send(b"arrives"));
     succeed(&a, Request::write(b"lands", memory.remote()));

@@ -10,6 +10,11 @@ mod hosts;
 mod links;
 mod poison;
 mod promises;
+#[path = "../faults/scarcity.rs"]
+mod scarcity;
+mod setting;
+#[path = "../faults/slow_link.rs"]
+mod slow_link;
 
 use rdma_async::sim::{Host, Link, Network, Nic};
 use rdma_async::verbs::transport::{Connected, Rc};

@@ -1,0 +1,83 @@
+//! What a managed connection has said Ok for arrives, though its process exits.
+
+use std::time::Duration;
+
+use futures::{AsyncReadExt, AsyncWriteExt, TryStreamExt, join};
+use rdma_async::AckTimeout;
+use rdma_async::managed::{ByteStream, Connection, Listener, Options};
+
+use crate::setting::{server_address, start_client};
+use crate::support::managed::options;
+use crate::support::*;
+
+/// Runs a client in a process of its own, which exits as soon as `client` has returned. The link is so long that the
+/// client's last bytes are then still with it.
+fn exiting(settings: Options, client: impl AsyncFnOnce(Connection), server: impl AsyncFnOnce(&Connection)) {
+    if let Some(address) = server_address() {
+        let settings = settings.raw(|raw| raw.source(TwoDevices::A));
+        return run(async { client(Connection::connect_with(address, &settings).await.unwrap()).await });
+    }
+    let devices = TwoDevices::take();
+    devices.netem("delay 20ms rate 20mbit");
+    run(async {
+        let listener = Listener::bind_with((TwoDevices::B, 0), &options()).await.unwrap();
+        let client = start_client(&listener);
+        let (connection, _) = listener.accept().await.unwrap();
+        join!(server(&connection), client.finishes());
+    });
+}
+
+async fn read_it_all(connection: &Connection) {
+    let mut read = vec![0; grown(200_000)];
+    ByteStream::new(connection.clone()).read_exact(&mut read).await.unwrap();
+    assert!(read == pattern(read.len(), 1));
+}
+
+#[test]
+fn a_flushed_stream_arrives_though_main_returns() {
+    let client = async |connection| {
+        let mut stream = ByteStream::new(connection);
+        stream.write_all(&pattern(grown(200_000), 1)).await.and(stream.flush().await).unwrap();
+    };
+    exiting(options(), client, read_it_all);
+}
+
+#[test]
+fn a_stream_that_is_neither_flushed_nor_dropped_arrives_though_the_process_exits() {
+    let client = async |connection| {
+        let mut stream = ByteStream::new(connection);
+        stream.write_all(&pattern(grown(200_000), 1)).await.unwrap();
+        std::process::exit(0)
+    };
+    exiting(options(), client, read_it_all);
+}
+
+fn messages() -> Vec<Vec<u8>> {
+    Vec::from_iter((0..grown(16)).map(|number| pattern([20_000, 4096, 64, 0][number % 4], number as u64)))
+}
+
+#[test]
+fn awaited_sends_arrive_though_main_returns() {
+    let client = async |connection: Connection| {
+        for message in messages() {
+            connection.send(&message).await.unwrap();
+        }
+    };
+    exiting(options(), client, async |connection| {
+        let arrived: Vec<_> =
+            connection.messages().map_ok(|message| message.to_vec()).try_collect().await.unwrap();
+        assert!(arrived == messages());
+    });
+}
+
+#[test]
+fn an_exit_waits_only_for_the_timeout_if_the_peer_does_not_answer() {
+    // The device never gives up. A peer that answers would get 30 timeouts, which is longer than `finishes` waits.
+    let settings = options().raw(|raw| raw.timeout(Duration::from_secs(2)).ack_timeout(AckTimeout::NEVER));
+    let client = async |connection: Connection| {
+        connection.recv().await.unwrap();
+        shell("tc qdisc change dev va root netem loss 100%");
+        connection.send("lost").await.unwrap();
+    };
+    exiting(settings, client, async |connection| connection.send("ready").await.unwrap());
+}
