@@ -32,7 +32,7 @@ struct Trial<'a, 'plan> {
 impl Trial<'_, '_> {
     async fn lend_buffer(&self) -> Option<()> {
         let buffer = self.owner.pool().zeroed(self.lease.len).ok()?;
-        let mut loan = self.granted(self.owner.lend(buffer, Access::REMOTE_WRITE).await)?;
+        let mut loan = self.granted(self.owner.lend(buffer, Access::REMOTE).await)?;
         let take_back = async {
             let buffer = if let Some(time) = self.lease.recall_after {
                 pause(time).await;
@@ -52,7 +52,7 @@ impl Trial<'_, '_> {
     async fn lend_region(&self) -> Option<()> {
         let len = self.lease.len;
         let region = Region::anonymous(self.owner.resources().domain(), len, Access::empty()).ok()?;
-        let loan = self.granted(self.owner.lend_region(&region, Access::REMOTE_WRITE).await)?;
+        let loan = self.granted(self.owner.lend_region(&region, Access::REMOTE).await)?;
         let take_back = async {
             if let Some(time) = self.lease.recall_after {
                 pause(time).await;
@@ -68,8 +68,7 @@ impl Trial<'_, '_> {
     }
 
     async fn request(&self) -> Option<()> {
-        let remote =
-            self.granted(self.borrower.request_memory(self.lease.len, Access::REMOTE_WRITE).await)?;
+        let remote = self.granted(self.borrower.request_memory(self.lease.len, Access::REMOTE).await)?;
         let last = self.fill(remote).await;
         let buffer = self.run.expect(self.owner.recv_handed_back().await)?;
         self.run.model(self.end).events.insert("memory was handed back");
@@ -91,15 +90,24 @@ impl Trial<'_, '_> {
         Some(self.fill(self.run.expect(self.borrower.recv_lent().await)?).await)
     }
 
-    /// Fills it, with three WRITEs under way at a time, and hands it back. Returns the last value that was Ok.
+    /// Fills it, with three WRITEs and a READ under way at a time, and hands it back. Returns the last value that was Ok.
     async fn fill(&self, remote: RemoteMemory) -> u8 {
         let mut last = 0;
         for values in Vec::from_iter(1..=self.lease.writes).chunks(3) {
             let write =
                 async |&value| remote.write(&vec![value; self.lease.len][..], 0).await.map(|()| value);
-            for result in join_all(values.iter().map(write)).await {
+            let read = async {
+                let buffer = self.borrower.pool().zeroed(self.lease.len).ok()?;
+                self.unless_recalled(remote.read(buffer, 0).await.map_err(Error::from))
+            };
+            let (written, read) = join(join_all(values.iter().map(write)), read).await;
+            for result in written {
                 last = self.unless_recalled(result).unwrap_or(last);
             }
+            assert!(
+                read.is_none_or(|read| read.iter().all(|&byte| byte == last)),
+                "a READ lacks WRITE {last}"
+            );
         }
         self.unless_recalled(remote.hand_back());
         last
