@@ -1,6 +1,6 @@
 //! The program's own memory, and the peer's plain regions.
 
-use futures::try_join;
+use futures::{join, try_join};
 use rdma_async::managed::{Connection, LoanEnd};
 use rdma_async::{Access, ErrorKind, Region, RemoteKey, RemoteRegion};
 
@@ -52,8 +52,9 @@ fn a_range_that_is_sent_has_no_key() {
         let bytes = pattern(3000, 1);
         let address = bytes.as_ptr().addr() as u64;
         let source = region(&server, bytes, Access::empty());
-        let _sending = pending(server.send(source.span(1000..2000).unwrap()));
-        assert!(peer.message().await == (pattern(3000, 1)[1000..2000].to_vec(), true));
+        let (sent, received) = join!(server.send(source.span(1000..2000).unwrap()), peer.message());
+        sent.unwrap();
+        assert!(received == (pattern(3000, 1)[1000..2000].to_vec(), true));
         let range = RemoteRegion::new(address + 1000, 1000, RemoteKey(source.local_key().get())).unwrap();
         assert_denied(&server, peer.read(range).await).await;
     });
