@@ -70,13 +70,13 @@ impl Handle {
         }
         self.driver().with(|locked| {
             let (pair, mut scope) = locked.pair(self.index());
-            let (key, is_holding_back) = pair.with_protocol(&mut scope, |protocol, io| {
+            let (key, wants_poll) = pair.with_protocol(&mut scope, |protocol, io| {
                 let key = protocol.submit(io, request, terms);
                 let key =
                     key.or_else(|| needs_entry.then(|| io.finished_entry(Ok(()), request.take_buffer())));
-                (key, protocol.is_holding_back())
+                (key, protocol.wants_poll())
             });
-            if is_holding_back {
+            if wants_poll {
                 // A task that only sends has no other occasion to poll.
                 locked.poll_queue();
             }

@@ -386,7 +386,7 @@ impl Locked<'_> {
         let mut unclaimed = mem::take(&mut self.guard.common.unclaimed);
         unclaimed.retain(|&index| {
             let (pair, mut scope) = self.pair(index);
-            let has_unread = pair.has_unread();
+            let has_unread = pair.is_readable();
             pair.receives.readers.on_alarm(&mut scope, has_unread)
         });
         self.guard.common.unclaimed = unclaimed;
@@ -485,9 +485,10 @@ impl Locked<'_> {
 
     #[inline]
     fn before_unlock(&mut self) {
-        let State { common, sleep, .. } = &*self.guard;
-        // This covers the test of `Sleep`, and is here so that the common case makes no call.
-        if (common.table.has_sleepers() || common.duties != 0) && !sleep.is_listening() {
+        let State { common, sleep, spin_grace, spin_alarm, .. } = &*self.guard;
+        // This covers the test of `Sleep`, and is here so that the common cases make no call.
+        let has_stand_in = || *spin_grace != 0 && spin_alarm.is_some();
+        if (common.table.has_sleepers() || common.duties != 0 && !has_stand_in()) && !sleep.is_listening() {
             self.keep_watch();
         }
     }

@@ -55,8 +55,6 @@ pub(crate) struct Pair {
     owner: Weak<dyn Owner>,
     pub(super) conduct: Conduct,
     pub(super) is_reliable: bool,
-    /// Whether the end of its connection fails the queue pair, perhaps before the connection manager says so.
-    fails_with_connection: bool,
     /// Whether the connection manager would tell of the peer's death.
     hears_of_death: bool,
     /// Whether a job is pinning the bytes in its line.
@@ -82,12 +80,11 @@ impl Pair {
             index,
             sends: SendQueue::new(index, queue_pair, conduct.waits_for_reads),
             receives: ReceiveQueue::new(index, queue_pair, receives),
-            health: Health::default(),
+            health: Health::new(queue_pair.domain().context().quirks().needs_connection_manager()),
             protocol: None,
             owner,
             conduct,
             is_reliable: T::RELIABLE,
-            fails_with_connection: queue_pair.domain().context().quirks().needs_connection_manager(),
             hears_of_death: false,
             is_pinning: false,
             has_lost: false,
@@ -116,8 +113,9 @@ impl Pair {
         if matches!(self.receives.receives, Receives::Own(_)) { self.conduct.spares } else { 0 }
     }
 
-    pub(super) fn has_unread(&self) -> bool {
-        self.protocol.as_ref().map_or(self.receives.unread() != 0, |protocol| protocol.has_unread())
+    #[inline]
+    pub(crate) fn is_readable(&self) -> bool {
+        self.protocol.as_ref().map_or_else(|| self.receives.unread() != 0, |protocol| protocol.is_readable())
     }
 
     /// Runs `work` on its protocol, which it must have.
@@ -132,7 +130,7 @@ impl Pair {
         let io = &mut Io { sends, receives, health, scope: scope.reborrow(), refusal: &mut refusal };
         let result = work(protocol.as_deref_mut().expect("it has a protocol"), io);
         if let Some(error) = refusal {
-            self.abort(self.interpret(error), scope.wakeups);
+            self.abort(error, scope.wakeups);
         }
         result
     }
@@ -237,7 +235,7 @@ impl Pair {
     fn on_receive_failed(&mut self, scope: &mut Scope<'_>, completion: Completion) {
         if let Err(failed) = completion.into_result() {
             let error = scope.wakeups.recycle_from(failed);
-            self.on_failed(scope, self.interpret(error));
+            self.on_failed(scope, self.health.interpret(error));
         }
     }
 
@@ -257,7 +255,7 @@ impl Pair {
         }
         // The device may run the request despite refusing it, so the queue has kept it and takes no more.
         let error = scope.wakeups.recycle_from(refused);
-        let error = if self.fails_with_connection { self.interpret(error) } else { error };
+        let error = if self.health.fails_with_connection { self.health.interpret(error) } else { error };
         let entry = &mut scope.common.table[key];
         if kind == Kind::Transfer {
             entry.count_post();
@@ -265,7 +263,7 @@ impl Pair {
             entry.record_failure(self.health.explain(error.clone()));
             scope.common.table.settle(key, None, scope.wakeups);
         }
-        if self.fails_with_connection {
+        if self.health.fails_with_connection {
             // The connection is ending, and its last messages may still be unpolled. The flush ends the request.
             return self.abort(error, scope.wakeups);
         }
@@ -298,7 +296,7 @@ impl Pair {
 
     #[cold]
     pub(super) fn on_send_failed(&mut self, scope: &mut Scope<'_>, tag: Tag, completion: Completion) {
-        let Err(error) = completion.result().map_err(|error| self.interpret(error)) else { return };
+        let Err(error) = completion.result().map_err(|error| self.health.interpret(error)) else { return };
         self.sends.has_reached_memory |= completion.pieces_moved() != 0;
         // The queue has failed, so it cancels these, and the poll that is under way hands them out.
         let _ = self.sends.post_gathered(scope);
@@ -314,7 +312,11 @@ impl Pair {
             }
             _ => self.stop(error),
         };
-        self.fail_send(scope, tag, completion, error);
+        match &mut self.doubt {
+            // Completions are given out in their order.
+            Some(doubt) => doubt.held.push((tag, completion)),
+            None => self.fail_send(scope, tag, completion, error),
+        }
         self.end(scope);
     }
 
@@ -395,7 +397,7 @@ impl Pair {
         }
         // What waits has been checked, so only a device that is failing refuses it.
         if let Err(error) = self.sends.post_line(scope) {
-            self.abort(self.interpret(error), scope.wakeups);
+            self.abort(self.health.interpret(error), scope.wakeups);
         }
         if !self.sends.closers.is_empty()
             && (self.sends.flow() == Flow::Stopped || self.is_idle(scope.queues))
@@ -407,22 +409,6 @@ impl Pair {
     /// Whether there is no send left to wait for.
     pub(super) fn is_idle(&self, queues: &Queues) -> bool {
         self.sends.line.is_empty() && (self.is_written_off || self.sends.outstanding(queues) == 0)
-    }
-
-    /// On iWARP, a flush or a failure with no cause is as a rule the first sign that the connection has ended.
-    #[cold]
-    fn interpret(&self, error: Error) -> Error {
-        const ENDED: Error = Error::from_static(
-            ErrorKind::Disconnected,
-            "the peer has disconnected, or the connection has broken; on iWARP a refused key or a message \
-             that finds no receive does that too",
-        );
-        match (self.health.cause(), error.kind()) {
-            _ if !self.fails_with_connection => error,
-            (None, ErrorKind::Cancelled | ErrorKind::Other) => ENDED,
-            (Some(cause), ErrorKind::Other) => cause.clone(),
-            _ => error,
-        }
     }
 
     /// Refuses all further requests with `error`, and makes that the explanation of the flushes to come.

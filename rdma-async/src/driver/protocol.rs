@@ -6,7 +6,7 @@
 use std::any::Any;
 
 use rdma_core_safe::internal::{QueuesExt, RequestExt};
-use rdma_core_safe::{Buffer, Completion, Error, Failed, Operation, Result};
+use rdma_core_safe::{Buffer, Completion, Error, ErrorKind, Failed, Operation, Result};
 
 use super::batch::Batch;
 use super::health::Health;
@@ -39,13 +39,14 @@ pub(crate) trait Protocol: Any + Send {
     fn on_received(&mut self, io: &mut Io<'_>, buffer: Buffer, is_send: bool);
     /// Takes in the oldest request that it has posted. A chain that has failed had moved so many pieces.
     fn on_sent(&mut self, io: &mut Io<'_>, result: Result<(), (Error, usize)>, buffer: Option<Buffer>);
-    /// Posts what it can. This follows each batch of its completions.
+    /// Posts what it can. This follows a batch of completions, if one has [asked for it](Io::advance_later).
     fn advance(&mut self, io: &mut Io<'_>);
     /// Empties the line, for a pair that has ended.
     fn on_end(&mut self, io: &mut Io<'_>, cause: Error);
-    /// Whether it holds something back until a completion comes.
-    fn is_holding_back(&self) -> bool;
-    fn has_unread(&self) -> bool;
+    /// Whether it holds data back for a completion that may have come by now.
+    fn wants_poll(&mut self) -> bool;
+    /// Whether a reader would get a message or an error.
+    fn is_readable(&self) -> bool;
 }
 
 /// A pair, as its protocol uses it.
@@ -82,7 +83,7 @@ impl Io<'_> {
     }
 
     /// Gives the device a request that there is room for. Unless the fault is that request's alone, a failure ends the pair.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn post(&mut self, request: &mut Request<'_>) -> Result<(), Failed<Option<Buffer>>> {
         let tag = Tag::new(Kind::Detached, self.sends.index, 0);
         match self.scope.queues.post_send_in_place(self.sends.key, request, tag.0) {
@@ -91,11 +92,11 @@ impl Io<'_> {
                 self.sends.note(request, len, Kind::Detached, false, || queues.outstanding_sends(key) - 1);
                 Ok(())
             }
-            // The queue has failed since its room was seen, and the completion that says why is on its way.
+            // The queue has failed since its room was seen.
             Ok(None) => Err(Failed::new(self.health.refusal(), request.take_buffer())),
             Err(refused) => {
-                self.on_refused(refused.error(), request.operation());
-                Err(refused)
+                let (error, buffer) = refused.into_parts();
+                Err(Failed::new(self.on_refused(error, request.operation()), buffer))
             }
         }
     }
@@ -114,19 +115,21 @@ impl Io<'_> {
         let len = batch.bytes_of_next(count);
         let tag = Tag::new(Kind::Detached, self.sends.index, 0);
         let posted = self.scope.queues.post_chain(self.sends.key, verb.operation, batch.take(count), tag.0);
-        posted.inspect_err(|error| self.on_refused(error, verb.operation))?;
+        posted.map_err(|error| self.on_refused(error, verb.operation))?;
         self.sends.order.note(verb, count, false, || outstanding);
         self.sends.stats.count(verb.operation, count, len);
         Ok(Some((count, len)))
     }
 
-    /// On iWARP a READ can fail by itself, for want of a key to its destination.
+    /// Returns the error to report. On iWARP a READ can fail by itself, for want of a key to its destination.
     #[cold]
-    fn on_refused(&mut self, error: &Error, operation: Operation) {
-        if operation != Operation::Read || self.send_room() == 0 {
-            self.sends.flow = Flow::Stopped;
-            self.refusal.get_or_insert_with(|| error.clone());
+    fn on_refused(&mut self, error: Error, operation: Operation) -> Error {
+        if operation == Operation::Read && self.send_room() != 0 && error.kind() != ErrorKind::Other {
+            return error;
         }
+        self.sends.flow = Flow::Stopped;
+        let error = self.health.explain(self.health.interpret(error));
+        self.refusal.insert(error).clone()
     }
 
     #[inline]
@@ -135,7 +138,7 @@ impl Io<'_> {
     }
 
     /// Tells whether the queue has taken it. If not, that has failed, which a completion or an event will say.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn post_receive(&mut self, buffer: Buffer) -> bool {
         let posted = self.scope.queues.post_receive(self.receives.key, buffer, self.receives.tag().0);
         posted.map_err(|refused| self.scope.wakeups.recycle_from(refused)).is_ok()

@@ -24,8 +24,11 @@ struct Taking {
 impl Wait for Taking {
     type Output = Result<Unread>;
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn check(&mut self, locked: &mut Locked<'_>) -> Option<Result<Unread>> {
+        if !locked.pair(self.pair).0.is_readable() {
+            return None;
+        }
         locked.with_protocol(self.pair, |session: &mut Session, io| {
             let found = session.take_message(io, self.for_stream)?;
             io.receives.readers.note_progress();
@@ -69,12 +72,10 @@ impl Receiver {
         let driver = core.raw.queue.driver();
         if self.taking.reader.key().is_some() && driver.is_ours() {
             driver.with(|locked| {
-                locked.with_protocol(self.taking.pair, |session: &mut Session, io| {
-                    let readers = &mut io.receives.readers;
-                    if readers.leave(&mut io.scope, &mut self.taking.reader) && session.has_unread() {
-                        readers.wake_one(&mut io.scope);
-                    }
-                });
+                let (pair, mut scope) = locked.pair(self.taking.pair);
+                if pair.receives.readers.leave(&mut scope, &mut self.taking.reader) && pair.is_readable() {
+                    pair.receives.readers.wake_one(&mut scope);
+                }
                 locked.set_reader_alarm();
             });
         }

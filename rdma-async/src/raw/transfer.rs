@@ -92,8 +92,9 @@ impl Submission<'_> {
             // A task that only sends would otherwise never yield. The request takes its place in the order first.
             let yields = budget::is_spent();
             self.pending.follow(handle.submit_to_protocol(request, self.terms, yields));
-            ready!(budget::poll(&mut Context::from_waker(waker)));
+            let turn = budget::poll(&mut Context::from_waker(waker));
             budget::spend();
+            ready!(turn);
             if self.pending.is_finished() {
                 return Poll::Ready(Ok(request.take_buffer()));
             }

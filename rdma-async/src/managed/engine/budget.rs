@@ -6,11 +6,13 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 /// What stands for the limit on locked memory where there is none.
-const NO_LIMIT: usize = 4 << 30;
+const NO_LIMIT: usize = 8 << 30;
 
 #[derive(Default)]
 struct Account {
+    /// All the claims, and those of them that are for growth.
     claimed: usize,
+    grown: usize,
     /// The tickets of those who wait to grow.
     waiting: BTreeSet<u64>,
     next_ticket: u64,
@@ -24,19 +26,14 @@ pub(crate) struct Budget {
 }
 
 /// Bytes of the budget, until it is dropped.
-pub(crate) struct Claim(Arc<Mutex<Account>>, usize);
+pub(crate) struct Claim {
+    account: Arc<Mutex<Account>>,
+    bytes: usize,
+    grown: usize,
+}
 
 /// A place among those who wait, until it is dropped.
 pub(crate) struct Ticket(Arc<Mutex<Account>>, u64);
-
-/// What memory is claimed for, which decides how much of the limit all claims together may then take.
-#[derive(Clone, Copy)]
-pub(crate) enum Share {
-    /// Long receives and frames, which only add speed.
-    Growth,
-    /// What the peer has asked for. The rest is left for new connections, and for the program.
-    Requests,
-}
 
 impl Budget {
     /// All who give the same `account` share one budget.
@@ -53,30 +50,39 @@ impl Budget {
         Self { account, limit: limit.unwrap_or(NO_LIMIT) }
     }
 
-    pub(crate) fn ceiling(&self, share: Share) -> usize {
-        match share {
-            Share::Growth => self.limit / 2,
-            Share::Requests => self.limit / 4 * 3,
-        }
+    fn claim(&self, account: &mut Account, bytes: usize, grown: usize) -> Claim {
+        account.claimed += bytes;
+        account.grown += grown;
+        Claim { account: self.account.clone(), bytes, grown }
     }
 
     /// Counts memory that a connection cannot do without.
     pub(crate) fn insist(&self, bytes: usize) -> Claim {
-        self.account.lock().claimed += bytes;
-        Claim(self.account.clone(), bytes)
+        self.claim(&mut self.account.lock(), bytes, 0)
     }
 
-    pub(crate) fn claim(&self, share: Share, bytes: usize) -> Option<Claim> {
-        let mut account = self.account.lock();
-        account.claimed = account.claimed.checked_add(bytes).filter(|&all| all <= self.ceiling(share))?;
-        Some(Claim(self.account.clone(), bytes))
+    /// Claims memory that the peer has asked for, if that leaves a quarter of the limit to new connections and the program.
+    pub(crate) fn claim_for_peer(&self, bytes: usize) -> Option<Claim> {
+        let account = &mut self.account.lock();
+        (bytes <= (self.limit / 4 * 3).saturating_sub(account.claimed)).then(|| self.claim(account, bytes, 0))
     }
 
-    /// How much the holder of `ticket`, or a newcomer, may claim for growth. It is nothing while anybody has waited longer.
-    pub(super) fn available(&self, ticket: Option<&Ticket>) -> usize {
-        let account = self.account.lock();
+    /// Claims memory that only adds speed. `choose` is told how much there is, and returns its choice and the cost.
+    ///
+    /// Such memory takes at most a quarter of the limit, and leaves half of it unclaimed. There is none for anybody but the
+    /// holder of the oldest ticket, if there is one.
+    pub(super) fn claim_for_growth<T>(
+        &self,
+        ticket: Option<&Ticket>,
+        choose: impl FnOnce(usize) -> Option<(T, usize)>,
+    ) -> Option<(T, Claim)> {
+        let account = &mut self.account.lock();
         let is_next = account.waiting.first() == ticket.map(|ticket| &ticket.1);
-        if is_next { self.ceiling(Share::Growth).saturating_sub(account.claimed) } else { 0 }
+        let available = (self.limit / 4)
+            .saturating_sub(account.grown)
+            .min((self.limit / 2).saturating_sub(account.claimed));
+        let (choice, cost) = is_next.then(|| choose(available)).flatten()?;
+        Some((choice, self.claim(account, cost, cost)))
     }
 
     pub(super) fn wait(&self) -> Ticket {
@@ -94,7 +100,9 @@ impl Budget {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.0.lock().claimed -= self.1;
+        let mut account = self.account.lock();
+        account.claimed -= self.bytes;
+        account.grown -= self.grown;
     }
 }
 

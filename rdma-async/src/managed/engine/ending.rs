@@ -49,6 +49,12 @@ impl Ending {
         self.failure.as_ref()
     }
 
+    /// Whether somebody may wait for a step of closing.
+    #[inline]
+    pub(crate) fn is_under_way(&self) -> bool {
+        (self.wanted != End::Open) | self.is_unattended
+    }
+
     /// Fails if we have closed as far as `end`, or the connection is ending.
     #[inline]
     pub(crate) fn check_before(&self, end: End) -> Result<()> {

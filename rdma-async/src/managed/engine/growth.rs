@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::budget::{Budget, Claim, Share, Ticket};
+use super::budget::{Budget, Claim, Ticket};
 use crate::managed::wire::SLACK;
 
 /// The longest message that is copied by choice. A longer one takes so long on the wire that its sender can wait for it.
@@ -110,20 +110,21 @@ impl Growth {
 
     /// What to allocate now that it [is due](Self::is_due), if anything.
     pub(crate) fn poll(&mut self, budget: &Budget) -> Option<Plan> {
-        let available = budget.available(self.ticket.as_ref());
         let sizes = std::iter::successors(Some(self.wanted), |size| Some(size / 2));
         let mut sizes = sizes
             .take_while(|&size| size >= SHORTEST && size > self.size.max(self.small))
             .filter(|&size| size <= self.longest && size < self.refused)
             .peekable();
         let has_choice = sizes.peek().is_some();
-        // Half is left for the next to ask.
-        let size =
-            sizes.find(|&size| self.cost(size) <= if size == SHORTEST { available } else { available / 2 });
-        self.is_paused = size != Some(self.wanted);
-        let Some((size, claim)) =
-            size.and_then(|size| Some((size, budget.claim(Share::Growth, self.cost(size))?)))
-        else {
+        let granted = budget.claim_for_growth(self.ticket.as_ref(), |available| {
+            // Half is left for the next to ask.
+            let fits = |&(size, cost): &(usize, usize)| {
+                cost <= if size == SHORTEST { available } else { available / 2 }
+            };
+            sizes.map(|size| (size, self.cost(size))).find(fits)
+        });
+        self.is_paused = granted.as_ref().is_none_or(|&(size, _)| size != self.wanted);
+        let Some((size, claim)) = granted else {
             let waits = has_choice && self.size == 0;
             self.ticket = waits.then(|| self.ticket.take().unwrap_or_else(|| budget.wait()));
             return None;
@@ -197,7 +198,7 @@ mod tests {
     fn those_who_wait_are_served_in_turn() {
         let mut all = [(); 3].map(|()| (Growth::of_receives(4096, LONGEST), None));
         // There is room for one.
-        let budget = Budget::new(usize::MAX - 1, Some(3 * all[0].0.cost(SHORTEST)));
+        let budget = Budget::new(usize::MAX - 1, Some(6 * all[0].0.cost(SHORTEST)));
         let mut served = Vec::new();
         while served.len() < 6 {
             for (index, (growth, held)) in all.iter_mut().enumerate() {

@@ -75,7 +75,7 @@ impl Inbox {
         if self.is_finished { Err(violation("it sent a message after its last one")) } else { Ok(()) }
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn admit(&mut self, windows: &mut Windows, len: usize) -> Result<()> {
         self.check_open()?;
         if len > self.max_len {
@@ -103,7 +103,7 @@ impl Inbox {
         Ok(())
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn on_message(&mut self, windows: &mut Windows, payload: &[u8]) -> Result<()> {
         self.admit(windows, payload.len())?;
         self.push_message(self.heap.copy_from(payload)?, false);
@@ -257,7 +257,7 @@ impl Inbox {
     }
 
     /// A message is freed as it is taken, but a stream's bytes only as the caller frees them.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn take(&mut self, windows: &mut Windows) -> Option<Unread> {
         let unread = self.unread.pop_front()?;
         if !unread.is_stream {

@@ -10,7 +10,7 @@ mod pace;
 mod settings;
 mod windows;
 
-pub(super) use budget::{Budget, Claim, Share};
+pub(super) use budget::{Budget, Claim};
 pub(super) use ending::{CLOSED, End, Ending, KeepAlive};
 pub(super) use flow::FlowControl;
 pub(super) use growth::{Growth, LONGEST_COPIED, PACKED, Plan, SPARE_RECEIVES};

@@ -19,7 +19,7 @@ const LEAST_KEPT: usize = 16 << 10;
 
 impl Session {
     /// Takes in one SEND. If it keeps the receive for the program, it leaves another in its place.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn on_frame(&mut self, io: &mut Io<'_>, frame: &mut Buffer) -> Result<()> {
         self.framer.flow.grants.on_arrival()?;
         self.framer.is_muted = false;
@@ -47,7 +47,7 @@ impl Session {
         message_len: Option<usize>,
     ) -> Result<()> {
         self.receive_growth.on_traffic(frame.len(), message_len.unwrap_or(frame.len().saturating_sub(SLACK)));
-        self.unfinished = None;
+        self.is_waiting = true;
         if self.inbox.direct_message_len().is_none() {
             return self.on_records(io, frame);
         }
@@ -61,7 +61,6 @@ impl Session {
         let is_worth_it =
             is_stream || payload.len() > LONGEST_COPIED + SLACK && 4 * payload.len() > frame.capacity();
         let Some(spare) = is_worth_it.then(|| self.receives.spare_for(frame, &self.pool)).flatten() else {
-            self.chores.lacks_spares |= is_worth_it && !is_stream;
             return Ok(false);
         };
         let mut kept = mem::replace(frame, spare);
@@ -93,7 +92,7 @@ impl Session {
         Ok(())
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn on_payload(&mut self, payload: &[u8], is_stream: bool) -> Result<()> {
         let windows = &mut self.framer.flow.windows;
         if is_stream {
@@ -105,11 +104,15 @@ impl Session {
 
     #[inline(never)]
     fn on_record(&mut self, io: &mut Io<'_>, record: Record<'_>) -> Result<()> {
+        // All others may call for an answer, a job or a timer.
+        self.is_waiting |=
+            !matches!(record, Record::Credit { .. } | Record::Freed(..) | Record::Immediate(_));
         let flow = &mut self.framer.flow;
         match record {
             Record::Message(_) | Record::Bytes(_) => unreachable!("the caller takes those"),
             Record::Start(len) => {
                 self.receive_growth.on_traffic(1, len as usize);
+                self.unfinished = None;
                 self.inbox.on_start(&mut flow.windows, len as usize)?;
             }
             Record::Part(payload) => self.inbox.on_part(payload)?,
@@ -183,8 +186,9 @@ impl Session {
         Ok(())
     }
 
-    /// Frees all that is unread. If the peer is delivering its last data too, each end would otherwise wait for the other.
+    /// Frees all that is unread, now and from now on. If the peer is delivering its last data too, each end would otherwise wait for the other.
     pub(super) fn discard(&mut self) {
+        self.chores.discards = true;
         let windows = &mut self.framer.flow.windows;
         while let Some(unread) = self.inbox.take(windows) {
             windows.free(Window::StreamBytes, if unread.is_stream { unread.buffer.len() } else { 0 });

@@ -19,11 +19,12 @@ const STREAM_BUFFER: usize = 4 << 20;
 /// Receiving.
 impl Session {
     /// Takes the next message. Only `for_stream` does a stream's bytes stay in their receive, and count until they are consumed.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn take_message(&mut self, io: &mut Io<'_>, for_stream: bool) -> Option<Result<Unread>> {
         let windows = &mut self.framer.flow.windows;
         let Some(mut unread) = self.inbox.take(windows) else {
-            return self.ending.end_of_messages(self.inbox.is_finished()).map(Err);
+            // A thread that still reads while the process exits must not take a gap for the end.
+            return self.ending.end_of_messages(self.inbox.is_finished() && !self.chores.discards).map(Err);
         };
         if unread.is_stream && !for_stream {
             windows.free(Window::StreamBytes, unread.buffer.len());
@@ -39,10 +40,6 @@ impl Session {
     /// Notes that a stream's reader has consumed bytes that it had taken.
     pub(crate) fn consume(&mut self, count: usize) {
         self.framer.flow.windows.free(Window::StreamBytes, count);
-    }
-
-    pub(crate) fn has_unread(&self) -> bool {
-        self.inbox.len() != 0
     }
 
     /// Whether the peer has said that no more messages follow.
@@ -109,7 +106,7 @@ impl Session {
                 if self.line.is_clear(io) { self.framer.put_bytes(io, bytes, has_company) } else { 0 };
             written += framed;
             if framed < bytes.len() {
-                self.chores.has_staged = true;
+                self.chores.wants_tick = true;
                 let staged = self.line.staged();
                 let result = self.line.stage(io, &self.heap, &bytes[framed..]);
                 written += self.line.staged() - staged;
@@ -205,8 +202,7 @@ impl Session {
         self.ending.is_unattended = true;
         self.close(io);
         self.advance(io);
-        self.chores.discards = self.line.close.is_none();
-        if self.chores.discards {
+        if self.line.close.is_none() {
             self.discard();
         }
     }
@@ -215,6 +211,9 @@ impl Session {
     pub(crate) fn is_settled(&mut self) -> bool {
         self.ending.is_unattended = true;
         self.watch_delivery();
+        if self.line.owes() {
+            self.discard();
+        }
         let has_release = self.borrower.is_releasing() || self.framer.has_release();
         let is_delivered = self.framer.seek_delivery() && !self.line.owes() && !has_release;
         self.failure().is_some() || is_delivered && self.ending.wanted != End::Closed

@@ -21,6 +21,8 @@ pub(super) struct Flight {
     pub(super) send: u64,
     /// Whether its buffer is one of the connection's frames.
     pub(super) has_frame: bool,
+    /// For a frame, whether it has anything of the program's.
+    pub(super) has_data: bool,
     pub(super) is_signalled: bool,
 }
 
@@ -54,7 +56,7 @@ impl Flights {
     }
 
     /// A failure leaves no flight behind.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn post(
         &mut self,
         io: &mut Io<'_>,
@@ -78,7 +80,7 @@ impl Flights {
         self.push(Flight { is_signalled: true, ..flight });
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn push(&mut self, flight: Flight) {
         if flight.is_signalled {
             self.signalled += 1;
@@ -91,7 +93,7 @@ impl Flights {
     }
 
     /// Takes the oldest. There is none for a request that the device has refused and then flushed all the same.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn on_completion(&mut self, has_succeeded: bool) -> Option<Flight> {
         let flight = self.queue.pop_front()?;
         self.pace.on_completion(flight.len, Instant::now);

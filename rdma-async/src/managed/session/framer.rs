@@ -7,12 +7,14 @@
 //! is in flight, and takes more messages until it is full or that completes. So a request and its answer never wait, and a
 //! flood takes few SENDs.
 
+use std::time::{Duration, Instant};
+
 use rdma_core_safe::internal::{BufferExt, RequestExt};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Buffer, Request};
 
 use super::flights::{Flight, Flights};
-use super::frames::Frames;
+use super::frames::{Frames, Supply};
 use crate::driver::Io;
 use crate::managed::engine::{FlowControl, PACKED};
 use crate::managed::wire::{Record, SLACK, Window};
@@ -20,11 +22,17 @@ use crate::managed::wire::{Record, SLACK, Window};
 /// How many frames of a burst go at once.
 const BURST: usize = 4;
 
+/// No completion comes sooner than this after its request.
+const QUICKEST_ANSWER: Duration = Duration::from_micros(1);
+
+/// How many messages a quick task packs before it looks for that completion.
+const UNPOLLED: u32 = 16;
+
 /// The longest frame that is sent inline.
 const LONGEST_INLINE: usize = 256;
 
 /// The least room in which a frame is of use for any record, and for some bytes after it.
-const LEAST_FRAME: usize = Record::LONGEST_FIXED + 8;
+pub(super) const LEAST_FRAME: usize = Record::LONGEST_FIXED + 8;
 
 pub(super) struct Framer {
     pub(super) flow: FlowControl,
@@ -38,6 +46,9 @@ pub(super) struct Framer {
     inline_len: usize,
     /// How many frames with data have been opened since the peer last sent a message, or no completion was due.
     burst: usize,
+    /// When the last frame that went at once did, and how many more messages may be packed before a poll.
+    burst_ended: Option<Instant>,
+    unpolled: u32,
     /// Whether a completion has come since the open frame was opened.
     is_overdue: bool,
     /// Whether something waits for a completion.
@@ -81,6 +92,8 @@ impl Framer {
             inline: [0; LONGEST_INLINE],
             inline_len: inline_len.min(LONGEST_INLINE),
             burst: 0,
+            burst_ended: None,
+            unpolled: 0,
             is_overdue: false,
             is_blocked: false,
             owes_abort: false,
@@ -95,10 +108,25 @@ impl Framer {
         self.inline_len
     }
 
-    /// Whether the open frame waits for more.
+    /// Whether the open frame is held back for a completion that may have come by now. None can while a task sends faster
+    /// than a link answers, and then it is enough to look now and then.
     #[inline]
-    pub(super) fn is_holding_back(&self) -> bool {
-        self.is_open() && self.burst > BURST
+    pub(super) fn wants_poll(&mut self) -> bool {
+        if !self.is_open() || self.burst <= BURST {
+            return false;
+        }
+        self.unpolled = match self.burst_ended.take() {
+            Some(at) if at.elapsed() < QUICKEST_ANSWER => UNPOLLED,
+            _ => self.unpolled.saturating_sub(1),
+        };
+        self.unpolled == 0
+    }
+
+    /// Whether it waits for a completion, a credit or a proof.
+    #[inline]
+    pub(super) fn is_waiting(&self) -> bool {
+        let has_control = self.flow.is_due() | self.flow.credits.is_next_unwanted();
+        self.is_open() | self.is_blocked | has_control | !self.flights.is_confirmed(self.awaited)
     }
 
     #[inline]
@@ -126,7 +154,7 @@ impl Framer {
     }
 
     /// Opens a frame of `wanted` bytes, or as near to that as it can. There must be a credit, and room in the queue.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn open(&mut self, wanted: usize) -> bool {
         let limit = self.flow.credits.next_len().min(self.flights.pace.piece() + SLACK);
         let wanted = wanted.min(limit);
@@ -139,7 +167,7 @@ impl Framer {
                     self.buffer = Some(buffer);
                 }
                 // With no buffer to wait for, short frames at least make progress.
-                None if !self.frames.has_lent() && self.inline_len >= LEAST_FRAME => {}
+                None if self.frames.supply == Supply::Refused && self.inline_len >= LEAST_FRAME => {}
                 None => {
                     self.limit = 0;
                     return self.wait_for_completion();
@@ -154,7 +182,7 @@ impl Framer {
 
     /// Returns the room for data in a frame. That is the open one if it has `least` bytes, or else a new one for `wanted`.
     /// `has_company` says that more waits behind.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn room(
         &mut self,
         io: &mut Io<'_>,
@@ -217,7 +245,11 @@ impl Framer {
         self.limit = 0;
         let mut flight =
             Flight { len: self.len, send: self.flow.credits.spent(), is_signalled, ..Flight::default() };
-        flight.is_signalled |= self.burst >= BURST && self.owed == flight.send;
+        flight.has_data = self.owed == flight.send;
+        if self.burst >= BURST && flight.has_data {
+            flight.is_signalled = true;
+            self.burst_ended = (self.burst == BURST).then(Instant::now);
+        }
         let request = match self.buffer.take() {
             Some(mut buffer) => {
                 flight.has_frame = true;
@@ -258,8 +290,8 @@ impl Framer {
         }
     }
 
-    /// Copies as much as it can of `rest`, which is what a message has yet to post. Tells whether that was all.
-    #[inline]
+    /// Copies as much as it can of `rest`, which is the next of what a message has yet to post. Tells whether all of that is posted.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn put_message(
         &mut self,
         io: &mut Io<'_>,
@@ -275,7 +307,7 @@ impl Framer {
                 .admits_message(message.len)
                 .then(|| self.room(io, whole, whole, has_company));
             let Some(room) = room.flatten() else { return false };
-            if room >= whole {
+            if room >= whole && rest.len() == message.len {
                 self.begin(message, Some(rest));
                 message.posted = message.len;
                 self.post_if_full(io, whole);

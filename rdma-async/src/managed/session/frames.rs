@@ -1,9 +1,33 @@
 //! The registered buffers that a connection sends from.
 
-use rdma_core_safe::{Buffer, BufferPool};
+use rdma_core_safe::{Buffer, BufferPool, Result};
 
-use crate::managed::engine::{Claim, Growth, Settings};
+use crate::managed::engine::{Claim, Growth, LONGEST_COPIED, Settings};
+use crate::managed::wire::SLACK;
 use crate::wake::Wakeups;
+
+/// Gets buffers with few registrations. One that the program may be handed gets a slab of its own, so that keeping it
+/// keeps no others pinned.
+pub(super) fn allocate(pool: &BufferPool, len: usize, count: usize) -> Result<Vec<Buffer>> {
+    let mut buffers = Vec::with_capacity(count);
+    loop {
+        buffers.extend(std::iter::from_fn(|| pool.take_idle(len)).take(count - buffers.len()));
+        match count - buffers.len() {
+            0 => return Ok(buffers),
+            missing => pool.reserve(len, if len > LONGEST_COPIED + SLACK { 1 } else { missing })?,
+        }
+    }
+}
+
+/// Where it stands with getting a small frame, when it has none at all.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Supply {
+    Enough,
+    Wanted,
+    Coming,
+    /// There was no memory for one, and the next try waits for a tick.
+    Refused,
+}
 
 pub(super) struct Frames {
     pool: BufferPool,
@@ -16,15 +40,14 @@ pub(super) struct Frames {
     claim: Option<Claim>,
     /// How many are in use.
     lent: usize,
-    /// Whether it has had none to give, though none was in use.
-    pub(super) is_starved: bool,
+    pub(super) supply: Supply,
     pub(super) growth: Growth,
 }
 
 impl Frames {
-    /// It starts with those of the small ones that `pool` has idle.
+    /// This may register memory.
     pub(super) fn new(pool: BufferPool, small_len: usize, keeps: usize, growth: Growth) -> Self {
-        let small = Vec::from_iter(std::iter::from_fn(|| pool.take_idle(small_len)).take(keeps));
+        let small = allocate(&pool, small_len, keeps).unwrap_or_default();
         Self {
             pool,
             small_len,
@@ -34,7 +57,7 @@ impl Frames {
             long: Vec::new(),
             claim: None,
             lent: 0,
-            is_starved: false,
+            supply: Supply::Enough,
             growth,
         }
     }
@@ -52,19 +75,14 @@ impl Frames {
         };
         match buffer {
             Some(_) => self.lent += 1,
-            None => self.is_starved |= self.lent == 0,
+            None if self.lent == 0 && self.supply == Supply::Enough => self.supply = Supply::Wanted,
+            None => {}
         }
         buffer
     }
 
     fn take_from_pool(&mut self) -> Option<Buffer> {
         (self.lent < Settings::FRAMES).then(|| self.pool.take_idle(self.small_len)).flatten()
-    }
-
-    /// Whether a completion will bring one back.
-    #[inline]
-    pub(super) fn has_lent(&self) -> bool {
-        self.lent != 0
     }
 
     /// Whether the frame that has just taken `buffer` should be signalled, so that buffers come back in time.
@@ -86,8 +104,9 @@ impl Frames {
         }
     }
 
-    pub(super) fn add_small(&mut self, buffer: Buffer) {
-        self.small.push(buffer);
+    pub(super) fn on_allocated(&mut self, small: Option<Buffer>) {
+        self.supply = if small.is_some() { Supply::Enough } else { Supply::Refused };
+        self.small.extend(small);
     }
 
     /// Uses these long buffers from now on, or with none, only small ones.
@@ -100,14 +119,17 @@ impl Frames {
     }
 
     /// Gives up the small buffers beyond those that it keeps.
-    pub(super) fn trim(&mut self, wakeups: &mut Wakeups) {
+    pub(super) fn on_tick(&mut self, wakeups: &mut Wakeups) {
+        if self.supply == Supply::Refused {
+            self.supply = Supply::Enough;
+        }
         self.small.drain(self.keeps.min(self.small.len())..).for_each(|buffer| wakeups.recycle(Some(buffer)));
     }
 
     /// Gives up all that it holds, for a connection that has ended.
     pub(super) fn clear(&mut self, wakeups: &mut Wakeups) {
         self.keeps = 0;
-        self.trim(wakeups);
+        self.on_tick(wakeups);
         self.resize(wakeups, None);
         self.growth.on_end();
     }

@@ -14,7 +14,7 @@ use slab::Slab;
 use super::lent::{Contents, Lent};
 use super::timers::{Timer, Timers};
 use crate::driver::{Io, PATIENCE, Signal};
-use crate::managed::engine::{Budget, Claim, FlowControl, Settings, Share};
+use crate::managed::engine::{Budget, Claim, FlowControl, Settings};
 use crate::managed::wire::{Grant, MAX_REQUESTS, Record, Refusal, violation};
 
 /// Why a [`Loan`](crate::managed::Loan) ended.
@@ -445,7 +445,7 @@ impl Lender {
                         .saturating_add(lease.len / 8)
                         .saturating_add(lease.len)
                         .saturating_add(4096);
-                    lease.claim = budget.claim(Share::Requests, pinned);
+                    lease.claim = budget.claim_for_peer(pinned);
                     if lease.claim.is_some() {
                         return Some((number, request));
                     }

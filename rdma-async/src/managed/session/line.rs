@@ -380,9 +380,15 @@ impl Line {
         let arrived = buffer.as_deref().filter(|_| flight.has_frame && result.is_ok());
         match (&mut work.task, arrived) {
             (Task::Atomic(_, old), Some(arrived)) => old.copy_from_slice(arrived),
-            (Task::OneSided(OneSided { verb: Operation::Read, memory, .. }), Some(arrived)) => {
-                let (rest, offset) = memory.left_to_copy().expect("it went through a frame");
-                rest[..arrived.len()].copy_from_slice(arrived);
+            (
+                Task::OneSided(OneSided {
+                    verb: Operation::Read,
+                    memory: Memory::Copied(target, offset),
+                    ..
+                }),
+                Some(arrived),
+            ) => {
+                target[*offset..][..arrived.len()].copy_from_slice(arrived);
                 *offset += arrived.len();
             }
             _ => {}

@@ -1,7 +1,5 @@
 //! The local memory of a message, WRITE or READ, which is posted or copied a piece at a time.
 
-use std::io::Write;
-
 use rdma_core_safe::internal::{RegionExt, RequestExt};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Buffer, BufferPool, Operation, Payload, Region, RemoteRegion, Result, SharedBuffer};
@@ -10,13 +8,9 @@ use crate::driver::Request;
 use crate::wake::Wakeups;
 
 pub(super) enum Memory {
-    /// Bytes that are copied through the connection's frames, from or to `offset`.
-    Copied {
-        buffer: Buffer,
-        offset: usize,
-        /// The program's own buffer, if `buffer` is a copy of it.
-        original: Option<Buffer>,
-    },
+    /// Bytes that are copied through the connection's frames, with the offset of the next.
+    Copied(Buffer, usize),
+    CopiedShared(SharedBuffer, usize),
     /// A buffer that the device uses in place. It is cut as it is posted, and joined as it comes back.
     Owned {
         finished: Option<Buffer>,
@@ -48,22 +42,13 @@ impl Memory {
         }
     }
 
-    /// Takes a request's bytes from `offset`, to be copied. Those that it cannot keep as they are go to `heap` first.
+    /// Takes a request's bytes from `offset`, to be copied. Those that it borrows go to `heap` first.
     pub(super) fn copied(request: &mut Request<'_>, offset: usize, heap: &BufferPool) -> Result<Self> {
-        let Some(chain) = request.buffer() else {
-            return Ok(Self::Copied {
-                buffer: heap.copy_from(&request.borrowed()[offset..])?,
-                offset: 0,
-                original: None,
-            });
-        };
-        if request.shared().is_none() && !is_chain(chain) {
-            let buffer = request.take_buffer().expect("it has one");
-            return Ok(Self::Copied { buffer, offset, original: None });
-        }
-        let mut buffer = heap.with_capacity(request.payload_len())?;
-        chain.segments().for_each(|bytes| buffer.write_all(bytes).expect("it has room for them all"));
-        Ok(Self::Copied { buffer, offset, original: request.take_buffer() })
+        Ok(match (request.shared().cloned(), request.take_buffer()) {
+            (Some(shared), _) => Self::CopiedShared(shared, offset),
+            (_, Some(buffer)) => Self::Copied(buffer, offset),
+            _ => Self::Copied(heap.copy_from(&request.borrowed()[offset..])?, 0),
+        })
     }
 
     /// Whether it can only be posted whole.
@@ -75,16 +60,27 @@ impl Memory {
         }
     }
 
-    /// If it is copied, the bytes that are left, and the offset that has to move past those that then are.
-    pub(super) fn left_to_copy(&mut self) -> Option<(&mut [u8], &mut usize)> {
-        let Self::Copied { buffer, offset, .. } = self else { return None };
-        Some((&mut buffer[*offset..], offset))
+    /// If it is copied, its next bytes, and the offset that has to move past those that then are. Of a chain, those are the
+    /// rest of one segment.
+    pub(super) fn next_to_copy(&mut self) -> Option<(&[u8], &mut usize)> {
+        let (chain, offset): (&Buffer, _) = match self {
+            Self::Copied(buffer, offset) => (buffer, offset),
+            Self::CopiedShared(shared, offset) => (shared, offset),
+            _ => return None,
+        };
+        let mut skipped = *offset;
+        let rest = chain.segments().find_map(|segment| {
+            let rest = segment.get(skipped..).filter(|rest| !rest.is_empty());
+            skipped = skipped.saturating_sub(segment.len());
+            rest
+        });
+        Some((rest.unwrap_or_default(), offset))
     }
 
     /// The request for the next `len` bytes of memory that is used in place.
     pub(super) fn next_piece(&mut self, verb: Operation, len: usize, remote: RemoteRegion) -> Request<'_> {
         match self {
-            Self::Copied { .. } => unreachable!("it is used in place"),
+            Self::Copied(..) | Self::CopiedShared(..) => unreachable!("it is used in place"),
             Self::Owned { rest, .. } => {
                 let piece = match rest {
                     Some(rest) if len < rest.len() => rest.split_to(len),
@@ -128,13 +124,9 @@ impl Memory {
     /// Lets go of it, and returns the buffer for its future.
     pub(super) fn release(self, wakeups: &mut Wakeups) -> Option<Buffer> {
         match self {
-            Self::Copied { buffer, original: None, .. } => return Some(buffer),
-            Self::Copied { buffer, original, .. } => {
-                wakeups.recycle(Some(buffer));
-                return original;
-            }
+            Self::Copied(buffer, _) => return Some(buffer),
             Self::Owned { finished, rest } => return join(wakeups, finished, rest),
-            Self::Shared(shared, _) => wakeups.recycle(shared.thaw().ok()),
+            Self::Shared(shared, _) | Self::CopiedShared(shared, _) => wakeups.recycle(shared.thaw().ok()),
             Self::Span(region, _) => wakeups.drop_slowly(region.recycle()),
         }
         None

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rdma_core_safe::internal::{Alias, RegionExt};
-use rdma_core_safe::{Buffer, BufferPool, Error, ErrorKind, Region, Result};
+use rdma_core_safe::{Buffer, Error, ErrorKind, Region, Result};
 
+use super::frames::{Supply, allocate};
 use super::lender::Job;
 use super::state::{Core, Session};
 use super::timers::Timer;
 use crate::driver::Io;
-use crate::managed::engine::{CLOSED, Ending, LONGEST_COPIED, Plan, SPARE_RECEIVES, Share};
-use crate::managed::wire::{Record, SLACK};
+use crate::managed::engine::{CLOSED, Ending, Plan, SPARE_RECEIVES};
+use crate::managed::wire::Record;
 
 /// How often a busy connection's use of memory is judged.
 const TICK: Duration = Duration::from_millis(250);
@@ -33,9 +34,8 @@ impl Core {
 
     /// The same for a call that a task may make in a loop, with no other occasion to poll.
     pub(crate) fn update_and_poll<R>(&self, change: impl FnOnce(&mut Session, &mut Io<'_>) -> R) -> R {
-        let (result, is_holding_back) =
-            self.update(|session, io| (change(session, io), session.is_holding_back()));
-        if is_holding_back {
+        let (result, wants_poll) = self.update(|session, io| (change(session, io), session.wants_poll()));
+        if wants_poll {
             self.raw.queue.driver().with(|locked| locked.poll_queue());
         }
         result
@@ -51,21 +51,13 @@ impl Core {
                 session.on_timer(io, timer, now).unwrap_or_else(|error| session.fail(io, error));
             }
         });
+        self.trim_pools();
+    }
+
+    /// Has its pools give back what they do not use, for as long as they have much more than at first.
+    fn trim_pools(&self) {
         self.raw.resources().upkeep().trim_regularly();
         self.raw.resources().heap().trim_regularly();
-    }
-}
-
-/// Gets buffers with few registrations. One that the program may be handed gets a slab of its own, so that keeping it
-/// keeps no others pinned.
-fn allocate(pool: &BufferPool, len: usize, count: usize) -> Result<Vec<Buffer>> {
-    let mut buffers = Vec::with_capacity(count);
-    loop {
-        buffers.extend(std::iter::from_fn(|| pool.take_idle(len)).take(count - buffers.len()));
-        match count - buffers.len() {
-            0 => return Ok(buffers),
-            missing => pool.reserve(len, if len > LONGEST_COPIED + SLACK { 1 } else { missing })?,
-        }
     }
 }
 
@@ -93,15 +85,16 @@ impl Session {
                 self.do_chores(io);
             }
         }
+        self.is_waiting = !self.line.is_idle(io) | self.framer.is_waiting() | self.ending.is_under_way();
     }
 
     #[inline]
     fn has_chores(&self) -> bool {
         let frames = &self.framer.frames;
-        let is_busy = self.receive_growth.is_active() | frames.growth.is_active() | self.chores.has_staged;
+        let is_busy = self.receive_growth.is_active() | frames.growth.is_active() | self.chores.wants_tick;
         let grows = is_busy
             && (self.receive_growth.is_due() || frames.growth.is_due() || !self.timers.is_set(Timer::Tick));
-        grows | frames.is_starved | self.line.foreign.is_some() | self.line.close.is_some()
+        grows | (frames.supply == Supply::Wanted) | self.line.foreign.is_some() | self.line.close.is_some()
     }
 
     #[inline(never)]
@@ -112,9 +105,8 @@ impl Session {
         if self.framer.frames.growth.is_due() {
             self.grow_frames(io);
         }
-        if mem::take(&mut self.framer.frames.is_starved)
-            && !mem::replace(&mut self.chores.has_asked_for_frame, true)
-        {
+        if self.framer.frames.supply == Supply::Wanted {
+            self.framer.frames.supply = Supply::Coming;
             let len = self.settings.frame_len();
             self.spawn(io, move |core| core.raw.pool().with_capacity(len).ok(), Self::on_frame_allocated);
         }
@@ -129,7 +121,7 @@ impl Session {
 
     fn keep_ticking(&mut self) {
         let is_growing = self.receive_growth.is_active() || self.framer.frames.growth.is_active();
-        let is_busy = is_growing || self.chores.has_staged || self.chores.has_asked_for_frame;
+        let is_busy = is_growing || self.chores.wants_tick;
         if (is_busy || self.inbox.unfinished().is_some()) && !self.timers.is_set(Timer::Tick) {
             self.timers.set(Timer::Tick, TICK);
         }
@@ -192,13 +184,11 @@ impl Session {
     }
 
     fn on_frame_allocated(&mut self, io: &mut Io<'_>, frame: Option<Buffer>) {
-        match frame {
-            Some(frame) if self.failure().is_none() => {
-                self.framer.frames.add_small(frame);
-                self.chores.has_asked_for_frame = false;
-                self.chores.has_staged = true;
-            }
-            other => io.wakeups().recycle(other),
+        self.framer.frames.on_allocated(frame);
+        // The tick gives the frame back, or lets it try again.
+        self.chores.wants_tick = true;
+        if self.failure().is_some() {
+            self.framer.frames.clear(io.wakeups());
         }
     }
 
@@ -253,7 +243,7 @@ impl Session {
 
     fn on_lender_job(&mut self, io: &mut Io<'_>) {
         // The tick has the pool trimmed.
-        self.chores.has_staged = true;
+        self.chores.wants_tick = true;
         self.news.notify(io);
     }
 
@@ -288,20 +278,8 @@ impl Session {
         if frames.growth.on_tick(&self.budget) {
             frames.resize(io.wakeups(), None);
         }
-        frames.trim(io.wakeups());
-        if let Some(len) = self.receives.long_len().filter(|_| self.chores.lacks_spares) {
-            // The program keeps some of the messages that it was handed.
-            let ceiling = self.budget.ceiling(Share::Growth);
-            let restock = move |core: &Core| {
-                let pool = core.raw.pool();
-                let fits = pool.registered_bytes() + SPARE_RECEIVES * len <= ceiling;
-                drop(fits.then(|| allocate(pool, len, SPARE_RECEIVES)));
-            };
-            self.spawn(io, restock, |_, _, ()| {});
-        }
-        self.chores.lacks_spares = false;
-        self.chores.has_staged = false;
-        self.chores.has_asked_for_frame = false;
+        frames.on_tick(io.wakeups());
+        self.chores.wants_tick = false;
         self.keep_ticking();
 
         let missing = self.inbox.unfinished().map(|(_, missing)| missing);
@@ -326,7 +304,10 @@ impl Session {
         if !mem::replace(&mut self.chores.is_disconnecting, true) {
             self.spawn(
                 io,
-                |core| core.raw.shut_down(error),
+                |core| {
+                    core.raw.shut_down(error);
+                    core.trim_pools();
+                },
                 |session, io, ()| {
                     session.chores.is_disconnected = true;
                     session.news.notify(io);
@@ -344,6 +325,7 @@ impl Session {
         }
         let error = self.ending.explain(cause);
         self.ending.on_end(error.clone());
+        io.health.replace_cause(error.clone());
         self.chores.ignores_frames = true;
         self.stats.errors += u64::from(error.kind() != ErrorKind::Closed);
         self.trace(io, "ended", Some(error.clone()));

@@ -12,7 +12,7 @@ use super::timers::Timer;
 use crate::Connection;
 use crate::driver::{Io, Key, Pending, Protocol, Request, Terms};
 use crate::exit::{Debtor, Registration};
-use crate::managed::engine::{End, Settings};
+use crate::managed::engine::Settings;
 use crate::managed::wire::violation;
 use crate::wake::callback;
 
@@ -110,31 +110,33 @@ impl Protocol for Session {
             }
         }
         self.receives.replace(io, &mut self.framer.flow, buffer);
-        io.advance_later();
+        if self.is_waiting || self.framer.flow.is_due() {
+            io.advance_later();
+        }
     }
 
     fn on_sent(&mut self, io: &mut Io<'_>, result: Result<(), (Error, usize)>, buffer: Option<Buffer>) {
         let Some(flight) = self.framer.on_completion(result.is_ok()) else {
             return io.wakeups().recycle(buffer);
         };
+        self.ending.has_progressed |= flight.has_data || flight.work.is_some();
         match flight.work {
             Some(number) => {
-                self.ending.has_progressed = true;
+                self.is_waiting = true;
                 let result = result.map_err(|(error, pieces)| (self.ending.explain(error), pieces));
                 self.with_line(io, |line, means| line.on_completion(means, (number, flight), result, buffer));
             }
-            None if flight.has_frame => {
-                self.ending.has_progressed = true;
-                self.framer.frames.give_back(io.wakeups(), buffer);
-            }
+            None if flight.has_frame => self.framer.frames.give_back(io.wakeups(), buffer),
             None => {}
         }
-        io.advance_later();
+        if self.is_waiting {
+            io.advance_later();
+        }
     }
 
     fn advance(&mut self, io: &mut Io<'_>) {
         Self::advance(self, io);
-        if self.ending.wanted != End::Open || self.ending.is_unattended {
+        if self.ending.is_under_way() {
             self.news.notify(io);
         }
     }
@@ -143,11 +145,11 @@ impl Protocol for Session {
         Self::on_end(self, io, cause);
     }
 
-    fn is_holding_back(&self) -> bool {
-        Self::is_holding_back(self)
+    fn wants_poll(&mut self) -> bool {
+        Self::wants_poll(self)
     }
 
-    fn has_unread(&self) -> bool {
-        Self::has_unread(self)
+    fn is_readable(&self) -> bool {
+        self.inbox.len() != 0 || self.inbox.is_finished() || self.failure().is_some()
     }
 }

@@ -35,7 +35,7 @@ impl Receives {
         self.retired.is_none()
     }
 
-    pub(super) fn long_len(&self) -> Option<usize> {
+    fn long_len(&self) -> Option<usize> {
         self.long.as_ref().map(|ring| ring.len)
     }
 

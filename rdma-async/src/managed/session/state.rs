@@ -9,7 +9,7 @@ use rdma_core_safe::{BufferPool, Error, Region, Result};
 
 use super::borrower::Borrower;
 use super::flights::Flights;
-use super::framer::Framer;
+use super::framer::{Framer, LEAST_FRAME};
 use super::frames::Frames;
 use super::lender::{Lender, Surroundings};
 use super::line::{Line, Means};
@@ -57,6 +57,8 @@ pub(crate) struct Session {
     /// How much was missing of the message that is arriving, and since when.
     pub(super) unfinished: Option<(usize, Instant)>,
     pub(super) chores: Chores,
+    /// Whether anything waits that a completion or a frame could help. If not, those need not be followed up.
+    pub(super) is_waiting: bool,
     name: Arc<str>,
     _claim: Claim,
 }
@@ -65,12 +67,8 @@ pub(crate) struct Session {
 #[derive(Default)]
 pub(super) struct Chores {
     pub(super) is_aliasing: bool,
-    /// A frame is being allocated, or that has failed since the last tick.
-    pub(super) has_asked_for_frame: bool,
-    /// A message was copied since the last tick, only because no receive stood by to replace its own.
-    pub(super) lacks_spares: bool,
-    /// Ordinary memory was used since the last tick.
-    pub(super) has_staged: bool,
+    /// Memory has been taken since the last tick that a pool may have to give back.
+    pub(super) wants_tick: bool,
     /// Nobody is left to read what arrives.
     pub(super) discards: bool,
     /// The peer has broken the protocol, or the connection has ended.
@@ -90,7 +88,9 @@ impl Session {
         let frame_len = settings.frame_len();
         let small_len = settings.own.small_len as usize;
         let longest = settings.byte_window();
-        let keeps = if is_shared { 0 } else { Settings::FRAMES };
+        // Control records must never wait for memory, so one that cannot send them inline keeps a frame in any case.
+        let keeps =
+            if is_shared { usize::from(capacities.inline_len < LEAST_FRAME) } else { Settings::FRAMES };
         let frames = Frames::new(raw.pool().clone(), frame_len, keeps, Growth::of_frames(small_len, longest));
         let flights = Flights::new(Pace::new(settings), !context.quirks().sends_complete_before_delivery());
         let heap = resources.heap().pool().clone();
@@ -119,6 +119,7 @@ impl Session {
             aliases: Vec::new(),
             unfinished: None,
             chores: Chores::default(),
+            is_waiting: true,
             name: name.clone(),
         }
     }
@@ -149,10 +150,10 @@ impl Session {
         )
     }
 
-    /// Whether data waits that a completion could let go.
+    /// Whether data waits for a completion or a credit that may have come by now.
     #[inline]
-    pub(super) fn is_holding_back(&self) -> bool {
-        self.framer.is_holding_back() || self.line.staged() != 0
+    pub(super) fn wants_poll(&mut self) -> bool {
+        self.framer.wants_poll() || self.line.staged() != 0
     }
 
     /// Why the connection has ended, once it has.
@@ -162,7 +163,7 @@ impl Session {
     }
 
     /// Fails if we have closed as far as `end`, or the connection is ending.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn check_before(&self, io: &Io<'_>, end: End) -> Result<()> {
         match io.health.cause() {
             Some(cause) if self.failure().is_none() => Err(self.ending.explain(cause.clone())),

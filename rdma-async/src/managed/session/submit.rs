@@ -50,10 +50,13 @@ impl Session {
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
         let mut message = Outgoing { len, immediate, posted: 0, has_begun: false };
-        let bytes = match request.buffer() {
-            Some(buffer) if is_chain(buffer) => None,
-            Some(buffer) if len <= LONGEST_COPIED || !buffer.is_in(self.pool.domain()) => Some(&buffer[..]),
-            None if request.span().is_none() || len == 0 => Some(request.borrowed()),
+        let bytes: &[u8] = match request.buffer() {
+            Some(buffer)
+                if len <= LONGEST_COPIED || is_chain(buffer) || !buffer.is_in(self.pool.domain()) =>
+            {
+                buffer
+            }
+            None if request.span().is_none() || len == 0 => request.borrowed(),
             _ => {
                 self.stats.sent.add(len);
                 return Ok(Some(Task::Message(message, Memory::in_place(request))));
@@ -61,7 +64,7 @@ impl Session {
         };
         let may_pass = self.line.is_clear(io) && !request.is_fenced();
         let is_whole =
-            may_pass && bytes.is_some_and(|bytes| self.framer.put_message(io, &mut message, bytes, false));
+            may_pass && bytes.len() == len && self.framer.put_message(io, &mut message, bytes, false);
         let task = if is_whole { None } else { Some(self.stage_message(request, message)?) };
         self.stats.sent.add(len);
         Ok(task)
@@ -69,7 +72,7 @@ impl Session {
 
     #[inline(never)]
     fn stage_message(&mut self, request: &mut Request<'_>, message: Outgoing) -> Result<Task> {
-        self.chores.has_staged |= message.len > self.settings.small_len();
+        self.chores.wants_tick |= message.len > self.settings.small_len();
         let memory = Memory::copied(request, message.posted, &self.heap);
         if memory.is_err() && message.has_begun {
             self.framer.abort();
@@ -125,7 +128,7 @@ impl Session {
                 Ok(Memory::in_place(request))
             }
             _ => {
-                self.chores.has_staged |= request.payload_len() > self.settings.small_len();
+                self.chores.wants_tick |= request.payload_len() > self.settings.small_len();
                 Memory::copied(request, 0, &self.heap)
             }
         }

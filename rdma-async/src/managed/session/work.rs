@@ -86,11 +86,14 @@ impl Poster<'_, '_> {
     }
 
     pub(super) fn message(&mut self, message: &mut Outgoing, memory: &mut Memory) -> Result<bool> {
-        if let Some((rest, offset)) = memory.left_to_copy() {
+        while let Some((bytes, offset)) = memory.next_to_copy() {
             let before = message.posted;
-            let is_whole = self.framer.put_message(self.io, message, rest, self.io.line_len() > 1);
+            let has_company = self.io.line_len() > 1 || before + bytes.len() < message.len;
+            let is_whole = self.framer.put_message(self.io, message, bytes, has_company);
             *offset += message.posted - before;
-            return Ok(is_whole);
+            if is_whole || message.posted - before < bytes.len() {
+                return Ok(is_whole);
+            }
         }
         while message.posted < message.len {
             let is_admitted = message.has_begun || self.framer.flow.windows.admits_message(message.len);
@@ -145,9 +148,11 @@ impl Poster<'_, '_> {
             if !self.may_post(*verb, len) {
                 return Ok(false);
             }
-            let len = match memory.left_to_copy() {
+            let len = match memory.next_to_copy() {
                 Some((bytes, offset)) => {
-                    let Some(len) = self.copy_piece(*verb, &bytes[..len], *remote)? else { return Ok(false) };
+                    let Some(len) = self.copy_piece(*verb, &bytes[..len.min(bytes.len())], *remote)? else {
+                        return Ok(false);
+                    };
                     // A READ's bytes are copied when they have come.
                     *offset += if *verb == Operation::Write { len } else { 0 };
                     len
