@@ -2,7 +2,7 @@
 //!
 //! These run a small versioned protocol where a [raw connection](crate::Connection) has none. A slow reader slows
 //! its sender, memory stays bounded, and the peer is not trusted: it reaches only what is lent to it,
-//! for as long as its lease runs, and a peer that breaks the protocol ends its own connection alone.
+//! until its lease ends, and a peer that breaks the protocol ends its own connection alone.
 //!
 //! ```
 //! use rdma_async::Access;

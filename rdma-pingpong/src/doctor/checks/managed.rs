@@ -1,13 +1,13 @@
 //! Managed connections.
 
-use futures::{AsyncReadExt, AsyncWriteExt, try_join};
+use futures::{AsyncReadExt, AsyncWriteExt, TryFutureExt, try_join};
 use rdma_async::managed::{ByteStream, Connection, Listener, LoanEnd, Options};
 use rdma_async::{Access, Error, ErrorKind, Result};
 
 use super::data::{IMMEDIATE, LONG, expect, expect_bytes, sample};
 use super::target::Target;
 
-/// The usual 8 MiB of locked memory must hold this at both ends, and again for each key to it.
+/// A buffer that is longer than this is sent from where it is.
 const LARGE: usize = 256 << 10;
 
 async fn pair(target: &Target) -> Result<(Connection, Connection)> {
@@ -24,7 +24,8 @@ async fn messages(target: &Target, lens: impl Iterator<Item = usize>) -> Result<
     let (client, server) = pair(target).await?;
     for bytes in lens.map(sample) {
         for (from, to) in [(&client, &server), (&server, &client)] {
-            let ((), message) = try_join!(from.send(&bytes).immediate(IMMEDIATE), to.recv())?;
+            let send = from.send(from.pool().copy_from(&bytes)?).immediate(IMMEDIATE).err_into::<Error>();
+            let (_, message) = try_join!(send, to.recv())?;
             expect("a message's immediate", message.immediate(), Some(IMMEDIATE))?;
             expect_bytes("a message", &message, &bytes)?;
         }
@@ -35,12 +36,11 @@ async fn messages(target: &Target, lens: impl Iterator<Item = usize>) -> Result<
 }
 
 pub(super) async fn small_messages(target: &Target) -> Result<()> {
-    // These are more than a window, and lie on both sides of any device's inline limit.
+    // These are more than the first credits, and lie on both sides of any device's inline limit.
     messages(target, (0..=4096).step_by(64)).await
 }
 
 pub(super) async fn large_messages(target: &Target) -> Result<()> {
-    // Only the last is too long to travel in SENDs, and so gets a key and is READ.
     messages(target, [4097, LARGE, LARGE + 1].into_iter()).await
 }
 
