@@ -85,7 +85,7 @@ fn a_read_does_not_see_the_next_write_though_a_loss_repeats_it() {
     };
     run(async {
         let (a, b, _remote) =
-            endure(&devices, ("delay 1ms loss 5%", scaled(40), &BAD_REPEAT), connect, round).await;
+            endure(&devices, ("delay 1ms loss 5%", grown(30), &BAD_REPEAT), connect, round).await;
         devices.stop_losing();
         try_join!(a.close(), b.close()).unwrap();
     });

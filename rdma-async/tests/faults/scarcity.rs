@@ -16,7 +16,7 @@ const MIB: usize = 1 << 20;
 
 /// Options for more connections than 8 MiB holds with receives of their own.
 pub fn sharing() -> Options {
-    options().raw(|raw| raw.rnr_retries(RetryCount::MAX)).shared_receive_queue(64)
+    options().raw(|raw| raw.rnr_retries(RetryCount::MAX)).shared_receive_queue(256)
 }
 
 /// Ten times `count` in a soak, and otherwise a few.

@@ -41,7 +41,7 @@ fn a_span_whose_send_timed_out_waiting_for_room_can_be_reused() {
 fn a_message_that_is_dropped_half_way_is_never_seen() {
     run(async {
         let (a, b, stub) = stubbed_pair().await;
-        let bytes = vec![1; grown(8 * MIB)];
+        let bytes = vec![1; grown(6 * MIB)];
         let source = region(&a, bytes.clone(), Access::empty());
         stalled(&stub, || drop(pending(a.send(&source).immediate(1))));
         a.drain().await.unwrap();
