@@ -102,10 +102,15 @@ impl Session {
         for (index, slice) in slices.iter().enumerate() {
             let bytes = &slice[..slice.len().min(most - written)];
             let has_company = index + 1 < slices.len();
-            let framed =
-                if self.line.is_clear(io) { self.framer.put_bytes(io, bytes, has_company) } else { 0 };
+            let is_clear = self.line.is_clear(io);
+            let framed = if is_clear { self.framer.put_bytes(io, bytes, has_company) } else { 0 };
             written += framed;
             if framed < bytes.len() {
+                // What only waits for the link goes soon, and keeping it meanwhile would cost another copy.
+                if is_clear && self.framer.flow.windows.room(Window::StreamBytes) != 0 {
+                    self.is_writer_blocked = written == 0;
+                    break;
+                }
                 self.chores.wants_tick = true;
                 let staged = self.line.staged();
                 let result = self.line.stage(io, &self.heap, &bytes[framed..]);

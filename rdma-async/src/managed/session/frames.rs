@@ -1,6 +1,6 @@
 //! The registered buffers that a connection sends from.
 
-use rdma_core_safe::{Buffer, BufferPool, Result};
+use rdma_core_safe::{Buffer, BufferPool, Error, ErrorKind, Result};
 
 use crate::managed::engine::{Claim, Growth, LONGEST_COPIED, Settings};
 use crate::managed::wire::SLACK;
@@ -41,6 +41,8 @@ pub(super) struct Frames {
     /// How many are in use.
     lent: usize,
     pub(super) supply: Supply,
+    /// How often in a row it has been refused.
+    refusals: u32,
     pub(super) growth: Growth,
 }
 
@@ -58,6 +60,7 @@ impl Frames {
             claim: None,
             lent: 0,
             supply: Supply::Enough,
+            refusals: 0,
             growth,
         }
     }
@@ -106,7 +109,17 @@ impl Frames {
 
     pub(super) fn on_allocated(&mut self, small: Option<Buffer>) {
         self.supply = if small.is_some() { Supply::Enough } else { Supply::Refused };
+        self.refusals = if small.is_some() { 0 } else { self.refusals + 1 };
         self.small.extend(small);
+    }
+
+    /// Fails if it has had none for a second. Whatever holds the memory may be waiting behind the caller.
+    pub(super) fn check_supply(&self) -> Result<()> {
+        const NONE: Error = Error::from_static(
+            ErrorKind::OutOfResources,
+            "cannot lock a buffer for an atomic or for a READ into ordinary memory; free some, or raise `ulimit -l`",
+        );
+        if self.supply == Supply::Refused && self.refusals > 4 { Err(NONE) } else { Ok(()) }
     }
 
     /// Uses these long buffers from now on, or with none, only small ones.

@@ -72,6 +72,8 @@ pub(super) struct Line {
     pub(super) close: Option<u64>,
     /// A region of another domain, if the first in line waits for a key to it in ours.
     pub(super) foreign: Option<Region>,
+    /// Whether a job is making such a key. It holds the region, so no send of that may finish before it has.
+    pub(super) is_aliasing: bool,
 }
 
 impl Line {
@@ -91,6 +93,7 @@ impl Line {
             finish: None,
             close: None,
             foreign: None,
+            is_aliasing: false,
         }
     }
 
@@ -208,12 +211,18 @@ impl Line {
             let mut poster = Poster { io, framer, number, flights: 0 };
             let posted = match &mut work.task {
                 Task::Message(_, Memory::Span(region, _)) if *region.domain() != self.domain => {
+                    if self.is_aliasing {
+                        return Ok(false);
+                    }
                     match region.alias_in(&self.domain) {
                         Some(alias) => {
                             io.wakeups().drop_slowly(std::mem::replace(region, alias).recycle());
                             return self.step(means, number);
                         }
-                        None => self.foreign = Some(region.clone()),
+                        None => {
+                            self.foreign = Some(region.clone());
+                            self.is_aliasing = true;
+                        }
                     }
                     Ok(false)
                 }

@@ -50,6 +50,7 @@ impl Core {
             for timer in session.timers.expire(now) {
                 session.on_timer(io, timer, now).unwrap_or_else(|error| session.fail(io, error));
             }
+            session.wake_writer(io);
         });
         self.trim_pools();
     }
@@ -85,7 +86,10 @@ impl Session {
                 self.do_chores(io);
             }
         }
-        self.is_waiting = !self.line.is_idle(io) | self.framer.is_waiting() | self.ending.is_under_way();
+        self.is_waiting = !self.line.is_idle(io)
+            | self.is_writer_blocked
+            | self.framer.is_waiting()
+            | self.ending.is_under_way();
     }
 
     #[inline]
@@ -138,7 +142,10 @@ impl Session {
         io.wakeups().run_slow(move || {
             if let Some(core) = core.upgrade() {
                 let result = slow(&core);
-                core.update(|session, io| apply(session, io, result));
+                core.update(|session, io| {
+                    apply(session, io, result);
+                    session.wake_writer(io);
+                });
             }
         });
     }
@@ -193,12 +200,9 @@ impl Session {
     }
 
     fn make_alias(&mut self, io: &mut Io<'_>, region: Region) {
-        if mem::replace(&mut self.chores.is_aliasing, true) {
-            return io.wakeups().drop_slowly(region.recycle());
-        }
         let register = |core: &Core| (region.make_alias(core.raw.resources().domain()), region);
         self.spawn(io, register, |session, io, (alias, region)| {
-            session.chores.is_aliasing = false;
+            session.line.is_aliasing = false;
             session.aliases.retain(Alias::is_live);
             match alias {
                 Ok(alias) => session.aliases.push(alias),

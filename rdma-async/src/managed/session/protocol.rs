@@ -135,6 +135,7 @@ impl Protocol for Session {
     }
 
     fn advance(&mut self, io: &mut Io<'_>) {
+        self.wake_writer(io);
         Self::advance(self, io);
         if self.ending.is_under_way() {
             self.news.notify(io);

@@ -45,7 +45,7 @@ pub(crate) struct Session {
     pub(super) stats: Stats,
     /// Tells of an immediate, an offer, a buffer that was handed back, and each step of closing.
     pub(crate) news: Signal,
-    /// Tells that fewer of a stream's bytes wait.
+    /// Tells that a stream may be able to write more, or that fewer of its bytes wait.
     pub(crate) stream_room: Signal,
     pub(super) core: Weak<Core>,
     pub(super) settings: Settings,
@@ -59,6 +59,8 @@ pub(crate) struct Session {
     pub(super) chores: Chores,
     /// Whether anything waits that a completion or a frame could help. If not, those need not be followed up.
     pub(super) is_waiting: bool,
+    /// Whether a stream's writer waits for a credit or a completion.
+    pub(super) is_writer_blocked: bool,
     name: Arc<str>,
     _claim: Claim,
 }
@@ -66,7 +68,6 @@ pub(crate) struct Session {
 /// What a session has to remember of its background work.
 #[derive(Default)]
 pub(super) struct Chores {
-    pub(super) is_aliasing: bool,
     /// Memory has been taken since the last tick that a pool may have to give back.
     pub(super) wants_tick: bool,
     /// Nobody is left to read what arrives.
@@ -120,6 +121,7 @@ impl Session {
             unfinished: None,
             chores: Chores::default(),
             is_waiting: true,
+            is_writer_blocked: false,
             name: name.clone(),
         }
     }
@@ -154,6 +156,14 @@ impl Session {
     #[inline]
     pub(super) fn wants_poll(&mut self) -> bool {
         self.framer.wants_poll() || self.line.staged() != 0
+    }
+
+    /// Lets a stream's writer try again, after anything that can bring a credit, a frame or room in the queue.
+    #[inline]
+    pub(super) fn wake_writer(&mut self, io: &mut Io<'_>) {
+        if std::mem::take(&mut self.is_writer_blocked) {
+            self.stream_room.notify(io);
+        }
     }
 
     /// Why the connection has ended, once it has.

@@ -6,6 +6,7 @@ use rdma_core_safe::{Buffer, Failed, Operation, RemoteRegion, Result};
 
 use super::flights::Flight;
 use super::framer::{Framer, Outgoing, cut};
+use super::frames::Supply;
 use super::memory::Memory;
 use crate::driver::{Io, Key, Request};
 use crate::managed::engine::PACKED;
@@ -177,12 +178,15 @@ impl Poster<'_, '_> {
     /// Posts a WRITE of the first of these bytes, or a READ of as many. Returns how many, unless it has no buffer.
     fn copy_piece(&mut self, verb: Operation, bytes: &[u8], remote: RemoteRegion) -> Result<Option<usize>> {
         type Typed<'a> = rdma_core_safe::Request<'a, Rc>;
-        if verb == Operation::Write && bytes.len() <= self.framer.inline_len() {
+        let inline_len = self.framer.inline_len();
+        let is_short_of_memory = self.framer.frames.supply == Supply::Refused && inline_len != 0;
+        if verb == Operation::Write && (bytes.len() <= inline_len || is_short_of_memory) {
+            let bytes = &bytes[..bytes.len().min(inline_len)];
             let flight = Flight { is_signalled: true, ..Flight::default() };
             self.post(&mut Typed::write(bytes, remote).erase_transport(), flight)?;
             return Ok(Some(bytes.len()));
         }
-        let Some(mut frame) = self.take_frame(bytes.len()) else { return Ok(None) };
+        let Some(mut frame) = self.take_frame(bytes.len())? else { return Ok(None) };
         let len = cut(bytes.len(), frame.capacity());
         let piece = frame.select_to_overwrite(len);
         let request = if verb == Operation::Write {
@@ -194,16 +198,17 @@ impl Poster<'_, '_> {
         self.post_in_frame(request.erase_transport()).map(|()| Some(len))
     }
 
-    fn take_frame(&mut self, len: usize) -> Option<Buffer> {
+    fn take_frame(&mut self, len: usize) -> Result<Option<Buffer>> {
         let frame = self.framer.frames.take(len.min(PACKED), 0);
         if frame.is_none() {
+            self.framer.frames.check_supply()?;
             self.framer.wait_for_completion();
         }
-        frame
+        Ok(frame)
     }
 
     pub(super) fn atomic(&mut self, request: &mut Request<'static>) -> Result<bool> {
-        let frame = self.may_post(request.operation(), 8).then(|| self.take_frame(8)).flatten();
+        let frame = if self.may_post(request.operation(), 8) { self.take_frame(8)? } else { None };
         let Some(mut frame) = frame else { return Ok(false) };
         frame.select_to_overwrite(8);
         request.replace_buffer(frame);
