@@ -15,7 +15,7 @@ const LONGEST_BORROWED: usize = 256 << 10;
 
 impl Locked<'_> {
     /// Runs `work` on the protocol of a pair, which must be a `P`.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn with_protocol<P: Protocol, R>(
         &mut self,
         index: usize,

@@ -119,7 +119,7 @@ impl Pair {
     }
 
     /// Runs `work` on its protocol, which it must have.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn with_protocol<R>(
         &mut self,
         scope: &mut Scope<'_>,

@@ -68,7 +68,7 @@ impl Session {
         self.inbox.keep(&mut self.framer.flow.windows, kept, is_stream).map(|()| true)
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn on_records(&mut self, io: &mut Io<'_>, frame: &mut Buffer) -> Result<()> {
         let mut rest = &frame[..];
         while !rest.is_empty() {

@@ -146,7 +146,7 @@ impl Framer {
     }
 
     /// Posts the open frame, and tells whether `count` requests with data may follow now.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn make_way(&mut self, io: &mut Io<'_>, count: usize) -> bool {
         self.post(io, false);
         !self.is_muted
@@ -269,7 +269,7 @@ impl Framer {
     }
 
     /// Posts the open frame if it has no room for another record like its last.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn post_if_full(&mut self, io: &mut Io<'_>, last_len: usize) {
         if self.limit - self.len < last_len {
             self.post_open(io, false);

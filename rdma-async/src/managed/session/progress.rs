@@ -68,7 +68,10 @@ impl Session {
     pub(super) fn advance(&mut self, io: &mut Io<'_>) {
         let is_running = io.health.cause().is_none();
         if is_running {
-            self.framer.unblock();
+            // All that waits tries again now, but for a stream's writer.
+            if !self.is_writer_blocked {
+                self.framer.unblock();
+            }
             if !self.line.is_idle(io) && !self.ending.has_peer_closed {
                 self.framer.post_control(io);
                 self.with_line(io, |line, means| line.advance(means));
@@ -92,7 +95,7 @@ impl Session {
             | self.ending.is_under_way();
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn has_chores(&self) -> bool {
         let frames = &self.framer.frames;
         let is_busy = self.receive_growth.is_active() | frames.growth.is_active() | self.chores.wants_tick;
