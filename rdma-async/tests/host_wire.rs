@@ -30,7 +30,7 @@ const fn any(size: usize) -> Field {
 const ASKING: Field = Number(2, 1, 0xffff);
 
 /// The fields of each kind, from 1 on. What depends on a connection's state is not the parser's to check.
-const RECORDS: [&[Field]; 23] = [
+const RECORDS: [&[Field]; 24] = [
     &[Payload],
     &[any(4)],
     &[Payload],
@@ -54,6 +54,7 @@ const RECORDS: [&[Field]; 23] = [
     &[any(4), Number(1, 0, 1)],
     &[any(4)],
     &[any(4)],
+    &[Payload],
 ];
 
 const HELLO_START: &[u8] = b"rdmamc\0\x02";

@@ -2,7 +2,7 @@
 
 use std::task::{Context, Poll, Waker, ready};
 
-use rdma_core_safe::Result;
+use rdma_core_safe::{Error, Result};
 
 use super::engine::Unread;
 use super::session::{Core, Session};
@@ -19,22 +19,24 @@ struct Taking {
     pair: usize,
     for_stream: bool,
     reader: Reader,
+    found: Option<Unread>,
 }
 
 impl Wait for Taking {
-    type Output = Result<Unread>;
+    /// A message is left in `found`, so that it is not copied from call to call. With none, the messages have ended.
+    type Output = ();
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn check(&mut self, locked: &mut Locked<'_>) -> Option<Result<Unread>> {
+    fn check(&mut self, locked: &mut Locked<'_>) -> Option<()> {
         if !locked.pair(self.pair).0.is_readable() {
             return None;
         }
         locked.with_protocol(self.pair, |session: &mut Session, io| {
-            let found = session.take_message(io, self.for_stream)?;
+            self.found = session.take_message(io, self.for_stream);
             io.receives.readers.note_progress();
             io.receives.readers.leave(&mut io.scope, &mut self.reader);
-            Some(found)
-        })
+        });
+        Some(())
     }
 
     #[inline]
@@ -51,19 +53,29 @@ impl Wait for Taking {
 impl Receiver {
     #[inline]
     pub(super) fn new(core: &Core, for_stream: bool) -> Self {
-        let taking = Taking { pair: core.raw.queue.handle.index(), for_stream, reader: Reader::default() };
+        let taking = Taking {
+            pair: core.raw.queue.handle.index(),
+            for_stream,
+            reader: Reader::default(),
+            found: None,
+        };
         Self { taking, spin: Spin::default() }
     }
 
     /// A loop that always finds a message yields now and then.
+    #[inline]
     pub(super) fn poll(&mut self, core: &Core, context: &mut Context<'_>) -> Poll<Result<Unread>> {
-        let queue = &core.raw.queue;
-        queue.driver().check_process()?;
+        core.raw.queue.driver().check_process()?;
+        ready!(self.poll_taking(core, context));
+        Poll::Ready(self.taking.found.take().ok_or_else(|| end_of_messages(core)))
+    }
+
+    fn poll_taking(&mut self, core: &Core, context: &mut Context<'_>) -> Poll<()> {
         ready!(budget::poll(context));
-        let found = ready!(queue.driver().poll(&mut self.taking, &mut self.spin, context.waker()));
+        ready!(core.raw.queue.driver().poll(&mut self.taking, &mut self.spin, context.waker()));
         budget::spend();
         self.spin = Spin::default();
-        Poll::Ready(found.map_err(|error| queue.locate(error)))
+        Poll::Ready(())
     }
 
     /// Gives up its place. A message that it was woken for wakes another reader.
@@ -80,6 +92,11 @@ impl Receiver {
             });
         }
     }
+}
+
+#[cold]
+fn end_of_messages(core: &Core) -> Error {
+    core.raw.queue.locate(core.update(|session, _| session.end_of_messages()).expect("they have ended"))
 }
 
 /// A [`Receiver`] that gives up its place when it is dropped.

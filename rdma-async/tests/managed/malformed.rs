@@ -21,7 +21,7 @@ fn a_bad_frame_ends_its_connection_alone() {
         (record(RELEASE, &[0; 4]), "a record is cut short"),
         (vec![SHRINK, NOTICE, 0], "a record is cut short"),
         (vec![0], "unknown kind 0x00"),
-        (vec![STOPPED + 1], "unknown kind 0x18"),
+        (vec![PAD + 1], "unknown kind 0x19"),
         (vec![SHRINK, 0x63], "unknown kind 0x63"),
         (credit(0, RECEIVE_LEN), "a credit out of range"),
         (credit(1, 127), "a credit out of range"),
@@ -196,7 +196,7 @@ fn random_frames_never_panic_or_take_much_memory() {
             let asking = pending(server.request_memory(1, Access::empty()));
             for _ in 0..8 {
                 // Records of the right length, and mostly of zeros, get past the decoder.
-                let kind = rng.u8(MESSAGE..=STOPPED);
+                let kind = rng.u8(MESSAGE..=PAD);
                 let mut body = vec![0; fields_len(kind).unwrap_or(3)];
                 body.iter_mut().for_each(|byte| *byte = [rng.u8(..), 1, 0][rng.usize(..16).min(2)]);
                 match kind {

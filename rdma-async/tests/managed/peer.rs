@@ -32,6 +32,7 @@ pub const REFUSE: u8 = 20;
 pub const RELEASE: u8 = 21;
 pub const RECALL: u8 = 22;
 pub const STOPPED: u8 = 23;
+pub const PAD: u8 = 24;
 
 /// Version 2, with small messages of 4 KiB, and otherwise the highest limits there are.
 pub const HELLO: &[u8] = b"rdmamc\0\x02\0\0\x10\0\x40\0\0\0\x10\0\x10\0\x40\0\0\0";
@@ -44,7 +45,7 @@ const FIRST_CREDITS: usize = 16;
 /// The length of a kind's fields, or `None` if it has a payload.
 pub fn fields_len(kind: u8) -> Option<usize> {
     Some(match kind {
-        MESSAGE | PART | BYTES => return None,
+        MESSAGE | PART | BYTES | PAD => return None,
         ABORT | SHRINK | PING | FINISH => 0,
         RENEWED => 2,
         REFUSE => 3,
@@ -205,7 +206,7 @@ impl Peer {
             let body = frame.split_off(..len).unwrap();
             match kind {
                 CREDIT => self.credits.update(|credits| credits + number(&body[..2])),
-                FREED | SHRINK => {}
+                FREED | SHRINK | PAD => {}
                 _ => self.unread.borrow_mut().push_back((kind, body.to_vec())),
             }
             if kind == DIRECT {

@@ -83,6 +83,7 @@ impl Session {
                     }
                     self.on_payload(payload, is_stream)?;
                 }
+                Record::Pad(_) => {}
                 Record::Direct(_) if !rest.is_empty() => {
                     return Err(violation("it sent a record after a Direct"));
                 }
@@ -109,7 +110,7 @@ impl Session {
             !matches!(record, Record::Credit { .. } | Record::Freed(..) | Record::Immediate(_));
         let flow = &mut self.framer.flow;
         match record {
-            Record::Message(_) | Record::Bytes(_) => unreachable!("the caller takes those"),
+            Record::Message(_) | Record::Bytes(_) | Record::Pad(_) => unreachable!("the caller takes those"),
             Record::Start(len) => {
                 self.receive_growth.on_traffic(1, len as usize);
                 self.unfinished = None;

@@ -20,12 +20,9 @@ const STREAM_BUFFER: usize = 4 << 20;
 impl Session {
     /// Takes the next message. Only `for_stream` does a stream's bytes stay in their receive, and count until they are consumed.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(crate) fn take_message(&mut self, io: &mut Io<'_>, for_stream: bool) -> Option<Result<Unread>> {
+    pub(crate) fn take_message(&mut self, io: &mut Io<'_>, for_stream: bool) -> Option<Unread> {
         let windows = &mut self.framer.flow.windows;
-        let Some(mut unread) = self.inbox.take(windows) else {
-            // A thread that still reads while the process exits must not take a gap for the end.
-            return self.ending.end_of_messages(self.inbox.is_finished() && !self.chores.discards).map(Err);
-        };
+        let mut unread = self.inbox.take(windows)?;
         if unread.is_stream && !for_stream {
             windows.free(Window::StreamBytes, unread.buffer.len());
             io.wakeups().recycle(Inbox::unpin(&self.heap, &mut unread));
@@ -34,7 +31,13 @@ impl Session {
         if self.framer.flow.is_due() {
             self.advance(io);
         }
-        Some(Ok(unread))
+        Some(unread)
+    }
+
+    /// Why no more messages will arrive, if none will.
+    #[inline]
+    pub(crate) fn end_of_messages(&self) -> Option<Error> {
+        self.ending.end_of_messages(self.has_peer_finished())
     }
 
     /// Notes that a stream's reader has consumed bytes that it had taken.
@@ -42,9 +45,11 @@ impl Session {
         self.framer.flow.windows.free(Window::StreamBytes, count);
     }
 
-    /// Whether the peer has said that no more messages follow.
+    /// Whether the peer has said that no more messages follow. A thread that still reads while the process exits must not take
+    /// a gap for that.
+    #[inline]
     pub(crate) fn has_peer_finished(&self) -> bool {
-        self.inbox.is_finished()
+        self.inbox.is_finished() && !self.chores.discards
     }
 
     fn or_failure<T>(&self, found: Option<T>) -> Option<Result<T>> {

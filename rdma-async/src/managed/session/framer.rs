@@ -28,6 +28,10 @@ const QUICKEST_ANSWER: Duration = Duration::from_micros(1);
 /// How many messages a quick task packs before it looks for that completion.
 const UNPOLLED: u32 = 16;
 
+/// The shortest payload that is aligned. Some CPUs copy a longer one twenty times as slowly if its place in a page moves by
+/// just a few bytes.
+const LEAST_ALIGNED: usize = 2 << 10;
+
 /// The longest frame that is sent inline.
 const LONGEST_INLINE: usize = 256;
 
@@ -220,6 +224,15 @@ impl Framer {
         self.len += record.encode(&mut frame[self.len..self.limit]);
     }
 
+    /// Pads the open frame for a record with so long a payload, if that leaves `needed` bytes of it.
+    #[inline]
+    fn align(&mut self, payload_len: usize, needed: usize) {
+        let filler = (self.len + 2 * Record::HEAD_LEN).wrapping_neg() % SLACK;
+        if payload_len >= LEAST_ALIGNED && self.len + Record::HEAD_LEN + filler + needed <= self.limit {
+            self.put(Record::Pad(&[0; SLACK][..filler]));
+        }
+    }
+
     /// Adds the control records that fit the open frame, and leave so many bytes of it.
     fn put_control(&mut self, left: usize) {
         while let Some(record) = self.flow.poll_record((self.limit - self.len).saturating_sub(left)) {
@@ -285,7 +298,10 @@ impl Framer {
             self.put(Record::Immediate(value));
         }
         match payload {
-            Some(payload) => self.put(Record::Message(payload)),
+            Some(payload) => {
+                self.align(payload.len(), Record::HEAD_LEN + payload.len());
+                self.put(Record::Message(payload));
+            }
             None => self.put(Record::Start(message.len as u32)),
         }
     }
@@ -345,7 +361,9 @@ impl Framer {
             && let Some(room) =
                 self.room(io, Record::HEAD_LEN + 1, Record::HEAD_LEN + rest.len(), has_company)
         {
-            let len = cut(Record::HEAD_LEN + rest.len(), room);
+            let whole = Record::HEAD_LEN + rest.len();
+            self.align(rest.len(), if whole <= room { whole } else { LEAST_ALIGNED });
+            let len = cut(whole, self.limit - self.len);
             self.put(record(rest.split_off(..len - Record::HEAD_LEN).expect("it is no longer")));
             self.post_if_full(io, if rest.is_empty() { len } else { usize::MAX });
         }

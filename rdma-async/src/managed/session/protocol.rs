@@ -151,6 +151,6 @@ impl Protocol for Session {
     }
 
     fn is_readable(&self) -> bool {
-        self.inbox.len() != 0 || self.inbox.is_finished() || self.failure().is_some()
+        self.inbox.len() != 0 || self.has_peer_finished() || self.failure().is_some()
     }
 }

@@ -63,10 +63,11 @@ pub(crate) enum Record<'a> {
     Release { lease: u32, handed_back: bool },
     Recall(u32),
     Stopped(u32),
+    Pad(&'a [u8]),
 }
 
 /// Writes `kind` and then `fields` to the start of `out`, and returns their length.
-#[inline]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn write<const N: usize>(out: &mut [u8], kind: u8, fields: [&[u8]; N]) -> usize {
     out[0] = kind;
     let mut end = 1;
@@ -130,6 +131,7 @@ impl<'a> Record<'a> {
             }
             Self::Recall(lease) => write(out, 22, [&lease.to_be_bytes()]),
             Self::Stopped(lease) => write(out, 23, [&lease.to_be_bytes()]),
+            Self::Pad(filler) => write_payload(out, 24, filler),
         }
     }
 
@@ -180,6 +182,7 @@ impl<'a> Record<'a> {
             }
             22 => Self::Recall(reader.u32()?),
             23 => Self::Stopped(reader.u32()?),
+            24 => Self::Pad(reader.payload()?),
             kind => return Err(violation(format_args!("a record has the unknown kind {kind:#04x}"))),
         };
         *bytes = reader.0;

@@ -25,7 +25,7 @@ fn each_record_has_its_bytes_and_no_shorter_ones() {
     let lend = [&[16, 0, 1, 0, 0, 0, 2, 4, 0, 0, 0, 0, 0, 0, 0, 3][..], &region.to_bytes()].concat();
     assert_eq!(lend.len(), Record::LONGEST_FIXED);
     let request = Record::Request { request: 1, access: Access::REMOTE_WRITE, align_log2: 6, len: 5 };
-    let records: [(Record<'_>, &[u8]); 23] = [
+    let records: [(Record<'_>, &[u8]); 24] = [
         (Record::Message(b"hi"), b"\x01\0\0\0\x02hi"),
         (Record::Start(258), &[2, 0, 0, 1, 2]),
         (Record::Part(b"p"), b"\x03\0\0\0\x01p"),
@@ -49,6 +49,7 @@ fn each_record_has_its_bytes_and_no_shorter_ones() {
         (Record::Release { lease: 2, handed_back: true }, &[21, 0, 0, 0, 2, 1]),
         (Record::Recall(2), &[22, 0, 0, 0, 2]),
         (Record::Stopped(2), &[23, 0, 0, 0, 2]),
+        (Record::Pad(&[0; 2]), &[24, 0, 0, 0, 2, 0, 0]),
     ];
     for (record, bytes) in records {
         let mut out = [0; Record::LONGEST_FIXED];
