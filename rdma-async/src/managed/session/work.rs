@@ -92,7 +92,7 @@ impl Poster<'_, '_> {
             let has_company = self.io.line_len() > 1 || before + bytes.len() < message.len;
             let is_whole = self.framer.put_message(self.io, message, bytes, has_company);
             *offset += message.posted - before;
-            if is_whole || message.posted - before < bytes.len() {
+            if is_whole || bytes.is_empty() || message.posted - before < bytes.len() {
                 return Ok(is_whole);
             }
         }
