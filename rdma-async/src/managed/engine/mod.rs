@@ -1,6 +1,7 @@
 //! The protocol's state and rules, with no I/O and no clock. The session asks these what to do.
 
 mod budget;
+mod caps;
 mod credits;
 mod ending;
 mod flow;
@@ -11,6 +12,7 @@ mod settings;
 mod windows;
 
 pub(super) use budget::{Budget, Claim};
+pub(super) use caps::Caps;
 pub(super) use ending::{CLOSED, End, Ending, KeepAlive};
 pub(super) use flow::FlowControl;
 pub(super) use growth::{Growth, LONGEST_COPIED, PACKED, Plan, SPARE_RECEIVES};

@@ -3,7 +3,6 @@
 //! Keys are made and removed by one job at a time. So loans get theirs in order, and memory is granted only once that of
 //! ended leases has gone.
 
-use std::alloc::Layout;
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::time::{Duration, Instant};
@@ -11,65 +10,12 @@ use std::time::{Duration, Instant};
 use rdma_core_safe::{Access, Error, ErrorKind, RemoteRegion, Result};
 use slab::Slab;
 
+use super::lease::{Lease, LoanEnd, Stage};
 use super::lent::{Contents, Lent};
 use super::timers::{Timer, Timers};
 use crate::driver::{Io, PATIENCE, Signal};
-use crate::managed::engine::{Budget, Claim, FlowControl, Settings};
+use crate::managed::engine::{Budget, Caps, FlowControl, Settings};
 use crate::managed::wire::{Grant, MAX_REQUESTS, Record, Refusal, violation};
-
-/// Why a [`Loan`](crate::managed::Loan) ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum LoanEnd {
-    /// The peer handed it back.
-    HandedBack,
-    /// The peer dropped it.
-    Released,
-    /// Its term ran out.
-    Expired,
-    /// The connection ended.
-    Disconnected,
-    /// We recalled it.
-    Recalled,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) enum Stage {
-    /// It waits for its key, or a job is making that.
-    Keyless,
-    /// It waits for its future to offer it.
-    Ready(RemoteRegion),
-    Running,
-    /// It waits for the peer to stop.
-    Recalled,
-    /// Its key is being removed.
-    Ending(LoanEnd),
-    Ended(LoanEnd),
-    /// It could not be given a key.
-    Failed(Error),
-}
-
-struct Lease {
-    memory: Lent,
-    access: Access,
-    len: usize,
-    stage: Stage,
-    /// Its place in the order of lending.
-    serial: u64,
-    /// Whether a future or a loan has it, and whether the peer has yet to release it. Its number is in use until neither does.
-    has_holder: bool,
-    is_borrowed: bool,
-    /// Whether a Stopped may come for it.
-    is_recalled: bool,
-    /// Whether it is a buffer that nobody has taken.
-    has_buffer: bool,
-    /// The end of its term, or of the wait for the peer to stop.
-    deadline: Option<Instant>,
-    /// If the peer has asked for it, what it counts against the caps, and its part of the budget.
-    charge: Option<usize>,
-    claim: Option<Claim>,
-    changes: Signal,
-}
 
 /// What the lender works with.
 pub(crate) struct Surroundings<'a, 'b> {
@@ -105,14 +51,9 @@ pub(crate) struct Lender {
     unwoken: u64,
     ending: Vec<u32>,
     is_working: bool,
-    /// Handed back with no `Loan` to take them, and the bytes of those that the peer had not asked for.
+    /// Handed back with no `Loan` to take them.
     returned: VecDeque<Lease>,
-    unclaimed: (usize, usize),
-    /// How many leases the peer holds or has been promised.
-    borrowed: usize,
-    /// The bytes and the leases that it has asked for.
-    charged_bytes: usize,
-    charged_leases: usize,
+    caps: Caps,
     has_ended: bool,
     settings: Settings,
 }
@@ -130,10 +71,7 @@ impl Lender {
             ending: Vec::new(),
             is_working: false,
             returned: VecDeque::new(),
-            unclaimed: (0, 0),
-            borrowed: 0,
-            charged_bytes: 0,
-            charged_leases: 0,
+            caps: Caps::new(settings),
             has_ended: false,
             settings,
         }
@@ -141,33 +79,13 @@ impl Lender {
 
     fn insert(&mut self, memory: Lent, access: Access, len: usize, has_buffer: bool) -> u32 {
         self.next_serial += 1;
-        self.leases.insert(Lease {
-            memory,
-            access,
-            len,
-            stage: Stage::Keyless,
-            serial: self.next_serial,
-            has_holder: false,
-            is_borrowed: false,
-            is_recalled: false,
-            has_buffer,
-            deadline: None,
-            charge: None,
-            claim: None,
-            changes: Signal::default(),
-        }) as u32
+        self.leases.insert(Lease::new(memory, access, len, has_buffer, self.next_serial)) as u32
     }
 
     /// Starts a loan, which is a buffer if it has a `buffer_len`. Returns its number, which the caller holds.
     pub(crate) fn lend(&mut self, memory: &Lent, access: Access, buffer_len: Option<usize>) -> Result<u32> {
-        let (count, bytes) = self.unclaimed;
-        let is_over =
-            count >= self.settings.own.max_leases.into() || bytes >= self.settings.max_requested_bytes;
-        if buffer_len.is_some() && count != 0 && is_over {
-            let message = format_args!(
-                "cannot lend a buffer: {count} that were handed back wait for `recv_handed_back`; take those, or keep each `Loan`"
-            );
-            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        if buffer_len.is_some() {
+            self.caps.check_unclaimed()?;
         }
         let number = self.insert(memory.clone(), access, buffer_len.unwrap_or(0), buffer_len.is_some());
         self.leases[number as usize].has_holder = true;
@@ -184,10 +102,6 @@ impl Lender {
         &mut self.leases[number as usize].changes
     }
 
-    fn room(&self) -> usize {
-        usize::from(self.settings.peer.max_leases) - self.borrowed
-    }
-
     /// Offers a loan that is ready. Only its future does that, so one that is dropped has lent nothing.
     pub(crate) fn offer(
         &mut self,
@@ -198,14 +112,14 @@ impl Lender {
         let Lease { stage: Stage::Ready(region), serial, .. } = self.leases[number as usize] else {
             return Offer::Wait;
         };
-        if self.room() == 0 {
+        if self.caps.room() == 0 {
             self.unwoken = self.unwoken.min(serial);
             return Offer::Wait;
         } else if !has_yielded && self.ready.keys().next() != Some(&serial) {
             return Offer::Yield;
         }
         self.ready.remove(&serial);
-        self.borrowed += 1;
+        self.caps.on_borrowed();
         self.start(around, number, 0, region);
         Offer::Made
     }
@@ -213,11 +127,11 @@ impl Lender {
     /// Wakes as many of those that are ready as the peer has room for. They may have been forgotten, which only time can tell.
     pub(super) fn wake_ready(&mut self, around: &mut Surroundings<'_, '_>) {
         let mut waiting = self.ready.range(self.unwoken..);
-        for (serial, &number) in waiting.by_ref().take(self.room()) {
+        for (serial, &number) in waiting.by_ref().take(self.caps.room()) {
             self.unwoken = serial + 1;
             self.leases[number as usize].changes.notify(around.io);
         }
-        if self.room() != 0 && waiting.next().is_some() {
+        if self.caps.room() != 0 && waiting.next().is_some() {
             around.timers.set(Timer::Offers, PATIENCE);
         }
     }
@@ -258,23 +172,15 @@ impl Lender {
     pub(crate) fn take_handed_back(&mut self) -> Option<Lent> {
         let mut lease = self.returned.pop_front()?;
         if lease.charge.is_none() {
-            self.unclaimed.0 -= 1;
-            self.unclaimed.1 -= lease.len;
+            self.caps.on_claimed(lease.len);
         }
-        self.discharge(lease.charge.take());
+        self.caps.discharge(lease.charge.take());
         Some(lease.memory)
     }
 
     /// Whether no key is being made or removed.
     pub(crate) fn is_settled(&self) -> bool {
         !self.is_working && self.ending.is_empty()
-    }
-
-    fn discharge(&mut self, charge: Option<usize>) {
-        if let Some(bytes) = charge {
-            self.charged_bytes -= bytes;
-            self.charged_leases -= 1;
-        }
     }
 
     /// Has the key of a lease removed.
@@ -295,8 +201,7 @@ impl Lender {
         lease.changes.notify(io);
         if lease.has_buffer && matches!(lease.stage, Stage::Ended(LoanEnd::HandedBack)) {
             if lease.charge.is_none() {
-                self.unclaimed.0 += 1;
-                self.unclaimed.1 += lease.len;
+                self.caps.on_unclaimed(lease.len);
             }
             return self.returned.push_back(self.leases.remove(number as usize));
         }
@@ -305,7 +210,7 @@ impl Lender {
         lease.claim = None;
         if !lease.is_borrowed {
             let charge = self.leases.remove(number as usize).charge;
-            self.discharge(charge);
+            self.caps.discharge(charge);
         }
     }
 }
@@ -328,23 +233,7 @@ impl Lender {
     }
 
     fn promise(&mut self, len: u64, align_log2: u8, access: Access) -> Result<u32, Refusal> {
-        if !(self.settings.max_requested_access & self.settings.access).contains(access) {
-            return Err(Refusal::Rights);
-        }
-        let align = 1usize.checked_shl(align_log2.into()).ok_or(Refusal::Bytes)?;
-        let layout = usize::try_from(len).ok().and_then(|len| Layout::from_size_align(len, align).ok());
-        let layout = layout.ok_or(Refusal::Bytes)?;
-        // The pool pads for any alignment above its own.
-        let charge = layout.size().saturating_add(align.saturating_sub(64));
-        if len == 0 || charge > self.settings.max_requested_bytes - self.charged_bytes {
-            return Err(Refusal::Bytes);
-        }
-        if self.room() == 0 || self.charged_leases == self.settings.own.max_leases.into() {
-            return Err(Refusal::Leases);
-        }
-        self.charged_bytes += charge;
-        self.charged_leases += 1;
-        self.borrowed += 1;
+        let (layout, charge) = self.caps.charge(len, align_log2, access)?;
         let number = self.insert(Lent::new(Contents::Zeros(layout)), access, charge, true);
         self.leases[number as usize].charge = Some(charge);
         Ok(number)
@@ -400,8 +289,8 @@ impl Lender {
         };
         // What is handed back counts until the program takes it.
         let charge = lease.charge.take_if(|_| end != Some(LoanEnd::HandedBack));
-        self.discharge(charge);
-        self.borrowed -= 1;
+        self.caps.discharge(charge);
+        self.caps.on_released();
         match end {
             Some(end) => self.end(number, end),
             None => self.settle(around.io, number),
@@ -474,7 +363,7 @@ impl Lender {
     fn on_no_key(&mut self, around: &mut Surroundings<'_, '_>, number: u32, request: u16, error: Error) {
         if request != 0 {
             around.flow.outbox.push_back(Record::Refuse { request, reason: Refusal::Memory });
-            self.borrowed -= 1;
+            self.caps.on_released();
         }
         let lease = &mut self.leases[number as usize];
         lease.stage = Stage::Failed(error);
@@ -528,8 +417,7 @@ impl Lender {
                 (Some(at), _) if now < at => timers.set_at(Timer::Leases, at),
                 (Some(_), Stage::Recalled) => return Err(unanswered(self.settings.timeout)),
                 (Some(_), _) => {
-                    // Nobody can claim it, so its bytes count no more. The lease itself counts until its release.
-                    self.charged_bytes -= lease.charge.as_mut().map_or(0, mem::take);
+                    self.caps.on_expired(&mut lease.charge);
                     expired.push(number as u32);
                 }
                 (None, _) => {}

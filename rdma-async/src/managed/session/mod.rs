@@ -8,6 +8,7 @@ mod calls;
 mod flights;
 mod framer;
 mod frames;
+mod lease;
 mod lender;
 mod lent;
 mod line;
@@ -21,7 +22,8 @@ mod timers;
 mod work;
 
 pub(super) use borrower::Question;
-pub use lender::LoanEnd;
-pub(super) use lender::{Offer, Stage};
+pub use lease::LoanEnd;
+pub(super) use lease::Stage;
+pub(super) use lender::Offer;
 pub(super) use lent::{Contents, Lent};
 pub(super) use state::{Core, Session};
