@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 
 use test_support::connections::pattern;
 
-use crate::plan::{ARENA_LEN, Action, Handling, Memory, Plan, Step};
+use crate::plan::{ARENA_LEN, Action, Handling, Memory, Plan, Settings, Step};
 
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| pattern(ARENA_LEN, 0));
 
@@ -66,7 +66,7 @@ pub struct Model<'a> {
     sightings: Vec<Sighting>,
     /// What was done before this step is known to have been delivered.
     delivered: usize,
-    has_lock_limit: bool,
+    own: Settings,
     window: usize,
     small_len: usize,
     prefetch: usize,
@@ -83,7 +83,7 @@ impl<'a> Model<'a> {
             received: vec![false; steps.len()],
             sightings: Vec::new(),
             delivered: 0,
-            has_lock_limit: own.lock_limit.is_some(),
+            own,
             window: own.window.min(peer.window),
             small_len: own.small_len.min(peer.small_len),
             prefetch: own.prefetch.min(peer.prefetch),
@@ -91,9 +91,17 @@ impl<'a> Model<'a> {
         }
     }
 
-    /// Whether the step needs a local key, which the lock limit may refuse.
+    /// Whether the step needs memory to be registered, which a limit may refuse. That is a local key for a foreign span,
+    /// or on shared receives, a buffer for an answer.
     pub fn may_fail_alone(&self, index: usize) -> bool {
-        self.has_lock_limit && self.steps[index].memory == Memory::ForeignSpan
+        let Settings { lock_limit, pool_limit, shared_receives, .. } = self.own;
+        match (self.steps[index].action, self.steps[index].memory) {
+            (_, Memory::ForeignSpan) => lock_limit.is_some(),
+            (Action::Add, _) | (Action::Read, Memory::ForeignBuffer) => {
+                shared_receives.is_some() && lock_limit.or(pool_limit).is_some()
+            }
+            _ => false,
+        }
     }
 
     /// Whether all of the step must have taken effect before any later one does.
