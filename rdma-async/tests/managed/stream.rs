@@ -126,10 +126,10 @@ fn a_vectored_write_takes_all_its_slices() {
     run(async {
         let ((mut a, mut b), long) = (streams(&options()).await, pattern(300_000, 1));
         let slices = [&b"head"[..], b"", b"body", &long].map(IoSlice::new);
-        // One write takes at most 256 KiB.
-        assert_eq!(a.write_vectored(&slices).await.unwrap(), 256 << 10);
-        let rest = &long[(256 << 10) - 8..];
-        assert_eq!(a.write_vectored(&[IoSlice::new(rest)]).await.unwrap(), rest.len());
+        // Of a long slice it takes only what it has room for.
+        let written = a.write_vectored(&slices).await.unwrap();
+        assert!(written > 8, "{written}");
+        a.write_all(&long[written - 8..]).await.unwrap();
         let mut read = Vec::new();
         try_join!(a.close(), b.read_to_end(&mut read)).unwrap();
         assert!(read == [b"headbody", &long[..]].concat());
