@@ -30,30 +30,30 @@ async fn every_operation(settings: ResourcesBuilder, count: fn() -> usize) {
         drop(cancelled);
         a.write(b"", remote).await.unwrap();
     };
-    stops_allocating(&settings, count, 0, round).await;
+    stops_allocating(&settings, count, round).await;
 }
 
-async fn small_managed_messages(settings: ResourcesBuilder, count: fn() -> usize, allowed: usize) {
+async fn small_managed_messages(settings: ResourcesBuilder, count: fn() -> usize, len: usize) {
     let (a, b) =
         managed::pair(&managed::options_from(options().resources_from(settings.clone())).window(2)).await;
     let round = async || {
         // The third waits for room in the window.
-        let sends = async { try_join!(a.send(b"inline"), a.send(&[0; 4096]).immediate(1), a.send(b"waits")) };
+        let sends =
+            async { try_join!(a.send(b"inline"), a.send(&[0; 4096][..len]).immediate(1), a.send(b"waits")) };
         try_join!(sends, async { b.recv().await.and(b.recv().await).and(b.recv().await) }).unwrap();
     };
-    stops_allocating(&settings, count, allowed, round).await;
+    stops_allocating(&settings, count, round).await;
 }
 
 async fn stops_allocating<F: Future>(
     settings: &ResourcesBuilder,
     count: fn() -> usize,
-    allowed: usize,
     round: impl Fn() -> F,
 ) {
     // Tables grow to their working size at moments that depend on timing. An allocation for each
     // operation or sleep would show in every batch.
     let mut counts = Vec::with_capacity(20);
-    while counts.last().is_none_or(|&last| last > allowed) {
+    while counts.last() != Some(&0) {
         assert!(counts.len() < 20, "with {settings:?}, batches allocated {counts:?} times");
         let before = count();
         for _ in 0..20 {
@@ -70,17 +70,19 @@ fn operations_allocate_nothing() {
         let resources = on.clone().open().unwrap();
         let (a, b) = rc_pair(&options_on(&resources), &options_on(&resources));
         let round = async || drop(try_join!(b.recv(), a.send(b"spins or sleeps")).unwrap());
-        bounded(|| resources.block_on(stops_allocating(&on, counting::process_allocations, 0, round)));
+        bounded(|| resources.block_on(stops_allocating(&on, counting::process_allocations, round)));
     }
     // async-io's reactor, here on a thread of its own, allocates a list of wakers on each turn. While requests wait for
     // room, it takes a turn every 10 ms to see that a task still spins.
     Executor::Futures.run(every_operation(spinning, counting::thread_allocations));
     Executor::Futures.run(every_operation(Resources::builder(), counting::thread_allocations));
-    Executor::Futures.run(small_managed_messages(Resources::builder(), counting::thread_allocations, 0));
-    // A busy connection judges its use of memory four times a second, on async-io's thread, and under emulation a batch can
-    // take longer than that. An allocation for each round would make 20.
-    let settings = Executor::TokioReactor.resources();
-    Executor::TokioReactor.run(small_managed_messages(settings, counting::process_allocations, 6));
+    Executor::Futures.run(small_managed_messages(Resources::builder(), counting::thread_allocations, 4096));
+    // Longer messages would make the connection busy, and async-io's thread would then allocate for four ticks a second.
+    Executor::TokioReactor.run(small_managed_messages(
+        Executor::TokioReactor.resources(),
+        counting::process_allocations,
+        900,
+    ));
     Executor::TokioReactor
         .run(every_operation(Executor::TokioReactor.resources(), counting::process_allocations));
 }

@@ -221,8 +221,8 @@ fn random_frames_never_panic_or_take_much_memory() {
 fn foreign_hellos() -> [(Vec<u8>, &'static str); 5] {
     let version_1 = b"rdmamc\0\x01\0\0\x10\0\x04\0\0\0\0\x10\0\x08\0\x08\x01\0\x01\0\0\0\0\x40\0\0";
     [
-        (Vec::new(), "only one end speaks rdma-async"),
-        (b"GET / HTTP/1.1".to_vec(), "only one end speaks rdma-async"),
+        (Vec::new(), "only one end speaks the managed protocol of rdma-async"),
+        (b"GET / HTTP/1.1".to_vec(), "only one end speaks the managed protocol of rdma-async"),
         (version_1.to_vec(), "one end speaks version 1 of the managed protocol, and the other version 2"),
         (
             [b"rdmamc\0\x03", &HELLO[8..]].concat(),

@@ -13,11 +13,6 @@ fn region(on: &Connection, bytes: Vec<u8>, access: Access) -> Region {
     Region::from_vec(on.resources().domain(), bytes, access).unwrap()
 }
 
-fn contents(region: &Region) -> Vec<u8> {
-    let mut bytes = vec![0; region.len()];
-    region.read_at(&mut bytes, 0).map(|()| bytes).unwrap()
-}
-
 #[test]
 fn any_range_of_a_region_can_be_sent_and_the_region_comes_back() {
     run(async {

@@ -8,7 +8,7 @@ use rdma_async::{Access, Cancelled, Moved, Region, RemoteRegion};
 
 use crate::support::managed::{options, pair, works};
 use crate::support::*;
-use crate::{KIB, MIB, READ_WRITE, contents, ones, region, stalled, stubbed_pair};
+use crate::{KIB, MIB, READ_WRITE, ones, region, stalled, stubbed_pair};
 
 const PAGE: usize = 4096;
 

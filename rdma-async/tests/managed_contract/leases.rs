@@ -11,7 +11,7 @@ use rdma_async::{Access, Buffer, ErrorKind, unblock};
 
 use crate::support::managed::{options, pair, works};
 use crate::support::{self, *};
-use crate::{KIB, MIB, READ_WRITE, contents, region, stalled, stubbed_pair};
+use crate::{KIB, MIB, READ_WRITE, region, stalled, stubbed_pair};
 
 async fn assert_expired(borrower: &Connection, remote: &RemoteMemory) {
     let kinds = [

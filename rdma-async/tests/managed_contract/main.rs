@@ -25,15 +25,9 @@ fn region(on: &Connection, bytes: Vec<u8>, access: Access) -> Region {
     Region::from_vec(on.resources().domain(), bytes, access).unwrap()
 }
 
-fn contents(region: &Region) -> Vec<u8> {
-    let mut bytes = vec![0; region.len()];
-    region.read_at(&mut bytes, 0).unwrap();
-    bytes
-}
-
 /// How many of its bytes are 1.
 fn ones(region: &Region) -> usize {
-    contents(region).iter().filter(|&&byte| byte == 1).count()
+    support::contents(region).iter().filter(|&&byte| byte == 1).count()
 }
 
 /// A pair, and a stub on the first end's device.

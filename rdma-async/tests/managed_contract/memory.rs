@@ -10,7 +10,7 @@ use rdma_async::{Access, ErrorKind, Region, Resources};
 use crate::imitation::{needs, needs_no};
 use crate::support::managed::{options, pair, works};
 use crate::support::*;
-use crate::{KIB, READ_WRITE, contents, region};
+use crate::{KIB, READ_WRITE, region};
 
 /// Memory that the CPU cannot touch once it is registered, as a GPU's.
 fn untouchable(on: &Connection, bytes: &[u8], access: Access) -> Region {

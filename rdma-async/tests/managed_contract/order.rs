@@ -6,7 +6,7 @@ use rdma_async::{Access, RemoteRegion};
 
 use crate::support::managed::{options, pair};
 use crate::support::*;
-use crate::{KIB, READ_WRITE, contents, ones, region};
+use crate::{KIB, READ_WRITE, ones, region};
 
 #[test]
 fn a_read_does_not_see_a_write_that_was_started_after_it() {

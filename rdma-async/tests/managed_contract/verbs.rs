@@ -9,7 +9,7 @@ use rdma_async::{Access, ErrorKind, PageLayout, Region, RemoteKey, RemoteRegion}
 use crate::imitation::{Need, has, remote_rights};
 use crate::support::managed::{options, pair, works};
 use crate::support::*;
-use crate::{KIB, READ_WRITE, contents, ones, region, stalled, stubbed_pair};
+use crate::{KIB, READ_WRITE, ones, region, stalled, stubbed_pair};
 
 #[test]
 fn a_drain_waits_for_what_was_started_whatever_became_of_its_future() {

@@ -19,12 +19,6 @@ fn region(on: &Connection, bytes: Vec<u8>, access: Access) -> Region {
     Region::from_vec(on.resources().domain(), bytes, access).unwrap()
 }
 
-fn contents(region: &Region) -> Vec<u8> {
-    let mut bytes = vec![0; region.len()];
-    region.read_at(&mut bytes, 0).unwrap();
-    bytes
-}
-
 /// Pages that are no neighbours: 0, 2, 4 and so on.
 fn apart(count: u32) -> Vec<u32> {
     (0..count).map(|index| 2 * index).collect()

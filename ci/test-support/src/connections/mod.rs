@@ -16,7 +16,9 @@ use std::{env, io, iter, process, thread};
 use async_io::Timer;
 use futures::future::{Either, select};
 use rdma_async::transport::Uc;
-use rdma_async::{AckTimeout, Connection, DatagramSocket, Destination, Listener, Options, Resources, verbs};
+use rdma_async::{
+    AckTimeout, Connection, DatagramSocket, Destination, Listener, Options, Region, Resources, verbs,
+};
 
 pub use executors::Executor;
 pub use link::TwoDevices;
@@ -234,4 +236,11 @@ pub fn ud_pair(options: &Options) -> (DatagramSocket, DatagramSocket, Destinatio
     let to_b =
         Destination::new(a.resources().domain(), a.resources().port(), &b.endpoint().unwrap()).unwrap();
     (a, b, to_b)
+}
+
+/// A copy of all of a region.
+pub fn contents(region: &Region) -> Vec<u8> {
+    let mut bytes = vec![0; region.len()];
+    region.read_at(&mut bytes, 0).unwrap();
+    bytes
 }

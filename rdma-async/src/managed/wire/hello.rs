@@ -40,7 +40,7 @@ impl Hello {
         let foreign = |cause: &dyn std::fmt::Display| Error::new(ErrorKind::Protocol, cause);
         let mut reader = Reader(bytes);
         if reader.bytes().ok() != Some(MAGIC) {
-            return Err(foreign(&"only one end speaks rdma-async's managed protocol"));
+            return Err(foreign(&"only one end speaks the managed protocol of rdma-async"));
         }
         let version = reader.u16()?;
         if version != VERSION {
