@@ -2,8 +2,11 @@
 
 use rdma_core_safe::internal::{Erased, ErrorExt, RegionExt, RequestExt};
 use rdma_core_safe::transport::Rc;
-use rdma_core_safe::{Error, ErrorKind, Operation, Region, RemoteKey, RemoteRegion, Request, Result, Span};
+use rdma_core_safe::{
+    Error, ErrorKind, Operation, QueuePairKey, Queues, Region, RemoteKey, RemoteRegion, Request, Result, Span,
+};
 
+use super::tag::Tag;
 use crate::wake::Wakeups;
 
 /// The longest request that a batch makes. Every port allows this much, and a cancelled batch moves at most a send
@@ -274,12 +277,20 @@ impl Batch {
         samples.chain(immediate.map(|value| Request::write(b"", RemoteRegion::default()).immediate(value)))
     }
 
-    /// The next `count` pieces, which then count as posted.
-    #[inline]
-    pub(super) fn take(&mut self, count: usize) -> impl ExactSizeIterator<Item = (Span<'_>, RemoteRegion)> {
+    /// Posts the next `count` pieces as one chain. They count as posted even if that fails.
+    ///
+    /// With one copy of this, the compiler keeps the pieces' iterator inline.
+    #[inline(never)]
+    pub(super) fn post(
+        &mut self,
+        queues: &mut Queues,
+        key: QueuePairKey<Erased>,
+        count: usize,
+        tag: Tag,
+    ) -> Result<()> {
         self.posted += count;
         let ends = &self.ends[..];
-        self.pieces[self.posted - count..self.posted].iter().map(
+        let pieces = self.pieces[self.posted - count..self.posted].iter().map(
             #[cfg_attr(not(debug_assertions), inline(always))]
             move |&Piece { offset, address, len, ends: index }| {
                 const CHECKED: &str = "a batch's ranges have been checked";
@@ -287,7 +298,8 @@ impl Batch {
                 let span = region.span(offset..offset + len as usize).expect(CHECKED);
                 (span, RemoteRegion::new(address, len.into(), *key).expect(CHECKED))
             },
-        )
+        );
+        queues.post_chain(key, self.operation, pieces, tag.0)
     }
 
     /// Lets go of the regions, and returns the request that carries the immediate, if there is one.

@@ -159,7 +159,7 @@ impl SendQueue {
             }
             let bytes = batch.bytes_of_next(count);
             let tag = Tag::new(Kind::Transfer, self.index, key.0);
-            if let Err(error) = queues.post_chain(self.key, verb.operation, batch.take(count), tag.0) {
+            if let Err(error) = batch.post(queues, self.key, count, tag) {
                 if queues.send_room(self.key) == 0 {
                     // The ring has kept the chain, so it comes back in a completion.
                     entry.count_post();

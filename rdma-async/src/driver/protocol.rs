@@ -114,7 +114,7 @@ impl Io<'_> {
         }
         let len = batch.bytes_of_next(count);
         let tag = Tag::new(Kind::Detached, self.sends.index, 0);
-        let posted = self.scope.queues.post_chain(self.sends.key, verb.operation, batch.take(count), tag.0);
+        let posted = batch.post(self.scope.queues, self.sends.key, count, tag);
         posted.map_err(|error| self.on_refused(error, verb.operation))?;
         self.sends.order.note(verb, count, false, || outstanding);
         self.sends.stats.count(verb.operation, count, len);
