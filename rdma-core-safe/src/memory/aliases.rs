@@ -4,14 +4,18 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
-/// A place is emptied when its registration goes, and is then used again.
-type Places<T> = Mutex<Vec<Option<T>>>;
+struct Shared<T> {
+    /// A place is emptied when its registration goes, and is then used again. Nothing is dropped under this lock, since
+    /// deregistering is slow.
+    places: Mutex<Vec<Option<T>>>,
+    /// Held throughout a removal, so that `clear` can wait until that registration has let go of the memory.
+    removal: Mutex<()>,
+}
 
-/// Nothing is dropped under its lock, since deregistering is slow.
-pub(super) struct Aliases<T>(OnceLock<Arc<Places<T>>>);
+pub(super) struct Aliases<T>(OnceLock<Arc<Shared<T>>>);
 
 /// Dropping it removes one registration, unless that has gone with its region.
-pub struct Alias<T>(Weak<Places<T>>, usize);
+pub struct Alias<T>(Weak<Shared<T>>, usize);
 
 impl<T> Default for Aliases<T> {
     fn default() -> Self {
@@ -21,8 +25,9 @@ impl<T> Default for Aliases<T> {
 
 impl<T: Clone> Aliases<T> {
     pub(super) fn add(&self, alias: T) -> Alias<T> {
-        let shared = self.0.get_or_init(Arc::default);
-        let mut places = shared.lock();
+        let shared =
+            self.0.get_or_init(|| Arc::new(Shared { places: Mutex::default(), removal: Mutex::default() }));
+        let mut places = shared.places.lock();
         let place = places.iter().position(Option::is_none).unwrap_or(places.len());
         if place == places.len() {
             places.push(None);
@@ -32,12 +37,13 @@ impl<T: Clone> Aliases<T> {
     }
 
     pub(super) fn find(&self, is_wanted: impl Fn(&T) -> bool) -> Option<T> {
-        self.0.get()?.lock().iter().flatten().find(|alias| is_wanted(alias)).cloned()
+        self.0.get()?.places.lock().iter().flatten().find(|alias| is_wanted(alias)).cloned()
     }
 
     pub(super) fn clear(&mut self) {
         if let Some(shared) = self.0.take() {
-            let all = std::mem::take(&mut *shared.lock());
+            let _removal = shared.removal.lock();
+            let all = std::mem::take(&mut *shared.places.lock());
             drop(all);
         }
     }
@@ -52,7 +58,9 @@ impl<T> Alias<T> {
 
 impl<T> Drop for Alias<T> {
     fn drop(&mut self) {
-        let removed = self.0.upgrade().and_then(|shared| shared.lock().get_mut(self.1)?.take());
+        let Some(shared) = self.0.upgrade() else { return };
+        let _removal = shared.removal.lock();
+        let removed = shared.places.lock().get_mut(self.1).and_then(Option::take);
         drop(removed);
     }
 }

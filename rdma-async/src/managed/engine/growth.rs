@@ -90,7 +90,7 @@ impl Growth {
     /// Whether it needs its ticks.
     #[inline]
     pub(crate) fn is_active(&self) -> bool {
-        self.demand != 0 || self.size != 0 || self.is_working
+        self.demand != 0 || self.size != 0 || self.is_working || self.ticket.is_some()
     }
 
     #[inline]
@@ -192,6 +192,17 @@ mod tests {
             assert_eq!(busy(&mut growth, &budget, whole).unwrap().len, size + SLACK);
         }
         assert_eq!([(); 5].map(|()| growth.on_tick(&budget)), [false, false, false, false, true]);
+    }
+
+    #[test]
+    fn one_that_falls_idle_while_it_waits_leaves_the_queue() {
+        let budget = Budget::new(usize::MAX - 2, Some(0));
+        let mut growth = Growth::of_receives(4096, LONGEST);
+        assert!(busy(&mut growth, &budget, PACKED).is_none() && budget.has_waiters());
+        while growth.is_active() {
+            growth.on_tick(&budget);
+        }
+        assert!(!budget.has_waiters());
     }
 
     #[test]

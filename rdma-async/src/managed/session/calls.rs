@@ -37,7 +37,16 @@ impl Session {
     /// Why no more messages will arrive, if none will.
     #[inline]
     pub(crate) fn end_of_messages(&self) -> Option<Error> {
-        self.ending.end_of_messages(self.has_peer_finished())
+        // A thread that still reads while the process exits must not take a gap for the end.
+        const EXITING: Error = Error::from_static(
+            ErrorKind::Cancelled,
+            "the process is exiting, and unread messages are discarded",
+        );
+        if self.chores.discards {
+            Some(EXITING)
+        } else {
+            self.ending.end_of_messages(self.has_peer_finished())
+        }
     }
 
     /// Notes that a stream's reader has consumed bytes that it had taken.
@@ -45,11 +54,10 @@ impl Session {
         self.framer.flow.windows.free(Window::StreamBytes, count);
     }
 
-    /// Whether the peer has said that no more messages follow. A thread that still reads while the process exits must not take
-    /// a gap for that.
+    /// Whether the peer has said that no more messages follow.
     #[inline]
     pub(crate) fn has_peer_finished(&self) -> bool {
-        self.inbox.is_finished() && !self.chores.discards
+        self.inbox.is_finished()
     }
 
     fn or_failure<T>(&self, found: Option<T>) -> Option<Result<T>> {

@@ -41,7 +41,7 @@ pub(super) struct Frames {
     /// How many are in use.
     lent: usize,
     pub(super) supply: Supply,
-    /// How often in a row it has been refused.
+    /// How often it has been refused since it last had one.
     refusals: u32,
     pub(super) growth: Growth,
 }
@@ -77,7 +77,10 @@ impl Frames {
             self.small.pop().or_else(|| self.long.pop()).or_else(|| self.take_from_pool())
         };
         match buffer {
-            Some(_) => self.lent += 1,
+            Some(_) => {
+                self.lent += 1;
+                self.refusals = 0;
+            }
             None if self.lent == 0 && self.supply == Supply::Enough => self.supply = Supply::Wanted,
             None => {}
         }

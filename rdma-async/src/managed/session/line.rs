@@ -21,6 +21,8 @@ struct Work {
     key: Option<Key>,
     task: Task,
     terms: Terms,
+    /// The program's region, if the task has an alias of it. That must not look unused meanwhile.
+    aliased: Option<Region>,
     /// The immediate that follows it.
     notice: Option<u32>,
     is_fenced: bool,
@@ -134,6 +136,7 @@ impl Line {
             has_begun: matches!(&task, Task::Message(message, _) if message.has_begun),
             task,
             terms,
+            aliased: None,
             notice: None,
             is_fenced: false,
             is_in_line: true,
@@ -216,7 +219,7 @@ impl Line {
                     }
                     match region.alias_in(&self.domain) {
                         Some(alias) => {
-                            io.wakeups().drop_slowly(std::mem::replace(region, alias).recycle());
+                            work.aliased = Some(std::mem::replace(region, alias));
                             return self.step(means, number);
                         }
                         None => {
@@ -350,7 +353,8 @@ impl Line {
         if self.works[number].is_in_line || self.works[number].flights != 0 {
             return;
         }
-        let Work { key, task, terms, result, .. } = self.works.remove(number);
+        let Work { key, task, terms, aliased, result, .. } = self.works.remove(number);
+        means.io.wakeups().drop_slowly(aliased.and_then(Region::recycle));
         if let Some(lease) = terms.lease {
             means.borrower.on_finished(lease, &mut means.framer.flow);
         }
