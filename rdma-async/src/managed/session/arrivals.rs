@@ -74,7 +74,7 @@ impl Session {
         while !rest.is_empty() {
             match Record::decode(&mut rest)? {
                 record @ (Record::Message(payload) | Record::Bytes(payload)) => {
-                    self.framer.on_message_arrived();
+                    self.framer.end_burst();
                     let is_stream = matches!(record, Record::Bytes(_));
                     if payload.len() >= LEAST_KEPT && rest.is_empty() {
                         let range = frame.len() - payload.len()..frame.len();

@@ -413,9 +413,9 @@ impl Framer {
         self.flow.outbox.iter().any(|record| matches!(record, Record::Release { handed_back: true, .. }))
     }
 
-    /// Notes a message from the peer, after which an answer should not wait.
+    /// Lets the next frames go at once, as an answer to a message from the peer should.
     #[inline]
-    pub(super) fn on_message_arrived(&mut self) {
+    pub(super) fn end_burst(&mut self) {
         self.burst = 0;
     }
 

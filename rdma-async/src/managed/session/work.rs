@@ -125,6 +125,8 @@ impl Poster<'_, '_> {
         if !framer.make_way(self.io, 2) || framer.flow.credits.for_data() < 2 {
             return None;
         }
+        // Nothing can be packed behind a Direct, so its frame needs no buffer.
+        framer.end_burst();
         framer.room(self.io, ANNOUNCEMENT_LEN, ANNOUNCEMENT_LEN, false)?;
         let sends = framer.flow.credits.for_data().min(self.io.send_room() - 1);
         let pace = &framer.flights.pace;
