@@ -24,6 +24,8 @@ fn exiting(settings: Options, client: impl AsyncFnOnce(Connection), server: impl
         let client = start_client(&listener);
         let (connection, _) = listener.accept().await.unwrap();
         join!(server(&connection), client.finishes());
+        // On a dead link it would linger into the next test, which may count queue pairs.
+        connection.fence().await.unwrap();
     });
 }
 
