@@ -1,6 +1,6 @@
 //! Delivering what has been promised before the process exits.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::task::{Context, Waker};
 use std::thread;
 use std::time::Duration;
@@ -17,6 +17,10 @@ pub(crate) trait Debtor: Send + Sync {
 }
 
 static DEBTORS: Mutex<Slab<Weak<dyn Debtor>>> = Mutex::new(Slab::new());
+
+/// How long the exit waits for one look at its debtors. That takes locks, which the exiting thread holds for good if a signal
+/// handler has interrupted it.
+const STUCK: Duration = Duration::from_secs(5);
 
 /// The process that has the hook. A forked child inherits that, but none of the debts.
 static HOOKED: OnceLock<Process> = OnceLock::new();
@@ -50,19 +54,19 @@ extern "C" fn on_exit() {
     if !is_hooked() {
         return;
     }
-    let debtors = Vec::from_iter(DEBTORS.lock().iter().map(|(_, debtor)| debtor.clone()));
-    if !debtors.is_empty() {
-        // The exiting thread has lost its thread-local values by now. If no thread can be had, the process just exits.
-        let _ = thread::Builder::new().spawn(|| settle(debtors)).map(thread::JoinHandle::join);
-    }
+    let (has_looked, looks) = mpsc::channel();
+    // The exiting thread has lost its thread-local values by now. If no thread can be had, the process just exits.
+    let _ = thread::Builder::new().spawn(move || settle(&has_looked));
+    while looks.recv_timeout(STUCK).is_ok() {}
 }
 
 /// The exiting thread may be the very one that should run a reactor, so this polls and counts on no wake-up.
-fn settle(debtors: Vec<Weak<dyn Debtor>>) {
+fn settle(has_looked: &mpsc::Sender<()>) {
+    let debtors = Vec::from_iter(DEBTORS.lock().iter().map(|(_, debtor)| debtor.clone()));
     let mut debts = Vec::from_iter(debtors.iter().filter_map(Weak::upgrade).map(Debtor::settle));
     loop {
         debts.retain_mut(|debt| debt.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
-        if debts.is_empty() {
+        if debts.is_empty() || has_looked.send(()).is_err() {
             return;
         }
         thread::sleep(Duration::from_millis(1));

@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures::{AsyncReadExt, AsyncWriteExt, TryStreamExt, join};
 use rdma_async::AckTimeout;
 use rdma_async::managed::{ByteStream, Connection, Listener, Options};
+use test_support::stub::Stub;
 
 use crate::setting::{server_address, start_client};
 use crate::support::managed::options;
@@ -82,4 +83,16 @@ fn an_exit_waits_only_for_the_timeout_if_the_peer_does_not_answer() {
         connection.send("lost").await.unwrap();
     };
     exiting(settings, client, async |connection| connection.send("ready").await.unwrap());
+}
+
+#[test]
+fn an_exit_ends_though_its_own_thread_holds_the_lock() {
+    // So it does if a signal handler calls `exit` during a post.
+    let client = async |connection: Connection| {
+        let stub = Stub::new(connection.resources().context());
+        stub.on_post_send(|_| std::process::exit(0));
+        connection.send("never posted").await.unwrap();
+        unreachable!("the post has exited");
+    };
+    exiting(options(), client, async |_| {});
 }
