@@ -91,7 +91,7 @@ impl Options {
     }
 
     /// Keeps `depth` receives posted for all of a listener's connections, or for all the clients that have equal
-    /// settings, instead of some for each. An idle connection then pins no memory. 256 is enough for most servers.
+    /// settings, instead of some for each. An idle connection then keeps 64 bytes of its pool. 256 is enough for most servers.
     ///
     /// Each keeps its own domain, unless [the device demands](crate::verbs::Quirks::shares_within_domain) one for all,
     /// as Soft-RoCE does. There, one that asks for its [own domain](Self::own_domain) keeps its own
@@ -193,6 +193,7 @@ impl Options {
             receive_len: self.small_message_len + SLACK,
             first_receives: FIRST_CREDITS,
             frames: Settings::FRAMES,
+            tiny_frame_len: Settings::TINY_FRAME_LEN,
             shared_depth: self.shared_receives,
         };
         let mut raw = self.raw.for_managed(&hello.encode(), managed)?;

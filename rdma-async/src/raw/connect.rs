@@ -212,6 +212,15 @@ fn prepare(link: &Link, options: &Options, queues: &Queues) -> Result<(Arc<Queue
     let tuning = options.tuning.with_defaults(&resources)?;
     let queue = Connection::new_queue(resources, options)?;
     queue.modify(link.id.reset_to_init(queue.resources.context(), options.access)?)?;
+    // A connection that could not send is better refused.
+    if let Some(managed) = options.managed {
+        let (len, count) = match queue.queue_pair().capacities().receive_depth {
+            0 => (managed.tiny_frame_len, 1),
+            _ => (managed.receive_len, managed.frames),
+        };
+        let frames = (0..count).map(|_| queue.resources.pool().with_capacity(len));
+        *queue.first_frames.lock() = frames.collect::<Result<_>>()?;
+    }
     Ok((queue, tuning))
 }
 

@@ -66,6 +66,8 @@ pub(crate) struct Managed {
     pub(crate) first_receives: usize,
     /// How many more buffers of that size it wants to send from.
     pub(crate) frames: usize,
+    /// The size of the one that it wants instead if its receives are shared.
+    pub(crate) tiny_frame_len: usize,
     /// The depth of a shared receive queue to use instead, where the device allows it.
     pub(crate) shared_depth: Option<usize>,
 }

@@ -4,11 +4,12 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rdma_core_safe::internal::{ErrorExt, QueuePairBuilderExt};
 use rdma_core_safe::state::{self, Known, State};
 use rdma_core_safe::transport::{Transport, Ud};
 use rdma_core_safe::{
-    Error, ErrorKind, PortState, QueuePair, QueuePairBuilder, QueuePairState, Result, Transition,
+    Buffer, Error, ErrorKind, PortState, QueuePair, QueuePairBuilder, QueuePairState, Result, Transition,
 };
 
 use super::options::Options;
@@ -33,6 +34,8 @@ pub(crate) struct Queue<T> {
     pub(crate) timeout: Duration,
     /// Set if what its calls have said Ok for is delivered after a drop, and at the exit.
     pub(super) debtor: OnceLock<exit::Registration>,
+    /// What a managed connection will send from, until its session takes that.
+    pub(crate) first_frames: Mutex<Vec<Buffer>>,
 }
 
 impl<T: Transport> Queue<T> {
@@ -90,6 +93,7 @@ impl<T: Transport> Queue<T> {
                 peer: OnceLock::new(),
                 timeout: options.timeout,
                 debtor: OnceLock::new(),
+                first_frames: Mutex::default(),
             }
         }))
     }

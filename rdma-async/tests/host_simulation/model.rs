@@ -91,17 +91,9 @@ impl<'a> Model<'a> {
         }
     }
 
-    /// Whether the step needs memory to be registered, which a limit may refuse. That is a local key for a foreign span,
-    /// or on shared receives, a buffer for an answer.
+    /// Whether the step needs memory to be registered, which a limit may refuse. That is a local key for a foreign span.
     pub fn may_fail_alone(&self, index: usize) -> bool {
-        let Settings { lock_limit, pool_limit, shared_receives, .. } = self.own;
-        match (self.steps[index].action, self.steps[index].memory) {
-            (_, Memory::ForeignSpan) => lock_limit.is_some(),
-            (Action::Add, _) | (Action::Read, Memory::ForeignBuffer) => {
-                shared_receives.is_some() && lock_limit.or(pool_limit).is_some()
-            }
-            _ => false,
-        }
+        matches!(self.steps[index].memory, Memory::ForeignSpan) && self.own.lock_limit.is_some()
     }
 
     /// Whether all of the step must have taken effect before any later one does.

@@ -2,7 +2,7 @@
 
 use futures::future::{join, join_all, try_join};
 use rdma_async::managed::{Connection, Options};
-use rdma_async::{Access, Error, ErrorKind, Region};
+use rdma_async::{Access, ErrorKind, Region};
 use test_support::connections::managed::{options, works};
 use test_support::connections::{pattern, pending, run, seed, soon, until};
 
@@ -138,8 +138,8 @@ fn both_ends_close_at_once() {
 #[test]
 fn work_goes_on_while_the_program_holds_all_the_locked_memory() {
     run(async {
-        for shares in [false, true] {
-            let options = if shares { Options::new().shared_receive_queue(16) } else { Options::new() };
+        let shared = Options::new().shared_receive_queue(16);
+        for options in [Options::new(), shared.clone(), shared.raw(|raw| raw.inline_len(0))] {
             let hosts = Hosts::new(seed(), [Some(2 * MIB), None]);
             let [a, b] = hosts.connect([&options; 2]).await;
             let target = Region::anonymous(b.resources().domain(), 8 * KIB, Access::REMOTE).unwrap();
@@ -149,18 +149,10 @@ fn work_goes_on_while_the_program_holds_all_the_locked_memory() {
 
             let bytes = pattern(5000, 0);
             soon(join(send_all(&a, 1, 5000), receive_all(&b, 1, 5000))).await;
-            let added = soon(a.fetch_and_add(target.remote(), 1)).await;
+            assert_eq!(soon(a.fetch_and_add(target.remote(), 1)).await.unwrap(), 0);
             soon(a.write(&bytes[..], target.remote())).await.unwrap();
             assert!(bytes_of(&target, 0..5000) == bytes);
-            let read = soon(a.read(foreign, target.remote())).await;
-            if shares {
-                // Such a connection keeps no memory of its own, and an answer cannot arrive inline.
-                assert_eq!(added.unwrap_err().kind(), ErrorKind::OutOfResources);
-                assert_eq!(Error::from(read.unwrap_err()).kind(), ErrorKind::OutOfResources);
-            } else {
-                assert_eq!(added.unwrap(), 0);
-                assert!(read.unwrap()[..] == bytes);
-            }
+            assert!(soon(a.read(foreign, target.remote())).await.unwrap()[..] == bytes);
             soon(works(&a, &b)).await;
         }
     })

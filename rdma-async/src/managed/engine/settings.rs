@@ -24,6 +24,9 @@ impl Settings {
     /// How many small frames a connection with receives of its own keeps to send from.
     pub(crate) const FRAMES: usize = 8;
 
+    /// The size of the one frame that a connection on shared receives keeps. It is shorter than any small one.
+    pub(crate) const TINY_FRAME_LEN: usize = 64;
+
     /// The longest small message.
     pub(crate) fn small_len(&self) -> usize {
         self.own.small_len.min(self.peer.small_len) as usize

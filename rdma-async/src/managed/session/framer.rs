@@ -16,7 +16,7 @@ use rdma_core_safe::{Buffer, Request};
 use super::flights::{Flight, Flights};
 use super::frames::{Frames, Supply};
 use crate::driver::Io;
-use crate::managed::engine::{FlowControl, PACKED};
+use crate::managed::engine::{FlowControl, PACKED, Settings};
 use crate::managed::wire::{Record, SLACK, Window};
 
 /// How many frames of a burst go at once.
@@ -36,7 +36,8 @@ const LEAST_ALIGNED: usize = 2 << 10;
 const LONGEST_INLINE: usize = 256;
 
 /// The least room in which a frame is of use for any record, and for some bytes after it.
-pub(super) const LEAST_FRAME: usize = Record::LONGEST_FIXED + 8;
+const LEAST_FRAME: usize = Record::LONGEST_FIXED + 8;
+const _: () = assert!(LEAST_FRAME <= Settings::TINY_FRAME_LEN);
 
 pub(super) struct Framer {
     pub(super) flow: FlowControl,

@@ -1,6 +1,6 @@
 //! The registered buffers that a connection sends from.
 
-use rdma_core_safe::{Buffer, BufferPool, Error, ErrorKind, Result};
+use rdma_core_safe::{Buffer, BufferPool, Result};
 
 use crate::managed::engine::{Claim, Growth, LONGEST_COPIED, Settings};
 use crate::managed::wire::SLACK;
@@ -19,7 +19,7 @@ pub(super) fn allocate(pool: &BufferPool, len: usize, count: usize) -> Result<Ve
     }
 }
 
-/// Where it stands with getting a small frame, when it has none at all.
+/// Where it stands with getting a small frame, when it has none to speak of.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Supply {
     Enough,
@@ -33,34 +33,33 @@ pub(super) struct Frames {
     pool: BufferPool,
     small_len: usize,
     small: Vec<Buffer>,
-    /// How many small ones it keeps. With shared receives that is none, so that an idle connection pins nothing.
+    /// How many small ones it keeps. With shared receives that is none.
     keeps: usize,
+    /// What it keeps instead, so that nothing ever depends on getting more.
+    tiny: Option<Buffer>,
     long_len: usize,
     long: Vec<Buffer>,
     claim: Option<Claim>,
     /// How many are in use.
     lent: usize,
     pub(super) supply: Supply,
-    /// How often it has been refused since it last had one.
-    refusals: u32,
     pub(super) growth: Growth,
 }
 
 impl Frames {
-    /// This may register memory.
-    pub(super) fn new(pool: BufferPool, small_len: usize, keeps: usize, growth: Growth) -> Self {
-        let small = allocate(&pool, small_len, keeps).unwrap_or_default();
+    /// It keeps those that it has at `first`.
+    pub(super) fn new(pool: BufferPool, small_len: usize, mut first: Vec<Buffer>, growth: Growth) -> Self {
         Self {
             pool,
             small_len,
-            small,
-            keeps,
+            tiny: first.pop_if(|frame| frame.capacity() != small_len),
+            keeps: first.len(),
+            small: first,
             long_len: 0,
             long: Vec::new(),
             claim: None,
             lent: 0,
             supply: Supply::Enough,
-            refusals: 0,
             growth,
         }
     }
@@ -76,12 +75,12 @@ impl Frames {
         } else {
             self.small.pop().or_else(|| self.long.pop()).or_else(|| self.take_from_pool())
         };
+        let tiny_serves = len <= Settings::TINY_FRAME_LEN || self.supply == Supply::Refused;
+        let buffer = buffer.or_else(|| self.tiny.take_if(|_| tiny_serves));
         match buffer {
-            Some(_) => {
-                self.lent += 1;
-                self.refusals = 0;
-            }
-            None if self.lent == 0 && self.supply == Supply::Enough => self.supply = Supply::Wanted,
+            Some(_) => self.lent += 1,
+            // One that is in use may be just the tiny one.
+            None if self.lent <= 1 && self.supply == Supply::Enough => self.supply = Supply::Wanted,
             None => {}
         }
         buffer
@@ -106,23 +105,14 @@ impl Frames {
             Some(buffer) if buffer.capacity() == self.small_len && self.small.len() < self.keeps => {
                 self.small.push(buffer)
             }
+            Some(buffer) if buffer.capacity() == Settings::TINY_FRAME_LEN => self.tiny = Some(buffer),
             other => wakeups.recycle(other),
         }
     }
 
     pub(super) fn on_allocated(&mut self, small: Option<Buffer>) {
         self.supply = if small.is_some() { Supply::Enough } else { Supply::Refused };
-        self.refusals = if small.is_some() { 0 } else { self.refusals + 1 };
         self.small.extend(small);
-    }
-
-    /// Fails if it has had none for a second. Whatever holds the memory may be waiting behind the caller.
-    pub(super) fn check_supply(&self) -> Result<()> {
-        const NONE: Error = Error::from_static(
-            ErrorKind::OutOfResources,
-            "cannot lock a buffer for an atomic or for a READ into ordinary memory; free some, or raise `ulimit -l`",
-        );
-        if self.supply == Supply::Refused && self.refusals > 4 { Err(NONE) } else { Ok(()) }
     }
 
     /// Uses these long buffers from now on, or with none, only small ones.
@@ -145,6 +135,7 @@ impl Frames {
     /// Gives up all that it holds, for a connection that has ended.
     pub(super) fn clear(&mut self, wakeups: &mut Wakeups) {
         self.keeps = 0;
+        wakeups.recycle(self.tiny.take());
         self.on_tick(wakeups);
         self.resize(wakeups, None);
         self.growth.on_end();

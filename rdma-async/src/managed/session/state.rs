@@ -9,7 +9,7 @@ use rdma_core_safe::{BufferPool, Error, Region, Result};
 
 use super::borrower::Borrower;
 use super::flights::Flights;
-use super::framer::{Framer, LEAST_FRAME};
+use super::framer::Framer;
 use super::frames::Frames;
 use super::lender::{Lender, Surroundings};
 use super::line::{Line, Means};
@@ -89,10 +89,8 @@ impl Session {
         let frame_len = settings.frame_len();
         let small_len = settings.own.small_len as usize;
         let longest = settings.byte_window();
-        // Control records must never wait for memory, so one that cannot send them inline keeps a frame in any case.
-        let keeps =
-            if is_shared { usize::from(capacities.inline_len < LEAST_FRAME) } else { Settings::FRAMES };
-        let frames = Frames::new(raw.pool().clone(), frame_len, keeps, Growth::of_frames(small_len, longest));
+        let first = std::mem::take(&mut *raw.queue.first_frames.lock());
+        let frames = Frames::new(raw.pool().clone(), frame_len, first, Growth::of_frames(small_len, longest));
         let flights = Flights::new(Pace::new(settings), !context.quirks().sends_complete_before_delivery());
         let heap = resources.heap().pool().clone();
         let budget = Budget::new(context.lock_account(), context.locked_memory_limit());

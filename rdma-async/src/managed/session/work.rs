@@ -188,7 +188,7 @@ impl Poster<'_, '_> {
             self.post(&mut Typed::write(bytes, remote).erase_transport(), flight)?;
             return Ok(Some(bytes.len()));
         }
-        let Some(mut frame) = self.take_frame(bytes.len())? else { return Ok(None) };
+        let Some(mut frame) = self.take_frame(bytes.len()) else { return Ok(None) };
         let len = cut(bytes.len(), frame.capacity());
         let piece = frame.select_to_overwrite(len);
         let request = if verb == Operation::Write {
@@ -200,17 +200,16 @@ impl Poster<'_, '_> {
         self.post_in_frame(request.erase_transport()).map(|()| Some(len))
     }
 
-    fn take_frame(&mut self, len: usize) -> Result<Option<Buffer>> {
+    fn take_frame(&mut self, len: usize) -> Option<Buffer> {
         let frame = self.framer.frames.take(len.min(PACKED), 0);
         if frame.is_none() {
-            self.framer.frames.check_supply()?;
             self.framer.wait_for_completion();
         }
-        Ok(frame)
+        frame
     }
 
     pub(super) fn atomic(&mut self, request: &mut Request<'static>) -> Result<bool> {
-        let frame = if self.may_post(request.operation(), 8) { self.take_frame(8)? } else { None };
+        let frame = if self.may_post(request.operation(), 8) { self.take_frame(8) } else { None };
         let Some(mut frame) = frame else { return Ok(false) };
         frame.select_to_overwrite(8);
         request.replace_buffer(frame);
