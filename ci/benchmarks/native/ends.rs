@@ -69,12 +69,14 @@ pub fn peers(options: &Options) -> (Connection, Connection) {
 }
 
 pub fn managed_peers(options: &managed::Options) -> (managed::Connection, managed::Connection) {
+    block_on(connect_managed(options))
+}
+
+pub async fn connect_managed(options: &managed::Options) -> (managed::Connection, managed::Connection) {
     // The null device's connection manager takes any address for its own. This one is kept for examples.
     const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-    block_on(async {
-        let listener = managed::Listener::bind_with((ADDRESS, 0), options).await.unwrap();
-        let connect = managed::Connection::connect_with(listener.local_addr(), options);
-        let (client, (server, _)) = try_join(connect, listener.accept()).await.unwrap();
-        (client, server)
-    })
+    let listener = managed::Listener::bind_with((ADDRESS, 0), options).await.unwrap();
+    let connect = managed::Connection::connect_with(listener.local_addr(), options);
+    let (client, (server, _)) = try_join(connect, listener.accept()).await.unwrap();
+    (client, server)
 }

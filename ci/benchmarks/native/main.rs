@@ -6,6 +6,7 @@ mod awaited;
 mod c;
 mod c_peers;
 mod census;
+mod crowds;
 mod device;
 mod ends;
 mod link;
@@ -51,6 +52,7 @@ fn run(arguments: &[&str]) -> Result<(), String> {
     if mode != "--native" {
         rows.extend(rows::growth());
     }
+    rows.extend(rows::crowds());
     rows.extend(rows::on_link());
     let (selected, unknown) =
         (select(&rows, filter), format!("no row matches '{filter}'; see `ci/bench --list`"));
@@ -66,8 +68,12 @@ fn run(arguments: &[&str]) -> Result<(), String> {
 
 fn measure_and_print(rows: &[&Row], count_instructions: bool) {
     let (on_link, timed): (Vec<&Row>, Vec<&Row>) = rows.iter().partition(|row| row.len_on_link.is_some());
+    // A crowd's sample is so long that the other managed rows would give their receives back meanwhile.
+    let (crowds, others): (Vec<&Row>, Vec<&Row>) = timed.iter().partition(|row| row.name.contains("/many/"));
     if !timed.is_empty() {
-        table::print(&timed, &measure::in_turns(&timed, count_instructions));
+        let mut figures = measure::in_turns(&others, count_instructions);
+        figures.extend(measure::in_turns(&crowds, false));
+        table::print(&timed, &figures);
     }
     if !on_link.is_empty() {
         table::print_shares(&on_link, &measure::one_by_one(&on_link));

@@ -8,7 +8,7 @@ use crate::ends::SMALL;
 use crate::pages::{MEMORY_LEN, PAGE};
 use crate::row::Row;
 use crate::row::Target::{AtMost, InstructionsAtMost, Throughput, ThroughputAtLeast, Unset};
-use crate::{awaited, c, c_peers, link, messages, owned, verbs};
+use crate::{awaited, c, c_peers, crowds, link, messages, owned, verbs};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -66,6 +66,22 @@ pub fn growth() -> Vec<Row> {
         Row::new("growth/10", "awaited, round 10 queue pairs with a waiting task each", awaited::among_receivers::<10>),
         Row::new("growth/10000", "the same round 10,000", awaited::among_receivers::<10_000>).against("growth/10", InstructionsAtMost(1.1)),
     ]
+}
+
+/// Ten times as many items at once must not cost more for each.
+#[rustfmt::skip]
+pub fn crowds() -> Vec<Row> {
+    const FEW: u64 = 2_000;
+    const MANY: u64 = 20_000;
+    let rows = [
+        Row::between_peers("managed/many/entries/2k", "an entry of a managed batch of 2,000, from two regions in turn", crowds::entries::<FEW>),
+        Row::between_peers("managed/many/entries/20k", "the same of 20,000", crowds::entries::<MANY>).against("managed/many/entries/2k", AtMost(1.3)),
+        Row::between_peers("managed/many/immediates/2k", "2,000 tasks that each WRITE with an immediate", crowds::immediates::<FEW>),
+        Row::between_peers("managed/many/immediates/20k", "the same with 20,000", crowds::immediates::<MANY>).against("managed/many/immediates/2k", AtMost(1.3)),
+        Row::between_peers("managed/many/loans/2k", "2,000 tasks that each lend", crowds::loans::<FEW>),
+        Row::between_peers("managed/many/loans/20k", "the same with 20,000", crowds::loans::<MANY>).against("managed/many/loans/2k", AtMost(1.3)),
+    ];
+    rows.map(|row| row.in_samples_of(MANY)).into()
 }
 
 /// These have a table of their own, of the share of the link that each fills.
