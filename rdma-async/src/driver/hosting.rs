@@ -59,7 +59,7 @@ impl Handle {
     pub(crate) fn submit_to_protocol(
         &self,
         request: &mut Request<'_>,
-        terms: Terms,
+        terms: &Terms,
         needs_entry: bool,
     ) -> Option<Key> {
         if request.borrowed().len() > LONGEST_BORROWED {

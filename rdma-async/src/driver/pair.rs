@@ -16,7 +16,7 @@ use super::health::Health;
 use super::protocol::{Io, Protocol};
 use super::readers::Reader;
 use super::receive_queue::{ReceiveQueue, Receives};
-use super::scope::Scope;
+use super::scope::{Common, Scope};
 use super::send_queue::{Flow, SendQueue};
 use super::table::{Key, Line};
 use super::tag::{Kind, Tag};
@@ -138,12 +138,16 @@ impl Pair {
     #[inline(never)]
     pub(super) fn on_sent_for_protocol(
         &mut self,
-        scope: &mut Scope<'_>,
+        queues: &mut Queues,
+        common: &mut Common,
+        wakeups: &mut Wakeups,
         verb: Operation,
         buffer: Option<Buffer>,
     ) {
         self.sends.has_reached_memory |= verb != Operation::Send;
-        self.with_protocol(scope, |protocol, io| protocol.on_sent(io, Ok(()), buffer));
+        self.with_protocol(&mut Scope { queues, common, wakeups }, |protocol, io| {
+            protocol.on_sent(io, Ok(()), buffer)
+        });
     }
 
     /// Tells it that the connection manager connects it, with this initiator depth.
@@ -219,15 +223,21 @@ impl Pair {
         {
             return self.on_receive_failed(scope, completion);
         }
-        if self.protocol.is_none() {
-            self.receives.deliver(scope, completion, &mut self.sends.stats);
-        } else {
-            self.sends.stats.received.add(completion.received_len().unwrap_or(0));
-            let is_send = completion.operation() == Operation::Receive;
-            let buffer = completion.into_buffer().expect("a receive has its buffer");
-            self.with_protocol(scope, |protocol, io| protocol.on_received(io, buffer, is_send));
+        if self.protocol.is_some() {
+            return self.on_frame(scope, completion);
         }
+        self.receives.deliver(scope, completion, &mut self.sends.stats);
         // A message proves that the client is ready, even if its confirmation was lost.
+        self.release(scope);
+    }
+
+    /// The same for a receive that has succeeded, on a pair with a protocol.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn on_frame(&mut self, scope: &mut Scope<'_>, completion: Completion) {
+        self.sends.stats.received.add(completion.received_len().unwrap_or(0));
+        let is_send = completion.operation() == Operation::Receive;
+        let buffer = completion.into_buffer().expect("a receive has its buffer");
+        self.with_protocol(scope, |protocol, io| protocol.on_received(io, buffer, is_send));
         self.release(scope);
     }
 

@@ -114,17 +114,22 @@ impl Locked<'_> {
 #[cfg_attr(not(debug_assertions), inline(always))]
 fn route(state: &mut State, queues: &mut Queues, completion: Completion, wakeups: &mut Wakeups) {
     let tag = Tag(completion.tag());
-    if !completion.is_success() || tag.kind() == Kind::Receive {
-        return route_other(state, queues, completion, wakeups);
-    }
     let number = completion.queue_pair();
+    if !completion.is_success() || tag.kind() == Kind::Receive {
+        // Passing a completion on stalls the CPU, so a protocol gets only what it needs of one.
+        return match state.pairs.get_mut(tag.pair()) {
+            Some(pair) if pair.protocol.is_some() && completion.is_success() && pair.number() == number => {
+                pair.on_frame(&mut Scope { queues, common: &mut state.common, wakeups }, completion)
+            }
+            _ => route_other(state, queues, completion, wakeups),
+        };
+    }
     let operation = completion.operation();
     let buffer = completion.into_buffer();
     // A queue pair that could not be destroyed may complete requests after its pair has gone.
     match state.pairs.get_mut(tag.pair()).filter(|pair| pair.number() == number) {
         Some(pair) if !tag.is_transfer() && pair.protocol.is_some() => {
-            let scope = &mut Scope { queues, common: &mut state.common, wakeups };
-            pair.on_sent_for_protocol(scope, operation, buffer);
+            pair.on_sent_for_protocol(queues, &mut state.common, wakeups, operation, buffer);
         }
         Some(pair) => pair.sends.on_sent(&mut state.common, wakeups, tag, operation, buffer),
         None => wakeups.recycle(buffer),

@@ -30,7 +30,7 @@ pub(crate) struct Terms {
 
 pub(crate) trait Protocol: Any + Send {
     /// Returns its entry's key, unless it has finished and has left any buffer in the request.
-    fn submit(&mut self, io: &mut Io<'_>, request: &mut Request<'_>, terms: Terms) -> Option<Key>;
+    fn submit(&mut self, io: &mut Io<'_>, request: &mut Request<'_>, terms: &Terms) -> Option<Key>;
     /// Starts the checked batch that an entry has.
     fn submit_batch(&mut self, io: &mut Io<'_>, key: Key);
     /// Takes work out of the line. Unless `is_dropped`, a single request that has begun stays. Returns as

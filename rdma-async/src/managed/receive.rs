@@ -32,7 +32,7 @@ impl Wait for Taking {
             return None;
         }
         locked.with_protocol(self.pair, |session: &mut Session, io| {
-            self.found = session.take_message(io, self.for_stream);
+            session.take_message(io, self.for_stream, &mut self.found);
             io.receives.readers.note_progress();
             io.receives.readers.leave(&mut io.scope, &mut self.reader);
         });
@@ -81,8 +81,15 @@ impl Receiver {
     /// Gives up its place. A message that it was woken for wakes another reader.
     #[inline]
     pub(super) fn leave(&mut self, core: &Core) {
+        if self.taking.reader.key().is_some() {
+            self.leave_line(core);
+        }
+    }
+
+    #[inline(never)]
+    fn leave_line(&mut self, core: &Core) {
         let driver = core.raw.queue.driver();
-        if self.taking.reader.key().is_some() && driver.is_ours() {
+        if driver.is_ours() {
             driver.with(|locked| {
                 let (pair, mut scope) = locked.pair(self.taking.pair);
                 if pair.receives.readers.leave(&mut scope, &mut self.taking.reader) && pair.is_readable() {

@@ -91,7 +91,7 @@ impl Submission<'_> {
             let request = self.request.as_mut().expect("it is submitted once");
             // A task that only sends would otherwise never yield. The request takes its place in the order first.
             let yields = budget::is_spent();
-            self.pending.follow(handle.submit_to_protocol(request, self.terms, yields));
+            self.pending.follow(handle.submit_to_protocol(request, &self.terms, yields));
             let turn = budget::poll(&mut Context::from_waker(waker));
             budget::spend();
             ready!(turn);

@@ -138,14 +138,16 @@ pub struct Request<'a, T> {
     marker: PhantomData<T>,
 }
 
+/// In this order, no gap comes before the zeros of a new one. A copy that spanned both would stall the CPU.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
 struct Verb {
+    operands: [u64; 2],
+    remote: RemoteRegion,
     opcode: u32,
     flags: u32,
     /// The immediate, in network byte order, or the key to invalidate.
     word: Option<u32>,
-    remote: RemoteRegion,
-    operands: [u64; 2],
 }
 
 impl<'a, T: Connected> Request<'a, T> {

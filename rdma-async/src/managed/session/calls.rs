@@ -18,20 +18,20 @@ const STREAM_BUFFER: usize = 4 << 20;
 
 /// Receiving.
 impl Session {
-    /// Takes the next message. Only `for_stream` does a stream's bytes stay in their receive, and count until they are consumed.
+    /// Moves the next message to `found`. Only `for_stream` does a stream's bytes stay in their receive, and count until they are consumed.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(crate) fn take_message(&mut self, io: &mut Io<'_>, for_stream: bool) -> Option<Unread> {
+    pub(crate) fn take_message(&mut self, io: &mut Io<'_>, for_stream: bool, found: &mut Option<Unread>) {
         let windows = &mut self.framer.flow.windows;
-        let mut unread = self.inbox.take(windows)?;
+        *found = self.inbox.take(windows);
+        let Some(unread) = found else { return };
         if unread.is_stream && !for_stream {
             windows.free(Window::StreamBytes, unread.buffer.len());
-            io.wakeups().recycle(Inbox::unpin(&self.heap, &mut unread));
+            io.wakeups().recycle(Inbox::unpin(&self.heap, unread));
         }
         self.stats.received.add(unread.buffer.len());
         if self.framer.flow.is_due() {
             self.advance(io);
         }
-        Some(unread)
     }
 
     /// Why no more messages will arrive, if none will.

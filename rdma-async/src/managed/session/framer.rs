@@ -264,18 +264,18 @@ impl Framer {
             flight.is_signalled = true;
             self.burst_ended = (self.burst == BURST).then(Instant::now);
         }
-        let request = match self.buffer.take() {
+        let mut request = match self.buffer.take() {
             Some(mut buffer) => {
                 flight.has_frame = true;
                 flight.is_signalled |= self.frames.wants_back(&buffer);
                 buffer.select_to_overwrite(self.len);
-                Request::<Rc>::send(buffer)
+                Request::<Rc>::send(buffer).erase_transport()
             }
-            None => Request::send(&self.inline[..self.len]),
+            None => Request::<Rc>::send(&self.inline[..self.len]).erase_transport(),
         };
         self.len = 0;
         // A refusal ends the connection, and what the frame had stays owed.
-        if let Err(refused) = self.flights.post(io, &mut request.erase_transport(), flight)
+        if let Err(refused) = self.flights.post(io, &mut request, flight)
             && flight.has_frame
         {
             self.frames.give_back(io.wakeups(), refused.into_parts().1);

@@ -76,7 +76,7 @@ impl Debtor for Core {
 }
 
 impl Protocol for Session {
-    fn submit(&mut self, io: &mut Io<'_>, request: &mut Request<'_>, terms: Terms) -> Option<Key> {
+    fn submit(&mut self, io: &mut Io<'_>, request: &mut Request<'_>, terms: &Terms) -> Option<Key> {
         let started = self.start(io, request, terms);
         let key = started.unwrap_or_else(|error| Some(io.finished_entry(Err(error), request.take_buffer())));
         self.advance(io);

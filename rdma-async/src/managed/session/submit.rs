@@ -18,30 +18,12 @@ impl Session {
         &mut self,
         io: &mut Io<'_>,
         request: &mut Request<'_>,
-        terms: Terms,
+        terms: &Terms,
     ) -> Result<Option<Key>> {
         let immediate = request.plain_immediate()?;
-        let (task, notice) = match request.operation() {
-            Operation::Send => match self.start_message(io, request, immediate)? {
-                Some(task) => (task, None),
-                None => return Ok(None),
-            },
-            _ => (self.start_one_sided(io, request, terms)?, immediate),
-        };
-        let key = io.open_entry(true);
-        let number = self.line.push(io, key, task, terms);
-        self.line.adjust(number, notice, request.is_fenced());
-        Ok(Some(key))
-    }
-
-    /// Copies what it can of a message into frames, and returns the rest as a task.
-    #[inline]
-    fn start_message(
-        &mut self,
-        io: &mut Io<'_>,
-        request: &mut Request<'_>,
-        immediate: Option<u32>,
-    ) -> Result<Option<Task>> {
+        if request.operation() != Operation::Send {
+            return self.start_one_sided(io, request, *terms, immediate).map(Some);
+        }
         self.check_before(io, End::Finished)?;
         let len = request.payload_len();
         let limit = self.settings.peer.max_message_len as usize;
@@ -50,38 +32,69 @@ impl Session {
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
         let mut message = Outgoing { len, immediate, posted: 0, has_begun: false };
-        let bytes: &[u8] = match request.buffer() {
-            Some(buffer)
-                if len <= LONGEST_COPIED || is_chain(buffer) || !buffer.is_in(self.pool.domain()) =>
-            {
-                buffer
-            }
-            None if request.span().is_none() || len == 0 => request.borrowed(),
-            _ => {
-                self.stats.sent.add(len);
-                return Ok(Some(Task::Message(message, Memory::in_place(request))));
-            }
-        };
         let may_pass = self.line.is_clear(io) && !request.is_fenced();
-        let is_whole =
-            may_pass && bytes.len() == len && self.framer.put_message(io, &mut message, bytes, false);
-        let task = if is_whole { None } else { Some(self.stage_message(request, message)?) };
+        let is_whole = self.bytes_to_copy(request).is_some_and(|bytes| {
+            may_pass && bytes.len() == len && self.framer.put_message(io, &mut message, bytes, false)
+        });
+        let key = if is_whole { None } else { Some(self.queue_message(io, request, *terms, message)?) };
         self.stats.sent.add(len);
-        Ok(task)
+        Ok(key)
     }
 
+    /// The first segment of a message, unless that is sent from where it is.
+    #[inline]
+    fn bytes_to_copy<'a>(&self, request: &'a Request<'_>) -> Option<&'a [u8]> {
+        let len = request.payload_len();
+        match request.buffer() {
+            Some(buffer) => (len <= LONGEST_COPIED || is_chain(buffer) || !buffer.is_in(self.pool.domain()))
+                .then_some(buffer),
+            None => (request.span().is_none() || len == 0).then(|| request.borrowed()),
+        }
+    }
+
+    /// Puts the rest of a message in the line.
     #[inline(never)]
-    fn stage_message(&mut self, request: &mut Request<'_>, message: Outgoing) -> Result<Task> {
-        self.chores.wants_tick |= message.len > self.settings.small_len();
-        let memory = Memory::copied(request, message.posted, &self.heap);
+    fn queue_message(
+        &mut self,
+        io: &mut Io<'_>,
+        request: &mut Request<'_>,
+        terms: Terms,
+        message: Outgoing,
+    ) -> Result<Key> {
+        let memory = if self.bytes_to_copy(request).is_some() {
+            self.chores.wants_tick |= message.len > self.settings.small_len();
+            Memory::copied(request, message.posted, &self.heap)
+        } else {
+            Ok(Memory::in_place(request))
+        };
         if memory.is_err() && message.has_begun {
             self.framer.abort();
         }
-        Ok(Task::Message(message, memory?))
+        Ok(self.queue(io, request, Task::Message(message, memory?), terms, None))
+    }
+
+    fn queue(
+        &mut self,
+        io: &mut Io<'_>,
+        request: &Request<'_>,
+        task: Task,
+        terms: Terms,
+        notice: Option<u32>,
+    ) -> Key {
+        let key = io.open_entry(true);
+        let number = self.line.push(io, key, task, terms);
+        self.line.adjust(number, notice, request.is_fenced());
+        key
     }
 
     #[inline(never)]
-    fn start_one_sided(&mut self, io: &mut Io<'_>, request: &mut Request<'_>, terms: Terms) -> Result<Task> {
+    fn start_one_sided(
+        &mut self,
+        io: &mut Io<'_>,
+        request: &mut Request<'_>,
+        terms: Terms,
+        notice: Option<u32>,
+    ) -> Result<Key> {
         self.check_before(io, End::Closed)?;
         terms.lease.map_or(Ok(()), |lease| self.borrower.check_term(lease))?;
         let verb = request.operation();
@@ -102,7 +115,7 @@ impl Session {
         if let Some(lease) = terms.lease {
             self.borrower.on_started(lease);
         }
-        Ok(task)
+        Ok(self.queue(io, request, task, terms, notice))
     }
 
     /// Checks the local memory of a WRITE or READ, and takes it.
