@@ -11,9 +11,9 @@ use futures::future::join_all;
 use futures::{AsyncReadExt, AsyncWriteExt, TryStreamExt, join};
 use rdma_async::managed::ByteStream;
 
-use crate::MIB;
 use crate::support::managed::{options, pair, pair_at};
 use crate::support::*;
+use crate::{KIB, MIB, READ_WRITE, region, stubbed_pair};
 
 #[test]
 fn a_dropped_stream_is_delivered_to_a_reader_that_pauses_for_longer_than_the_timeout() {
@@ -49,6 +49,30 @@ fn messages_arrive_though_their_connection_is_dropped() {
         drop(a);
         let arrived: Vec<_> = b.messages().map_ok(|message| message.to_vec()).try_collect().await.unwrap();
         assert!(arrived == messages);
+    });
+}
+
+#[test]
+fn a_writer_does_not_wait_for_ever_behind_unsignalled_frames() {
+    run(async {
+        let ((a, b, stub), bytes) = (stubbed_pair().await, pattern(16 * KIB, 1));
+        let (source, target) =
+            (region(&a, vec![0; 64 * KIB], READ_WRITE), region(&b, vec![0; 64 * KIB], READ_WRITE));
+        let (mut writer, mut reader) = (ByteStream::new(a.clone()), ByteStream::new(b));
+        // A WRITE that takes over a second shrinks what may be in flight to 8 KiB. The three frames behind it are more.
+        stub.on_poll(|_| 0);
+        let slow = pending(a.write(&source, target.remote()));
+        for frame in bytes[..12 * KIB].chunks(4 * KIB) {
+            writer.write_all(frame).await.unwrap();
+        }
+        Timer::after(Duration::from_millis(1100)).await;
+        stub.clear();
+        slow.await.unwrap();
+
+        soon(writer.write_all(&bytes[12 * KIB..])).await.unwrap();
+        let mut read = vec![0; bytes.len()];
+        reader.read_exact(&mut read).await.unwrap();
+        assert!(read == bytes);
     });
 }
 
