@@ -210,6 +210,20 @@ fn unread_large_messages_are_taken_only_up_to_the_budget() {
 }
 
 #[test]
+fn an_empty_message_waits_for_the_window() {
+    run(async {
+        let (a, b) = pair(&options().window(1)).await;
+        a.send(b"first").await.unwrap();
+        let waiting = (pending(a.send(b"")), pending(a.send(a.pool().zeroed(0).unwrap())));
+        for expected in [&b"first"[..], b"", b""] {
+            assert_eq!(&b.recv().await.unwrap()[..], expected);
+        }
+        waiting.0.await.unwrap();
+        waiting.1.await.unwrap();
+    });
+}
+
+#[test]
 fn full_windows_never_block_control_traffic() {
     run(async {
         let (a, b) = pair(&options().window(1)).await;
