@@ -70,6 +70,26 @@ fn a_span_of_another_domain_is_sent_and_its_region_comes_back() {
 }
 
 #[test]
+fn a_region_of_another_domain_is_in_use_while_it_is_sent() {
+    run(async {
+        let ((a, b), bytes) = (pair(&options().window(1)).await, pattern(KIB, 1));
+        let other = Resources::open().unwrap();
+        let source = Region::from_vec(other.domain(), bytes.clone(), Access::empty()).unwrap();
+        // The first gets the region a key and fills the window, so the second waits with that key.
+        a.send(&source).await.unwrap();
+        std::mem::forget(pending(a.send(&source)));
+        let (deregistering, source) = source.deregister().unwrap_err().into_parts();
+        let (taking, source) = source.into_owner::<Vec<u8>>().unwrap_err().into_parts();
+        assert_eq!([deregistering.kind(), taking.kind()], [ErrorKind::InvalidState; 2]);
+        for _ in 0..2 {
+            assert!(b.recv().await.unwrap()[..] == bytes);
+        }
+        a.drain().await.unwrap();
+        assert!(source.into_owner::<Vec<u8>>().unwrap() == bytes);
+    });
+}
+
+#[test]
 fn a_buffer_of_another_domain_is_written_and_read_and_a_region_of_one_is_refused() {
     run(async {
         let ((a, b), bytes) = (pair(&options()).await, pattern(grown(300 * KIB), 1));
