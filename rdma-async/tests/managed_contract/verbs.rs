@@ -4,6 +4,7 @@ use std::mem;
 
 use futures::future::try_join_all;
 use futures::{join, try_join};
+use nix::libc::ENOTCONN;
 use rdma_async::{Access, ErrorKind, PageLayout, Region, RemoteKey, RemoteRegion};
 
 use crate::imitation::{Need, has, remote_rights};
@@ -176,5 +177,26 @@ fn atomics_work_on_a_remote_region_in_their_order() {
         }
         assert_eq!(contents(&words), [0, 7].map(u64::to_ne_bytes).concat());
         works(&a, &b).await;
+    });
+}
+
+#[test]
+fn a_post_that_the_device_refuses_fails_with_the_connection_and_counts_as_lost() {
+    // On iWARP, a failure with no known cause is the first sign of the connection's end.
+    let kind = if has(Need::Iwarp) { ErrorKind::Disconnected } else { ErrorKind::Other };
+    run(async {
+        for way in ["send", "write", "batch", "read"] {
+            let (a, b, stub) = stubbed_pair().await;
+            let (ours, theirs) = (region(&a, vec![0; 8], READ_WRITE), region(&b, vec![0; 8], READ_WRITE));
+            stub.on_post_send(|post| post.refuse_from(0, ENOTCONN));
+            let refused = match way {
+                "send" => a.send(&ours).await,
+                "write" => a.write(&ours, theirs.remote()).await,
+                "batch" => a.write_pages(8, &ours, &[0], theirs.remote(), &[0]).await,
+                _ => a.read_into(&ours, theirs.remote()).await,
+            };
+            let results = [refused, a.drain().await, a.close().await];
+            assert_eq!(results.map(|result| result.map_err(|error| error.kind())), [Err(kind); 3], "{way}");
+        }
     });
 }
