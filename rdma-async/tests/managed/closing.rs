@@ -102,6 +102,17 @@ fn messages_that_the_peer_never_takes_fail_the_close() {
 }
 
 #[test]
+fn pings_that_cannot_go_inline_do_not_pass_for_progress() {
+    run(async {
+        let hasty = options().raw(|raw| raw.inline_len(0).timeout(Duration::from_secs(2)));
+        let (_b, a) = pair_at(host(), &options().window(1), &hasty).await;
+        a.send(b"fills the window").await.unwrap();
+        let _waiting = pending(a.send(b"never taken"));
+        assert_eq!(soon(a.close()).await.unwrap_err().kind(), ErrorKind::TimedOut);
+    });
+}
+
+#[test]
 fn every_waiting_reader_hears_of_the_end_that_follows_the_last_message() {
     run(async {
         let (a, b) = pair(&options()).await;
