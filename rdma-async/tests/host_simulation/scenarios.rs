@@ -94,6 +94,26 @@ fn receives_grow_while_busy_and_shrink_when_quiet() {
 }
 
 #[test]
+fn keeping_long_messages_draws_no_receives_beyond_the_budget() {
+    const LIMIT: usize = 48 * MIB;
+    run(async {
+        let hosts = Hosts::new(seed(), [None, Some(LIMIT)]);
+        let [a, b] = hosts.connect([&options(); 2]).await;
+        let (idle, bytes) = (hosts.hosts[1].locked_memory(), pattern(300 * KIB, 0));
+        let (mut kept, mut most) = (Vec::new(), 0);
+        // The connection stays busy while its use of memory is judged eight times.
+        for _ in 0..40 {
+            kept.push(try_join(b.recv(), a.send(&bytes[..])).await.unwrap().0);
+            most = most.max(hosts.hosts[1].locked_memory().saturating_sub(idle));
+            pause(50_000).await;
+        }
+        // Ten receives that each hold a whole message take 5 MiB.
+        assert!((5 * MIB..=LIMIT / 4).contains(&most), "it has grown by {most} bytes");
+        assert!(kept.iter().all(|message| message[..] == bytes));
+    })
+}
+
+#[test]
 fn a_message_that_is_dropped_between_its_parts_never_arrives() {
     run(async {
         let hosts = Hosts::unlimited();
