@@ -1,9 +1,12 @@
 //! Closing, and dropping.
 
+use std::sync::Mutex;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use futures::stream::FuturesUnordered;
-use futures::{StreamExt, join, try_join};
+use futures::{AsyncWriteExt, StreamExt, join, try_join};
+use rdma_async::managed::ByteStream;
 use rdma_async::{Access, ErrorKind};
 
 use crate::imitation::needs;
@@ -110,6 +113,34 @@ fn pings_that_cannot_go_inline_do_not_pass_for_progress() {
         let _waiting = pending(a.send(b"never taken"));
         assert_eq!(soon(a.close()).await.unwrap_err().kind(), ErrorKind::TimedOut);
     });
+}
+
+#[test]
+fn a_reader_does_not_take_what_the_exit_discards_for_the_end() {
+    static READER: Mutex<Option<JoinHandle<Result<usize, ErrorKind>>>> = Mutex::new(None);
+    extern "C" fn check_reader() {
+        let reader = READER.lock().unwrap().take().unwrap();
+        assert_eq!(reader.join().unwrap(), Err(ErrorKind::Cancelled));
+    }
+    if !is_own_process() {
+        return;
+    }
+    // SAFETY: the hook is a safe function. It runs after the library's, which is registered later.
+    assert_eq!(unsafe { nix::libc::atexit(check_reader) }, 0);
+    let (a, b) = run(async {
+        let (a, b) = pair(&options().prefetch(0)).await;
+        b.send(b"discarded").await.unwrap();
+        until(|| a.stats().unread == 1).await;
+        // The last byte waits for the window, and the exit waits for that byte.
+        ByteStream::new(a.clone()).write_all(&vec![0; (64 << 10) + 1]).await.unwrap();
+        (a, b)
+    });
+    let read = async move {
+        until(|| a.stats().unread == 0).await;
+        b.close().await.unwrap();
+        a.recv().await.map(|message| message.len()).map_err(|error| error.kind())
+    };
+    *READER.lock().unwrap() = Some(thread::spawn(|| run(read)));
 }
 
 #[test]
