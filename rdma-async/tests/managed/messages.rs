@@ -185,7 +185,7 @@ fn a_slow_reader_slows_the_sender_whose_messages_keep_their_order() {
         // They go in their turn, even while nobody polls them.
         read.await;
         try_join_all(waiting).await.unwrap();
-        assert!(b.pool().registered_bytes() <= 2 * registered);
+        assert_eq!(b.pool().registered_bytes(), registered);
     });
 }
 
@@ -203,9 +203,20 @@ fn unread_large_messages_are_taken_only_up_to_the_budget() {
         assert!(sends.iter_mut().all(|send| poll_once(send).is_pending()));
         assert_eq!(b.stats().unread, 2);
         for _ in 0..8 {
-            assert!(b.recv().await.unwrap()[..] == bytes);
+            // None of them has waited in locked memory.
+            let buffer = b.recv().await.unwrap().into_buffer();
+            assert!(buffer[..] == bytes && !buffer.is_in(b.resources().domain()));
         }
         try_join_all(sends).await.unwrap();
+
+        // No part of a third is sent either, since the next record is the answer to a ping.
+        let (peer, server) = Peer::with(&b.options()).await;
+        let mut sends = Vec::from_iter((0..8).map(|_| server.send(&bytes)));
+        sends.retain_mut(|send| poll_once(send).is_pending());
+        for _ in 0..2 {
+            assert!(peer.message().await.0 == bytes);
+        }
+        peer.settle().await;
     });
 }
 
