@@ -2,17 +2,19 @@
 
 use std::cell::RefCell;
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::task::Poll;
 use std::time::Duration;
 
 use async_io::Timer;
 use fastrand::Rng;
 use futures::{AsyncReadExt, AsyncWriteExt, join};
-use rdma_async::managed::{ByteStream, Connection, Listener};
-use rdma_async::{Access, ErrorKind};
+use rdma_async::managed::{ByteStream, Connection, Listener, Options};
+use rdma_async::{Access, ErrorKind, Resources};
 
 use crate::imitation::{Need, has};
-use crate::support::managed::{options, pair, works};
+use crate::stub::Stub;
+use crate::support::managed::{options, pair, pair_at, works};
 use crate::support::*;
 
 /// Chooses what becomes of each future.
@@ -150,12 +152,28 @@ fn no_immediate_or_its_credit_is_lost() {
     });
 }
 
+/// A pair, and a stub on the first end's device.
+async fn stubbed_pair(options: &Options) -> (Connection, Connection, Stub) {
+    let resources = Resources::open().unwrap();
+    let stub = Stub::new(resources.context());
+    let (a, b) = pair_at(host(), &options.clone().raw(|raw| raw.resources(&resources)), options).await;
+    (a, b, stub)
+}
+
+/// Starts a request. Another thread serves the peer, so without the stub the answer could come within the first poll.
+fn unanswered<F: Future>(stub: &Stub, request: F) -> Pin<Box<F>> {
+    stub.on_poll(|_| 0);
+    let request = pending(request);
+    stub.clear();
+    request
+}
+
 #[test]
 fn no_lease_or_buffer_is_lost() {
     let fate = Fate::new();
     run(async {
         let few = options().max_leases(2).lease_term(Duration::MAX);
-        let (a, b) = pair(&few.raw(|raw| raw.send_depth(2))).await;
+        let (a, b, stub) = stubbed_pair(&few.raw(|raw| raw.send_depth(2))).await;
         let (count, zeros) = (scaled(60) as u64, |end: &Connection| end.pool().zeroed(1000).unwrap());
         let lend = async {
             for number in 0..count {
@@ -189,7 +207,7 @@ fn no_lease_or_buffer_is_lost() {
             // Memory that is granted too late is released, or the two leases would run out.
             timeout(Duration::from_micros(fate.below(2000) as u64), a.request_memory(1, Access::REMOTE))
                 .await;
-            drop(poll_once(&mut Box::pin(a.request_memory(1, Access::REMOTE))));
+            drop(unanswered(&stub, a.request_memory(1, Access::REMOTE)));
             borrow_and_return(&a).await;
             assert_eq!(fate.insist(|| b.recv_handed_back()).await.unwrap().len(), 2);
         }
@@ -206,13 +224,10 @@ async fn borrow_and_return(connection: &Connection) {
 #[test]
 fn forgotten_requests_hold_up_nobody() {
     run(async {
-        let (a, _b) = pair(&options()).await;
+        let (a, _b, stub) = stubbed_pair(&options()).await;
         let remote = a.request_memory(8, Access::REMOTE).await.unwrap();
         for _ in 0..100 {
-            // Another thread serves the peer, so the answer can come within the first poll.
-            let mut renewing = Box::pin(remote.renew());
-            let _ = poll_once(&mut renewing);
-            std::mem::forget(renewing);
+            std::mem::forget(unanswered(&stub, remote.renew()));
             remote.renew().await.unwrap();
         }
     });
