@@ -124,15 +124,15 @@ fn small_writes_are_gathered_and_go_out_with_no_flush() {
 #[test]
 fn a_vectored_write_takes_all_its_slices() {
     run(async {
-        let ((mut a, mut b), long) = (streams(&options()).await, pattern(300_000, 1));
-        let slices = [&b"head"[..], b"", b"body", &long].map(IoSlice::new);
-        // Of a long slice it takes only what it has room for.
-        let written = a.write_vectored(&slices).await.unwrap();
-        assert!(written > 8, "{written}");
-        a.write_all(&long[written - 8..]).await.unwrap();
+        let ((mut a, mut b), long) = (streams(&options().prefetch(0)).await, pattern(300_000, 1));
+        let slices = [&b"head"[..], b"", b"body", &long[..10_000], b"tail"];
+        assert_eq!(a.write_vectored(&slices.map(IoSlice::new)).await.unwrap(), 10_012);
+        // Once the window is full, the link's speed plays no part. One call then takes 256 KiB, and cuts a slice for that.
+        a.write_all(&long[..64 << 10]).await.unwrap();
+        assert_eq!(a.write_vectored(&[&b"more"[..], &long].map(IoSlice::new)).await.unwrap(), 256 << 10);
         let mut read = Vec::new();
         try_join!(a.close(), b.read_to_end(&mut read)).unwrap();
-        assert!(read == [b"headbody", &long[..]].concat());
+        assert!(read == [&slices.concat(), &long[..64 << 10], b"more", &long[..(256 << 10) - 4]].concat());
     });
 }
 
