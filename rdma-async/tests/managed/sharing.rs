@@ -1,8 +1,8 @@
 //! A server whose connections share a receive queue.
 
 use futures::{join, try_join};
+use rdma_async::RetryCount;
 use rdma_async::managed::{Connection, Listener, Options};
-use rdma_async::{ErrorKind, RetryCount};
 
 use crate::imitation::{Need, has};
 use crate::peer::{MESSAGE, Peer, assert_broken, record};
@@ -62,17 +62,21 @@ fn peers_that_flood_or_are_never_read_starve_nobody() {
             unread.push((a, b));
         }
         let (flooder, flooded) = Peer::with(&healthy.1.options()).await;
-        let flood = async { while flooder.raw.send(&record(MESSAGE, b"more")).await.is_ok() {} };
+        let flood = async {
+            while flooder.raw.send(&record(MESSAGE, b"more")).await.is_ok() {
+                // On iWARP a SEND that finds no receive would end the connection before the library saw it.
+                if !has(Need::LateReceives) && flooded.recv().await.is_err() {
+                    break;
+                }
+            }
+        };
         let serve = async {
             for _ in 0..20 {
                 works(&healthy.0, &healthy.1).await;
             }
         };
         join!(flood, serve);
-        // On iWARP a SEND that finds no receive ends the connection before the library sees it.
-        if has(Need::LateReceives) || flooded.closed().await.kind() != ErrorKind::Disconnected {
-            assert_broken(&flooded, "a SEND without a credit").await;
-        }
+        assert_broken(&flooded, "a SEND without a credit").await;
         works(&healthy.0, &healthy.1).await;
         for (_, server) in &unread {
             for _ in 0..16 {
