@@ -2,7 +2,7 @@
 
 use futures::future::{join, join_all, try_join};
 use rdma_async::managed::{Connection, Options};
-use rdma_async::{Access, ErrorKind, Region};
+use rdma_async::{Access, Buffer, ErrorKind, Region};
 use test_support::connections::managed::{options, works};
 use test_support::connections::{pattern, pending, run, seed, soon, until};
 
@@ -110,6 +110,31 @@ fn keeping_long_messages_draws_no_receives_beyond_the_budget() {
         // Ten receives that each hold a whole message take 5 MiB.
         assert!((5 * MIB..=LIMIT / 4).contains(&most), "it has grown by {most} bytes");
         assert!(kept.iter().all(|message| message[..] == bytes));
+    })
+}
+
+#[test]
+fn messages_that_outlive_their_connections_count_until_they_are_dropped() {
+    const LIMIT: usize = 48 * MIB;
+    run(async {
+        let (hosts, bytes) = (Hosts::new(seed(), [None, Some(LIMIT)]), pattern(300 * KIB, 0));
+        let is_pinned = |b: &Connection, buffer: &Buffer| buffer.is_in(b.resources().domain());
+        let (mut kept, mut pinned) = (Vec::new(), 0);
+        for _ in 0..10 {
+            let [a, b] = hosts.connect([&options(); 2]).await;
+            for _ in 0..16 {
+                let buffer = try_join(b.recv(), a.send(&bytes[..])).await.unwrap().0.into_buffer();
+                pinned += if is_pinned(&b, &buffer) { buffer.capacity() } else { 0 };
+                kept.push(buffer);
+            }
+            try_join(a.close(), b.close()).await.unwrap();
+        }
+        assert!((1..=LIMIT / 4).contains(&pinned), "{pinned} bytes are pinned");
+        assert!(kept.drain(..).all(|buffer| buffer[..] == bytes));
+
+        let [a, b] = hosts.connect([&options(); 2]).await;
+        let next = async || try_join(b.recv(), a.send(&bytes[..])).await.unwrap().0.into_buffer();
+        soon(async { while !is_pinned(&b, &next().await) {} }).await;
     })
 }
 

@@ -21,6 +21,7 @@ mod into_bytes;
 mod parts;
 mod shared;
 
+pub use parts::Watch;
 pub use shared::SharedBuffer;
 
 /// Where a buffer's memory goes when it is dropped.

@@ -1,9 +1,10 @@
 //! The locked memory that all of a process's managed connections share.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rdma_core_safe::internal::Watch;
 
 /// What stands for the limit on locked memory where there is none.
 const NO_LIMIT: usize = 8 << 30;
@@ -16,6 +17,20 @@ struct Account {
     /// The tickets of those who wait to grow.
     waiting: BTreeSet<u64>,
     next_ticket: u64,
+    /// The receives that have outlived their claims. They still count as growth.
+    kept: Kept,
+}
+
+/// Receives that the program has been handed, with their sizes.
+#[derive(Default)]
+struct Kept(Vec<(Watch, usize)>);
+
+impl Kept {
+    /// The bytes of those that it still has.
+    fn bytes(&mut self) -> usize {
+        self.0.retain(|(receive, _)| receive.is_live());
+        self.0.iter().map(|(_, bytes)| bytes).sum()
+    }
 }
 
 /// A connection's view of its process's budget.
@@ -30,6 +45,7 @@ pub(crate) struct Claim {
     account: Arc<Mutex<Account>>,
     bytes: usize,
     grown: usize,
+    kept: Kept,
 }
 
 /// A place among those who wait, until it is dropped.
@@ -38,22 +54,18 @@ pub(crate) struct Ticket(Arc<Mutex<Account>>, u64);
 impl Budget {
     /// All who give the same `account` share one budget.
     pub(crate) fn new(account: usize, limit: Option<usize>) -> Self {
-        static ACCOUNTS: Mutex<Vec<(usize, Weak<Mutex<Account>>)>> = Mutex::new(Vec::new());
+        static ACCOUNTS: Mutex<Vec<(usize, Arc<Mutex<Account>>)>> = Mutex::new(Vec::new());
         let mut accounts = ACCOUNTS.lock();
-        accounts.retain(|(_, open)| open.strong_count() != 0);
-        let open = accounts.iter().filter(|open| open.0 == account).find_map(|open| open.1.upgrade());
-        let account = open.unwrap_or_else(|| {
-            let new = Arc::default();
-            accounts.push((account, Arc::downgrade(&new)));
-            new
-        });
+        accounts.retain(|(_, open)| Arc::strong_count(open) > 1 || open.lock().kept.bytes() != 0);
+        let open = accounts.iter().find(|open| open.0 == account).map(|open| open.1.clone());
+        let account = open.unwrap_or_else(|| accounts.push_mut((account, Arc::default())).1.clone());
         Self { account, limit: limit.unwrap_or(NO_LIMIT) }
     }
 
     fn claim(&self, account: &mut Account, bytes: usize, grown: usize) -> Claim {
         account.claimed += bytes;
         account.grown += grown;
-        Claim { account: self.account.clone(), bytes, grown }
+        Claim { account: self.account.clone(), bytes, grown, kept: Kept::default() }
     }
 
     /// Counts memory that a connection cannot do without.
@@ -64,7 +76,8 @@ impl Budget {
     /// Claims memory that the peer has asked for, if that leaves a quarter of the limit to new connections and the program.
     pub(crate) fn claim_for_peer(&self, bytes: usize) -> Option<Claim> {
         let account = &mut self.account.lock();
-        (bytes <= (self.limit / 4 * 3).saturating_sub(account.claimed)).then(|| self.claim(account, bytes, 0))
+        let taken = account.claimed + account.kept.bytes();
+        (bytes <= (self.limit / 4 * 3).saturating_sub(taken)).then(|| self.claim(account, bytes, 0))
     }
 
     /// Claims memory that only adds speed. `choose` is told how much there is, and returns its choice and the cost.
@@ -80,7 +93,8 @@ impl Budget {
         let is_next = account.waiting.first() == ticket.map(|ticket| &ticket.1);
         let available = (self.limit / 4)
             .saturating_sub(account.grown)
-            .min((self.limit / 2).saturating_sub(account.claimed));
+            .min((self.limit / 2).saturating_sub(account.claimed))
+            .saturating_sub(account.kept.bytes());
         let (choice, cost) = is_next.then(|| choose(available)).flatten()?;
         Some((choice, self.claim(account, cost, cost)))
     }
@@ -98,11 +112,20 @@ impl Budget {
     }
 }
 
+impl Claim {
+    /// Lets a receive of so many bytes count for as long as the program keeps it, even once this has been dropped.
+    pub(crate) fn on_handed(&mut self, receive: Watch, bytes: usize) {
+        self.kept.0.retain(|(receive, _)| receive.is_live());
+        self.kept.0.push((receive, bytes));
+    }
+}
+
 impl Drop for Claim {
     fn drop(&mut self) {
         let mut account = self.account.lock();
         account.claimed -= self.bytes;
         account.grown -= self.grown;
+        account.kept.0.append(&mut self.kept.0);
     }
 }
 

@@ -1,6 +1,5 @@
 //! Taking in the peer's frames. It is not trusted, and an error ends the connection.
 
-use std::mem;
 use std::ops::Range;
 
 use rdma_core_safe::{Buffer, Result};
@@ -60,10 +59,9 @@ impl Session {
         // A program may keep a message for long, so that must fill a fair part of a receive that has a slab of its own.
         let is_worth_it =
             is_stream || payload.len() > LONGEST_COPIED + SLACK && 4 * payload.len() > frame.capacity();
-        let Some(spare) = is_worth_it.then(|| self.receives.spare_for(frame, &self.pool)).flatten() else {
+        let Some(mut kept) = is_worth_it.then(|| self.receives.hand_out(frame, &self.pool)).flatten() else {
             return Ok(false);
         };
-        let mut kept = mem::replace(frame, spare);
         kept.select(payload);
         self.inbox.keep(&mut self.framer.flow.windows, kept, is_stream).map(|()| true)
     }

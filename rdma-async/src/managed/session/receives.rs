@@ -1,5 +1,6 @@
 //! Keeping receives posted: small ones that a connection always has, or a ring of long ones while it is busy.
 
+use rdma_core_safe::internal::BufferExt;
 use rdma_core_safe::{Buffer, BufferPool};
 
 use crate::driver::Io;
@@ -21,7 +22,7 @@ struct Ring {
     posted: usize,
     /// Those for which the queue has had no room yet.
     unposted: Vec<Buffer>,
-    _claim: Claim,
+    claim: Claim,
 }
 
 impl Receives {
@@ -39,9 +40,12 @@ impl Receives {
         self.long.as_ref().map(|ring| ring.len)
     }
 
-    /// A replacement for a receive that the program could be handed.
-    pub(super) fn spare_for(&self, receive: &Buffer, pool: &BufferPool) -> Option<Buffer> {
-        pool.take_idle(self.long_len().filter(|&len| len == receive.capacity())?)
+    /// Takes a long receive for the program, if a spare one can be left in its place.
+    pub(super) fn hand_out(&mut self, receive: &mut Buffer, pool: &BufferPool) -> Option<Buffer> {
+        let ring = self.long.as_mut().filter(|ring| ring.len == receive.capacity())?;
+        let mut handed = std::mem::replace(receive, pool.take_idle(ring.len)?);
+        ring.claim.on_handed(handed.watch(), ring.len + ring.len / 8);
+        Some(handed)
     }
 
     /// Takes back a receive that has been read, and posts it or another.
@@ -97,12 +101,8 @@ impl Receives {
             old.posted += self.retired.as_ref().map_or(0, |older| older.posted);
             self.retired = Some(old).filter(|old| old.posted != 0);
         }
-        self.long = long.map(|(unposted, claim)| Ring {
-            len: unposted[0].capacity(),
-            posted: 0,
-            unposted,
-            _claim: claim,
-        });
+        self.long =
+            long.map(|(unposted, claim)| Ring { len: unposted[0].capacity(), posted: 0, unposted, claim });
         self.fill(io, flow);
     }
 
