@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub use crate::cm::host::on_callers_host;
 use crate::device::{Context, ProtectionDomain};
 use crate::error::{Error, Failed, Result};
-pub use crate::memory::{Alias, Leftover, Watch};
+pub use crate::memory::{Alias, Leftover, Tether, Watch};
 use crate::memory::{Buffer, BufferPool, Region, RemoteKey, RemoteRegion, SharedBuffer, Span};
 pub use crate::process::Process;
 use crate::queue::{CompletionQueue, QueuePairKey, Queues, SharedReceiveQueue};
@@ -56,7 +56,7 @@ expose! {
     impl[] BufferExt for Buffer {
         fn recycle(self: Self) -> Option<Leftover>;
         fn select_to_overwrite(self: &mut Self, len: usize) -> &mut [u8];
-        fn watch(self: &mut Self) -> Watch;
+        fn tether(self: &mut Self) -> Tether;
     }
 
     impl[] ContextExt for Context {

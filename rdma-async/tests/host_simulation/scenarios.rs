@@ -135,6 +135,18 @@ fn messages_that_outlive_their_connections_count_until_they_are_dropped() {
         let [a, b] = hosts.connect([&options(); 2]).await;
         let next = async || try_join(b.recv(), a.send(&bytes[..])).await.unwrap().0.into_buffer();
         soon(async { while !is_pinned(&b, &next().await) {} }).await;
+        // A trim takes no spare receive, and one that is used again has nothing of its last owner's.
+        let mut pinned = 0;
+        for _ in 0..50 {
+            b.pool().trim();
+            let mut buffer = next().await;
+            pinned += usize::from(is_pinned(&b, &buffer));
+            assert!(buffer[..] == bytes);
+            buffer.select(buffer.selection().end..buffer.capacity());
+            assert!(buffer.iter().all(|&byte| byte == 0));
+            buffer.fill(1);
+        }
+        assert!(pinned > 25, "{pinned} were not copied");
     })
 }
 

@@ -20,9 +20,10 @@ mod buf_mut;
 mod into_bytes;
 mod parts;
 mod shared;
+mod tether;
 
-pub use parts::Watch;
 pub use shared::SharedBuffer;
+pub use tether::{Tether, Watch};
 
 /// Where a buffer's memory goes when it is dropped.
 pub(super) enum Origin {

@@ -24,7 +24,7 @@ mod window;
 pub use access::Access;
 pub use aliases::Alias;
 pub(crate) use buffer::Header;
-pub use buffer::{Buffer, SharedBuffer, Watch};
+pub use buffer::{Buffer, SharedBuffer, Tether, Watch};
 pub use exposed::Exposed;
 pub(crate) use locked_memory::with_locked_memory;
 pub use pool::{BufferPool, BufferPoolBuilder, PoolStats};

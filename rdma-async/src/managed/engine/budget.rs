@@ -17,19 +17,14 @@ struct Account {
     /// The tickets of those who wait to grow.
     waiting: BTreeSet<u64>,
     next_ticket: u64,
-    /// The receives that have outlived their claims. They still count as growth.
-    kept: Kept,
+    /// The receives that the program still had when their claims ended, with their sizes.
+    kept: Vec<(Watch, usize)>,
 }
 
-/// Receives that the program has been handed, with their sizes.
-#[derive(Default)]
-struct Kept(Vec<(Watch, usize)>);
-
-impl Kept {
-    /// The bytes of those that it still has.
-    fn bytes(&mut self) -> usize {
-        self.0.retain(|(receive, _)| receive.is_live());
-        self.0.iter().map(|(_, bytes)| bytes).sum()
+impl Account {
+    fn kept_bytes(&mut self) -> usize {
+        self.kept.retain(|(receive, _)| receive.is_live());
+        self.kept.iter().map(|(_, bytes)| bytes).sum()
     }
 }
 
@@ -45,7 +40,6 @@ pub(crate) struct Claim {
     account: Arc<Mutex<Account>>,
     bytes: usize,
     grown: usize,
-    kept: Kept,
 }
 
 /// A place among those who wait, until it is dropped.
@@ -56,7 +50,7 @@ impl Budget {
     pub(crate) fn new(account: usize, limit: Option<usize>) -> Self {
         static ACCOUNTS: Mutex<Vec<(usize, Arc<Mutex<Account>>)>> = Mutex::new(Vec::new());
         let mut accounts = ACCOUNTS.lock();
-        accounts.retain(|(_, open)| Arc::strong_count(open) > 1 || open.lock().kept.bytes() != 0);
+        accounts.retain(|(_, open)| Arc::strong_count(open) > 1 || open.lock().kept_bytes() != 0);
         let open = accounts.iter().find(|open| open.0 == account).map(|open| open.1.clone());
         let account = open.unwrap_or_else(|| accounts.push_mut((account, Arc::default())).1.clone());
         Self { account, limit: limit.unwrap_or(NO_LIMIT) }
@@ -65,7 +59,7 @@ impl Budget {
     fn claim(&self, account: &mut Account, bytes: usize, grown: usize) -> Claim {
         account.claimed += bytes;
         account.grown += grown;
-        Claim { account: self.account.clone(), bytes, grown, kept: Kept::default() }
+        Claim { account: self.account.clone(), bytes, grown }
     }
 
     /// Counts memory that a connection cannot do without.
@@ -76,7 +70,7 @@ impl Budget {
     /// Claims memory that the peer has asked for, if that leaves a quarter of the limit to new connections and the program.
     pub(crate) fn claim_for_peer(&self, bytes: usize) -> Option<Claim> {
         let account = &mut self.account.lock();
-        let taken = account.claimed + account.kept.bytes();
+        let taken = account.claimed + account.kept_bytes();
         (bytes <= (self.limit / 4 * 3).saturating_sub(taken)).then(|| self.claim(account, bytes, 0))
     }
 
@@ -94,7 +88,7 @@ impl Budget {
         let available = (self.limit / 4)
             .saturating_sub(account.grown)
             .min((self.limit / 2).saturating_sub(account.claimed))
-            .saturating_sub(account.kept.bytes());
+            .saturating_sub(account.kept_bytes());
         let (choice, cost) = is_next.then(|| choose(available)).flatten()?;
         Some((choice, self.claim(account, cost, cost)))
     }
@@ -114,9 +108,8 @@ impl Budget {
 
 impl Claim {
     /// Lets a receive of so many bytes count for as long as the program keeps it, even once this has been dropped.
-    pub(crate) fn on_handed(&mut self, receive: Watch, bytes: usize) {
-        self.kept.0.retain(|(receive, _)| receive.is_live());
-        self.kept.0.push((receive, bytes));
+    pub(crate) fn extend_to(&self, receive: Watch, bytes: usize) {
+        self.account.lock().kept.push((receive, bytes));
     }
 }
 
@@ -125,7 +118,6 @@ impl Drop for Claim {
         let mut account = self.account.lock();
         account.claimed -= self.bytes;
         account.grown -= self.grown;
-        account.kept.0.append(&mut self.kept.0);
     }
 }
 

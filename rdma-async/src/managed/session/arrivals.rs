@@ -59,7 +59,7 @@ impl Session {
         // A program may keep a message for long, so that must fill a fair part of a receive that has a slab of its own.
         let is_worth_it =
             is_stream || payload.len() > LONGEST_COPIED + SLACK && 4 * payload.len() > frame.capacity();
-        let Some(mut kept) = is_worth_it.then(|| self.receives.hand_out(frame, &self.pool)).flatten() else {
+        let Some(mut kept) = is_worth_it.then(|| self.receives.hand_out(frame)).flatten() else {
             return Ok(false);
         };
         kept.select(payload);

@@ -12,7 +12,7 @@ use super::lender::Job;
 use super::state::{Core, Session};
 use super::timers::Timer;
 use crate::driver::Io;
-use crate::managed::engine::{CLOSED, Ending, Plan, SPARE_RECEIVES};
+use crate::managed::engine::{CLOSED, Ending, Plan};
 use crate::managed::wire::Record;
 
 /// How often a busy connection's use of memory is judged.
@@ -176,8 +176,7 @@ impl Session {
         let Some(plan) = self.receive_growth.poll(&self.budget) else { return };
         self.carry_out(io, plan, |session, io, plan, buffers| {
             session.receive_growth.on_allocated(plan.len, buffers.is_some());
-            if let Some(mut buffers) = buffers {
-                buffers.drain(..SPARE_RECEIVES).for_each(|spare| io.wakeups().recycle(Some(spare)));
+            if let Some(buffers) = buffers {
                 session.receives.resize(io, &mut session.framer.flow, Some((buffers, plan.claim)));
             }
         });

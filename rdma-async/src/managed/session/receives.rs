@@ -1,10 +1,10 @@
 //! Keeping receives posted: small ones that a connection always has, or a ring of long ones while it is busy.
 
-use rdma_core_safe::internal::BufferExt;
-use rdma_core_safe::{Buffer, BufferPool};
+use rdma_core_safe::Buffer;
+use rdma_core_safe::internal::{BufferExt, Tether};
 
 use crate::driver::Io;
-use crate::managed::engine::{Claim, FlowControl};
+use crate::managed::engine::{Claim, FlowControl, SPARE_RECEIVES};
 
 pub(super) struct Receives {
     /// Whether they are those of a shared queue, which are all small.
@@ -22,7 +22,35 @@ struct Ring {
     posted: usize,
     /// Those for which the queue has had no room yet.
     unposted: Vec<Buffer>,
+    /// Those that stand by to replace one that the program is handed, and those that it has been handed.
+    spares: Vec<Buffer>,
+    handed: Vec<Tether>,
     claim: Claim,
+}
+
+impl Ring {
+    fn new(mut unposted: Vec<Buffer>, claim: Claim) -> Self {
+        let spares = unposted.split_off(unposted.len() - SPARE_RECEIVES);
+        Self { len: unposted[0].capacity(), posted: 0, unposted, spares, handed: Vec::new(), claim }
+    }
+
+    /// One that the program has just dropped comes first, since the cache has it.
+    fn take_spare(&mut self) -> Option<Buffer> {
+        let free = self.handed.iter().rposition(Tether::is_free);
+        free.and_then(|index| self.handed.remove(index).reclaim()).or_else(|| self.spares.pop())
+    }
+
+    /// Gives up all that is not posted.
+    fn retire(&mut self, io: &mut Io<'_>) {
+        for tether in self.handed.drain(..) {
+            self.claim.extend_to(tether.watch(), self.len + self.len / 8);
+            io.wakeups().recycle(tether.reclaim());
+        }
+        self.unposted
+            .drain(..)
+            .chain(self.spares.drain(..))
+            .for_each(|buffer| io.wakeups().recycle(Some(buffer)));
+    }
 }
 
 impl Receives {
@@ -41,10 +69,10 @@ impl Receives {
     }
 
     /// Takes a long receive for the program, if a spare one can be left in its place.
-    pub(super) fn hand_out(&mut self, receive: &mut Buffer, pool: &BufferPool) -> Option<Buffer> {
+    pub(super) fn hand_out(&mut self, receive: &mut Buffer) -> Option<Buffer> {
         let ring = self.long.as_mut().filter(|ring| ring.len == receive.capacity())?;
-        let mut handed = std::mem::replace(receive, pool.take_idle(ring.len)?);
-        ring.claim.on_handed(handed.watch(), ring.len + ring.len / 8);
+        let mut handed = std::mem::replace(receive, ring.take_spare()?);
+        ring.handed.push(handed.tether());
         Some(handed)
     }
 
@@ -96,20 +124,21 @@ impl Receives {
         long: Option<(Vec<Buffer>, Claim)>,
     ) {
         if let Some(mut old) = self.long.take() {
-            old.unposted.drain(..).for_each(|buffer| io.wakeups().recycle(Some(buffer)));
+            old.retire(io);
             // An earlier ring that is still posted is older, and so is gone by the time that this one is.
             old.posted += self.retired.as_ref().map_or(0, |older| older.posted);
             self.retired = Some(old).filter(|old| old.posted != 0);
         }
-        self.long =
-            long.map(|(unposted, claim)| Ring { len: unposted[0].capacity(), posted: 0, unposted, claim });
+        self.long = long.map(|(buffers, claim)| Ring::new(buffers, claim));
         self.fill(io, flow);
     }
 
     /// Gives up all that it holds, for a connection that has ended.
     pub(super) fn clear(&mut self, io: &mut Io<'_>) {
-        let long = self.long.take().into_iter().flat_map(|ring| ring.unposted);
-        self.small.drain(..).chain(long).for_each(|buffer| io.wakeups().recycle(Some(buffer)));
+        if let Some(mut ring) = self.long.take() {
+            ring.retire(io);
+        }
+        self.small.drain(..).for_each(|buffer| io.wakeups().recycle(Some(buffer)));
         self.retired = None;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::mem::{self, ManuallyDrop};
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use super::{Buffer, Header, Origin};
 use crate::error::{Error, Failed};
@@ -104,13 +104,8 @@ impl Buffer {
         Ok(())
     }
 
-    /// Returns what tells when its memory has gone back to its pool, whatever has become of it meanwhile.
-    pub(crate) fn watch(&mut self) -> Watch {
-        Watch(Arc::downgrade(&self.make_part()))
-    }
-
     /// Turns it into a part that covers all of it, unless it is a part, and returns the whole.
-    fn make_part(&mut self) -> Arc<Self> {
+    pub(super) fn make_part(&mut self) -> Arc<Self> {
         if let Origin::Part(whole) = &self.0.origin {
             return whole.clone();
         }
@@ -141,17 +136,6 @@ impl Buffer {
         header.clean = self.0.clean.clamp(range.start, range.end) - range.start;
         header.select(header.base, 0);
         Self(ManuallyDrop::new(header))
-    }
-}
-
-/// Tells whether a buffer is still in use, and reaches none of its bytes.
-#[derive(Debug)]
-pub struct Watch(Weak<Buffer>);
-
-impl Watch {
-    /// Whether the buffer, or any part or view of it, still exists.
-    pub fn is_live(&self) -> bool {
-        self.0.strong_count() != 0
     }
 }
 
