@@ -1,6 +1,7 @@
 //! Delivering what has been promised before the process exits.
 
-use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Waker};
 use std::thread;
 use std::time::Duration;
@@ -18,9 +19,10 @@ pub(crate) trait Debtor: Send + Sync {
 
 static DEBTORS: Mutex<Slab<Weak<dyn Debtor>>> = Mutex::new(Slab::new());
 
-/// How long the exit waits for one look at its debtors. That takes locks, which the exiting thread holds for good if a signal
-/// handler has interrupted it.
-const STUCK: Duration = Duration::from_secs(5);
+/// How many such waits in a row the exit makes for one look at its debtors. That takes locks, which the exiting thread holds for
+/// good if a signal handler has interrupted it. One long wait would also run out while the process is stopped.
+const WAITS: u32 = 50;
+const WAIT: Duration = Duration::from_millis(100);
 
 /// The process that has the hook. A forked child inherits that, but none of the debts.
 static HOOKED: OnceLock<Process> = OnceLock::new();
@@ -51,13 +53,15 @@ fn is_hooked() -> bool {
 }
 
 extern "C" fn on_exit() {
-    if !is_hooked() {
+    if !is_hooked() || DEBTORS.try_lock().is_some_and(|debtors| debtors.is_empty()) {
         return;
     }
     let (has_looked, looks) = mpsc::channel();
     // The exiting thread has lost its thread-local values by now. If no thread can be had, the process just exits.
     let _ = thread::Builder::new().spawn(move || settle(&has_looked));
-    while looks.recv_timeout(STUCK).is_ok() {}
+    let next_look =
+        || (0..WAITS).map(|_| looks.recv_timeout(WAIT)).find(|look| *look != Err(RecvTimeoutError::Timeout));
+    while next_look() == Some(Ok(())) {}
 }
 
 /// The exiting thread may be the very one that should run a reactor, so this polls and counts on no wake-up.

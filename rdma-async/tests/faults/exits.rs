@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use async_io::Timer;
 use futures::{AsyncReadExt, AsyncWriteExt, TryStreamExt, join};
 use rdma_async::AckTimeout;
 use rdma_async::managed::{ByteStream, Connection, Listener, Options};
@@ -53,6 +54,24 @@ fn a_stream_that_is_neither_flushed_nor_dropped_arrives_though_the_process_exits
         std::process::exit(0)
     };
     exiting(options(), client, read_it_all);
+}
+
+#[test]
+fn an_exit_that_is_stopped_for_a_while_still_delivers() {
+    let client = async |connection| {
+        let mut stream = ByteStream::new(connection);
+        stream.write_all(&pattern(1 << 20, 1)).await.unwrap();
+        // Most of that waits here, since the server reads only afterwards.
+        let id = std::process::id();
+        shell(&format!("(sleep 1; kill -STOP {id}; sleep 6; kill -CONT {id}) >/dev/null 2>&1 &"));
+        std::process::exit(0)
+    };
+    exiting(options().prefetch(0), client, async |connection| {
+        Timer::after(Duration::from_secs(8)).await;
+        let mut read = vec![0; 1 << 20];
+        ByteStream::new(connection.clone()).read_exact(&mut read).await.unwrap();
+        assert!(read == pattern(read.len(), 1));
+    });
 }
 
 fn messages() -> Vec<Vec<u8>> {

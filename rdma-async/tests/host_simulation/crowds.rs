@@ -5,6 +5,7 @@ use std::cell::Cell;
 use fastrand::Rng;
 use futures::FutureExt;
 use futures::future::join;
+use rdma_async::Access;
 use rdma_async::managed::{Connection, Options};
 use test_support::connections::managed::{options, works};
 use test_support::connections::{self, pattern, run, scaled, seed, soon, until};
@@ -125,5 +126,24 @@ fn memory_that_waits_is_granted_in_turn() {
         });
         beside(all_have_grown, all(floods)).await;
         assert!(most.iter().sum::<usize>() > LIMIT / 2, "all fit at once, so none had to wait: {most:?}");
+    })
+}
+
+#[test]
+fn requests_leave_room_for_the_next_client_beside_many_on_shared_receives() {
+    run(async {
+        let (hosts, shared) =
+            (Hosts::new(seed(), [None, Some(LIMIT)]), Options::new().shared_receive_queue(16));
+        let (listener, mut pairs, mut leases) = (hosts.listen(&shared).await, Vec::new(), Vec::new());
+        for _ in 0..400 {
+            pairs.push(hosts.connect_to(&listener, &shared).await);
+        }
+        while let Ok(lease) = pairs[0][0].request_memory(16 * KIB, Access::REMOTE_WRITE).await {
+            leases.push(lease);
+        }
+        let locked = hosts.hosts[1].locked_memory();
+        assert!(!leases.is_empty() && locked < LIMIT / 8 * 7, "{} leases, {locked} bytes", leases.len());
+        let [a, b] = hosts.connect_to(&listener, &shared).await;
+        works(&a, &b).await;
     })
 }

@@ -27,6 +27,7 @@ pub struct Quirks {
     is_iwarp: bool,
     stalls_behind_reads: bool,
     shares_within_domain: bool,
+    locks_queues: bool,
     /// Whether the device may read an unsignalled request's memory after a later request has completed,
     /// and may complete a SEND or WRITE before an earlier READ. Only a request's own completion counts then.
     pub(crate) completes_out_of_order: bool,
@@ -94,6 +95,7 @@ impl Quirks {
         needs_fixed_responder_depth: false,
         needs_post_to_resume: false,
         shares_within_domain: false,
+        locks_queues: true,
         strands_shared_receives: false,
     };
 
@@ -117,6 +119,7 @@ impl Quirks {
                 needs_fixed_responder_depth: true,
                 needs_post_to_resume: true,
                 shares_within_domain: true,
+                locks_queues: false,
                 strands_shared_receives: true,
                 ignores_window_bounds: true,
                 ..Self::NONE
@@ -145,6 +148,7 @@ impl Quirks {
             0x62_6d74 => Self {
                 translates_addresses: false,
                 outlasts_keys: true,
+                locks_queues: false,
                 stalls_behind_reads: true,
                 completes_out_of_order: true,
                 abandons_requests_in_error: true,
@@ -250,6 +254,11 @@ impl Quirks {
     /// Whether a shared receive queue serves only the queue pairs of its own protection domain.
     pub fn shares_within_domain(&self) -> bool {
         self.shares_within_domain
+    }
+
+    /// Whether its queues count against the limit on locked memory, as they do on a NIC.
+    pub fn locks_queues(&self) -> bool {
+        self.locks_queues
     }
 }
 

@@ -27,6 +27,8 @@ pub(super) enum Supply {
     Coming,
     /// There was no memory for one, and the next try waits for a tick.
     Refused,
+    /// The connection has ended, and keeps none.
+    Ended,
 }
 
 pub(super) struct Frames {
@@ -101,6 +103,7 @@ impl Frames {
     pub(super) fn give_back(&mut self, wakeups: &mut Wakeups, buffer: Option<Buffer>) {
         self.lent -= 1;
         match buffer {
+            buffer if self.supply == Supply::Ended => wakeups.recycle(buffer),
             Some(buffer) if buffer.capacity() == self.long_len => self.long.push(buffer),
             Some(buffer) if buffer.capacity() == self.small_len && self.small.len() < self.keeps => {
                 self.small.push(buffer)
@@ -134,6 +137,7 @@ impl Frames {
 
     /// Gives up all that it holds, for a connection that has ended.
     pub(super) fn clear(&mut self, wakeups: &mut Wakeups) {
+        self.supply = Supply::Ended;
         self.keeps = 0;
         wakeups.recycle(self.tiny.take());
         self.on_tick(wakeups);

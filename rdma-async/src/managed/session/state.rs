@@ -5,7 +5,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use rdma_core_safe::internal::{Alias, ContextExt};
-use rdma_core_safe::{BufferPool, Error, Region, Result};
+use rdma_core_safe::{BufferPool, Capacities, Error, Region, Result};
 
 use super::borrower::Borrower;
 use super::flights::Flights;
@@ -78,6 +78,22 @@ pub(super) struct Chores {
     pub(super) is_disconnected: bool,
 }
 
+/// About how much memory a new connection has locked.
+fn idle_bytes(raw: &Connection, frame_len: usize) -> usize {
+    const PAGE: usize = 4096;
+    /// The size of a completion, of a receive, and of a send before its inline bytes.
+    const ENTRY: usize = 64;
+    let Capacities { send_depth, receive_depth, inline_len, .. } = raw.queue.queue_pair().capacities();
+    let buffers = match receive_depth {
+        0 if raw.pool().registered_bytes() > PAGE => Settings::TINY_FRAME_LEN,
+        // The tiny frame has a pool to itself.
+        0 => PAGE,
+        _ => (FIRST_CREDITS + Settings::FRAMES) * (frame_len + frame_len / 8),
+    };
+    let queues = (send_depth * (2 * ENTRY + inline_len) + receive_depth * 2 * ENTRY).next_multiple_of(PAGE);
+    buffers + if raw.resources().context().quirks().locks_queues() { queues } else { 0 }
+}
+
 impl Session {
     /// Its timers wake `on_alarm`.
     pub(super) fn new(core: &Arc<Core>, on_alarm: Waker) -> Self {
@@ -94,7 +110,6 @@ impl Session {
         let flights = Flights::new(Pace::new(settings), !context.quirks().sends_complete_before_delivery());
         let heap = resources.heap().pool().clone();
         let budget = Budget::new(context.lock_account(), context.locked_memory_limit());
-        let buffers = if is_shared { 0 } else { FIRST_CREDITS + Settings::FRAMES };
         Self {
             framer: Framer::new(FlowControl::new(settings), flights, frames, capacities.inline_len),
             inbox: Inbox::new(settings.own.max_message_len as usize, heap.clone()),
@@ -113,7 +128,7 @@ impl Session {
             settings: *settings,
             pool: raw.pool().clone(),
             heap,
-            _claim: budget.insist(buffers * (frame_len + frame_len / 8)),
+            _claim: budget.insist(idle_bytes(raw, frame_len)),
             budget,
             aliases: Vec::new(),
             unfinished: None,
