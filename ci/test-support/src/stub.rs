@@ -107,6 +107,16 @@ hooks! {
     on_arm arm req_notify_cq Arm(queue: ibv_cq, solicited_only: c_int);
 }
 
+impl Stub {
+    /// Runs `step` while the device shows no completion, and then removes every hook.
+    pub fn stalled<T>(&self, step: impl FnOnce() -> T) -> T {
+        self.on_poll(|_| 0);
+        let result = step();
+        self.clear();
+        result
+    }
+}
+
 impl Drop for Stub {
     fn drop(&mut self) {
         self.clear();

@@ -9,12 +9,12 @@ use std::time::Duration;
 use async_io::Timer;
 use fastrand::Rng;
 use futures::{AsyncReadExt, AsyncWriteExt, join};
-use rdma_async::managed::{ByteStream, Connection, Listener, Options};
-use rdma_async::{Access, ErrorKind, Resources};
+use rdma_async::managed::{ByteStream, Connection, Listener};
+use rdma_async::{Access, ErrorKind};
 
 use crate::imitation::{Need, has};
 use crate::stub::Stub;
-use crate::support::managed::{options, pair, pair_at, works};
+use crate::support::managed::{options, pair, stubbed_pair, works};
 use crate::support::*;
 
 /// Chooses what becomes of each future.
@@ -152,20 +152,9 @@ fn no_immediate_or_its_credit_is_lost() {
     });
 }
 
-/// A pair, and a stub on the first end's device.
-async fn stubbed_pair(options: &Options) -> (Connection, Connection, Stub) {
-    let resources = Resources::open().unwrap();
-    let stub = Stub::new(resources.context());
-    let (a, b) = pair_at(host(), &options.clone().raw(|raw| raw.resources(&resources)), options).await;
-    (a, b, stub)
-}
-
 /// Starts a request. Another thread serves the peer, so without the stub the answer could come within the first poll.
 fn unanswered<F: Future>(stub: &Stub, request: F) -> Pin<Box<F>> {
-    stub.on_poll(|_| 0);
-    let request = pending(request);
-    stub.clear();
-    request
+    stub.stalled(|| pending(request))
 }
 
 #[test]

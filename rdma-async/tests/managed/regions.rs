@@ -1,17 +1,13 @@
 //! The program's own memory, and the peer's plain regions.
 
 use futures::{join, try_join};
-use rdma_async::managed::{Connection, LoanEnd};
-use rdma_async::{Access, ErrorKind, Region, RemoteKey, RemoteRegion};
+use rdma_async::managed::LoanEnd;
+use rdma_async::{Access, ErrorKind, RemoteKey, RemoteRegion};
 
 use crate::imitation::{Need, has};
 use crate::peer::{Peer, assert_denied};
-use crate::support::managed::{options, pair, works};
+use crate::support::managed::{options, pair, region, works};
 use crate::support::*;
-
-fn region(on: &Connection, bytes: Vec<u8>, access: Access) -> Region {
-    Region::from_vec(on.resources().domain(), bytes, access).unwrap()
-}
 
 #[test]
 fn any_range_of_a_region_can_be_sent_and_the_region_comes_back() {

@@ -8,7 +8,7 @@ use rdma_async::{Access, Cancelled, Moved, Region, RemoteRegion};
 
 use crate::support::managed::{options, pair, works};
 use crate::support::*;
-use crate::{KIB, MIB, READ_WRITE, ones, region, stalled, stubbed_pair};
+use crate::{KIB, MIB, READ_WRITE, ones, region, stubbed_pair};
 
 const PAGE: usize = 4096;
 
@@ -43,10 +43,10 @@ fn a_message_that_is_dropped_half_way_is_never_seen() {
         let (a, b, stub) = stubbed_pair().await;
         let bytes = vec![1; grown(6 * MIB)];
         let source = region(&a, bytes.clone(), Access::empty());
-        stalled(&stub, || drop(pending(a.send(&source).immediate(1))));
+        stub.stalled(|| drop(pending(a.send(&source).immediate(1))));
         a.drain().await.unwrap();
         source.into_owner::<Vec<u8>>().unwrap();
-        stalled(&stub, || drop(pending(a.send(&bytes).immediate(2))));
+        stub.stalled(|| drop(pending(a.send(&bytes).immediate(2))));
         a.send("next").await.unwrap();
         a.drain().await.unwrap();
         let next = b.recv().await.unwrap();
@@ -65,7 +65,7 @@ fn a_long_write_read_or_batch_that_is_dropped_after_one_poll_stops_and_has_no_im
             let ours = region(&a, vec![u8::from(writes); len], Access::empty());
             let theirs = region(&b, vec![u8::from(!writes); len], READ_WRITE);
             let remote = theirs.remote();
-            stalled(&stub, || match way {
+            stub.stalled(|| match way {
                 "write" => drop(pending(a.write(&ours, remote).immediate(1))),
                 "write_pages" => {
                     drop(pending(a.write_pages(PAGE, &ours, &pages, remote, &pages).immediate(1)))
@@ -120,7 +120,7 @@ fn a_cancelled_transfer_that_had_started_finishes() {
         let source = region(&a, bytes.clone(), Access::empty());
         let target = region(&b, vec![0; bytes.len()], READ_WRITE);
         for mut transfer in [a.send(&source), a.write(&source, target.remote()).immediate(1)] {
-            let cancelled = stalled(&stub, || {
+            let cancelled = stub.stalled(|| {
                 assert!(poll_once(&mut transfer).is_pending());
                 transfer.cancel()
             });
@@ -142,7 +142,7 @@ fn a_cancelled_batch_tells_exactly_which_pages_have_moved() {
         assert_eq!(start().cancel().await.unwrap(), Moved::default());
 
         let mut batch = start();
-        let cancelled = stalled(&stub, || {
+        let cancelled = stub.stalled(|| {
             assert!(poll_once(&mut batch).is_pending());
             batch.cancel()
         });

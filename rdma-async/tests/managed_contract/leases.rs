@@ -11,7 +11,7 @@ use rdma_async::{Access, Buffer, ErrorKind, unblock};
 
 use crate::support::managed::{options, pair, works};
 use crate::support::{self, *};
-use crate::{KIB, MIB, READ_WRITE, region, stalled, stubbed_pair};
+use crate::{KIB, MIB, READ_WRITE, region, stubbed_pair};
 
 async fn assert_expired(borrower: &Connection, remote: &RemoteMemory) {
     let kinds = [
@@ -156,7 +156,7 @@ fn memory_is_handed_back_only_after_its_own_operations() {
         let ((a, b, stub), bytes) = (stubbed_pair().await, pattern(grown(MIB), 1));
         let remote = a.request_memory(bytes.len(), READ_WRITE).await.unwrap();
         let source = region(&a, bytes.clone(), Access::empty());
-        stalled(&stub, || {
+        stub.stalled(|| {
             mem::forget(pending(remote.write(&source, 0)));
             remote.hand_back().unwrap();
         });

@@ -10,7 +10,7 @@ use rdma_async::{Access, ErrorKind, PageLayout, Region, RemoteKey, RemoteRegion}
 use crate::imitation::{Need, has, remote_rights};
 use crate::support::managed::{options, pair, works};
 use crate::support::*;
-use crate::{KIB, READ_WRITE, ones, region, stalled, stubbed_pair};
+use crate::{KIB, READ_WRITE, ones, region, stubbed_pair};
 
 #[test]
 fn a_drain_waits_for_what_was_started_whatever_became_of_its_future() {
@@ -18,7 +18,7 @@ fn a_drain_waits_for_what_was_started_whatever_became_of_its_future() {
         let ((a, b, stub), pages) = (stubbed_pair().await, Vec::from_iter((0..grown(512) as u32).rev()));
         let ours = region(&a, vec![1; pages.len() * KIB], Access::empty());
         let theirs = region(&b, vec![0; ours.len()], READ_WRITE);
-        stalled(&stub, || {
+        stub.stalled(|| {
             mem::forget(pending(a.write_pages(KIB, &ours, &pages, theirs.remote(), &pages)));
             mem::forget(pending(a.send(&ours)));
         });

@@ -3,8 +3,10 @@
 use std::net::IpAddr;
 
 use futures::{AsyncReadExt, AsyncWriteExt};
-use rdma_async::RetryCount;
 use rdma_async::managed::{ByteStream, Connection, Listener, Options};
+use rdma_async::{Access, Region, Resources, RetryCount};
+
+use crate::stub::Stub;
 
 /// As [`super::options`], with no keep-alive.
 pub fn options() -> Options {
@@ -27,6 +29,19 @@ pub async fn pair_at(address: IpAddr, client: &Options, server: &Options) -> (Co
     let connecting = Connection::connect_with(listener.local_addr(), client);
     let (client, (server, _)) = futures::try_join!(connecting, listener.accept()).unwrap();
     (client, server)
+}
+
+/// As [`pair`], with a stub on the client's device.
+pub async fn stubbed_pair(options: &Options) -> (Connection, Connection, Stub) {
+    let resources = Resources::open().unwrap();
+    let stub = Stub::new(resources.context());
+    let (a, b) = pair_at(super::host(), &options.clone().raw(|raw| raw.resources(&resources)), options).await;
+    (a, b, stub)
+}
+
+/// A region in a connection's domain.
+pub fn region(on: &Connection, bytes: Vec<u8>, access: Access) -> Region {
+    Region::from_vec(on.resources().domain(), bytes, access).unwrap()
 }
 
 /// Checks that a message gets through each way.
