@@ -264,8 +264,7 @@ impl Pair {
             return self.refuse(scope, key, refused);
         }
         // The device may run the request despite refusing it, so the queue has kept it and takes no more.
-        let error = scope.wakeups.recycle_from(refused);
-        let error = if self.health.fails_with_connection { self.health.interpret(error) } else { error };
+        let error = self.health.interpret(scope.wakeups.recycle_from(refused));
         let entry = &mut scope.common.table[key];
         if kind == Kind::Transfer {
             entry.count_post();

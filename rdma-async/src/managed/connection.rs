@@ -61,11 +61,9 @@ impl Connection {
             let peer = raw.peer_addr().map_or("the server".into(), |peer| peer.to_string());
             raw.queue.locate(Error::new(error.kind(), format_args!("cannot connect to {peer}: {error}")))
         })?;
-        let options = options.clone();
-        Ok(Runner::Background.run(move || Self::start(raw.into_inner(), &options, (own, peer), true)).await)
+        Ok(Self::start(raw.into_inner(), options, (own, peer), true))
     }
 
-    /// This is slow.
     pub(super) fn start(
         raw: crate::Connection,
         options: &Options,

@@ -9,6 +9,11 @@ use rdma_core_safe::internal::Watch;
 /// What stands for the limit on locked memory where there is none.
 const NO_LIMIT: usize = 8 << 30;
 
+/// The most that a pool pins for a buffer of `len` bytes, since it rounds sizes up by an eighth.
+pub(crate) fn pooled(len: usize) -> usize {
+    len.saturating_add(len / 8)
+}
+
 #[derive(Default)]
 struct Account {
     /// All the claims, and those of them that are for growth.

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::budget::{Budget, Claim, Ticket};
+use super::budget::{Budget, Claim, Ticket, pooled};
 use crate::managed::wire::SLACK;
 
 /// The longest message that is copied by choice. A longer one takes so long on the wire that its sender can wait for it.
@@ -103,9 +103,9 @@ impl Growth {
         ((1 << 20) / size).clamp(self.fewest, 16)
     }
 
-    /// A pool rounds a size with its slack up by an eighth.
+    /// The pool's rounding covers each buffer's slack.
     fn cost(&self, size: usize) -> usize {
-        (self.count(size) + self.spares) * (size + size / 8)
+        (self.count(size) + self.spares) * pooled(size)
     }
 
     /// What to allocate now that it [is due](Self::is_due), if anything.

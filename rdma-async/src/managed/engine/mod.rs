@@ -11,7 +11,7 @@ mod pace;
 mod settings;
 mod windows;
 
-pub(super) use budget::{Budget, Claim};
+pub(super) use budget::{Budget, Claim, pooled};
 pub(super) use caps::Caps;
 pub(super) use ending::{CLOSED, End, Ending, KeepAlive};
 pub(super) use flow::FlowControl;

@@ -1,23 +1,9 @@
 //! The registered buffers that a connection sends from.
 
-use rdma_core_safe::{Buffer, BufferPool, Result};
+use rdma_core_safe::{Buffer, BufferPool};
 
-use crate::managed::engine::{Claim, Growth, LONGEST_COPIED, Settings};
-use crate::managed::wire::SLACK;
+use crate::managed::engine::{Claim, Growth, Settings};
 use crate::wake::Wakeups;
-
-/// Gets buffers with few registrations. One that the program may be handed gets a slab of its own, so that keeping it
-/// keeps no others pinned.
-pub(super) fn allocate(pool: &BufferPool, len: usize, count: usize) -> Result<Vec<Buffer>> {
-    let mut buffers = Vec::with_capacity(count);
-    loop {
-        buffers.extend(std::iter::from_fn(|| pool.take_idle(len)).take(count - buffers.len()));
-        match count - buffers.len() {
-            0 => return Ok(buffers),
-            missing => pool.reserve(len, if len > LONGEST_COPIED + SLACK { 1 } else { missing })?,
-        }
-    }
-}
 
 /// Where it stands with getting a small frame, when it has none to speak of.
 #[derive(Clone, Copy, PartialEq, Eq)]

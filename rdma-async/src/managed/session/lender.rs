@@ -14,7 +14,7 @@ use super::lease::{Lease, LoanEnd, Stage};
 use super::lent::{Contents, Lent};
 use super::timers::{Timer, Timers};
 use crate::driver::{Io, PATIENCE, Signal};
-use crate::managed::engine::{Budget, Caps, FlowControl, Settings};
+use crate::managed::engine::{Budget, Caps, FlowControl, Settings, pooled};
 use crate::managed::wire::{Grant, MAX_REQUESTS, Record, Refusal, violation};
 
 /// What the lender works with.
@@ -329,11 +329,7 @@ impl Lender {
                 Ok(number) => {
                     // Whole pages are locked once for the pool, and again for the peer's key.
                     let lease = &mut self.leases[number as usize];
-                    let pinned = lease
-                        .len
-                        .saturating_add(lease.len / 8)
-                        .saturating_add(lease.len)
-                        .saturating_add(4096);
+                    let pinned = pooled(lease.len).saturating_add(lease.len).saturating_add(4096);
                     lease.claim = budget.claim_for_peer(pinned);
                     if lease.claim.is_some() {
                         return Some((number, request));

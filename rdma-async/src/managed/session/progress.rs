@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rdma_core_safe::internal::{Alias, RegionExt};
-use rdma_core_safe::{Buffer, Error, ErrorKind, Region, Result};
+use rdma_core_safe::{Buffer, BufferPool, Error, ErrorKind, Region, Result};
 
-use super::frames::{Supply, allocate};
+use super::frames::Supply;
 use super::lender::Job;
 use super::state::{Core, Session};
 use super::timers::Timer;
 use crate::driver::Io;
-use crate::managed::engine::{CLOSED, Ending, Plan};
-use crate::managed::wire::Record;
+use crate::managed::engine::{CLOSED, Ending, LONGEST_COPIED, Plan};
+use crate::managed::wire::{Record, SLACK};
 
 /// How often a busy connection's use of memory is judged.
 const TICK: Duration = Duration::from_millis(250);
@@ -62,6 +62,19 @@ impl Core {
     }
 }
 
+/// Gets buffers with few registrations. One that the program may be handed gets a slab of its own, so that keeping it
+/// keeps no others pinned.
+pub(super) fn allocate(pool: &BufferPool, len: usize, count: usize) -> Result<Vec<Buffer>> {
+    let mut buffers = Vec::with_capacity(count);
+    loop {
+        buffers.extend(std::iter::from_fn(|| pool.take_idle(len)).take(count - buffers.len()));
+        match count - buffers.len() {
+            0 => return Ok(buffers),
+            missing => pool.reserve(len, if len > LONGEST_COPIED + SLACK { 1 } else { missing })?,
+        }
+    }
+}
+
 impl Session {
     /// Does all that can be done now.
     #[inline]
@@ -95,11 +108,16 @@ impl Session {
             | self.ending.is_under_way();
     }
 
+    /// Whether it has memory, or wants some, that a tick must judge.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn is_busy(&self) -> bool {
+        self.receive_growth.is_active() | self.framer.frames.growth.is_active() | self.chores.wants_tick
+    }
+
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn has_chores(&self) -> bool {
         let frames = &self.framer.frames;
-        let is_busy = self.receive_growth.is_active() | frames.growth.is_active() | self.chores.wants_tick;
-        let grows = is_busy
+        let grows = self.is_busy()
             && (self.receive_growth.is_due() || frames.growth.is_due() || !self.timers.is_set(Timer::Tick));
         grows | (frames.supply == Supply::Wanted) | self.line.foreign.is_some() | self.line.close.is_some()
     }
@@ -127,9 +145,7 @@ impl Session {
     }
 
     fn keep_ticking(&mut self) {
-        let is_growing = self.receive_growth.is_active() || self.framer.frames.growth.is_active();
-        let is_busy = is_growing || self.chores.wants_tick;
-        if (is_busy || self.inbox.unfinished().is_some()) && !self.timers.is_set(Timer::Tick) {
+        if (self.is_busy() || self.inbox.unfinished().is_some()) && !self.timers.is_set(Timer::Tick) {
             self.timers.set(Timer::Tick, TICK);
         }
     }

@@ -4,7 +4,7 @@ use rdma_core_safe::Buffer;
 use rdma_core_safe::internal::{BufferExt, Tether};
 
 use crate::driver::Io;
-use crate::managed::engine::{Claim, FlowControl, SPARE_RECEIVES};
+use crate::managed::engine::{Claim, FlowControl, SPARE_RECEIVES, pooled};
 
 pub(super) struct Receives {
     /// Whether they are those of a shared queue, which are all small.
@@ -43,7 +43,7 @@ impl Ring {
     /// Gives up all that is not posted.
     fn retire(&mut self, io: &mut Io<'_>) {
         for tether in self.handed.drain(..) {
-            self.claim.extend_to(tether.watch(), self.len + self.len / 8);
+            self.claim.extend_to(tether.watch(), pooled(self.len));
             io.wakeups().recycle(tether.reclaim());
         }
         self.unposted

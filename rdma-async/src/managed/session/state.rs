@@ -17,7 +17,7 @@ use super::receives::Receives;
 use super::timers::Timers;
 use crate::driver::{Io, Signal};
 use crate::managed::engine::{
-    Budget, Claim, End, Ending, FlowControl, Growth, Inbox, KeepAlive, Pace, Settings,
+    Budget, Claim, End, Ending, FlowControl, Growth, Inbox, KeepAlive, Pace, Settings, pooled,
 };
 use crate::managed::wire::FIRST_CREDITS;
 use crate::{Connection, Stats, exit, is_traced};
@@ -88,7 +88,7 @@ fn idle_bytes(raw: &Connection, frame_len: usize) -> usize {
         0 if raw.pool().registered_bytes() > PAGE => Settings::TINY_FRAME_LEN,
         // The tiny frame has a pool to itself.
         0 => PAGE,
-        _ => (FIRST_CREDITS + Settings::FRAMES) * (frame_len + frame_len / 8),
+        _ => (FIRST_CREDITS + Settings::FRAMES) * pooled(frame_len),
     };
     let queues = (send_depth * (2 * ENTRY + inline_len) + receive_depth * 2 * ENTRY).next_multiple_of(PAGE);
     buffers + if raw.resources().context().quirks().locks_queues() { queues } else { 0 }
