@@ -45,6 +45,9 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
     if (error) return error;
     attr->vendor_id = profile->vendor;
     attr->vendor_part_id = profile->part;
+    /* No real limit is small enough for the guest's memory, so a test names one. It is only reported. */
+    const char *largest = getenv("WITH_RDMA_LARGEST_REGION");
+    if (largest) attr->max_mr_size = strtoull(largest, NULL, 10);
     attr->max_qp_wr = profile->max_depth;
     attr->max_sge = attr->max_sge_rd = profile->max_segments;
     attr->max_srq_sge = MIN(attr->max_srq_sge, attr->max_sge);

@@ -1,29 +1,27 @@
-//! Moves a model's cache, layer by layer, as scattered pages from one arena into another.
+//! Moves a model's cache, layer by layer, from the machine that computes it to the one that decodes with it.
 //!
 //! ```text
-//! kv_transfer                  both ends on the default device
-//! kv_transfer mlx5_0 mlx5_1    striped over two devices, with both ends on each
-//! kv_transfer rxe0 rxea:rxeb   the same, where a link's two ends are different devices
+//! kv_transfer prefill 0.0.0.0:7000 [DEVICE...]   serves one request
+//! kv_transfer decode HOST:7000 [DEVICE...]       asks for the cache, and checks it
+//! kv_transfer [DEVICE...]                        both ends in this process; `rxea:rxeb` gives each a device of its own
 //! ```
 //!
-//! If a link fails, the receiver fences it, and the others take over its layers. Both ends are in this process, so they
-//! hand each other their endpoints, page lists and that request directly. Two programs would send them by any means.
+//! With no device named, it uses them all. The pages are striped over the NICs, and any of those may fail meanwhile.
 
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 
-use futures::future::{join, join_all};
-use futures::stream::{self, StreamExt};
+use futures::future::{try_join, try_join_all};
 use nix::sys::mman::{self, MapFlags, ProtFlags};
+use rdma_async::rails::{Descriptor, Options, Peer, Rails};
 use rdma_async::verbs::ProtectionDomain;
-use rdma_async::{Access, Connection, Error, ErrorKind, Options, Region, Result};
+use rdma_async::{Access, Region, Result};
 
 const PAGE_LEN: usize = 4096;
 /// The pages in each layer of an arena, and how many of them the request uses.
 const PAGES: u32 = 32;
 const USED: u32 = 20;
-/// The layers of the model.
-pub const LAYERS: u32 = 8;
+const LAYERS: usize = 8;
 const LAYER_LEN: usize = PAGES as usize * PAGE_LEN;
 
 /// Stands in for a GPU's allocator. The library treats the result as memory that the CPU cannot touch.
@@ -48,123 +46,89 @@ fn gpu_arena(domain: &ProtectionDomain, contents: &[u8]) -> Result<Region> {
     }
 }
 
-/// What the sender's arena holds: no two pages are alike.
+/// What the prefill's arena holds: no two pages are alike.
 fn contents() -> Vec<u8> {
-    (0..(LAYERS as usize * LAYER_LEN / 4) as u32).flat_map(u32::to_le_bytes).collect()
+    (0..(LAYERS * LAYER_LEN / 4) as u32).flat_map(u32::to_le_bytes).collect()
 }
 
-/// One link, with each end's arena registered on its device.
-#[derive(Debug)]
-pub struct Link {
-    name: String,
-    sender: Connection,
-    receiver: Connection,
-    source: Region,
-    /// The receiver's arena.
-    pub target: Region,
+/// Where an allocator has left the request's pages in each layer.
+fn scattered(step: u32) -> Vec<u32> {
+    (0..USED).map(|index| index * step % PAGES).collect()
 }
 
-impl Link {
-    /// The first link makes the arenas, and the others register the same memory.
-    async fn open(name: &str, first: Option<&Self>) -> Result<Self> {
-        let end = |device: &str| {
-            let options = Options::new().receive_len(0);
-            Connection::unconnected(&if device.is_empty() { options } else { options.device(device) })
-        };
-        let (from, to) = name.split_once(':').unwrap_or((name, name));
-        let (sender, receiver) = (end(from)?, end(to)?);
-        sender.connect_to_async(&receiver.endpoint()?).await?;
-        receiver.connect_to_async(&sender.endpoint()?).await?;
-
-        let (ours, theirs) = (sender.resources().domain(), receiver.resources().domain());
-        let (source, target) = match first {
-            None => (
-                gpu_arena(ours, &contents())?,
-                Region::anonymous(theirs, LAYERS as usize * LAYER_LEN, Access::REMOTE_WRITE)?,
-            ),
-            Some(first) => (
-                first.source.register_with(ours, Access::empty())?,
-                first.target.register_with(theirs, Access::REMOTE_WRITE)?,
-            ),
-        };
-        Ok(Self { name: ours.context().name().into(), sender, receiver, source, target })
-    }
-
-    /// The immediate tells the receiver which layer is in place.
-    async fn send(&self, layer: u32, from: &[u32], to: &[u32]) -> Result<()> {
-        let start = layer as usize * LAYER_LEN;
-        let (local, remote) = (self.source.span(start..)?, self.target.remote().slice(start as u64..)?);
-        self.sender.write_pages(PAGE_LEN, local, from, remote, to).immediate(layer).await
-    }
+async fn recv_numbers<const N: usize, T>(peer: &Peer, parse: fn([u8; N]) -> T) -> Result<Vec<T>> {
+    Ok(peer.recv().await?.as_chunks().0.iter().copied().map(parse).collect())
 }
 
-/// Gives each live link a layer at a time. `report` hears of each that has gone, with the link's name.
-async fn send(links: &[Link], from: &[u32], to: &[u32], mut report: impl FnMut(u32, &str)) -> Result<()> {
-    let (mut live, mut layers) = (Vec::from_iter(links), Vec::from_iter((0..LAYERS).rev()));
-    while !layers.is_empty() {
-        let stripe = Vec::from_iter(live.iter().map_while(|&link| Some((link, layers.pop()?))));
-        let results = join_all(stripe.iter().map(|(link, layer)| link.send(*layer, from, to))).await;
-        for ((link, layer), result) in stripe.into_iter().zip(results) {
-            let Err(error) = result else {
-                report(layer, &link.name);
-                continue;
-            };
-            // The link may only have stalled. Its packets would then land later, on the next request's pages.
-            link.receiver.fence().await?;
-            if live.len() == 1 {
-                return Err(error);
-            }
-            eprintln!("giving up on {}: {error}", link.name);
-            live.retain(|&other| !std::ptr::eq(other, link));
-            layers.push(layer);
-        }
+/// Writes each layer to the pages that the decoder has named. The decoder can cancel any of that.
+async fn prefill(rails: &Rails, decoder: Peer) -> Result<()> {
+    let cache = rails.register(&gpu_arena(rails.domain(), &contents())?)?;
+    let arena = Descriptor::from_bytes(&decoder.recv().await?)?;
+    let theirs = recv_numbers(&decoder, u32::from_le_bytes).await?;
+    let tickets = recv_numbers(&decoder, u64::from_le_bytes).await?;
+
+    let layers = tickets.into_iter().enumerate().map(async |(layer, ticket)| {
+        let start = layer * LAYER_LEN;
+        let (local, remote) = (cache.slice(start..)?, arena.slice(start as u64..)?);
+        decoder.write_pages(PAGE_LEN, &local, &scattered(7), &remote, &theirs).ticket(ticket).await
+    });
+    try_join_all(layers).await?;
+    for rail in decoder.stats() {
+        println!("{} bytes went over {} to {}", rail.bytes_written, rail.device, rail.peer);
     }
     Ok(())
 }
 
-/// Checks each layer as it is announced. One can come twice, if its link failed before the acknowledgement.
-async fn receive(links: &[Link], from: &[u32], to: &[u32]) -> Result<()> {
-    let notices = links.iter().map(|link| {
-        stream::unfold(link, async |link| Some((link.receiver.recv().await.ok()?.immediate()?, link))).boxed()
-    });
-    let (mut notices, mut missing) = (stream::select_all(notices), Vec::from_iter(0..LAYERS));
+/// Asks for the cache, and checks each layer as soon as it is in place.
+async fn decode(rails: &Rails, prefill: Peer) -> Result<()> {
+    let arena = Region::anonymous(rails.domain(), LAYERS * LAYER_LEN, Access::REMOTE_WRITE)?;
+    let memory = rails.register(&arena)?;
+    let ours = scattered(13);
+    let layers = (0..LAYERS).map(|_| prefill.expect()).collect::<Result<Vec<_>>>()?;
+    prefill.send(memory.descriptor().to_bytes()).await?;
+    prefill.send(Vec::from_iter(ours.iter().flat_map(|page| page.to_le_bytes()))).await?;
+    prefill.send(Vec::from_iter(layers.iter().flat_map(|layer| layer.ticket().to_le_bytes()))).await?;
+
     let (expected, mut page) = (contents(), vec![0; PAGE_LEN]);
-    while !missing.is_empty() {
-        let layer =
-            notices.next().await.ok_or(Error::new(ErrorKind::Disconnected, "every link has failed"))?;
-        let offset = |page: u32| layer as usize * LAYER_LEN + page as usize * PAGE_LEN;
-        for (&from, &to) in from.iter().zip(to) {
-            links[0].target.read_at(&mut page, offset(to))?;
+    for (layer, arrival) in layers.into_iter().enumerate() {
+        // However this ends, nothing more lands in the layer's pages. To give up early, await `arrival.cancel()`.
+        arrival.await?;
+        let offset = |page: u32| layer * LAYER_LEN + page as usize * PAGE_LEN;
+        for (from, &to) in scattered(7).into_iter().zip(&ours) {
+            arena.read_at(&mut page, offset(to))?;
             assert!(page == expected[offset(from)..][..PAGE_LEN], "page {to} of layer {layer} is wrong");
         }
-        missing.retain(|&other| other != layer);
     }
+    println!("the decoder has verified {} pages", LAYERS * ours.len());
     Ok(())
 }
 
-/// Opens the links with these names.
-pub async fn open(names: &[&str]) -> Result<Vec<Link>> {
-    let mut links = Vec::new();
-    for name in names {
-        links.push(Link::open(name, links.first()).await?);
-    }
-    Ok(links)
+fn open<'a>(devices: impl IntoIterator<Item = &'a str>) -> Result<Rails> {
+    Rails::open_with(&Options::new().devices(devices))
 }
 
-/// Moves one request's pages. They may be reused once the sender has finished too, and not when the receiver has heard of
-/// every layer, since one that was sent again may still be on its way then.
-pub async fn transfer(links: &[Link], report: impl FnMut(u32, &str)) -> Result<()> {
-    // Each end's allocator has left the request's pages in other places.
-    let [from, to] = [7, 13].map(|step| Vec::from_iter((0..USED).map(|index| index * step % PAGES)));
-    let (sent, received) = join(send(links, &from, &to, report), receive(links, &from, &to)).await;
-    sent.and(received)
+/// Runs the program with these arguments.
+pub async fn run(arguments: &[&str]) -> Result<()> {
+    match arguments {
+        ["prefill", address, devices @ ..] => {
+            let rails = open(devices.to_vec())?;
+            prefill(&rails, rails.listen(address).await?.accept().await?).await
+        }
+        ["decode", address, devices @ ..] => {
+            let rails = open(devices.to_vec())?;
+            decode(&rails, rails.connect(address).await?).await
+        }
+        devices => {
+            let ends = devices.iter().map(|&name| name.split_once(':').unwrap_or((name, name)));
+            let (here, there) = (open(ends.clone().map(|end| end.0))?, open(ends.map(|end| end.1))?);
+            let listener = here.listen("0.0.0.0:0").await?;
+            let (client, server) = try_join(there.connect(listener.local_addr()), listener.accept()).await?;
+            try_join(prefill(&here, server), decode(&there, client)).await.map(drop)
+        }
+    }
 }
 
 fn main() -> Result<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
-    let names = if arguments.is_empty() { vec![""] } else { arguments.iter().map(String::as_str).collect() };
-    let links = async_io::block_on(open(&names))?;
-    async_io::block_on(transfer(&links, |layer, link| println!("layer {layer} went over {link}")))?;
-    println!("the receiver has verified {} pages", LAYERS * USED);
-    Ok(())
+    async_io::block_on(run(&Vec::from_iter(arguments.iter().map(String::as_str))))
 }

@@ -5,6 +5,7 @@
 //! | to talk to any RDMA program, by RC or UC | [`Connection`] and [`Listener`] |
 //! | messages of any size, lent memory and byte streams, with this library at both ends | [`managed`] |
 //! | to move memory of your own, or a GPU's, with no copy | [`Region`] and [`Connection::write_pages`] |
+//! | to move it over several NICs at once, with failover | [`rails`] |
 //! | datagrams and multicast | [`DatagramSocket`] |
 //! | many connections in one protection domain, with one pool | [`Resources`] |
 //! | to make a slow call, such as registering memory, from async code | [`unblock`] |
@@ -28,6 +29,7 @@ mod mailbox;
 pub mod managed;
 #[cfg(doctest)]
 mod manual;
+pub mod rails;
 mod raw;
 mod reactor;
 mod resources;

@@ -78,6 +78,12 @@ impl Network {
 pub struct Host(sim::Host);
 
 impl Host {
+    /// The host that the caller is on, so that a task which it starts can be put there too. It is `None` unless the
+    /// process uses the simulated device.
+    pub fn current() -> Option<Self> {
+        sys::is_simulated().then(sim::current_host)?.ok().map(Self)
+    }
+
     /// Adds a NIC with one port, which is up and has this address.
     ///
     /// # Errors
@@ -172,6 +178,11 @@ impl Nic {
     /// Takes its port down or brings it up, with a device event. While it is down, its packets are lost.
     pub fn set_port_up(&self, is_up: bool) {
         self.fabric.lock().set_port_up(self.index, is_up);
+    }
+
+    /// Sets its largest registration, which contexts that are opened later report. By default any size will do.
+    pub fn set_max_region_len(&self, bytes: usize) {
+        self.fabric.lock().set_max_region_len(self.index, bytes);
     }
 
     /// Removes the device for good. Its users hear of that, and the peers of its connections are disconnected.

@@ -1,5 +1,6 @@
 //! A list of WRITEs or READs, checked and merged, and how far it has been posted.
 
+use parking_lot::Mutex;
 use rdma_core_safe::internal::{Erased, ErrorExt, RegionExt, RequestExt};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{
@@ -48,6 +49,35 @@ impl PageLayout {
         self.remote_stride = bytes;
         self
     }
+
+    /// The length of a page.
+    pub fn page_len(&self) -> usize {
+        self.len
+    }
+
+    /// The local and the remote stride.
+    pub fn strides(&self) -> (usize, u64) {
+        (self.local_stride, self.remote_stride)
+    }
+
+    /// Checks two lists of pages against each other and the lengths of their memory, as a batch does before it starts.
+    pub fn check(
+        &self,
+        local_len: usize,
+        local_pages: &[u32],
+        remote_len: u64,
+        remote_pages: &[u32],
+    ) -> Result<()> {
+        let page_len = self.len;
+        if page_len == 0 || local_pages.len() != remote_pages.len() {
+            let (ours, theirs) = (local_pages.len(), remote_pages.len());
+            let message =
+                format_args!("cannot pair {ours} local with {theirs} remote pages of {page_len} bytes");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        check_pages("local", local_pages, page_len, self.local_stride as u64, local_len as u64)?;
+        check_pages("remote", remote_pages, page_len, self.remote_stride, remote_len)
+    }
 }
 
 impl From<usize> for PageLayout {
@@ -63,7 +93,10 @@ pub(crate) struct Batch {
     ends: Vec<(Region, RemoteKey)>,
     pieces: Vec<Piece>,
     posted: usize,
-    entries: Entries,
+    /// The program counts its progress in pages of this length, or else in `totals`.
+    page_len: Option<usize>,
+    /// The bytes up to the end of each entry of a list.
+    totals: Vec<usize>,
     /// How many pieces each of its chains has, but for the last.
     pub(super) chain_len: usize,
     /// How many of the first pieces have completed with success.
@@ -73,13 +106,41 @@ pub(crate) struct Batch {
     pub(crate) immediate: Option<u32>,
 }
 
-/// What the program gave, and counts its progress in.
-enum Entries {
-    Pages {
-        len: usize,
-    },
-    /// The bytes up to the end of each.
-    List(Vec<usize>),
+/// A connection's finished batches, whose memory its next ones use, so that a run of short batches allocates nothing.
+///
+/// Nobody waits for the lock, which a forked child may find taken for good.
+#[derive(Default)]
+#[expect(clippy::vec_box, reason = "the boxes are what is kept")]
+pub(crate) struct Spares(Mutex<Vec<Box<Batch>>>);
+
+impl Spares {
+    const MOST: usize = 8;
+    /// A longer batch's allocations count for little beside its requests.
+    const MOST_PIECES: usize = 512;
+
+    pub(crate) fn keep(&self, mut batch: Box<Batch>) {
+        if batch.ends.is_empty()
+            && batch.pieces.capacity().max(batch.totals.capacity()) <= Self::MOST_PIECES
+            && let Some(mut spares) = self.0.try_lock().filter(|spares| spares.len() < Self::MOST)
+        {
+            batch.pieces.clear();
+            batch.totals.clear();
+            spares.push(batch);
+        }
+    }
+
+    fn take(&self, operation: Operation, pieces: usize) -> Box<Batch> {
+        let mut batch = match self.0.try_lock().and_then(|mut spares| spares.pop()) {
+            Some(mut spare) => {
+                let Batch { ends, pieces, totals, .. } = *spare;
+                *spare = Batch { ends, pieces, totals, ..Batch::new(operation) };
+                spare
+            }
+            None => Box::new(Batch::new(operation)),
+        };
+        batch.pieces.reserve_exact(pieces);
+        batch
+    }
 }
 
 /// One request.
@@ -94,11 +155,12 @@ struct Piece {
 
 impl Batch {
     pub(crate) fn of_list<'a>(
+        spares: &Spares,
         operation: Operation,
         list: impl Iterator<Item = (Span<'a>, RemoteRegion)>,
-    ) -> Result<Self> {
-        let mut batch = Self::new(operation, list.size_hint().0);
-        let mut totals = Vec::with_capacity(list.size_hint().0);
+    ) -> Result<Box<Self>> {
+        let mut batch = spares.take(operation, list.size_hint().0);
+        batch.totals.reserve_exact(list.size_hint().0);
         for (index, (span, remote)) in list.enumerate() {
             let (range, limit) = (span.range(), remote.len());
             if range.len() as u64 > limit {
@@ -110,29 +172,23 @@ impl Batch {
             }
             let ends = batch.use_ends(span.region(), remote.key());
             batch.add(range.start, remote.address(), range.len(), ends);
-            totals.push(totals.last().unwrap_or(&0) + range.len());
+            batch.totals.push(batch.totals.last().unwrap_or(&0) + range.len());
         }
         batch.merge();
-        batch.entries = Entries::List(totals);
         Ok(batch)
     }
 
     pub(crate) fn of_pages(
+        spares: &Spares,
         operation: Operation,
-        PageLayout { len: page_len, local_stride, remote_stride }: PageLayout,
+        layout: PageLayout,
         (local, local_pages): (Span<'_>, &[u32]),
         (remote, remote_pages): (RemoteRegion, &[u32]),
-    ) -> Result<Self> {
-        if page_len == 0 || local_pages.len() != remote_pages.len() {
-            let (ours, theirs) = (local_pages.len(), remote_pages.len());
-            let message =
-                format_args!("cannot pair {ours} local with {theirs} remote pages of {page_len} bytes");
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        check_pages("local", local_pages, page_len, local_stride as u64, local.range().len() as u64)?;
-        check_pages("remote", remote_pages, page_len, remote_stride, remote.len())?;
-        let mut batch =
-            Self { entries: Entries::Pages { len: page_len }, ..Self::new(operation, local_pages.len()) };
+    ) -> Result<Box<Self>> {
+        layout.check(local.range().len(), local_pages, remote.len(), remote_pages)?;
+        let PageLayout { len: page_len, local_stride, remote_stride } = layout;
+        let mut batch = spares.take(operation, local_pages.len());
+        batch.page_len = Some(page_len);
         let ends = batch.use_ends(local.region(), remote.key());
         let (offset, address) = (local.range().start, remote.address());
         let starts = local_pages.iter().zip(remote_pages).map(move |(&ours, &theirs)| {
@@ -148,13 +204,14 @@ impl Batch {
         Ok(batch)
     }
 
-    fn new(operation: Operation, pieces: usize) -> Self {
+    fn new(operation: Operation) -> Self {
         Self {
             operation,
             ends: Vec::new(),
-            pieces: Vec::with_capacity(pieces),
+            pieces: Vec::new(),
             posted: 0,
-            entries: Entries::List(Vec::new()),
+            page_len: None,
+            totals: Vec::new(),
             chain_len: 0,
             moved: 0,
             completes_on_delivery: true,
@@ -243,9 +300,9 @@ impl Batch {
 
     /// How many pages or entries lie wholly within its first `bytes`.
     pub(crate) fn entries_within(&self, bytes: usize) -> usize {
-        match &self.entries {
-            Entries::Pages { len } => bytes / len,
-            Entries::List(totals) => totals.partition_point(|&total| total <= bytes),
+        match self.page_len {
+            Some(len) => bytes / len,
+            None => self.totals.partition_point(|&total| total <= bytes),
         }
     }
 

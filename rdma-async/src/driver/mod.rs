@@ -55,8 +55,8 @@ use rdma_core_safe::{
 };
 use slab::Slab;
 
-pub(crate) use batch::Batch;
 pub use batch::PageLayout;
+pub(crate) use batch::{Batch, Spares};
 pub(crate) use counters::BARE_IMMEDIATES;
 pub(crate) use handle::{Handle, Parked, Pending};
 pub(crate) use pair::{Conduct, Owner, Pair};

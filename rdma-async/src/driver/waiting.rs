@@ -168,7 +168,12 @@ impl Pair {
     }
 
     /// Checks a whole batch, and then starts it. Returns its entry's key.
-    pub(crate) fn submit_batch(&mut self, scope: &mut Scope<'_>, mut batch: Batch, pool: &BufferPool) -> Key {
+    pub(crate) fn submit_batch(
+        &mut self,
+        scope: &mut Scope<'_>,
+        mut batch: Box<Batch>,
+        pool: &BufferPool,
+    ) -> Key {
         let key = scope.common.table.insert(self.index);
         let has_protocol = self.protocol.is_some();
         // A protocol carries the immediate by its own means.
@@ -185,7 +190,7 @@ impl Pair {
         } else if !has_protocol && self.sends.order.waits_for_all(|| verb_of_batch(batch.operation())) {
             self.enqueue_marker_read(scope, batch.first_remote(), pool);
         }
-        scope.common.table[key].batch = Some(batch.into());
+        scope.common.table[key].batch = Some(batch);
         match checked {
             Ok(()) if has_protocol => {
                 scope.common.table[key].count_post();

@@ -50,10 +50,10 @@ impl Connection {
     }
 
     /// As [`crate::Connection::write_pages`].
-    pub fn write_pages<'a>(
+    pub fn write_pages<'a, 'b>(
         &'a self,
         layout: impl Into<PageLayout>,
-        local: impl Into<Span<'a>>,
+        local: impl Into<Span<'b>>,
         local_pages: &[u32],
         remote: RemoteRegion,
         remote_pages: &[u32],
@@ -62,10 +62,10 @@ impl Connection {
     }
 
     /// As [`crate::Connection::read_pages`].
-    pub fn read_pages<'a>(
+    pub fn read_pages<'a, 'b>(
         &'a self,
         layout: impl Into<PageLayout>,
-        local: impl Into<Span<'a>>,
+        local: impl Into<Span<'b>>,
         local_pages: &[u32],
         remote: RemoteRegion,
         remote_pages: &[u32],
@@ -74,12 +74,18 @@ impl Connection {
     }
 
     /// As [`crate::Connection::write_batch`].
-    pub fn write_batch<'a>(&'a self, list: impl IntoIterator<Item = (Span<'a>, RemoteRegion)>) -> Batch<'a> {
+    pub fn write_batch<'a, 'b>(
+        &'a self,
+        list: impl IntoIterator<Item = (Span<'b>, RemoteRegion)>,
+    ) -> Batch<'a> {
         self.handle.raw.write_batch(list)
     }
 
     /// As [`crate::Connection::read_batch`].
-    pub fn read_batch<'a>(&'a self, list: impl IntoIterator<Item = (Span<'a>, RemoteRegion)>) -> Batch<'a> {
+    pub fn read_batch<'a, 'b>(
+        &'a self,
+        list: impl IntoIterator<Item = (Span<'b>, RemoteRegion)>,
+    ) -> Batch<'a> {
         self.handle.raw.read_batch(list)
     }
 

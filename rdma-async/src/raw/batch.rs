@@ -16,10 +16,10 @@ impl Connection<Rc> {
     /// Writes page `local_pages[i]` of `local` to page `remote_pages[i]` of `remote`, for every `i`.
     ///
     /// `layout` is the length of a page, or a [`PageLayout`] with a stride for each end. [`Batch`] has an example, and the cancel safety.
-    pub fn write_pages<'a>(
+    pub fn write_pages<'a, 'b>(
         &'a self,
         layout: impl Into<PageLayout>,
-        local: impl Into<Span<'a>>,
+        local: impl Into<Span<'b>>,
         local_pages: &[u32],
         remote: RemoteRegion,
         remote_pages: &[u32],
@@ -27,15 +27,21 @@ impl Connection<Rc> {
         let local = (local.into(), local_pages);
         Batch::new(
             self,
-            driver::Batch::of_pages(Operation::Write, layout.into(), local, (remote, remote_pages)),
+            driver::Batch::of_pages(
+                &self.queue.spare_batches,
+                Operation::Write,
+                layout.into(),
+                local,
+                (remote, remote_pages),
+            ),
         )
     }
 
     /// As [`write_pages`](Self::write_pages), but reads the remote pages into the local ones.
-    pub fn read_pages<'a>(
+    pub fn read_pages<'a, 'b>(
         &'a self,
         layout: impl Into<PageLayout>,
-        local: impl Into<Span<'a>>,
+        local: impl Into<Span<'b>>,
         local_pages: &[u32],
         remote: RemoteRegion,
         remote_pages: &[u32],
@@ -43,18 +49,33 @@ impl Connection<Rc> {
         let local = (local.into(), local_pages);
         Batch::new(
             self,
-            driver::Batch::of_pages(Operation::Read, layout.into(), local, (remote, remote_pages)),
+            driver::Batch::of_pages(
+                &self.queue.spare_batches,
+                Operation::Read,
+                layout.into(),
+                local,
+                (remote, remote_pages),
+            ),
         )
     }
 
     /// Writes each span to the start of its remote region, in order. See [`Batch`].
-    pub fn write_batch<'a>(&'a self, list: impl IntoIterator<Item = (Span<'a>, RemoteRegion)>) -> Batch<'a> {
-        Batch::new(self, driver::Batch::of_list(Operation::Write, list.into_iter()))
+    pub fn write_batch<'a, 'b>(
+        &'a self,
+        list: impl IntoIterator<Item = (Span<'b>, RemoteRegion)>,
+    ) -> Batch<'a> {
+        Batch::new(
+            self,
+            driver::Batch::of_list(&self.queue.spare_batches, Operation::Write, list.into_iter()),
+        )
     }
 
     /// Fills each span from the start of its remote region. See [`Batch`].
-    pub fn read_batch<'a>(&'a self, list: impl IntoIterator<Item = (Span<'a>, RemoteRegion)>) -> Batch<'a> {
-        Batch::new(self, driver::Batch::of_list(Operation::Read, list.into_iter()))
+    pub fn read_batch<'a, 'b>(
+        &'a self,
+        list: impl IntoIterator<Item = (Span<'b>, RemoteRegion)>,
+    ) -> Batch<'a> {
+        Batch::new(self, driver::Batch::of_list(&self.queue.spare_batches, Operation::Read, list.into_iter()))
     }
 }
 
@@ -93,7 +114,7 @@ impl Connection<Rc> {
 pub struct Batch<'a> {
     queue: &'a Queue<Rc>,
     /// Until it is submitted.
-    list: Option<Result<driver::Batch>>,
+    list: Option<Result<Box<driver::Batch>>>,
     pending: Pending<'a>,
 }
 
@@ -110,7 +131,7 @@ pub struct Moved {
 }
 
 impl<'a> Batch<'a> {
-    fn new(connection: &'a Connection<Rc>, list: Result<driver::Batch>) -> Self {
+    fn new(connection: &'a Connection<Rc>, list: Result<Box<driver::Batch>>) -> Self {
         Self { queue: &connection.queue, list: Some(list), pending: Pending::new(&connection.queue.handle) }
     }
 
@@ -174,7 +195,8 @@ impl Future for Batch<'_> {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.get_mut().poll_end(context).map_ok(drop)
+        let this = self.get_mut();
+        this.poll_end(context).map_ok(|batch| this.queue.spare_batches.keep(batch))
     }
 }
 

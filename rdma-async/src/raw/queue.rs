@@ -36,6 +36,7 @@ pub(crate) struct Queue<T> {
     pub(super) debtor: OnceLock<exit::Registration>,
     /// What a managed connection will send from, until its session takes that.
     pub(crate) first_frames: Mutex<Vec<Buffer>>,
+    pub(super) spare_batches: driver::Spares,
 }
 
 impl<T: Transport> Queue<T> {
@@ -94,6 +95,7 @@ impl<T: Transport> Queue<T> {
                 timeout: options.timeout,
                 debtor: OnceLock::new(),
                 first_frames: Mutex::default(),
+                spare_batches: driver::Spares::default(),
             }
         }))
     }

@@ -8,7 +8,7 @@ use rdma_async::AckTimeout;
 use rdma_async::managed::{ByteStream, Connection, Listener, Options};
 use test_support::stub::Stub;
 
-use crate::setting::{server_address, start_client};
+use crate::setting::{server_address, start_client_of};
 use crate::support::managed::options;
 use crate::support::*;
 
@@ -23,7 +23,7 @@ fn exiting(settings: Options, client: impl AsyncFnOnce(Connection), server: impl
     devices.netem("delay 20ms rate 20mbit");
     run(async {
         let listener = Listener::bind_with((TwoDevices::B, 0), &options()).await.unwrap();
-        let client = start_client(&listener);
+        let client = start_client_of(listener.local_addr());
         let (connection, _) = listener.accept().await.unwrap();
         join!(server(&connection), client.finishes());
         // On a dead link it would linger into the next test, which may count queue pairs.

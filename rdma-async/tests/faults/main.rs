@@ -14,11 +14,11 @@ mod multicast;
 mod network;
 mod pinning;
 mod processes;
+mod rails;
 mod rerun;
 mod scarcity;
 mod setting;
 mod slow_link;
-mod striping;
 
 use test_support::{connections as support, counting};
 

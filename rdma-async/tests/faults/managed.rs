@@ -10,7 +10,7 @@ use rdma_async::{Access, AckTimeout, ErrorKind};
 use crate::counting::live_bytes;
 use crate::leaks::cancel_after;
 use crate::network::{BAD_REPEAT, LOSSY, both, endure, stubborn};
-use crate::setting::{server_address, start_client};
+use crate::setting::{server_address, start_client_of};
 use crate::support::managed::{options, pair_at, pour, works};
 use crate::support::{self, *};
 
@@ -198,7 +198,7 @@ fn a_killed_peer_fails_every_future() {
     let _alone = alone();
     run(async {
         let listener = Listener::bind_with((host(), 0), &options().window(1)).await.unwrap();
-        let peer = start_client(&listener);
+        let peer = start_client_of(listener.local_addr());
         everything_fails(listener.accept().await.unwrap().0, ErrorKind::Disconnected, || drop(peer)).await;
     });
 }

@@ -18,10 +18,10 @@ pub fn server_address() -> Option<SocketAddr> {
     env::var(CLIENT_OF).ok().map(|address| address.parse().unwrap())
 }
 
-/// Runs the calling test again, as a client of `listener`.
-pub fn start_client(listener: &Listener) -> Program {
+/// Runs the calling test again, as a client of `address`.
+pub fn start_client_of(address: SocketAddr) -> Program {
     let (program, thread) = (env::current_exe().unwrap(), thread::current());
-    let role = format!("{CLIENT_OF}={}", listener.local_addr());
+    let role = format!("{CLIENT_OF}={address}");
     Program::start(&["env", &role, program.to_str().unwrap(), "--exact", thread.name().unwrap()])
 }
 
@@ -36,7 +36,7 @@ pub fn apart(settings: Options, server: impl AsyncFnOnce(Listener), client: impl
     }
     run(async {
         let listener = Listener::bind_with((host(), 0), &settings).await.unwrap();
-        let client = start_client(&listener);
+        let client = start_client_of(listener.local_addr());
         let ((), output) = join!(server(listener), client.finishes_within(PATIENCE * grown(3) as u32));
         assert!(output.contains("1 passed"), "{output}");
     });

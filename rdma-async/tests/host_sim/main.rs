@@ -1,9 +1,5 @@
 //! The simulated device itself, and what only it can show. Each test has a network of its own.
 
-#[allow(dead_code)]
-#[path = "../../examples/kv_transfer.rs"]
-mod kv_transfer;
-
 mod choice;
 mod harshness;
 mod hosts;

@@ -7,7 +7,7 @@ use test_support::connections::*;
 use test_support::stub::Stub;
 use test_support::verbs::{contents, fails};
 
-use crate::{Two, kv_transfer};
+use crate::Two;
 
 #[test]
 fn the_buffer_of_a_dropped_send_is_not_reused_before_the_device_has_read_it() {
@@ -72,23 +72,5 @@ fn a_read_whose_answer_is_late_does_not_see_the_next_write_unless_that_may_overt
             assert_eq!(&read.await.unwrap()[..], expected);
             write.await.unwrap();
         }
-    });
-}
-
-#[test]
-fn the_example_fences_a_stalled_link_before_its_pages_are_reused() {
-    run(async {
-        let two = Two::new();
-        let [first, second, third] = [3, 4, 5].map(|last| two.hosts[0].add_nic([10, 0, 0, last]).unwrap());
-        let (stalling, name) = (second.link(&third), format!("{}:{}", second.name(), third.name()));
-        let links = two.hosts[0].scope(kv_transfer::open(&[first.name(), &name])).await.unwrap();
-        stalling.hold();
-        kv_transfer::transfer(&links, |_, link| assert_eq!(link, first.name())).await.unwrap();
-
-        let mut arena = vec![0xee; links[0].target.len()];
-        links[0].target.write_at(&arena, 0).unwrap();
-        assert_ne!(stalling.pass(usize::MAX), 0);
-        links[0].target.read_at(&mut arena, 0).unwrap();
-        assert!(arena.iter().all(|&byte| byte == 0xee));
     });
 }

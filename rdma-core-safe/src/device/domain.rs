@@ -24,6 +24,7 @@ struct Inner {
     context: Context,
     /// See `memory/rights.rs`.
     claims: Mutex<[isize; 3]>,
+    is_deferred: bool,
 }
 
 // SAFETY: libibverbs calls are thread-safe.
@@ -35,13 +36,26 @@ impl ProtectionDomain {
     /// Allocates a domain on the device.
     #[doc(alias = "ibv_alloc_pd")]
     pub fn new(context: &Context) -> Result<Self> {
+        Self::allocate(context, false)
+    }
+
+    /// Allocates a domain that registers nothing, for memory that is to be registered in parts or on other devices.
+    ///
+    /// A [`Region`](crate::Region) of it owns its memory as any other does, but locks none and has no keys, so it may be
+    /// longer than the device's largest registration. Its [spans](crate::Span::register_at_fresh_address) can be
+    /// registered in other domains. No queue pair can be made in it.
+    pub fn deferred(context: &Context) -> Result<Self> {
+        Self::allocate(context, true)
+    }
+
+    fn allocate(context: &Context, is_deferred: bool) -> Result<Self> {
         context.process().check()?;
         // SAFETY: the context is open.
         let raw = sys::pointer(|| unsafe { sys::ibv_alloc_pd(context.raw()) }).map_err(|errno| {
             Error::os(format_args!("allocate a protection domain on {}", context.name()), errno)
                 .with_device(context)
         })?;
-        Ok(Self(Arc::new(Inner { raw, context: context.clone(), claims: Mutex::default() })))
+        Ok(Self(Arc::new(Inner { raw, context: context.clone(), claims: Mutex::default(), is_deferred })))
     }
 
     /// The device.
@@ -56,6 +70,10 @@ impl ProtectionDomain {
 
     pub(crate) fn raw(&self) -> *mut sys::ibv_pd {
         self.0.raw.as_ptr()
+    }
+
+    pub(crate) fn is_deferred(&self) -> bool {
+        self.0.is_deferred
     }
 
     pub(crate) fn claims(&self) -> MutexGuard<'_, [isize; 3]> {

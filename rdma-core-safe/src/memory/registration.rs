@@ -86,7 +86,7 @@ impl LocalKey {
 #[derive(Debug)]
 #[doc(alias = "ibv_mr", alias = "MR")]
 pub struct MemoryRegion {
-    /// `None` once released.
+    /// `None` once released, and in a [deferred](ProtectionDomain::deferred) domain.
     raw: Option<NonNull<sys::ibv_mr>>,
     local_key: LocalKey,
     remote: RemoteRegion,
@@ -246,7 +246,17 @@ impl MemoryRegion {
         if len == 0 {
             return Err(Error::invalid("cannot register 0 bytes"));
         }
-        let mut remote = RemoteRegion::new(address, len as u64, RemoteKey(0))?;
+        let mut region = Self {
+            raw: None,
+            local_key: LocalKey(0),
+            remote: RemoteRegion::new(address, len as u64, RemoteKey(0))?,
+            domain: domain.clone(),
+            local: OnceLock::new(),
+            claim: None,
+        };
+        if domain.is_deferred() {
+            return Ok(region);
+        }
         let access = access.for_registration().within(domain.context().attributes());
         if access.flushes_beyond(domain.context().extended_attributes()) {
             return Err(domain.context().lacks("allow flushes"));
@@ -277,15 +287,10 @@ impl MemoryRegion {
         })?;
         // SAFETY: the region was just created, and nobody else has it.
         let created = unsafe { raw.as_ref() };
-        remote.key = RemoteKey(created.rkey);
-        Ok(Self {
-            raw: Some(raw),
-            local_key: LocalKey(created.lkey),
-            remote,
-            domain: domain.clone(),
-            local: OnceLock::new(),
-            claim: None,
-        })
+        region.raw = Some(raw);
+        region.local_key = LocalKey(created.lkey);
+        region.remote.key = RemoteKey(created.rkey);
+        Ok(region)
     }
 
     /// The key for local requests.

@@ -254,6 +254,11 @@ impl<T: Transport> QueuePairBuilder<T> {
         let context = self.domain.context();
         let (device, capacities) = (context.attributes(), &self.capacities);
         check_family(T::NAME, context.name(), device)?;
+        if self.domain.is_deferred() {
+            return Err(Error::invalid(
+                "cannot create a queue pair in a deferred domain, whose memory has no keys",
+            ));
+        }
         if queues.iter().any(|queue| queue.context().raw() != context.raw()) {
             return Err(Error::invalid(
                 "cannot create a queue pair: its domain and its queues are of different contexts",

@@ -3,6 +3,7 @@
 mod executors;
 mod link;
 pub mod managed;
+pub mod rails;
 mod system;
 
 use std::io::Write;

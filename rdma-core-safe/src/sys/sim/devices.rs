@@ -55,6 +55,7 @@ pub(super) struct Nic {
     pub(super) addresses: Vec<IpAddr>,
     pub(super) is_up: bool,
     pub(super) is_removed: bool,
+    pub(super) max_region_len: usize,
     /// Where each open context hears of events.
     pub(super) contexts: BTreeMap<Handle, Arc<Events<DeviceEvent>>>,
     /// Its queue pairs, by their numbers.
@@ -138,6 +139,7 @@ impl Devices {
             addresses: [&[link_local], addresses].concat(),
             is_up: true,
             is_removed: false,
+            max_region_len: isize::MAX as usize,
             contexts: BTreeMap::new(),
             queue_pairs: BTreeMap::new(),
             attachments: BTreeSet::new(),

@@ -144,6 +144,10 @@ impl World {
         }
     }
 
+    pub(crate) fn set_max_region_len(&mut self, index: NicIndex, bytes: usize) {
+        self.devices.nics[index].max_region_len = bytes;
+    }
+
     pub(crate) fn set_port_up(&mut self, index: NicIndex, is_up: bool) {
         let nic = &mut self.devices.nics[index];
         if nic.is_up == is_up || nic.is_removed {

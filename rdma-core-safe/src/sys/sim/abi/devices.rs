@@ -128,7 +128,7 @@ pub(crate) unsafe extern "C" fn ibv_query_device(
             atomic_cap: IBV_ATOMIC_HCA,
             phys_port_cnt: 1,
             max_pkeys: 1,
-            max_mr_size: isize::MAX as u64,
+            max_mr_size: world.devices.nics[tag.nic].max_region_len as u64,
             max_qp: 1 << 17,
             max_qp_wr: MAX_DEPTH as c_int,
             max_sge: MAX_SEGMENTS as c_int,

@@ -47,6 +47,7 @@ pub(crate) unsafe extern "C" fn ibv_reg_mr_iova2(
     or_null(extent.pin().and_then(|()| {
         let mut world = parent.command()?;
         let devices = &mut world.devices;
+        require(len <= devices.nics[parent.nic].max_region_len)?;
         let locked = devices.lock_memory(parent.nic, extent.start, len)?;
         let mut random = devices.random.fork();
         // SAFETY: it was just pinned, and by C's contract it stays mapped.

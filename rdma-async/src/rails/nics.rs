@@ -1,0 +1,114 @@
+//! The open NICs, which all memory and all peers share.
+
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::descriptor::Keys;
+use super::options::{Choice, Options};
+use super::task::Slow;
+use super::wire::{FRAME_WINDOW, Hello, LONGEST_FRAME, MOST_NICS};
+use crate::verbs::{device_names, devices_near_pci};
+use crate::{Error, ErrorKind, Reactor, Resources, Result};
+
+pub(super) struct Nics {
+    pub(super) list: Slow<Vec<Nic>>,
+    pub(super) options: Options,
+    pub(super) incarnation: u64,
+    /// The keys of all live memory, against which a peer's descriptors are checked.
+    pub(super) registered: Mutex<HashSet<Arc<Keys>>>,
+}
+
+pub(super) struct Nic {
+    pub(super) resources: Resources,
+    /// There is at least one, and the best is first.
+    pub(super) addresses: Vec<IpAddr>,
+}
+
+/// A number that no peer can foresee, and that no earlier process has had. It is never 0.
+pub(super) fn random() -> u64 {
+    RandomState::new().hash_one(()).max(1)
+}
+
+impl Nics {
+    pub(super) fn open(options: &Options) -> Result<Self> {
+        options.check()?;
+        let list = match &options.choice {
+            Choice::All => Nic::open_usable(device_names()?),
+            Choice::Near(address) => Nic::open_usable(devices_near_pci(*address)?),
+            Choice::Named(names) => names.iter().map(|name| Nic::open(name)).collect(),
+        }?;
+        if list.len() > MOST_NICS {
+            let message =
+                format_args!("cannot open {} NICs as rails: the limit is {MOST_NICS}; name some", list.len());
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        let options = options.clone();
+        Ok(Self { list: Slow::new(list), options, incarnation: random(), registered: Mutex::default() })
+    }
+
+    /// The options of a rail, or with no NIC those of a first connection, which has a domain of its own.
+    pub(super) fn raw_options(&self, nic: Option<usize>, hello: Hello) -> crate::Options {
+        let raw = self.options.raw.clone().timeout(self.options.attempt_timeout()).reactor(Reactor::AsyncIo);
+        let raw = raw.private_data(&hello.encode()).receive_len(LONGEST_FRAME).receive_into_regions(false);
+        match nic {
+            // The peer may have sent a window of frames, and an answer to each of ours. Transfers have no order among
+            // themselves, so nothing need wait for a READ.
+            Some(nic) => raw
+                .resources(&self.list[nic].resources)
+                .receive_depth(2 * FRAME_WINDOW as usize)
+                .overtake_reads(true),
+            None => raw.resources_from(Resources::builder()).receive_depth(1).send_depth(2),
+        }
+    }
+}
+
+impl Nic {
+    fn open(name: &str) -> Result<Self> {
+        // Rails must answer their peers while the program's runtime is busy, so they use no reactor of that.
+        let resources = Resources::builder().device(name).reactor(Reactor::AsyncIo).open()?;
+        let mut addresses = resources.port().ips();
+        addresses
+            .retain(|address| !matches!(address, IpAddr::V6(address) if address.is_unicast_link_local()));
+        if addresses.is_empty() {
+            let message =
+                format_args!("cannot use {name} for rails: its interface has no IP address; give it one");
+            return Err(Error::new(ErrorKind::AddressNotAvailable, message));
+        }
+        // A frame must not wait for locked memory that the program has used up since.
+        resources.pool().reserve(LONGEST_FRAME, 2 * FRAME_WINDOW as usize)?;
+        Ok(Self { resources, addresses })
+    }
+
+    /// Leaves out the devices that are down or have no address. If that is all of them, it says why.
+    fn open_usable(mut names: Vec<String>) -> Result<Vec<Self>> {
+        // Machines that are built alike then pair their NICs of the same name.
+        names.sort();
+        let mut usable = Vec::new();
+        let mut cause = Error::from_static(ErrorKind::NoDevice, "cannot open rails: there is no RDMA device");
+        for name in names {
+            match Self::open(&name) {
+                Ok(nic) => usable.push(nic),
+                Err(error) if error.kind() == ErrorKind::OutOfResources => return Err(error),
+                Err(error) => {
+                    tracing::info!(device = name, "left out of the rails: {error}");
+                    cause = error;
+                }
+            }
+        }
+        if usable.is_empty() { Err(cause) } else { Ok(usable) }
+    }
+
+    pub(super) fn name(&self) -> &str {
+        self.resources.context().name()
+    }
+
+    /// Its best address of the same IP version as `other`, or failing that its best.
+    pub(super) fn address_like(&self, other: IpAddr) -> IpAddr {
+        let alike = self.addresses.iter().find(|own| own.is_ipv4() == other.to_canonical().is_ipv4());
+        *alike.unwrap_or(&self.addresses[0])
+    }
+}
