@@ -1,6 +1,6 @@
 //! The client's side: greeting the server, pairing the NICs, and connecting each rail again when it has failed.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -16,9 +16,9 @@ use super::session::{Session, Sessions};
 use super::state::RailState;
 use super::task::{Slow, spawn, unless, within};
 use super::wire::{Greeting, Hello, NO_SESSION};
-use super::worker;
+use super::worker::Worker;
 use crate::verbs::Gid;
-use crate::{Connection, Error, ErrorKind, Result, ToSocketAddrs};
+use crate::{Connection, Error, ErrorKind, Options, Result, ToSocketAddrs};
 
 pub(super) async fn connect(sessions: &Sessions, address: impl ToSocketAddrs) -> Result<Peer> {
     let nics = &sessions.nics;
@@ -42,7 +42,7 @@ pub(super) async fn connect(sessions: &Sessions, address: impl ToSocketAddrs) ->
 
 /// Connects by the routing table, or if that way is dead, from whichever NIC gets through.
 async fn reach(nics: &Nics, address: &impl ToSocketAddrs) -> Result<Slow<Connection>> {
-    let options = nics.raw_options(None, Hello::default());
+    let options = nics.raw_options(Hello::default());
     let attempt = async |options| Connection::connect_with(address, &options).await.map(Slow::new);
     match attempt(options.clone()).await {
         Err(error)
@@ -62,9 +62,6 @@ struct Dialer {
     session: Arc<Session>,
     next_id: AtomicU64,
 }
-
-/// A rail's number and connection.
-type Attempt = Result<(u64, Slow<Connection>)>;
 
 impl Dialer {
     /// Keeps a rail for each NIC of either end. One whose likeliest partner is out of reach tries all the others too.
@@ -111,33 +108,30 @@ impl Dialer {
             .min_by_key(|found| found.0)
     }
 
-    async fn dial(&self, ends: Ends) -> Attempt {
-        let Session { nics, theirs, .. } = &*self.session;
-        let hello =
-            Hello { session: theirs.session, rail: self.next_id.fetch_add(1, Relaxed), nic: ends.ours as u8 };
+    async fn dial(&self, ends: Ends) -> Result<Worker> {
+        const ENDED: Error = Error::from_static(ErrorKind::Closed, "the peer has ended");
+        let session = &*self.session;
+        let rail = self.next_id.fetch_add(1, Relaxed);
+        let hello = Hello { session: session.theirs.session, rail, nic: ends.ours as u8 };
         let (_, source) = self.source(ends).expect("only such pairs are tried");
-        let options = nics.raw_options(Some(ends.ours), hello).source(source);
-        let address: SocketAddr = theirs.nics[ends.theirs];
-        let ending = self.session.until(|state| state.is_ending().then_some(()));
-        let attempt = unless(ending, Connection::connect_with(address, &options)).await;
-        let connection =
-            Slow::new(attempt.ok_or(Error::from_static(ErrorKind::Closed, "the peer has ended"))??);
-        Hello::decode(connection.peer_private_data())?;
-        Ok((hello.rail, connection))
+        let address = session.theirs.nics[ends.theirs];
+        let connect =
+            async |options: Options| Connection::connect_with(address, &options.source(source)).await;
+        unless(session.given_up(), Worker::new(session, hello, ends, connect)).await.ok_or(ENDED)?
     }
 
     /// Runs one rail after another between two NICs, until the peer ends.
-    async fn keep(self: Arc<Self>, ends: Ends, mut attempt: Attempt) {
+    async fn keep(self: Arc<Self>, ends: Ends, mut attempt: Result<Worker>) {
         let session = &*self.session;
         let options = &session.nics.options;
         let mut has_connected = false;
         let mut rest = Duration::ZERO;
         loop {
             match attempt {
-                Ok((id, connection)) => {
+                Ok(worker) => {
                     let start = Instant::now();
                     has_connected = true;
-                    worker::run(session, id, ends, connection, true).await;
+                    worker.run(session, true).await;
                     if start.elapsed() > 4 * options.stall_timeout {
                         rest = Duration::ZERO;
                     }
@@ -150,7 +144,7 @@ impl Dialer {
                 Timer::after(rest.min(options.tick())).await;
                 within(rest, session.until(|state| (!state.is_up()).then_some(()))).await;
             };
-            if unless(pause, session.until(|state| state.is_ending().then_some(()))).await.is_some() {
+            if unless(pause, session.given_up()).await.is_some() {
                 return;
             }
             rest = (2 * rest).clamp(options.tick(), options.timeout);
@@ -159,8 +153,8 @@ impl Dialer {
     }
 
     fn on_unreachable(&self, ends: Ends, error: Error, has_connected: bool) {
-        let device = self.session.nics.list[ends.ours].name();
-        tracing::debug!(device, peer = %self.session.theirs.nics[ends.theirs].ip(), "rail still down: {error}");
+        let (device, peer) = self.session.names(ends);
+        tracing::debug!(device, %peer, "rail still down: {error}");
         let is_disowned = error.kind() == ErrorKind::Refused
             || error.rejection().is_some_and(|reason| reason.starts_with(NO_SESSION.as_bytes()));
         self.session.update(|state| {

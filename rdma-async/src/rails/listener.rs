@@ -13,7 +13,7 @@ use super::plan::Ends;
 use super::session::Sessions;
 use super::task::{Slow, spawn, within};
 use super::wire::{Greeting, Hello, NO_SESSION};
-use super::worker;
+use super::worker::Worker;
 use crate::{ConnectRequest, Error, ErrorKind, Result, ToSocketAddrs};
 
 /// The most peers that wait for `accept`. More are closed.
@@ -128,7 +128,7 @@ async fn greet(
             .reject(NO_SESSION.as_bytes())
             .and(Err(Error::from_static(ErrorKind::Rejected, NO_SESSION)));
     }
-    let connection = Slow::new(request.accept_async(&nics.raw_options(None, Hello::default())).await?);
+    let connection = Slow::new(request.accept_async(&nics.raw_options(hello)).await?);
     let silent = Error::from_static(ErrorKind::TimedOut, "the client has sent no greeting");
     let theirs = within(nics.options.attempt_timeout(), connection.recv()).await.ok_or(silent)??;
     let session = sessions.add(Greeting::decode(&theirs)?);
@@ -147,8 +147,8 @@ async fn accept_rail(sessions: &Sessions, nic: usize, request: ConnectRequest) -
     else {
         return request.reject(NO_SESSION.as_bytes());
     };
-    let connection =
-        Slow::new(request.accept_async(&sessions.nics.raw_options(Some(nic), Hello::default())).await?);
-    spawn(async move { worker::run(&session, hello.rail, ends, connection, false).await }).detach();
+    let accept = async |options| request.accept_async(&options).await;
+    let worker = Worker::new(&session, hello, ends, accept).await?;
+    spawn(async move { worker.run(&session, false).await }).detach();
     Ok(())
 }

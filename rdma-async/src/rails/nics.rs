@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::descriptor::Keys;
 use super::options::{Choice, Options};
 use super::task::Slow;
-use super::wire::{FRAME_WINDOW, Hello, LONGEST_FRAME, MOST_NICS};
+use super::wire::{Hello, LONGEST_FRAME, MOST_NICS};
 use crate::verbs::{device_names, devices_near_pci};
 use crate::{Error, ErrorKind, Reactor, Resources, Result};
 
@@ -50,19 +50,11 @@ impl Nics {
         Ok(Self { list: Slow::new(list), options, incarnation: random(), registered: Mutex::default() })
     }
 
-    /// The options of a rail, or with no NIC those of a first connection, which has a domain of its own.
-    pub(super) fn raw_options(&self, nic: Option<usize>, hello: Hello) -> crate::Options {
-        let raw = self.options.raw.clone().timeout(self.options.attempt_timeout()).reactor(Reactor::AsyncIo);
-        let raw = raw.private_data(&hello.encode()).receive_len(LONGEST_FRAME).receive_into_regions(false);
-        match nic {
-            // The peer may have sent a window of frames, and an answer to each of ours. Transfers have no order among
-            // themselves, so nothing need wait for a READ.
-            Some(nic) => raw
-                .resources(&self.list[nic].resources)
-                .receive_depth(2 * FRAME_WINDOW as usize)
-                .overtake_reads(true),
-            None => raw.resources_from(Resources::builder()).receive_depth(1).send_depth(2),
-        }
+    /// The options of a first connection, which carries one greeting each way and has a domain of its own.
+    pub(super) fn raw_options(&self, hello: Hello) -> crate::Options {
+        let raw = self.options.raw.clone().resources_from(Resources::builder()).reactor(Reactor::AsyncIo);
+        let raw = raw.receive_depth(1).receive_len(LONGEST_FRAME).receive_into_regions(false);
+        raw.timeout(self.options.attempt_timeout()).private_data(&hello.encode())
     }
 }
 
@@ -78,8 +70,6 @@ impl Nic {
                 format_args!("cannot use {name} for rails: its interface has no IP address; give it one");
             return Err(Error::new(ErrorKind::AddressNotAvailable, message));
         }
-        // A frame must not wait for locked memory that the program has used up since.
-        resources.pool().reserve(LONGEST_FRAME, 2 * FRAME_WINDOW as usize)?;
         Ok(Self { resources, addresses })
     }
 

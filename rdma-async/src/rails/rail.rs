@@ -99,6 +99,11 @@ impl Rail {
         matches!(self.stage, Stage::Live)
     }
 
+    /// Gives the cause, if it has failed.
+    pub(super) fn check(&self) -> Result<()> {
+        if let Stage::Failed(cause) = &self.stage { Err(cause.clone()) } else { Ok(()) }
+    }
+
     fn is_waiting(&self) -> bool {
         !self.slices.is_empty() || self.frames_answered < self.frames_sent.max(self.frames_needed)
     }

@@ -1,6 +1,7 @@
 //! A peer's state behind its lock, and the clock that ticks for all peers.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::{io, mem};
@@ -11,6 +12,7 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use parking_lot::Mutex;
 
 use super::nics::{Nics, random};
+use super::plan::Ends;
 use super::state::State;
 use super::task;
 use super::wire::Greeting;
@@ -70,6 +72,16 @@ impl Session {
                 Err(news) => _ = news.await,
             }
         }
+    }
+
+    /// Our NIC and the address of the peer's, for a trace.
+    pub(super) fn names(&self, ends: Ends) -> (&str, IpAddr) {
+        (self.nics.list[ends.ours].name(), self.theirs.nics[ends.theirs].ip())
+    }
+
+    /// Waits until the peer has been given up.
+    pub(super) async fn given_up(&self) {
+        self.until(|state| state.is_ending().then_some(())).await
     }
 
     /// Waits for the first rail.

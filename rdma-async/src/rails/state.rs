@@ -219,7 +219,7 @@ impl State {
     }
 
     /// Returns whether it is wanted. It replaces an older one between the same NICs, which the client has given up.
-    pub(super) fn add_rail(&mut self, id: u64, ends: Ends, speaks_first: bool, waker: &Waker) -> bool {
+    pub(super) fn add_rail(&mut self, id: u64, ends: Ends, speaks_first: bool, waker: Waker) -> bool {
         let is_stale = self.rails.iter().any(|rail| rail.id == id || rail.ends == ends && rail.id > id);
         if is_stale || self.cause.is_some() {
             return false;
@@ -230,7 +230,7 @@ impl State {
                 Error::from_static(ErrorKind::Disconnected, "the peer has replaced the rail"),
             );
         }
-        self.rails.push(Rail::new(id, ends, speaks_first, waker.clone()));
+        self.rails.push(Rail::new(id, ends, speaks_first, waker));
         true
     }
 

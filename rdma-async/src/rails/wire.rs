@@ -13,6 +13,8 @@ pub(super) const MOST_NICS: usize = 32;
 pub(super) const LONGEST_FRAME: usize = 4096;
 /// The most frames that may await an answer on one rail.
 pub(super) const FRAME_WINDOW: u64 = 4;
+/// So an end never has more than this on its way: a window of its own, and an answer to each of the peer's.
+pub(super) const FRAMES_UNDER_WAY: usize = 2 * FRAME_WINDOW as usize;
 pub(super) const LONGEST_MESSAGE: usize = 1 << 20;
 pub(super) const LONGEST_NOTICE: usize = 4096;
 pub(super) const MOST_TICKETS: usize = 1 << 16;
@@ -39,7 +41,7 @@ pub(super) fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
     take(bytes).map(u64::from_be_bytes)
 }
 
-/// The private data of every connection. Its fields are 0 except in a request for a rail.
+/// The private data of every connection. On a first connection its fields are 0, and a server repeats the client's.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Hello {
     pub(super) session: u64,

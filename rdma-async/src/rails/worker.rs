@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::mem;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
@@ -9,84 +10,104 @@ use futures::FutureExt;
 use futures::future::{Fuse, FusedFuture, MaybeDone, maybe_done};
 
 use super::plan::Ends;
-use super::rail::Stage;
 use super::session::Session;
 use super::state::State;
 use super::task::Slow;
-use crate::{Batch, Connection, Error, Result};
+use super::wire::{FRAMES_UNDER_WAY, Hello, LONGEST_FRAME};
+use crate::{Access, Batch, Connection, Error, Options, Region, Result, unblock};
 
-/// This must run to its end, since the peer's handles wait for its fence.
-pub(super) async fn run(
-    session: &Session,
+pub(super) struct Worker {
     id: u64,
     ends: Ends,
     connection: Slow<Connection>,
-    is_client: bool,
-) {
-    // On iWARP the client must speak first.
-    let add = |context: &mut Context<'_>| {
-        session.update(|state| state.add_rail(id, ends, is_client, context.waker()))
-    };
-    if !poll_fn(|context| Poll::Ready(add(context))).await {
-        return;
-    }
-    let (device, peer) = (session.nics.list[ends.ours].name(), session.theirs.nics[ends.theirs].ip());
-    let cause = carry(session, id, &connection, || tracing::info!(device, %peer, "rail up")).await;
-    tracing::info!(device, %peer, "rail down: {cause}");
-    let fenced = connection.fence().await;
-    match &fenced {
-        Ok(()) => tracing::debug!(device, %peer, "rail fenced"),
-        Err(error) => tracing::error!(device, %peer, "{error}"),
-    }
-    session.update(|state| state.on_fenced(id, fenced));
+    /// A slot for each frame that can be under way, so that no shortage of locked memory holds one up.
+    frames: Slow<Region>,
 }
 
-async fn carry(session: &Session, id: u64, connection: &Connection, on_up: impl Fn()) -> Error {
-    let send = async |frame: Vec<u8>| connection.send(&frame).unsignalled().await.map(|()| frame);
-    let mut receiving = pin!(connection.recv());
-    let mut sending = pin!(Fuse::terminated());
-    let mut frame = Vec::new();
-    let mut batches = Batches { id, connection, posted: VecDeque::new() };
+impl Worker {
+    /// `open` connects or accepts with the options that it is given.
+    pub(super) async fn new<F: Future<Output = Result<Connection>>>(
+        session: &Session,
+        hello: Hello,
+        ends: Ends,
+        open: impl FnOnce(Options) -> F,
+    ) -> Result<Self> {
+        let resources = &session.nics.list[ends.ours].resources;
+        let domain = resources.domain().clone();
+        let frames = move || Region::anonymous(&domain, FRAMES_UNDER_WAY * LONGEST_FRAME, Access::empty());
+        let frames = Slow::new(unblock(frames).await?);
+        // Transfers have no order among themselves, so nothing need wait for a READ.
+        let options = session.nics.raw_options(hello).resources(resources).overtake_reads(true);
+        let connection = Slow::new(open(options.receive_depth(FRAMES_UNDER_WAY)).await?);
+        Hello::decode(connection.peer_private_data())?;
+        Ok(Self { id: hello.rail, ends, connection, frames })
+    }
 
-    // All of a turn is under the lock. So the answer to a frame is posted before the program hears of that frame, and exits.
-    let mut turn = |state: &mut State, context: &mut Context<'_>| loop {
-        if let Stage::Failed(cause) = &state.rail(id).0.stage {
-            return Err(cause.clone());
+    /// This must run to its end, since the peer's handles wait for its fence. On iWARP the client must speak first.
+    pub(super) async fn run(self, session: &Session, speaks_first: bool) {
+        let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+        if !session.update(|state| state.add_rail(self.id, self.ends, speaks_first, waker)) {
+            return;
         }
-        let Poll::Ready(message) = receiving.as_mut().poll(context) else {
-            batches.poll(state, context)?;
-            let (rail, control, _) = state.rail(id);
-            if let Stage::Failed(cause) = &rail.stage {
-                return Err(cause.clone());
+        let (device, peer) = session.names(self.ends);
+        let cause = self.carry(session, || tracing::info!(device, %peer, "rail up")).await;
+        tracing::info!(device, %peer, "rail down: {cause}");
+        let fenced = self.connection.fence().await;
+        match &fenced {
+            Ok(()) => tracing::debug!(device, %peer, "rail fenced"),
+            Err(error) => tracing::error!(device, %peer, "{error}"),
+        }
+        session.update(|state| state.on_fenced(self.id, fenced));
+    }
+
+    /// Returns why the rail has failed.
+    async fn carry(&self, session: &Session, on_up: impl Fn()) -> Error {
+        let Self { id, connection, frames, .. } = self;
+        let mut receiving = pin!(connection.recv());
+        let mut sending = pin!(Fuse::terminated());
+        let mut batches = Batches { id: *id, connection, posted: VecDeque::new() };
+        let mut frame = Vec::new();
+        let mut slot = 0;
+
+        // All of a turn is under the lock. So a frame is answered before the program hears of it, and perhaps exits.
+        let mut turn = |state: &mut State, context: &mut Context<'_>| {
+            state.rail(*id).0.check()?;
+            while let Poll::Ready(message) = receiving.as_mut().poll(context) {
+                receiving.set(connection.recv());
+                if let Err(violation) = state.on_frame(*id, &message?) {
+                    state.end(violation);
+                }
+                state.rail(*id).0.check()?;
             }
+            batches.poll(state, context)?;
+            let (rail, control, _) = state.rail(*id);
             loop {
                 if let Poll::Ready(sent) = sending.as_mut().poll(context) {
-                    frame = sent?;
+                    sent?;
                 }
                 rail.is_sending = !sending.is_terminated();
                 if rail.is_sending || !rail.next_frame(control, &mut frame) {
                     return Ok(rail.is_live());
                 }
-                sending.set(send(std::mem::take(&mut frame)).fuse());
+                slot = (slot + LONGEST_FRAME) % frames.len();
+                frames.write_at(&frame, slot)?;
+                sending.set(connection.send(frames.span(slot..slot + frame.len())?).unsignalled().fuse());
             }
         };
-        receiving.set(connection.recv());
-        if let Err(violation) = state.on_frame(id, &message?) {
-            state.end(violation);
-        }
-    };
-    let mut was_up = false;
-    poll_fn(|context| {
-        let turn =
-            |state: &mut State| turn(state, context).inspect_err(|cause| state.fail_rail(id, cause.clone()));
-        match session.update(turn) {
-            Ok(true) if !std::mem::replace(&mut was_up, true) => on_up(),
-            Ok(_) => {}
-            Err(cause) => return Poll::Ready(cause),
-        }
-        Poll::Pending
-    })
-    .await
+        let mut was_up = false;
+        poll_fn(|context| {
+            let result = session.update(|state| {
+                turn(state, context).inspect_err(|cause: &Error| state.fail_rail(*id, cause.clone()))
+            });
+            match result {
+                Ok(true) if !mem::replace(&mut was_up, true) => on_up(),
+                Ok(_) => {}
+                Err(cause) => return Poll::Ready(cause),
+            }
+            Poll::Pending
+        })
+        .await
+    }
 }
 
 struct Batches<'a> {

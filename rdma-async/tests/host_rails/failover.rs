@@ -16,7 +16,7 @@ const LEN: usize = 1 << 20;
 fn the_late_packets_of_any_rail_never_reach_pages_that_were_reused() {
     run(async {
         // The sender gives a rail up by its device's retries or by the stall timeout, as a client or a server.
-        let by_retries = options().raw(|raw| raw.ack_timeout(ack_timeout(2)));
+        let by_retries = patient().raw(|raw| raw.ack_timeout(ack_timeout(2)));
         for (stalled, settings, is_client) in [
             (0, &by_retries, true),
             (1, &by_retries, false),
@@ -139,7 +139,7 @@ fn a_slow_rail_gets_less_and_a_crawling_link_is_no_stall() {
         let two = Two::new(2, 2);
         two.link(0, 0).set_rate(Some(4_000_000));
         two.link(1, 1).set_rate(Some(40_000_000));
-        let settings = options().stall_timeout(Duration::from_secs(1));
+        let settings = patient().stall_timeout(Duration::from_secs(1));
         let (a, b) = two.join(&settings, 2).await;
         let ((_, local), (_, remote)) = (a.memory(&vec![1; 8 * LEN]), b.memory(&vec![0; 8 * LEN]));
         a.peer.write(&local, &remote.descriptor()).await.unwrap();
@@ -170,6 +170,7 @@ fn an_idle_rail_is_found_dead_and_each_change_leaves_a_trace() {
     let writer = log.clone();
     tracing_subscriber::fmt()
         .with_env_filter("rdma_async::rails=debug")
+        .with_ansi(false)
         .with_writer(move || writer.clone())
         .init();
     run(async {

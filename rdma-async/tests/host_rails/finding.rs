@@ -32,12 +32,12 @@ fn every_nic_of_either_end_gets_a_rail_and_those_of_one_subnet_are_paired() {
         ];
         for (ours, theirs, expected) in cases {
             let two = Two::new(ours, theirs);
-            let (a, _b) = two.join(&options(), expected.len()).await;
+            let (a, _b) = two.join(&patient(), expected.len()).await;
             assert_eq!(pairs(&two.client, &a.peer), expected);
         }
         let mut two = Two::new(3, 3);
         two.client.nics.reverse();
-        let (a, _b) = two.join(&options(), 3).await;
+        let (a, _b) = two.join(&patient(), 3).await;
         assert_eq!(pairs(&two.client, &a.peer), [(0, 2), (1, 1), (2, 0)]);
     });
 }
@@ -85,7 +85,7 @@ fn a_host_with_only_ipv6_works() {
             for subnet in 0..2 {
                 host.add_nic([0xfd00, 0, 0, subnet, 0, 0, 0, number]).unwrap();
             }
-            (host.sync_scope(|| Rails::open_with(&options())).unwrap(), host)
+            (host.sync_scope(|| Rails::open_with(&patient())).unwrap(), host)
         });
         let listener = server.1.scope(server.0.listen("[::]:7000")).await.unwrap();
         let (a, _b) =
@@ -101,7 +101,7 @@ fn memory_above_the_largest_registration_works_though_the_ends_cut_it_differentl
         let two = Two::new(2, 2);
         two.client.nics[1].set_max_region_len(300_000);
         two.server.nics[0].set_max_region_len(170_001);
-        let (a, b) = two.join(&options(), 2).await;
+        let (a, b) = two.join(&patient(), 2).await;
         let data = pattern(1 << 20, 1);
         let ((ours, local), (theirs, remote)) = (a.memory(&data), b.memory(&vec![0; 1 << 20]));
         let (forward, backward) = (Vec::from_iter(0..256), Vec::from_iter((0..256).rev()));
@@ -126,7 +126,7 @@ fn a_registration_that_exceeds_the_lock_limit_leaves_nothing_and_a_full_limit_st
         let two = Two::new(4, 4);
         let host = &two.client.host;
         host.set_locked_memory_limit(Some(8 << 20));
-        let (a, b) = two.join(&options(), 4).await;
+        let (a, b) = two.join(&patient(), 4).await;
         let large = Region::from_vec(a.rails.domain(), vec![7; 2 << 20], Access::empty()).unwrap();
         assert_eq!(a.rails.register(&large).unwrap_err().kind(), ErrorKind::OutOfResources);
         assert!(large.into_owner::<Vec<u8>>().unwrap() == vec![7; 2 << 20]);

@@ -18,7 +18,7 @@ struct Endless {
 
 impl Endless {
     async fn start() -> (Self, Transfer, Expected) {
-        let (a, b) = pair(2).await;
+        let (a, b) = peers(2).await;
         let (source, target) = (a.memory(&[1; PAGE]), b.memory(&[0; 2 * PAGE]));
         let expected = b.peer.expect().unwrap();
         let pages = vec![0; 1 << 22];
@@ -78,7 +78,7 @@ fn dropping_either_handle_cancels() {
 #[test]
 fn a_ticket_that_was_cancelled_used_or_never_issued_moves_nothing() {
     run(async {
-        let (a, b) = pair(1).await;
+        let (a, b) = peers(1).await;
         let ((_, local), (theirs, remote)) = (a.memory(b"new"), b.memory(b"old"));
         let write = |ticket| a.peer.write(&local, &remote.descriptor()).ticket(ticket);
         let [cancelled, used] = [(); 2].map(|()| b.peer.expect().unwrap());
@@ -99,7 +99,7 @@ fn a_ticket_that_was_cancelled_used_or_never_issued_moves_nothing() {
 #[test]
 fn the_receiver_hears_of_a_transfer_that_was_never_polled_or_was_invalid() {
     run(async {
-        let (a, b) = pair(1).await;
+        let (a, b) = peers(1).await;
         let ((_, local), (_, remote)) = (a.memory(b"long"), b.memory(b"ab"));
         let [dropped, invalid] = [(); 2].map(|()| b.peer.expect().unwrap());
         drop(a.peer.write_batch(&local, &remote.descriptor(), []).ticket(dropped.ticket()));

@@ -27,7 +27,7 @@ fn record(kind: u8, number: u64, payload: &[u8]) -> Vec<u8> {
 }
 
 async fn connect(address: SocketAddr, hello: &[u8]) -> rdma_async::Result<Connection> {
-    Connection::connect_with(address, &crate::support::options().private_data(hello)).await
+    Connection::connect_with(address, &options().private_data(hello)).await
 }
 
 async fn listen() -> Listener {

@@ -18,7 +18,7 @@ use crate::support::*;
 #[test]
 fn a_region_that_is_made_in_any_way_can_be_sent_and_then_taken_back() {
     run(async {
-        let (a, b) = pair(2).await;
+        let (a, b) = peers(2).await;
         let (domain, none) = (a.rails.domain(), Access::empty());
         let mut file = std::fs::File::from(memfd_create("rails", MFdFlags::MFD_ALLOW_SEALING).unwrap());
         file.write_all(b"memfd").unwrap();
@@ -69,7 +69,7 @@ fn memory_above_an_imitated_devices_largest_registration_is_registered_in_parts(
         return assert!(Program::start(&words).succeeds().contains(" 1 passed"));
     }
     run(async {
-        let (a, b) = pair(2).await;
+        let (a, b) = peers(2).await;
         let data = pattern(700_000, 1);
         let ((_, local), (theirs, remote)) = (a.memory(&data), b.memory(&vec![0; 700_001]));
         assert_eq!(remote.descriptor().to_bytes().len(), 27 + 2 * 4 * 20);
@@ -126,7 +126,7 @@ fn a_damaged_descriptor_is_refused_with_its_cause() {
 fn no_change_to_a_descriptor_reaches_other_memory_or_costs_a_rail() {
     let mut random = rng();
     run(async {
-        let (a, b) = pair(2).await;
+        let (a, b) = peers(2).await;
         let ((_, local), (theirs, remote)) = (a.memory(b"new"), b.memory(b"old"));
         for at in 17..remote.descriptor().to_bytes().len() {
             let mut bytes = remote.descriptor().to_bytes();
@@ -145,7 +145,7 @@ fn no_change_to_a_descriptor_reaches_other_memory_or_costs_a_rail() {
 fn a_connections_short_batches_reuse_their_memory() {
     // The simulated device allocates for each request, and iWARP registers for some.
     needs!(Kernel, Endpoints);
-    let options = crate::support::options().spin(PATIENCE);
+    let options = options().spin(PATIENCE);
     let (a, b) = rc_pair(&options, &options);
     let source = Region::anonymous(a.resources().domain(), 4096, Access::empty()).unwrap();
     let target = Region::anonymous(b.resources().domain(), 4096, Access::REMOTE_WRITE).unwrap();

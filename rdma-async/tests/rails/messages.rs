@@ -10,7 +10,7 @@ use crate::support::*;
 #[test]
 fn messages_of_every_size_arrive_in_order_both_ways() {
     run(async {
-        let (a, b) = pair(2).await;
+        let (a, b) = peers(2).await;
         let messages = [0, 1, 4064, 4065, 4066, 20_000, 1 << 20].map(|len| pattern(len, len as u64));
         let exchange = async |from: &End, to: &End| {
             let receive = async {
@@ -28,7 +28,7 @@ fn messages_of_every_size_arrive_in_order_both_ways() {
 #[test]
 fn a_notice_and_a_message_come_once_and_after_all_that_was_started_before_them() {
     run(async {
-        let (a, b) = pair(3).await;
+        let (a, b) = peers(3).await;
         let data = pattern(1 << 20, 1);
         let ((_, local), (theirs, remote)) = (a.memory(&data), b.memory(&vec![0; data.len()]));
         let remote = remote.descriptor();
@@ -49,7 +49,7 @@ fn a_notice_and_a_message_come_once_and_after_all_that_was_started_before_them()
 #[test]
 fn a_sender_waits_while_too_much_is_unread_and_a_cancel_still_gets_through() {
     run(async {
-        let (a, b) = pair(1).await;
+        let (a, b) = peers(1).await;
         a.peer.send(vec![1; 1 << 20]).await.unwrap();
         let mut withdrawn = pending(a.peer.send("withdrawn"));
         let waiting = pending(a.peer.send("waiting"));
@@ -66,7 +66,7 @@ fn a_sender_waits_while_too_much_is_unread_and_a_cancel_still_gets_through() {
 #[test]
 fn a_receive_that_is_dropped_or_forgotten_takes_no_message() {
     run(async {
-        let (a, b) = pair(1).await;
+        let (a, b) = peers(1).await;
         drop(pending(b.peer.recv()));
         let _forgotten = pending(b.peer.recv());
         let receiving = pending(b.peer.recv());
@@ -79,7 +79,7 @@ fn a_receive_that_is_dropped_or_forgotten_takes_no_message() {
 fn closing_ends_all_that_is_unfinished_at_both_ends_and_keeps_what_had_arrived() {
     run(async {
         for is_client in [true, false] {
-            let (a, b) = pair(2).await;
+            let (a, b) = peers(2).await;
             let (a, b) = if is_client { (a, b) } else { (b, a) };
             let (ours, theirs) = (a.peer.expect().unwrap(), b.peer.expect().unwrap());
             a.peer.send("last").await.unwrap();
@@ -106,7 +106,7 @@ fn a_waker_may_panic_or_own_the_last_handle() {
         }
     }
     run(async {
-        let (a, b) = pair(1).await;
+        let (a, b) = peers(1).await;
         let peer = b.peer.clone();
         let waker = std::sync::Arc::new(Hostile(Some(b).into())).into();
         let mut first = Box::pin(peer.recv());

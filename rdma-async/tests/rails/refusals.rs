@@ -19,7 +19,7 @@ fn fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, cause: &str) {
 #[expect(clippy::reversed_empty_ranges)]
 fn a_transfer_is_checked_before_anything_moves() {
     run(async {
-        let (a, b) = pair(2).await;
+        let (a, b) = peers(2).await;
         let ((_, local), (theirs, remote)) = (a.memory(&[1; 64]), b.memory(&[0; 32]));
         let (peer, remote_memory, remote) = (&a.peer, &remote, remote.descriptor());
         fails(peer.write(&local, &remote).await, LimitExceeded, "out of bounds");
@@ -57,7 +57,7 @@ fn a_transfer_is_checked_before_anything_moves() {
 #[test]
 fn memory_that_the_peer_has_dropped_fails_its_own_transfer_and_no_other() {
     run(async {
-        let (a, b) = pair(2).await;
+        let (a, b) = peers(2).await;
         let data = pattern(256 << 10, 1);
         let local = a
             .rails
@@ -86,7 +86,7 @@ fn memory_that_the_peer_has_dropped_fails_its_own_transfer_and_no_other() {
 #[test]
 fn the_expected_transfers_have_a_limit() {
     run(async {
-        let (a, _b) = pair(1).await;
+        let (a, _b) = peers(1).await;
         let mut all = Vec::from_iter((0..1 << 16).map(|_| a.peer.expect().unwrap()));
         fails(a.peer.expect(), LimitExceeded, "65536");
         all.pop().unwrap().cancel().await.unwrap();
@@ -116,11 +116,7 @@ fn other_protocols_and_versions_are_refused_by_name() {
         let rails = Rails::open_with(&on_default_device(1)).unwrap();
         let listener = rails.listen((host(), 0)).await.unwrap();
         let connect = async |hello: &[u8]| {
-            rdma_async::Connection::connect_with(
-                listener.local_addr(),
-                &crate::support::options().private_data(hello),
-            )
-            .await
+            rdma_async::Connection::connect_with(listener.local_addr(), &options().private_data(hello)).await
         };
         fails(connect(b"").await, Rejected, "only one end speaks the rails");
         fails(connect(b"rdmarl\0\x02").await, Rejected, "version 2 of rails, and the other version 1");

@@ -11,7 +11,7 @@ use crate::support::*;
 fn a_long_write_and_a_long_read_use_every_rail_and_are_counted() {
     const LEN: usize = 1 << 20;
     run(async {
-        let (a, b) = pair(3).await;
+        let (a, b) = peers(3).await;
         let data = pattern(LEN, 1);
         let ((ours, local), (theirs, remote)) = (a.memory(&data), b.memory(&vec![0; LEN]));
         a.peer.write(&local, &remote.descriptor()).await.unwrap();
@@ -33,7 +33,7 @@ fn a_long_write_and_a_long_read_use_every_rail_and_are_counted() {
 fn strided_pages_move_in_both_directions_and_leave_their_gaps_alone() {
     let mut random = rng();
     run(async {
-        let (a, b) = pair(2).await;
+        let (a, b) = peers(2).await;
         // The server starts them as well as the client.
         for (from, to, page_len) in [(&a, &b, 3000), (&b, &a, 100), (&a, &b, 600 << 10)] {
             let count = ((400 << 10) / page_len).clamp(1, 150);
@@ -68,7 +68,7 @@ fn strided_pages_move_in_both_directions_and_leave_their_gaps_alone() {
 #[test]
 fn lists_of_ranges_may_be_empty_or_have_empty_entries() {
     run(async {
-        let (a, b) = pair(2).await;
+        let (a, b) = peers(2).await;
         let ((ours, local), (theirs, remote)) = (a.memory(b"abcdefgh"), b.memory(b"........"));
         let remote = remote.descriptor();
         a.peer.write_batch(&local, &remote, []).await.unwrap();
@@ -82,7 +82,7 @@ fn lists_of_ranges_may_be_empty_or_have_empty_entries() {
 #[test]
 fn many_short_transfers_from_several_threads_all_land() {
     const EACH: usize = 100;
-    let (a, b) = run(pair(2));
+    let (a, b) = run(peers(2));
     let data = pattern(4 * EACH * 64, 3);
     let ((_, local), (theirs, remote)) = (a.memory(&data), b.memory(&vec![0; data.len()]));
     let write =
@@ -96,7 +96,7 @@ fn many_short_transfers_from_several_threads_all_land() {
 }
 
 async fn a_transfer_is_expected(_: Executor) {
-    let (a, b) = pair(2).await;
+    let (a, b) = peers(2).await;
     let ((_, local), (theirs, remote)) = (a.memory(b"cache"), b.memory(b"....."));
     let expected = b.peer.expect().unwrap();
     let transfer = a.peer.write(&local, &remote.descriptor()).ticket(expected.ticket()).notice("layer 0");
@@ -108,7 +108,7 @@ on_every_executor!(a_transfer_is_expected);
 #[test]
 fn a_transfer_goes_on_though_its_future_is_forgotten_and_every_other_handle_is_dropped() {
     run(async {
-        let (a, b) = pair(2).await;
+        let (a, b) = peers(2).await;
         let data = pattern(600 << 10, 4);
         let ((_, local), (theirs, remote)) = (a.memory(&data), b.memory(&vec![0; data.len()]));
         let expected = b.peer.expect().unwrap();

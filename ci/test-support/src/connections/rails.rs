@@ -1,20 +1,18 @@
 //! For tests of rails: connected peers, and memory with known contents.
 
-use std::net::IpAddr;
-
 use rdma_async::rails::{Memory, Options, Peer, RailState, Rails};
 use rdma_async::{Access, Region, verbs};
 
 use super::{PATIENCE, host, until};
 
 /// Time limits that a stalled guest does not exceed.
-pub fn options() -> Options {
+pub fn patient() -> Options {
     Options::new().stall_timeout(PATIENCE / 3).timeout(PATIENCE)
 }
 
-/// As [`options`], with the default device as so many NICs.
+/// As [`patient`], with the default device as so many NICs.
 pub fn on_default_device(count: usize) -> Options {
-    options().devices(vec![verbs::Context::open().unwrap().name(); count])
+    patient().devices(vec![verbs::Context::open().unwrap().name(); count])
 }
 
 /// One end's NICs, and its handle on the other end.
@@ -38,16 +36,11 @@ pub fn memory(rails: &Rails, contents: &[u8]) -> (Region, Memory) {
 }
 
 /// A client and a server with so many rails on the default device, all up.
-pub async fn pair(count: usize) -> (End, End) {
+pub async fn peers(count: usize) -> (End, End) {
     let [client, server] = [(); 2].map(|()| Rails::open_with(&on_default_device(count)).unwrap());
-    let (a, b) = join(host(), client, server).await;
-    futures::join!(all_up(&a.peer, count), all_up(&b.peer, count));
-    (a, b)
-}
-
-pub async fn join(address: IpAddr, client: Rails, server: Rails) -> (End, End) {
-    let listener = server.listen((address, 0)).await.unwrap();
+    let listener = server.listen((host(), 0)).await.unwrap();
     let (a, b) = futures::try_join!(client.connect(listener.local_addr()), listener.accept()).unwrap();
+    futures::join!(all_up(&a, count), all_up(&b, count));
     (End { rails: client, peer: a }, End { rails: server, peer: b })
 }
 
