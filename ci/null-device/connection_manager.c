@@ -1,11 +1,12 @@
 /*
  * A connection manager for RC within one process.
  *
- * Every IPv4 address is the device's, so a listener is found by its port alone. Nothing reaches the
- * kernel, and each step succeeds at once.
+ * Every IPv4 address that no other device has is the first one's, and a listener is found by its port
+ * alone. Nothing reaches the kernel, and each step succeeds at once.
  */
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "connection_manager.h"
 
@@ -26,15 +27,31 @@ struct id {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct id *listeners[UINT16_MAX + 1];
 
-static struct ibv_context context = { .device = &null_device };
+static struct ibv_context contexts[DEVICES];
 
 struct ibv_context **rdma_get_devices(int *count)
 {
-	static struct ibv_context *list[] = { &context, NULL };
+	static struct ibv_context *list[DEVICES + 1];
 
+	for (int i = 0; i < DEVICES; i++)
+		list[i] = &contexts[i];
 	if (count)
-		*count = 1;
+		*count = DEVICES;
 	return list;
+}
+
+static __attribute__((constructor)) void name_contexts(void)
+{
+	for (int i = 0; i < DEVICES; i++)
+		contexts[i].device = &null_devices[i];
+}
+
+static int device_with(struct in_addr address)
+{
+	for (int i = 1; i < DEVICES; i++)
+		if (!memcmp(gid_of(i).raw + 12, &address, sizeof(address)))
+			return i;
+	return 0;
 }
 
 void rdma_free_devices(struct ibv_context **)
@@ -77,8 +94,8 @@ int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *address)
 	own->src_sin = *(struct sockaddr_in *)address;
 	if (!own->src_sin.sin_port)
 		own->src_sin.sin_port = htons(FIRST_PORT + new_handle() % FIRST_PORT);
-	own->addr.ibaddr.sgid = null_gid;
-	id->verbs = &context;
+	id->verbs = &contexts[device_with(own->src_sin.sin_addr)];
+	own->addr.ibaddr.sgid = gid_of(device_of(id->verbs));
 	id->port_num = 1;
 	return 0;
 }
@@ -95,9 +112,9 @@ int rdma_listen(struct rdma_cm_id *id, int)
 	return is_taken ? refuse(EADDRINUSE) : 0;
 }
 
-int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *, struct sockaddr *destination, int)
+int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *from, struct sockaddr *destination, int)
 {
-	struct sockaddr_in source = *(struct sockaddr_in *)destination;
+	struct sockaddr_in source = *(struct sockaddr_in *)(from ? from : destination);
 
 	source.sin_port = 0;
 	if (rdma_bind_addr(id, (struct sockaddr *)&source))
@@ -120,6 +137,8 @@ int rdma_init_qp_attr(struct rdma_cm_id *id, struct ibv_qp_attr *attributes, int
 		.dest_qp_num = ((struct id *)id)->peer_queue_pair, .ah_attr = { .dlid = 1, .port_num = 1 },
 		.timeout = 14, .retry_cnt = 7, .rnr_retry = 7, .max_rd_atomic = 16, .max_dest_rd_atomic = 16,
 	};
+	attributes->ah_attr.is_global = device_of(id->verbs) != 0;
+	attributes->ah_attr.grh.dgid = gid_of(device_with(id->route.addr.dst_sin.sin_addr));
 	*mask = IBV_QP_STATE;
 	if (attributes->qp_state == IBV_QPS_INIT)
 		*mask |= IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS;

@@ -1,5 +1,9 @@
-/* The device itself, with its one port. */
+/*
+ * The devices, each with one port. `null0` is InfiniBand. The others are RoCE, for rails: `null1` has
+ * the address 10.0.1.1, and so on.
+ */
 #include <errno.h>
+#include <ifaddrs.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -15,15 +19,24 @@ enum { VENDOR = 0x020000 };
 /* The port's codes for four lanes of 100 Gb/s. */
 enum { WIDTH_4X = 2, SPEED_NDR = 128 };
 
-struct ibv_device null_device = { .name = "null0", .node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB };
-const union ibv_gid null_gid = { .raw = { 0xfe, 0x80, [15] = 1 } };
+#define DEVICE(number) { .name = "null" #number, .node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB }
+struct ibv_device null_devices[DEVICES] = { DEVICE(0), DEVICE(1), DEVICE(2), DEVICE(3), DEVICE(4), DEVICE(5) };
+
+union ibv_gid gid_of(int device)
+{
+	if (!device)
+		return (union ibv_gid){ .raw = { 0xfe, 0x80, [15] = 1 } };
+	return (union ibv_gid){ .raw = { [10] = 0xff, 0xff, 10, 0, device, 1 } };
+}
 
 struct ibv_device **ibv_get_device_list(int *count)
 {
-	static struct ibv_device *list[] = { &null_device, NULL };
+	static struct ibv_device *list[DEVICES + 1];
 
+	for (int i = 0; i < DEVICES; i++)
+		list[i] = &null_devices[i];
 	if (count)
-		*count = 1;
+		*count = DEVICES;
 	return list;
 }
 
@@ -31,9 +44,9 @@ void ibv_free_device_list(struct ibv_device **)
 {
 }
 
-int ibv_get_device_index(struct ibv_device *)
+int ibv_get_device_index(struct ibv_device *device)
 {
-	return 0;
+	return device - null_devices;
 }
 
 struct ibv_context *ibv_open_device(struct ibv_device *device)
@@ -80,12 +93,12 @@ int ibv_query_device(struct ibv_context *, struct ibv_device_attr *attributes)
 }
 
 /* The caller may have room only for the older, shorter struct, so this sets single fields. */
-int ibv_query_port(struct ibv_context *, uint8_t, struct _compat_ibv_port_attr *out)
+int ibv_query_port(struct ibv_context *context, uint8_t, struct _compat_ibv_port_attr *out)
 {
 	struct ibv_port_attr *port = (struct ibv_port_attr *)out;
 
 	port->state = IBV_PORT_ACTIVE;
-	port->link_layer = IBV_LINK_LAYER_INFINIBAND;
+	port->link_layer = device_of(context) ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
 	port->active_mtu = port->max_mtu = IBV_MTU_4096;
 	port->active_width = WIDTH_4X;
 	port->active_speed = SPEED_NDR;
@@ -94,12 +107,21 @@ int ibv_query_port(struct ibv_context *, uint8_t, struct _compat_ibv_port_attr *
 	return 0;
 }
 
-ssize_t _ibv_query_gid_table(struct ibv_context *, struct ibv_gid_entry *table, size_t room, uint32_t, size_t)
+ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *table, size_t room, uint32_t, size_t)
 {
 	if (!room)
 		return -EINVAL;
-	*table = (struct ibv_gid_entry){ .gid = null_gid, .port_num = 1 };
+	*table = (struct ibv_gid_entry){ .gid = gid_of(device_of(context)), .port_num = 1 };
+	if (device_of(context))
+		table->gid_type = IBV_GID_TYPE_ROCE_V2;
 	return 1;
+}
+
+/* No interface has the devices' addresses. With none listed, the library does not take them for another namespace's. */
+int getifaddrs(struct ifaddrs **)
+{
+	errno = EOPNOTSUPP;
+	return -1;
 }
 
 /* These are refused here, because libibverbs' own would look for a provider behind the context. */

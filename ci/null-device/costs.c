@@ -4,6 +4,7 @@
 #include "device.h"
 
 static uint32_t slowdown, doorbell_rounds;
+static bool skips_copies;
 
 uint64_t now(void)
 {
@@ -80,6 +81,12 @@ void null_device_set_costs(struct costs costs)
 	}
 	__atomic_store_n(&doorbell_rounds, costs.doorbell_ns ? calibrated_rounds : 0, __ATOMIC_RELAXED);
 	__atomic_store_n(&slowdown, costs.slowdown, __ATOMIC_RELAXED);
+	__atomic_store_n(&skips_copies, costs.skips_copies, __ATOMIC_RELAXED);
+}
+
+bool currently_skips_copies(void)
+{
+	return __atomic_load_n(&skips_copies, __ATOMIC_RELAXED);
 }
 
 uint32_t current_slowdown(void)

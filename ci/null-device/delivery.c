@@ -60,7 +60,7 @@ static inline uint32_t copy_message(const struct ibv_send_wr *request, const str
 }
 
 /* Copies the bytes of a WRITE or a READ, and returns how many there are. */
-static uint32_t copy_one_sided(const struct ibv_send_wr *request)
+static uint32_t copy_one_sided(const struct queue_pair *pair, const struct ibv_send_wr *request)
 {
 	uint32_t len = 0;
 
@@ -68,8 +68,10 @@ static uint32_t copy_one_sided(const struct ibv_send_wr *request)
 		const struct ibv_sge *segment = &request->sg_list[i];
 
 		/* An empty request needs no valid key. */
-		if (!segment->length)
+		if (!segment->length || pair->skips_copies) {
+			len += segment->length;
 			continue;
+		}
 		unsigned char *remote = find_bytes(request->wr.rdma.remote_addr + len, request->wr.rdma.rkey);
 		if (request->opcode == IBV_WR_RDMA_READ)
 			memcpy(local_bytes(request, segment), remote, segment->length);
@@ -142,7 +144,7 @@ bool deliver(struct queue_pair *pair, const struct ibv_send_wr *request)
 		receive = receive_at(&peer->receives, peer->receives.tail++);
 	}
 
-	uint32_t len = is_send ? copy_message(request, receive) : copy_one_sided(request);
+	uint32_t len = is_send ? copy_message(request, receive) : copy_one_sided(pair, request);
 	uint64_t arrival = pair->slowdown ? travel(pair, peer, is_read, len) : AT_ONCE;
 
 	if (receive) {

@@ -21,6 +21,9 @@ enum { SEPARATION = 128 };
 
 enum { MOST_SEGMENTS = 30, MOST_INLINE = 512, TABLE_SIZE = 1 << 17 };
 
+/* The last device's link has a quarter of the others' rate. */
+enum { DEVICES = 6, SLOW_DEVICE = 5 };
+
 /* Times are nanoseconds on the monotonic clock. These two come before and after all others. */
 #define AT_ONCE 0
 #define NEVER UINT64_MAX
@@ -35,6 +38,8 @@ struct costs {
 	uint32_t doorbell_ns;
 	/* How many times slower than life the link runs. With 0 there is no link, and nothing waits. */
 	uint32_t slowdown;
+	/* WRITEs and READs leave their bytes where they are, since on a NIC moving them costs the processor nothing. */
+	bool skips_copies;
 };
 
 /* Finds objects by their handles. The link's lock covers it. */
@@ -112,7 +117,7 @@ struct queue_pair {
 	uint32_t tail, head, mask, stride;
 	unsigned char *slots;
 	/* A plain queue pair is looped, is ready to send and has a free doorbell. One test covers all that. */
-	bool is_plain, has_peer;
+	bool is_plain, has_peer, skips_copies;
 	struct ibv_qp_init_attr creation;
 	struct ibv_qp_attr attributes;
 	uint32_t doorbell_rounds, slowdown;
@@ -185,6 +190,7 @@ void wait_for_registration(const struct domain *domain, size_t len);
 /* costs.c */
 uint64_t now(void);
 uint32_t current_slowdown(void);
+bool currently_skips_copies(void);
 uint32_t current_doorbell_rounds(void);
 void busy_wait(uint32_t rounds);
 
@@ -194,10 +200,15 @@ void leave_channel(struct completion_queue *queue);
 void raise_event(struct completion_queue *queue);
 
 /* context.c */
-extern struct ibv_device null_device;
-extern const union ibv_gid null_gid;
+extern struct ibv_device null_devices[DEVICES];
+union ibv_gid gid_of(int device);
 
 #pragma GCC visibility pop
+
+static inline int device_of(const struct ibv_context *context)
+{
+	return context->device - null_devices;
+}
 
 static inline struct receive *receive_at(const struct receives *receives, uint32_t position)
 {

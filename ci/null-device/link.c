@@ -38,6 +38,8 @@ uint64_t cross_link(struct queue_pair *from, uint64_t start, uint32_t len)
 {
 	double ns = (double)len / BYTES_PER_NS;
 
+	if (device_of(from->verbs.context) == SLOW_DEVICE)
+		ns *= 4;
 	if (ns < REQUEST_NS)
 		ns = REQUEST_NS;
 	if (from->link_free < start)

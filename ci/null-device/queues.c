@@ -101,6 +101,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *cre
 	pair->receives = new_receives(limits);
 	pair->doorbell_rounds = current_doorbell_rounds();
 	pair->slowdown = current_slowdown();
+	pair->skips_copies = currently_skips_copies();
 	lock_link();
 	pair->verbs.qp_num = table_add(&pairs, pair);
 	unlock_link();

@@ -11,7 +11,7 @@ use libloading::os::unix::Library;
 use rdma_async::verbs::Request;
 use rdma_async::{Options, managed};
 
-use crate::ends::{DEPTH, SMALL, domain, managed_peers, peers, queue_pair, remote};
+use crate::ends::{self, DEPTH, SMALL, domain, managed_peers, peers, queue_pair, remote};
 
 /// Mirrors `struct counts` in `device.h`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -35,6 +35,8 @@ pub struct Costs {
     pub doorbell_ns: u32,
     /// How many times slower than life the link between peers runs, or 0 for no link.
     pub slowdown: u32,
+    /// Whether WRITEs and READs between peers leave their bytes where they are.
+    pub skips_copies: bool,
 }
 
 impl AddAssign for Counts {
@@ -87,6 +89,7 @@ pub fn check() {
     check_peers();
     check_link();
     check_connection_manager();
+    check_rails();
 }
 
 fn check_looped() {
@@ -161,4 +164,12 @@ fn check_connection_manager() {
     let ((), message) = block_on(try_join(client.send(&bytes[..]), server.recv())).unwrap();
     assert!(message[..] == bytes, "a long message arrived with other bytes");
     block_on(client.close()).unwrap();
+}
+
+fn check_rails() {
+    let [(_, client), (_, server)] = ends::rails(&["null1", "null5"]);
+    block_on(client.send("over rails")).unwrap();
+    assert_eq!(block_on(server.recv()).unwrap(), b"over rails");
+    let rails = Vec::from_iter(server.stats().iter().map(|rail| format!("{} {}", rail.device, rail.peer)));
+    assert_eq!(rails, ["null1 10.0.1.1", "null5 10.0.5.1"], "the rails join other devices");
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::executor::block_on;
 use futures::future::try_join;
+use rdma_async::rails::{self, Peer, RailState, Rails};
 use rdma_async::verbs::state::Rts;
 use rdma_async::verbs::transport::Rc;
 use rdma_async::verbs::{CompletionQueue, ProtectionDomain, QueuePair, Transition};
@@ -79,4 +80,17 @@ pub async fn connect_managed(options: &managed::Options) -> (managed::Connection
     let connect = managed::Connection::connect_with(listener.local_addr(), options);
     let (client, (server, _)) = try_join(connect, listener.accept()).await.unwrap();
     (client, server)
+}
+
+/// A client and a server, with a rail that is up on each of these devices.
+pub fn rails(devices: &[&str]) -> [(Rails, Peer); 2] {
+    let [ours, theirs] =
+        [(); 2].map(|()| Rails::open_with(&rails::Options::new().devices(devices.to_vec())).unwrap());
+    let listener = block_on(theirs.listen("10.0.1.1:0")).unwrap();
+    let (client, server) =
+        block_on(try_join(ours.connect(listener.local_addr()), listener.accept())).unwrap();
+    while client.stats().iter().filter(|rail| rail.state == RailState::Up).count() < devices.len() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    [(ours, client), (theirs, server)]
 }

@@ -14,10 +14,12 @@ mod measure;
 mod messages;
 mod owned;
 mod pages;
+mod rails;
 mod row;
 mod rows;
 mod table;
 mod threads;
+mod usage;
 mod verbs;
 
 use std::process::ExitCode;
@@ -54,6 +56,7 @@ fn run(arguments: &[&str]) -> Result<(), String> {
     }
     rows.extend(rows::crowds());
     rows.extend(rows::on_link());
+    rows.extend(rows::rails());
     let (selected, unknown) =
         (select(&rows, filter), format!("no row matches '{filter}'; see `ci/bench --list`"));
     match mode {
@@ -67,6 +70,7 @@ fn run(arguments: &[&str]) -> Result<(), String> {
 }
 
 fn measure_and_print(rows: &[&Row], count_instructions: bool) {
+    let (rails, rows): (Vec<&Row>, Vec<&Row>) = rows.iter().partition(|row| row.cpu_reference.is_some());
     let (on_link, timed): (Vec<&Row>, Vec<&Row>) = rows.iter().partition(|row| row.len_on_link.is_some());
     // A crowd's sample is so long that the other managed rows would give their receives back meanwhile.
     let (crowds, others): (Vec<&Row>, Vec<&Row>) = timed.iter().partition(|row| row.name.contains("/many/"));
@@ -78,6 +82,9 @@ fn measure_and_print(rows: &[&Row], count_instructions: bool) {
     if !on_link.is_empty() {
         table::print_shares(&on_link, &measure::one_by_one(&on_link));
     }
+    if !rails.is_empty() {
+        table::print_rails(&rails, &measure::with_usage(&rails));
+    }
 }
 
 /// The rows whose names contain `filter`, and the rows that their figures depend on. `^` is a name's start.
@@ -87,7 +94,7 @@ fn select<'a>(rows: &'a [Row], filter: &str) -> Vec<&'a Row> {
     // A row depends only on rows above it, so one pass upwards finds them all.
     for row in rows.iter().rev() {
         if names.contains(&row.name) {
-            names.extend(row.reference.into_iter().chain(row.less));
+            names.extend(row.reference.into_iter().chain(row.less).chain(row.cpu_reference));
         }
     }
     rows.iter().filter(|row| names.contains(&row.name)).collect()

@@ -5,7 +5,7 @@ use std::slice;
 use std::time::{Duration, Instant};
 
 use crate::row::{Row, Workload};
-use crate::{census, device};
+use crate::{census, device, usage};
 
 /// A run does a multiple of this many operations by default, so batches, tasks and threads divide it evenly.
 pub const UNIT: u64 = 128;
@@ -57,6 +57,31 @@ pub fn one_by_one(rows: &[&Row]) -> HashMap<&'static str, Figure> {
             sampler.sample();
         }
         sampler.finish(false)
+    };
+    rows.iter().map(|row| (row.name, measure(row))).collect()
+}
+
+/// What one operation of a row of rails took of the whole process.
+pub struct Usage {
+    pub figure: Figure,
+    /// The median of the samples.
+    pub cpu_nanoseconds: f64,
+    pub allocations: f64,
+}
+
+/// As [`one_by_one`], with more samples, since CPU time varies more than a link's.
+pub fn with_usage(rows: &[&Row]) -> HashMap<&'static str, Usage> {
+    const SAMPLES: usize = 9;
+    let measure = |row: &Row| {
+        let mut sampler = Sampler::warm(row);
+        let mut usages = [(); SAMPLES].map(|()| usage::of(|| sampler.sample()));
+        usages.sort_unstable();
+        let allocations = usages.iter().map(|usage| usage.1).sum::<u64>() as f64 / SAMPLES as f64;
+        Usage {
+            figure: sampler.finish(false),
+            cpu_nanoseconds: usages[SAMPLES / 2].0.as_nanos() as f64 / row.sample as f64,
+            allocations: allocations / row.sample as f64,
+        }
     };
     rows.iter().map(|row| (row.name, measure(row))).collect()
 }

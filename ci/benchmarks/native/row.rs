@@ -54,6 +54,8 @@ pub struct Row {
     pub costs: Costs,
     /// The bytes of one operation, if the row's figure is its share of the link.
     pub len_on_link: Option<usize>,
+    /// In the table of rails, the row whose CPU time it is compared with.
+    pub cpu_reference: Option<&'static str>,
 }
 
 impl Row {
@@ -81,6 +83,7 @@ impl Row {
             sample: SAMPLE,
             costs: Costs::default(),
             len_on_link: None,
+            cpu_reference: None,
         }
     }
 
@@ -153,6 +156,11 @@ impl Row {
     /// For a row that moves many bytes. Its instructions are not counted, since a copy can trap at each byte.
     pub fn in_samples_of(self, sample: u64) -> Self {
         Self { sample, can_be_counted: false, ..self }
+    }
+
+    /// Puts it in the table of rails. The device copies no page, so that CPU time is the library's and the kernel's.
+    pub fn beside(self, cpu_reference: &'static str) -> Self {
+        Self { cpu_reference: Some(cpu_reference), costs: Costs { skips_copies: true, ..self.costs }, ..self }
     }
 
     pub fn filling_at_least(self, percent: f64) -> Self {

@@ -8,7 +8,7 @@ use crate::ends::SMALL;
 use crate::pages::{MEMORY_LEN, PAGE};
 use crate::row::Row;
 use crate::row::Target::{AtMost, InstructionsAtMost, Throughput, ThroughputAtLeast, Unset};
-use crate::{awaited, c, c_peers, crowds, link, messages, owned, verbs};
+use crate::{awaited, c, c_peers, crowds, link, messages, owned, rails, verbs};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -126,6 +126,35 @@ pub fn on_link() -> Vec<Row> {
         stream::<MIB>("link/managed/stream/1m", "a byte stream, in writes of 1 MiB"),
         stream::<{ 4 * MIB }>("link/managed/stream/4m", "a byte stream, in writes of 4 MiB"),
     ]
+}
+
+/// The slow rail and the three others have 325% of one link's rate, and 90% of that is wanted.
+#[rustfmt::skip]
+pub fn rails() -> Vec<Row> {
+    vec![
+        of_rails("rails/64m/connection", "64 MiB by `write_pages` on one connection", 4096, rails::one_connection::<4096>).beside("rails/64m/connection"),
+        of_rails("rails/64m/one", "over one rail", 4096, rails::one::<4096>).beside("rails/64m/connection"),
+        of_rails("rails/64m/four", "over four", 4096, rails::four::<4096>).beside("rails/64m/connection").against("rails/64m/one", ThroughputAtLeast(3.6)),
+        of_rails("rails/64m/slow", "over four, one at a quarter of the rate", 4096, rails::four_with_a_slow_one::<4096>).beside("rails/64m/connection").filling_at_least(292.5),
+
+        of_rails("rails/8m/connection", "8 MiB by `write_pages` on one connection", 2048, rails::one_connection::<512>).beside("rails/8m/connection"),
+        of_rails("rails/8m/one", "over one rail", 2048, rails::one::<512>).beside("rails/8m/connection"),
+        of_rails("rails/8m/four", "over four", 2048, rails::four::<512>).beside("rails/8m/connection").against("rails/8m/one", Throughput),
+        of_rails("rails/8m/slow", "over four, one at a quarter of the rate", 2048, rails::four_with_a_slow_one::<512>).beside("rails/8m/connection"),
+
+        of_rails("rails/no_link/connection", "64 MiB with no link, on one connection", 1 << 20, rails::one_connection::<4096>).slowed(0).beside("rails/no_link/connection"),
+        of_rails("rails/no_link/one", "over one rail", 1 << 20, rails::one::<4096>).slowed(0).beside("rails/no_link/connection"),
+        of_rails("rails/no_link/four", "over four", 1 << 20, rails::four::<4096>).slowed(0).beside("rails/no_link/connection"),
+    ]
+}
+
+fn of_rails<W: FnMut(u64) + 'static>(
+    name: &'static str,
+    work: &'static str,
+    pages: u64,
+    prepare: fn() -> W,
+) -> Row {
+    Row::on_link(name, work, rails::PAGE_LEN, prepare).in_samples_of(pages)
 }
 
 fn pages<const LEN: usize>(name: &'static str, work: &'static str) -> Row {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::{fs, thread};
 
 use crate::link;
-use crate::measure::Figure;
+use crate::measure::{Figure, Usage};
 use crate::row::{Row, Target};
 
 pub fn print(rows: &[&Row], figures: &HashMap<&str, Figure>) {
@@ -49,6 +49,38 @@ pub fn print_shares(rows: &[&Row], figures: &HashMap<&str, Figure>) {
             rounded(own.doorbells, 1e3),
             rounded(own.interrupts, 1e3),
             rounded(own.registrations, 1e3),
+        ];
+        println!("| {} | {} |", row.work, cells.join(" | "));
+    }
+}
+
+/// Prints how many links each row fills, and what a page costs the process.
+pub fn print_rails(rows: &[&Row], usages: &HashMap<&str, Usage>) {
+    const MOST_CPU: f64 = 1.5;
+    println!("\nOn several such links, in pages of 16 KiB. The counts are for each page.\n");
+    println!(
+        "| work | share of one link | against one rail | target | CPU ns | against one connection, ≤ {MOST_CPU}× | \
+         interrupts | allocations | registrations |"
+    );
+    println!("| --- | ---: | ---: | --- | ---: | --- | ---: | ---: | ---: |");
+    for row in rows {
+        let Usage { figure, cpu_nanoseconds, allocations } = &usages[row.name];
+        let percent = 100.0 * link::share(row.len_on_link.unwrap(), figure.nanoseconds, row.costs.slowdown);
+        let ratio = row.reference.map(|name| usages[name].figure.nanoseconds / figure.nanoseconds);
+        let cpu = cpu_nanoseconds / usages[row.cpu_reference.unwrap()].cpu_nanoseconds;
+        let cells = [
+            if row.costs.slowdown == 0 { String::new() } else { format!("{percent:.1}%") },
+            ratio.map(|ratio| format!("{ratio:.2}×")).unwrap_or_default(),
+            match row.target {
+                Target::ShareAtLeast(least) => judged(format!("≥ {least}%"), percent < least),
+                Target::ThroughputAtLeast(least) => judged(format!("≥ {least}×"), ratio < Some(least)),
+                _ => String::new(),
+            },
+            format!("{cpu_nanoseconds:.0}"),
+            judged(format!("{cpu:.2}×"), cpu > MOST_CPU),
+            rounded(figure.interrupts, 1e3),
+            rounded(*allocations, 1e3),
+            rounded(figure.registrations, 1e3),
         ];
         println!("| {} | {} |", row.work, cells.join(" | "));
     }
