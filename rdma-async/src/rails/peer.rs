@@ -119,8 +119,8 @@ impl Peer {
         Transfer::new(&self.0, Ok(None)).notice(message)
     }
 
-    /// Receives the next message, or the notice of a transfer that had no ticket. After the last, it gives the error of
-    /// [`closed`](Self::closed).
+    /// Receives the next message, or the notice of a transfer that had no ticket. After the last, it says why the peer
+    /// has [ended](Self::closed).
     ///
     /// # Cancel safety
     ///
@@ -145,9 +145,13 @@ impl Peer {
     /// Waits until the peer has ended and every rail is fenced, and returns why.
     ///
     /// [`Closed`](ErrorKind::Closed) means that one end closed it. A peer that has died or is out of reach gives
-    /// [`Disconnected`](ErrorKind::Disconnected) or [`Unreachable`](ErrorKind::Unreachable).
+    /// [`Disconnected`](ErrorKind::Disconnected) or [`Unreachable`](ErrorKind::Unreachable). If our device has
+    /// refused to fence, it is that error.
     pub async fn closed(&self) -> Error {
-        self.0.session.until(|state| state.ending()).await
+        self.0
+            .session
+            .until(|state| state.ending().map(|cause| state.unfenced.clone().unwrap_or(cause)))
+            .await
     }
 
     /// The number of the peer's [`Rails`](super::Rails). It is another after a restart.

@@ -144,8 +144,7 @@ impl State {
 
     /// Why it has ended, once every rail has been fenced.
     pub(super) fn ending(&self) -> Option<Error> {
-        let cause = self.unfenced.as_ref().or(self.cause.as_ref());
-        cause.filter(|_| self.rails.is_empty()).cloned()
+        self.cause.as_ref().filter(|_| self.rails.is_empty()).cloned()
     }
 
     /// Gives the peer up.

@@ -35,6 +35,13 @@ async fn send(address: SocketAddr) {
     }
 }
 
+/// Runs the calling test again, and waits until that listens.
+fn start_server_at(address: SocketAddr) -> Program {
+    let server = start_client_of(address);
+    run(until(|| shell("rdma resource show cm_id state LISTEN").contains(&address.to_string())));
+    server
+}
+
 async fn request(peer: &Peer, len: u64) -> rdma_async::rails::Expected {
     let expected = peer.expect().unwrap();
     peer.send([expected.ticket().to_le_bytes(), len.to_le_bytes()].concat()).await.unwrap();
@@ -103,7 +110,7 @@ fn a_client_soon_hears_that_its_server_was_killed() {
     }
     let _alone = alone();
     let address = SocketAddr::new(host(), 7471);
-    let server = run(start_client_of(address).listening());
+    let server = start_server_at(address);
     let peer = run(open(["rxe0", "rxe0"]).connect(address)).unwrap();
     assert_eq!(run(peer.recv()).unwrap(), b"serving");
     let expected = peer.expect().unwrap();
@@ -118,7 +125,7 @@ fn the_example_runs_as_two_programs_and_as_one() {
     }
     let _devices = TwoDevices::take();
     let address = SocketAddr::new(host(), 7472);
-    let prefill = run(start_client_of(address).listening());
+    let prefill = start_server_at(address);
     run(kv_transfer::run(&["decode", &address.to_string(), "rxe0", "rxeb"])).unwrap();
     assert!(run(prefill.finishes_within(PATIENCE)).contains("1 passed"));
     run(kv_transfer::run(&["rxe0", "rxea:rxeb"])).unwrap();
