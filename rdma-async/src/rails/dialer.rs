@@ -1,6 +1,6 @@
 //! The client's side: greeting the server, pairing the NICs, and connecting each rail again when it has failed.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -9,15 +9,14 @@ use async_io::Timer;
 use futures::future::{join_all, select_ok};
 
 use super::handles::Owner;
-use super::nics::Nics;
+use super::nics::{Nics, distance};
 use super::peer::Peer;
 use super::plan::Ends;
 use super::session::{Session, Sessions};
-use super::state::RailState;
+use super::stats::RailState;
 use super::task::{Slow, spawn, unless, within};
 use super::wire::{Greeting, Hello, NO_SESSION};
 use super::worker::Worker;
-use crate::verbs::Gid;
 use crate::{Connection, Error, ErrorKind, Options, Result, ToSocketAddrs};
 
 pub(super) async fn connect(sessions: &Sessions, address: impl ToSocketAddrs) -> Result<Peer> {
@@ -25,7 +24,7 @@ pub(super) async fn connect(sessions: &Sessions, address: impl ToSocketAddrs) ->
     let connection = reach(nics, &address).await?;
     Hello::decode(connection.peer_private_data())?;
     let server = connection.peer_addr().expect("the connection manager made it");
-    let ours = nics.list.iter().map(|nic| (nic.address_like(server.ip()), 0).into()).collect();
+    let ours = nics.list.iter().map(|nic| (nic.address_near(server.ip()), 0).into()).collect();
     let greeting = Greeting { incarnation: nics.incarnation, session: 0, nics: ours };
     connection.send(&greeting.encode()).unsignalled().await?;
     let silent = || {
@@ -69,7 +68,10 @@ impl Dialer {
         let theirs = self.session.theirs.nics.len();
         let all = (0..self.session.nics.list.len())
             .flat_map(|ours| (0..theirs).map(move |theirs| Ends { ours, theirs }));
-        let mut others = Vec::from_iter(all.filter_map(|ends| Some((ends, self.source(ends)?.0))));
+        let mut others = Vec::from_iter(all.filter_map(|ends| {
+            let (ours, theirs) = self.addresses(ends);
+            Some((ends, distance(ours, theirs.ip())?))
+        }));
         let likeliest = pair_up(&mut others, &[]);
         if likeliest.is_empty() {
             let message = "cannot connect any rail: our NICs and the peer's have no IP version in common";
@@ -96,25 +98,19 @@ impl Dialer {
         }
     }
 
-    /// Our NIC's address that is nearest to the peer's, after its distance: the bits in which their networks differ.
-    fn source(&self, ends: Ends) -> Option<(u32, IpAddr)> {
-        let theirs = self.session.theirs.nics[ends.theirs].ip();
-        let network = |ip: IpAddr| u128::from_be_bytes(Gid::from(ip).0) >> if ip.is_ipv4() { 8 } else { 64 };
-        let own = self.session.nics.list[ends.ours]
-            .addresses
-            .iter()
-            .filter(|own| own.is_ipv4() == theirs.is_ipv4());
-        own.map(|&own| (u128::BITS - (network(own) ^ network(theirs)).leading_zeros(), own))
-            .min_by_key(|found| found.0)
+    /// Our address and the peer's.
+    fn addresses(&self, ends: Ends) -> (IpAddr, SocketAddr) {
+        let theirs = self.session.theirs.nics[ends.theirs];
+        (self.session.nics.list[ends.ours].address_near(theirs.ip()), theirs)
     }
 
     async fn dial(&self, ends: Ends) -> Result<Worker> {
         const ENDED: Error = Error::from_static(ErrorKind::Closed, "the peer has ended");
         let session = &*self.session;
         let rail = self.next_id.fetch_add(1, Relaxed);
-        let hello = Hello { session: session.theirs.session, rail, nic: ends.ours as u8 };
-        let (_, source) = self.source(ends).expect("only such pairs are tried");
-        let address = session.theirs.nics[ends.theirs];
+        let hello =
+            Hello { session: session.theirs.session, rail, nics: [ends.ours as u8, ends.theirs as u8] };
+        let (source, address) = self.addresses(ends);
         let connect =
             async |options: Options| Connection::connect_with(address, &options.source(source)).await;
         unless(session.given_up(), Worker::new(session, hello, ends, connect)).await.ok_or(ENDED)?

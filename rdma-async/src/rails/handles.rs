@@ -5,7 +5,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use async_task::Task;
 use futures::FutureExt;
 use futures::channel::oneshot;
 
@@ -23,8 +22,8 @@ const CANCELLED: Error = Error::from_static(ErrorKind::Cancelled, "the transfer 
 /// What all the program's handles on a peer share. Dropping it closes the peer.
 pub(super) struct Owner {
     pub(super) session: Arc<Session>,
-    /// On a server, the tasks that accept the rails which return.
-    pub(super) _acceptors: Option<Arc<Vec<Task<()>>>>,
+    /// On a server, what accepts the rails that return.
+    pub(super) _acceptors: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Drop for Owner {
@@ -105,8 +104,8 @@ impl Transfer {
         self
     }
 
-    /// Gives the peer up to 4,096 bytes, once, after all the data of this transfer and those before it. They are the result
-    /// of the peer's [`Expected`], or with no ticket they arrive as a [message](super::Peer::recv).
+    /// Gives the peer up to 4,096 bytes, once, after all the data of this transfer. They are the result of the peer's
+    /// [`Expected`], or with no ticket they arrive as a [message](super::Peer::recv).
     pub fn notice(mut self, bytes: impl AsRef<[u8]>) -> Self {
         let bytes = bytes.as_ref();
         if let Some(request) = &mut self.request {
@@ -128,7 +127,8 @@ impl Transfer {
     /// Cancels it now, and waits until our pages are quiet. That takes at most the [timeout](super::Options::timeout), and
     /// then a fence. To keep it for this while you race it against something else, await `&mut` it.
     ///
-    /// The result tells whether it had finished all the same, and delivered its notice.
+    /// The result is true if it had finished all the same, and delivered its notice. If it is false, the notice never arrives,
+    /// unless the peer has [ended](super::Peer::closed) before it could confirm that.
     ///
     /// # Errors
     ///

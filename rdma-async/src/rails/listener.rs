@@ -1,16 +1,19 @@
-//! The server's side: greeting clients on one address, and accepting their rails on each NIC.
+//! The server's side: greeting clients on one address, and accepting their rails on a port of its own.
 
-use std::fmt;
-use std::net::SocketAddr;
+use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::{fmt, mem};
 
 use async_task::Task;
 use futures::{Stream, StreamExt, stream};
+use parking_lot::Mutex;
 
 use super::handles::Owner;
+use super::news::Watchers;
 use super::peer::Peer;
 use super::plan::Ends;
-use super::session::Sessions;
+use super::session::{Session, Sessions};
 use super::task::{Slow, spawn, within};
 use super::wire::{Greeting, Hello, NO_SESSION};
 use super::worker::Worker;
@@ -18,7 +21,7 @@ use crate::{ConnectRequest, Error, ErrorKind, Result, ToSocketAddrs};
 
 /// The most peers that wait for `accept`. More are closed.
 const BACKLOG: usize = 1024;
-/// The most clients that are greeted at once, and the most rails that are accepted at once on each NIC.
+/// The most clients that are greeted at once, and the most rails that are accepted at once.
 const HANDSHAKES: usize = 64;
 
 /// Accepts [`Peer`]s. They connect in the background, and up to 1,024 wait for [`accept`](Self::accept).
@@ -26,45 +29,76 @@ const HANDSHAKES: usize = 64;
 /// Peers outlive their listener, and their rails can still return.
 pub struct Listener {
     address: SocketAddr,
-    peers: async_channel::Receiver<Result<Peer>>,
+    backlog: Arc<Mutex<Backlog>>,
     _greeter: Task<()>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    peers: VecDeque<Result<Peer>>,
+    is_closed: bool,
+    watchers: Watchers,
+}
+
+impl Backlog {
+    /// A peer that does not fit is closed. With no peer, it closes the backlog.
+    fn add(this: &Mutex<Self>, peer: Option<Result<Peer>>) {
+        let mut this = this.lock();
+        match peer {
+            Some(peer) if this.peers.len() < BACKLOG => this.peers.push_back(peer),
+            Some(_) => return,
+            None => this.is_closed = true,
+        }
+        let watchers = mem::take(&mut this.watchers);
+        drop(this);
+        watchers.tell_all();
+    }
+}
+
+/// Accepts the rails of one IP version on every NIC. It lasts while the listener or one of its peers does.
+struct Acceptor {
+    address: SocketAddr,
+    _task: Task<()>,
+}
+
+impl Acceptor {
+    async fn start(sessions: Arc<Sessions>, wildcard: IpAddr) -> Result<Self> {
+        let listener = Slow::new(crate::Listener::bind((wildcard, 0)).await?);
+        let address = listener.local_addr();
+        let task = spawn(async move {
+            let accept = async |request| {
+                if let Err(error) = accept_rail(&sessions, request).await {
+                    tracing::info!("cannot accept a rail: {error}");
+                }
+            };
+            requests(&listener).for_each_concurrent(HANDSHAKES, accept).await;
+        });
+        Ok(Self { address, _task: task })
+    }
 }
 
 impl Listener {
     pub(super) async fn bind(sessions: &Arc<Sessions>, address: impl ToSocketAddrs) -> Result<Self> {
         let first = crate::Listener::bind(address).await?;
         let address = first.local_addr();
-        let mut nics = Vec::new();
         let mut acceptors = Vec::new();
-        for (index, nic) in sessions.nics.list.iter().enumerate() {
-            let own =
-                if address.ip().is_unspecified() { nic.addresses[0] } else { nic.address_like(address.ip()) };
-            let listener = Slow::new(crate::Listener::bind((own, 0)).await?);
-            nics.push(listener.local_addr());
-            let sessions = sessions.clone();
-            acceptors.push(spawn(async move {
-                let accept = async |request: Result<ConnectRequest>| {
-                    if let Err(error) = async { accept_rail(&sessions, index, request?).await }.await {
-                        tracing::info!("cannot accept a rail: {error}");
-                    }
-                };
-                requests(&listener).for_each_concurrent(HANDSHAKES, accept).await;
-            }));
-        }
-        let (sender, peers) = async_channel::bounded(BACKLOG);
-        let (sessions, acceptors) = (sessions.clone(), Arc::new(acceptors));
-        let greeter = spawn(async move {
-            let accept = async |request: Result<ConnectRequest>| match async {
-                greet(&sessions, request?, &nics, &acceptors).await
-            }
-            .await
+        for wildcard in [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()] {
+            if sessions.nics.list.iter().any(|nic| nic.address_near(wildcard).is_ipv4() == wildcard.is_ipv4())
             {
+                acceptors.push(Acceptor::start(sessions.clone(), wildcard).await?);
+            }
+        }
+        let backlog = Arc::<Mutex<Backlog>>::default();
+        let (sessions, acceptors, greeted) = (sessions.clone(), Arc::new(acceptors), backlog.clone());
+        let greeter = spawn(async move {
+            let accept = async |request| match greet(&sessions, request, &acceptors).await {
                 Err(error) if !is_ours(&error) => tracing::info!("cannot accept a peer: {error}"),
-                result => _ = sender.try_send(result),
+                result => Backlog::add(&greeted, Some(result)),
             };
             requests(&first).for_each_concurrent(HANDSHAKES, accept).await;
+            Backlog::add(&greeted, None);
         });
-        Ok(Self { address, peers, _greeter: greeter })
+        Ok(Self { address, backlog, _greeter: greeter })
     }
 
     /// The address that clients connect to.
@@ -81,7 +115,17 @@ impl Listener {
     /// Dropping it loses no peer.
     pub async fn accept(&self) -> Result<Peer> {
         const GONE: Error = Error::from_static(ErrorKind::Closed, "the listener's address has gone");
-        self.peers.recv().await.unwrap_or(Err(GONE))
+        loop {
+            let news = {
+                let mut backlog = self.backlog.lock();
+                match backlog.peers.pop_front() {
+                    Some(peer) => return peer,
+                    None if backlog.is_closed => return Err(GONE),
+                    None => backlog.watchers.add(),
+                }
+            };
+            _ = news.await;
+        }
     }
 }
 
@@ -116,39 +160,44 @@ fn read_hello(request: ConnectRequest) -> Result<(ConnectRequest, Hello)> {
 
 async fn greet(
     sessions: &Sessions,
-    request: ConnectRequest,
-    ours: &[SocketAddr],
-    acceptors: &Arc<Vec<Task<()>>>,
+    request: Result<ConnectRequest>,
+    acceptors: &Arc<Vec<Acceptor>>,
 ) -> Result<Peer> {
     let nics = &sessions.nics;
-    let (request, hello) = read_hello(request)?;
+    let (request, hello) = read_hello(request?)?;
     if hello.session != 0 {
         // It is a rail of an earlier process, whose port we now have.
         return request
             .reject(NO_SESSION.as_bytes())
             .and(Err(Error::from_static(ErrorKind::Rejected, NO_SESSION)));
     }
+    // The client has reached this address, so it is likeliest to reach those that are near it.
+    let ours = Vec::from_iter(nics.list.iter().map(|nic| {
+        let ip = nic.address_near(request.local_addr().ip());
+        let acceptor = acceptors.iter().find(|acceptor| acceptor.address.is_ipv4() == ip.is_ipv4());
+        SocketAddr::new(ip, acceptor.expect("each IP version of a NIC has one").address.port())
+    }));
     let connection = Slow::new(request.accept_async(&nics.raw_options(hello)).await?);
     let silent = Error::from_static(ErrorKind::TimedOut, "the client has sent no greeting");
     let theirs = within(nics.options.attempt_timeout(), connection.recv()).await.ok_or(silent)??;
     let session = sessions.add(Greeting::decode(&theirs)?);
     let peer = Peer(Owner { session: session.clone(), _acceptors: Some(acceptors.clone()) }.into());
-    let greeting = Greeting { incarnation: nics.incarnation, session: session.key, nics: ours.into() };
+    let greeting = Greeting { incarnation: nics.incarnation, session: session.key, nics: ours };
     // The client may leave before its device has acknowledged this. Its first rail tells that it has come.
     connection.send(&greeting.encode()).unsignalled().await?;
     session.up().await.map(|()| peer)
 }
 
-async fn accept_rail(sessions: &Sessions, nic: usize, request: ConnectRequest) -> Result<()> {
-    let (request, hello) = read_hello(request)?;
-    let ends = Ends { ours: nic, theirs: hello.nic.into() };
-    let Some(session) =
-        sessions.find(hello.session).filter(|session| ends.theirs < session.theirs.nics.len())
-    else {
+async fn accept_rail(sessions: &Sessions, request: Result<ConnectRequest>) -> Result<()> {
+    let (request, hello) = read_hello(request?)?;
+    let [theirs, ours] = hello.nics.map(usize::from);
+    let has_nics =
+        |session: &Arc<Session>| ours < session.nics.list.len() && theirs < session.theirs.nics.len();
+    let Some(session) = sessions.find(hello.session).filter(has_nics) else {
         return request.reject(NO_SESSION.as_bytes());
     };
     let accept = async |options| request.accept_async(&options).await;
-    let worker = Worker::new(&session, hello, ends, accept).await?;
+    let worker = Worker::new(&session, hello, Ends { ours, theirs }, accept).await?;
     spawn(async move { worker.run(&session, false).await }).detach();
     Ok(())
 }

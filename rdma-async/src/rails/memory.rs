@@ -5,8 +5,7 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use super::descriptor::{Descriptor, Keys, MOST_REGISTRATIONS};
-use super::nics::Nics;
-use super::task::Slow;
+use super::nics::{Nic, Nics};
 use crate::{Access, Error, ErrorKind, Region, Result};
 
 /// A [`Region`]'s memory, registered with every NIC of its [`Rails`](super::Rails), or a slice of that. Clones share it.
@@ -43,13 +42,22 @@ impl Memory {
             );
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
-        let mut regions = Vec::with_capacity(count);
+        let register = |nic: &Nic, start: usize| {
+            let part = region.span(start..region.len().min(start.saturating_add(part_len)))?;
+            part.register_at_fresh_address(nic.resources.domain(), region.access())
+        };
+        let mut lists = Vec::new();
         for nic in nics.list.iter() {
-            for start in (0..region.len()).step_by(part_len) {
-                let part = region.span(start..region.len().min(start.saturating_add(part_len)))?;
-                regions.push(part.register_at_fresh_address(nic.resources.domain(), region.access())?);
+            let parts = (0..region.len()).step_by(part_len).map(|start| register(nic, start));
+            match parts.collect::<Result<Vec<_>>>() {
+                Err(error) if error.kind() != ErrorKind::DeviceRemoved => return Err(error),
+                list => lists.push(list),
             }
         }
+        // A NIC that has been removed never has a rail again, so another's keys can fill its place.
+        let spare = lists.iter().find(|list| list.is_ok()).unwrap_or(&lists[0]).clone()?;
+        let regions =
+            Vec::from_iter(lists.into_iter().flat_map(|list| list.unwrap_or_else(|_| spare.clone())));
         let keys = Arc::new(Keys {
             incarnation: nics.incarnation,
             access: region.access() & (Access::REMOTE_READ | Access::REMOTE_WRITE),
@@ -91,11 +99,6 @@ impl Memory {
     pub(super) fn parts_on(&self, nic: usize) -> &[Region] {
         let count = self.registered.keys.parts_on(nic).len();
         &self.registered.regions[nic * count..][..count]
-    }
-
-    /// Drops it on a thread that must not block.
-    pub(super) fn release(self) {
-        drop(Arc::into_inner(self.registered).map(Slow::new));
     }
 }
 

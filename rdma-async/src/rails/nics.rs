@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -11,7 +12,7 @@ use super::descriptor::Keys;
 use super::options::{Choice, Options};
 use super::task::Slow;
 use super::wire::{Hello, LONGEST_FRAME, MOST_NICS};
-use crate::verbs::{device_names, devices_near_pci};
+use crate::verbs::{Gid, device_names, devices_near_pci};
 use crate::{Error, ErrorKind, Reactor, Resources, Result};
 
 pub(super) struct Nics {
@@ -54,7 +55,7 @@ impl Nics {
     pub(super) fn raw_options(&self, hello: Hello) -> crate::Options {
         let raw = self.options.raw.clone().resources_from(Resources::builder()).reactor(Reactor::AsyncIo);
         let raw = raw.receive_depth(1).receive_len(LONGEST_FRAME).receive_into_regions(false);
-        raw.timeout(self.options.attempt_timeout()).private_data(&hello.encode())
+        raw.spin(Duration::ZERO).timeout(self.options.attempt_timeout()).private_data(&hello.encode())
     }
 }
 
@@ -96,9 +97,16 @@ impl Nic {
         self.resources.context().name()
     }
 
-    /// Its best address of the same IP version as `other`, or failing that its best.
-    pub(super) fn address_like(&self, other: IpAddr) -> IpAddr {
-        let alike = self.addresses.iter().find(|own| own.is_ipv4() == other.to_canonical().is_ipv4());
-        *alike.unwrap_or(&self.addresses[0])
+    /// Its address that is nearest to `other`. That is of another IP version only if it has none of the same.
+    pub(super) fn address_near(&self, other: IpAddr) -> IpAddr {
+        let other = other.to_canonical();
+        let order = |&own: &IpAddr| (distance(own, other).unwrap_or(u32::MAX), own != other);
+        self.addresses.iter().copied().min_by_key(order).expect("it has an address")
     }
+}
+
+/// The bits in which the networks of two addresses differ, if they are of one IP version.
+pub(super) fn distance(a: IpAddr, b: IpAddr) -> Option<u32> {
+    let network = |ip: IpAddr| u128::from_be_bytes(Gid::from(ip).0) >> if ip.is_ipv4() { 8 } else { 64 };
+    (a.is_ipv4() == b.is_ipv4()).then(|| u128::BITS - (network(a) ^ network(b)).leading_zeros())
 }

@@ -69,7 +69,7 @@ impl Options {
     }
 
     /// Changes the options of each rail's connection, such as its type of service. Rails choose the device, the
-    /// resources, the receives and the timeout themselves.
+    /// resources, the reactor, the receives and the timeout themselves, and never spin.
     pub fn raw(mut self, change: impl FnOnce(crate::Options) -> crate::Options) -> Self {
         self.raw = change(self.raw);
         self

@@ -8,13 +8,15 @@ use super::descriptor::Descriptor;
 use super::handles::{Expected, Owner, Transfer};
 use super::memory::Memory;
 use super::plan::{Plan, Verb};
-use super::state::{RailStats, State};
+use super::state::State;
+use super::stats::RailStats;
 use crate::{Error, ErrorKind, PageLayout, Result};
 
 /// All the rails to one other program. Clones share it, and any number of tasks may use it at once.
 ///
 /// Transfers that are under way together may land in any order, so keep them off each other's ranges. Messages and notices
-/// arrive in the order of their first poll, each after the data of all that was started before it.
+/// arrive in the order of their first poll, each once all the transfers before it have ended. Those may have failed, so a
+/// notice vouches only for its own transfer.
 ///
 /// Dropping the last clone and the last handle on a transfer [closes](Self::close) it in the background.
 #[derive(Clone)]
@@ -131,8 +133,8 @@ impl Peer {
 
     /// Tells the peer, and fences every rail. What is unfinished fails with [`Closed`](ErrorKind::Closed) at both ends.
     ///
-    /// Once this has returned Ok, nothing of the peer's can land or be read, whatever the peer does. It waits for the peer
-    /// no longer than for a [stalled](super::Options::stall_timeout) rail.
+    /// Once this has returned Ok, nothing of the peer's can land or be read, though it is dead or its packets are late. It
+    /// waits for the peer no longer than for a [stalled](super::Options::stall_timeout) rail.
     ///
     /// # Errors
     ///

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 const SHORTEST_SLICE: usize = 32 << 10;
 /// How many whole slices a rail holds. They outlast a round trip and a wake-up, and bound what a cancel waits for.
 const WINDOW: usize = 4;
-/// The most slices of short transfers that it holds.
+/// The most slices that it holds, with those that wait only for their proof.
 const MOST_SLICES: usize = 64;
 
 #[derive(Clone)]
@@ -32,7 +32,8 @@ pub(super) enum Stage {
 pub(super) struct Slice {
     pub(super) transfer: u64,
     pub(super) range: Range<usize>,
-    /// It has landed only once so many frames have been answered, where a completion does not prove that.
+    /// A WRITE has landed only once so many frames have been answered, the last of which followed it. Its completion says at
+    /// most that the peer's NIC has it, and the news of it would reach the peer's memory through another NIC.
     pub(super) proof: u64,
 }
 
@@ -45,11 +46,11 @@ pub(super) struct Rail {
     pub(super) slices: VecDeque<Slice>,
     pub(super) posted: usize,
     pub(super) completed: usize,
-    /// The bytes of those slices.
+    /// The bytes of those that have not come back.
     load: usize,
     pace: Pace,
     /// Of our frames that want an answer: how many must be sent, even if empty, how many have been, and how many have one.
-    pub(super) frames_needed: u64,
+    frames_needed: u64,
     pub(super) frames_sent: u64,
     frames_answered: u64,
     answers_owed: u8,
@@ -105,18 +106,38 @@ impl Rail {
     }
 
     fn is_waiting(&self) -> bool {
-        !self.slices.is_empty() || self.frames_answered < self.frames_sent.max(self.frames_needed)
+        self.load > 0 || self.frames_answered < self.frames_sent.max(self.frames_needed)
+    }
+
+    /// Comes before it is given work, so that the time for which it was idle does not count towards a stall.
+    fn begin_to_wait(&mut self) {
+        if !self.is_waiting() {
+            self.silence = 0;
+        }
+    }
+
+    fn need_frame(&mut self) {
+        self.begin_to_wait();
+        self.frames_needed = self.frames_sent + 1;
+    }
+
+    /// A frame wakes both ends. So the slices of the `current` transfer, which has more to come, share one among many.
+    pub(super) fn ask_for_proof(&mut self, current: Option<u64>) {
+        let mut unasked = self.slices.iter().filter(|slice| slice.proof > self.frames_sent).enumerate();
+        if unasked.any(|(count, slice)| Some(slice.transfer) != current || count >= MOST_SLICES / 2) {
+            self.need_frame();
+        }
     }
 
     /// Returns whether it has stalled. An idle one is probed, so that it is not first found dead by a transfer.
     pub(super) fn tick(&mut self, greeting_ticks: u32) -> bool {
         self.silence = self.silence.saturating_add(1);
+        self.ask_for_proof(None);
         match self.stage {
             Stage::Greeting => self.silence > greeting_ticks,
             Stage::Live if self.is_waiting() => self.silence > STALL_TICKS,
             Stage::Live if self.silence >= STALL_TICKS => {
-                self.silence = 0;
-                self.frames_needed = self.frames_sent + 1;
+                self.need_frame();
                 false
             }
             _ => false,
@@ -124,15 +145,21 @@ impl Rail {
     }
 
     pub(super) fn assign(&mut self, transfer: u64, range: Range<usize>) {
-        if !self.is_waiting() {
-            self.silence = 0;
-        }
-        if self.slices.is_empty() {
+        self.begin_to_wait();
+        if self.load == 0 {
             self.pace.uncounted = 0;
             self.pace.since = Instant::now();
         }
         self.load += range.len();
         self.slices.push_back(Slice { transfer, range, proof: 0 });
+    }
+
+    pub(super) fn on_completed(&mut self) {
+        let len = self.slices[self.completed].range.len();
+        self.completed += 1;
+        self.silence = 0;
+        self.load -= len;
+        self.pace.uncounted += len;
     }
 
     /// Takes out each slice that is known to have landed.
@@ -142,9 +169,6 @@ impl Rail {
         {
             self.completed -= 1;
             self.posted -= 1;
-            self.silence = 0;
-            self.load -= slice.range.len();
-            self.pace.uncounted += slice.range.len();
             on_landed(slice);
         }
         let pace = &mut self.pace;
@@ -180,8 +204,8 @@ impl Rail {
         if !wants_answer && self.answers_owed == 0 {
             return false;
         }
-        if wants_answer && !self.is_waiting() {
-            self.silence = 0;
+        if wants_answer {
+            self.begin_to_wait();
         }
         self.frames_sent += u64::from(wants_answer);
         let answers = std::mem::take(&mut self.answers_owed);

@@ -53,7 +53,7 @@ impl Rails {
         Memory::register(&self.sessions.nics, region)
     }
 
-    /// Listens on one address, which may be a wildcard. Each NIC also gets a free port of its own, which clients are told.
+    /// Listens on one address, which may be a wildcard. The rails connect to a free port on every NIC, which clients are told.
     pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
         Listener::bind(&self.sessions, address).await
     }

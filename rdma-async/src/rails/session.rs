@@ -2,15 +2,14 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::{io, mem};
 
 use async_io::Async;
-use futures::channel::oneshot;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use parking_lot::Mutex;
 
+use super::news::{Watchers, tell};
 use super::nics::{Nics, random};
 use super::plan::Ends;
 use super::state::State;
@@ -24,7 +23,7 @@ pub(super) struct Session {
     pub(super) nics: Arc<Nics>,
     pub(super) theirs: Greeting,
     /// The state, and those who wait for news of it.
-    shared: Mutex<(State, Vec<oneshot::Sender<()>>)>,
+    shared: Mutex<(State, Watchers)>,
 }
 
 impl Session {
@@ -33,23 +32,21 @@ impl Session {
         self.update_watchers(|state, _| change(state))
     }
 
-    fn update_watchers<R>(&self, change: impl FnOnce(&mut State, &mut Vec<oneshot::Sender<()>>) -> R) -> R {
+    fn update_watchers<R>(&self, change: impl FnOnce(&mut State, &mut Watchers) -> R) -> R {
         task::hold(|| {
             let mut shared = self.shared.lock();
             let (state, watchers) = &mut *shared;
             let result = change(state, watchers);
             state.advance();
             state.wake_rails();
-            let watchers = if mem::take(&mut state.has_news) { mem::take(watchers) } else { Vec::new() };
+            let watchers =
+                if mem::take(&mut state.has_news) { mem::take(watchers) } else { Watchers::default() };
             let finished = mem::take(&mut state.control.finished);
             drop(shared);
-            // These run the program's wakers. The panic hook has reported one that panics, and the others must still run.
             for (promise, outcome) in finished {
-                let _ = catch_unwind(AssertUnwindSafe(|| promise.send(outcome)));
+                tell(promise, outcome);
             }
-            for watcher in watchers {
-                let _ = catch_unwind(AssertUnwindSafe(|| watcher.send(())));
-            }
+            watchers.tell_all();
             result
         })
     }
@@ -57,17 +54,7 @@ impl Session {
     /// Asks again at each change of the rails or the inbox, until there is an answer.
     pub(super) async fn until<R>(&self, mut ask: impl FnMut(&mut State) -> Option<R>) -> R {
         loop {
-            let answer = self.update_watchers(|state, watchers| {
-                ask(state).ok_or_else(|| {
-                    if watchers.len() == watchers.capacity() {
-                        watchers.retain(|watcher| !watcher.is_canceled());
-                    }
-                    let (watcher, news) = oneshot::channel();
-                    watchers.push(watcher);
-                    news
-                })
-            });
-            match answer {
+            match self.update_watchers(|state, watchers| ask(state).ok_or_else(|| watchers.add())) {
                 Ok(answer) => return answer,
                 Err(news) => _ = news.await,
             }
@@ -125,7 +112,7 @@ impl Sessions {
 
     pub(super) fn add(&self, theirs: Greeting) -> Arc<Session> {
         let state = State::new(self.nics.clone(), theirs.nics.iter().map(|nic| nic.ip()).collect());
-        let shared = Mutex::new((state, Vec::new()));
+        let shared = Mutex::new((state, Watchers::default()));
         let session = Arc::new(Session { key: random(), nics: self.nics.clone(), theirs, shared });
         self.by_key.lock().insert(session.key, Arc::downgrade(&session));
         session

@@ -15,6 +15,7 @@ use super::nics::{Nics, random};
 use super::options::STALL_TICKS;
 use super::plan::{Ends, Verb};
 use super::rail::{Rail, Stage};
+use super::stats::{RailState, RailStats};
 use super::transfers::Transfers;
 use super::wire::{Frame, Kind, MESSAGE_WINDOW, MOST_TICKETS, Record, cost, violation};
 use crate::{Error, ErrorKind, Result};
@@ -23,38 +24,6 @@ use crate::{Error, ErrorKind, Result};
 const LONGEST_BACKLOG: usize = 16 << 20;
 
 const CLOSED: Error = Error::from_static(ErrorKind::Closed, "the rails to the peer were closed");
-
-/// One rail's state, and what this end has moved over it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct RailStats {
-    /// Our NIC.
-    pub device: String,
-    /// The address of the peer's.
-    pub peer: IpAddr,
-    /// Whether it carries slices.
-    pub state: RailState,
-    /// The bytes of our WRITEs that have landed.
-    pub bytes_written: u64,
-    /// The bytes of our READs that have landed.
-    pub bytes_read: u64,
-    /// How often it has gone down.
-    pub failures: u64,
-    /// Why it last went down or could not be connected.
-    pub last_error: Option<Error>,
-}
-
-/// Whether a rail carries slices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum RailState {
-    /// It is being connected for the first time.
-    Connecting,
-    /// It carries them.
-    Up,
-    /// It has failed or could not be connected. It is tried again for as long as the peer lasts.
-    Down,
-}
 
 pub(super) struct State {
     nics: Arc<Nics>,
@@ -124,6 +93,9 @@ impl State {
         } else if self.cause.is_none() && self.closing.is_none() {
             self.transfers.schedule(&mut self.rails, self.nics.options.stall_timeout, &mut self.control);
             self.transfers.announce(&mut self.control);
+            for rail in &mut self.rails {
+                rail.ask_for_proof(self.transfers.current());
+            }
         }
         self.control.choose_carrier(self.rails.iter().filter(|rail| rail.is_live()).map(|rail| rail.id));
     }
@@ -178,7 +150,8 @@ impl State {
             self.fail_rail(id, Error::new(ErrorKind::TimedOut, message));
         }
         let count = |ticks: u32, is_waiting| if is_waiting { ticks.saturating_add(1) } else { 0 };
-        let has_slices = self.transfers.is_queued() || self.rails.iter().any(|rail| !rail.slices.is_empty());
+        let has_slices =
+            self.transfers.current().is_some() || self.rails.iter().any(|rail| !rail.slices.is_empty());
         self.unheard = count(self.unheard, !self.is_up() || self.control.backlog() > 0);
         self.unmoved = count(self.unmoved, has_slices);
         self.closing = self.closing.map(|ticks| ticks.saturating_add(1));
@@ -372,8 +345,10 @@ impl State {
                 self.control.push(Kind::Verdict, is_live.into(), &[]);
             }
             Kind::Verdict => {
-                self.unmoved = 0;
-                self.transfers.on_verdict(number == 1, &mut self.control)?;
+                // A slice that fails every rail has its keys checked each time, so a mere yes is no progress.
+                if self.transfers.on_verdict(number == 1, &mut self.control)? {
+                    self.unmoved = 0;
+                }
             }
             Kind::Close => self.end(Error::from_static(ErrorKind::Closed, "the peer has closed its rails")),
         }

@@ -5,12 +5,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::channel::oneshot;
+
 use super::control::{Control, Outcome, Promise};
 use super::descriptor::Keys;
+use super::news::tell;
 use super::plan::Plan;
 use super::rail::{Rail, Slice, share};
+use super::task::spawn;
 use super::wire::{Kind, MESSAGE_WINDOW, MOST_TICKETS, cost, violation};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, unblock};
 
 /// How many descriptors the peer's word is remembered for.
 const MOST_CHECKED: usize = 256;
@@ -58,6 +62,8 @@ pub(super) struct Transfers {
     checking: Option<u64>,
     /// The cost of our messages that the peer has not reported as read.
     unread: usize,
+    /// The entries before this are messages that wait for the peer to read.
+    first_unheld: u64,
 }
 
 impl Transfers {
@@ -81,8 +87,9 @@ impl Transfers {
         self.entries[&id].request.plan.as_ref().expect("only a plan has slices")
     }
 
-    pub(super) fn is_queued(&self) -> bool {
-        !self.queue.is_empty()
+    /// The transfer that gets the next slice.
+    pub(super) fn current(&self) -> Option<u64> {
+        self.queue.front().map(|&(id, _)| id)
     }
 
     /// Gives slices to the rails that have room, oldest transfer first.
@@ -174,13 +181,16 @@ impl Transfers {
         control.finished.push((entry.into_promise(), outcome));
     }
 
-    /// Sends the notices and messages before which all has finished.
+    /// Sends the notices and messages before which all has finished. A message that waits for the peer to read holds back
+    /// no ticket's end, since the peer may await that before it reads.
     pub(super) fn announce(&mut self, control: &mut Control) {
-        while let Some(first) = self.entries.first_entry() {
-            let Entry { request, unfinished, .. } = first.get();
-            let is_held = request.ticket.is_none() && self.unread >= MESSAGE_WINDOW;
-            if *unfinished > 0 || is_held || control.backlog() >= NOTICE_BACKLOG {
-                return;
+        while control.backlog() < NOTICE_BACKLOG {
+            let is_full = self.unread >= MESSAGE_WINDOW;
+            let next = self.entries.range(if is_full { self.first_unheld } else { 0 }..).next();
+            let Some((&id, Entry { request, unfinished: 0, .. })) = next else { return };
+            if is_full && request.ticket.is_none() {
+                self.first_unheld = id + 1;
+                continue;
             }
             let notice = request.notice.as_deref().unwrap_or_default();
             if let Some(ticket) = request.ticket {
@@ -190,7 +200,7 @@ impl Transfers {
                 self.unread += cost(notice);
                 control.push(Kind::Message, 0, notice);
             }
-            control.await_receipt(first.remove().into_promise());
+            control.await_receipt(self.entries.remove(&id).expect("it was just seen").into_promise());
         }
     }
 
@@ -222,22 +232,20 @@ impl Transfers {
         }
     }
 
-    pub(super) fn on_verdict(&mut self, is_live: bool, control: &mut Control) -> Result<()> {
+    /// Returns whether that was all that its transfer waited for.
+    pub(super) fn on_verdict(&mut self, is_live: bool, control: &mut Control) -> Result<bool> {
         let id = self.checking.take().ok_or_else(|| violation("it answers a check that was not made"))?;
-        let Some(Entry { request, .. }) = self.entries.get(&id) else { return Ok(()) };
-        let keys = &self.plan(id).remote.keys;
-        if !is_live {
-            self.fail(id, NO_MEMORY, control);
-            return Ok(());
-        }
-        if !self.checked.contains(keys) {
-            self.checked.push_front(keys.clone());
+        let Some(Entry { request, .. }) = self.entries.get(&id) else { return Ok(true) };
+        let Plan { remote, len, .. } = request.plan.as_ref().expect("only a plan is checked");
+        if is_live && !self.checked.contains(&remote.keys) {
+            self.checked.push_front(remote.keys.clone());
             self.checked.truncate(MOST_CHECKED);
         }
-        if !take_ticket(&mut self.tickets, id, request) {
-            self.fail(id, NO_TICKET, control);
+        if is_live && take_ticket(&mut self.tickets, id, request) {
+            return Ok(*len == 0);
         }
-        Ok(())
+        self.fail(id, if is_live { NO_TICKET } else { NO_MEMORY }, control);
+        Ok(true)
     }
 
     /// Ends them all, once no rail is left.
@@ -257,9 +265,16 @@ fn take_ticket(tickets: &mut HashMap<u64, Option<u64>>, id: u64, request: &Reque
 impl Entry {
     /// Its memory is let go first, so that a program that hears of the end finds that free.
     fn into_promise(self) -> Promise {
-        if let Some(plan) = self.request.plan {
-            plan.local.release();
-        }
-        self.promise
+        let last = self.request.plan.and_then(|plan| Arc::into_inner(plan.local.registered));
+        let Some(memory) = last else { return self.promise };
+        let (promise, outcome) = oneshot::channel();
+        let free_and_tell = async move {
+            unblock(|| drop(memory)).await;
+            if let Ok(outcome) = outcome.await {
+                tell(self.promise, outcome);
+            }
+        };
+        spawn(free_and_tell).detach();
+        promise
     }
 }

@@ -46,14 +46,14 @@ pub(super) fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
 pub(super) struct Hello {
     pub(super) session: u64,
     pub(super) rail: u64,
-    /// The client's NIC, by its place in the client's greeting.
-    pub(super) nic: u8,
+    /// The client's NIC and the server's, each by its place in its end's greeting.
+    pub(super) nics: [u8; 2],
 }
 
 impl Hello {
     pub(super) fn encode(&self) -> Vec<u8> {
-        let Self { session, rail, nic } = *self;
-        [&MAGIC[..], &VERSION.to_be_bytes(), &session.to_be_bytes(), &rail.to_be_bytes(), &[nic]].concat()
+        let Self { session, rail, nics } = *self;
+        [&MAGIC[..], &VERSION.to_be_bytes(), &session.to_be_bytes(), &rail.to_be_bytes(), &nics].concat()
     }
 
     pub(super) fn decode(mut bytes: &[u8]) -> Result<Self> {
@@ -68,7 +68,7 @@ impl Hello {
             return Err(Error::new(ErrorKind::Protocol, message));
         }
         let mut rest =
-            || Some(Self { session: take_u64(bytes)?, rail: take_u64(bytes)?, nic: *bytes.first()? });
+            || Some(Self { session: take_u64(bytes)?, rail: take_u64(bytes)?, nics: take(bytes)? });
         rest().ok_or_else(foreign)
     }
 }

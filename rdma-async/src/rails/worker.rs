@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use futures::FutureExt;
 use futures::future::{Fuse, FusedFuture, MaybeDone, maybe_done};
 
-use super::plan::Ends;
+use super::plan::{Ends, Verb};
 use super::session::Session;
 use super::state::State;
 use super::task::Slow;
@@ -32,13 +32,13 @@ impl Worker {
         ends: Ends,
         open: impl FnOnce(Options) -> F,
     ) -> Result<Self> {
-        let resources = &session.nics.list[ends.ours].resources;
-        let domain = resources.domain().clone();
+        let nic = &session.nics.list[ends.ours];
+        let domain = nic.resources.domain().clone();
         let frames = move || Region::anonymous(&domain, FRAMES_UNDER_WAY * LONGEST_FRAME, Access::empty());
         let frames = Slow::new(unblock(frames).await?);
+        let options = session.nics.raw_options(hello).resources(&nic.resources).device(nic.name());
         // Transfers have no order among themselves, so nothing need wait for a READ.
-        let options = session.nics.raw_options(hello).resources(resources).overtake_reads(true);
-        let connection = Slow::new(open(options.receive_depth(FRAMES_UNDER_WAY)).await?);
+        let connection = Slow::new(open(options.overtake_reads(true).receive_depth(FRAMES_UNDER_WAY)).await?);
         Hello::decode(connection.peer_private_data())?;
         Ok(Self { id: hello.rail, ends, connection, frames })
     }
@@ -120,7 +120,6 @@ struct Batches<'a> {
 impl Batches<'_> {
     /// Takes in what has completed, and posts the slices that the rail has been given.
     fn poll(&mut self, state: &mut State, context: &mut Context<'_>) -> Result<()> {
-        let needs_proof = self.connection.resources().context().quirks().sends_complete_before_delivery();
         loop {
             while let Some(result) = self.take_result(context) {
                 let (rail, ..) = state.rail(self.id);
@@ -132,7 +131,7 @@ impl Batches<'_> {
                     }
                     return Err(error);
                 }
-                rail.completed += 1;
+                rail.on_completed();
             }
             state.take_landed(self.id);
             state.advance();
@@ -140,16 +139,13 @@ impl Batches<'_> {
             let (rail, _, transfers) = state.rail(self.id);
             let mut has_result = false;
             while let Some(slice) = rail.slices.get_mut(rail.posted) {
-                let batch =
-                    transfers.plan(slice.transfer).batch(self.connection, rail.ends, slice.range.clone());
-                let mut batch = maybe_done(batch);
+                let plan = transfers.plan(slice.transfer);
+                let mut batch = maybe_done(plan.batch(self.connection, rail.ends, slice.range.clone()));
                 has_result |= batch.poll_unpin(context).is_ready();
                 self.posted.push_back(batch);
                 rail.posted += 1;
-                if needs_proof {
-                    // The answer to a frame that follows it proves that it has landed.
+                if plan.verb == Verb::Write {
                     slice.proof = rail.frames_sent + 1;
-                    rail.frames_needed = slice.proof;
                 }
             }
             if !has_result {

@@ -3,8 +3,9 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures::try_join;
+use futures::{FutureExt, try_join};
 use rdma_async::rails::RailState;
+use rdma_async::{Access, ErrorKind};
 use test_support::connections::rails::*;
 use test_support::connections::{ack_timeout, contents, is_own_process, pattern, pending, run, until};
 
@@ -85,6 +86,63 @@ fn a_removed_device_costs_only_its_rail() {
         two.server.nics[1].remove();
         transfer.await.unwrap();
         assert!(contents(&theirs) == data);
+
+        let (theirs, remote) = b.memory(&vec![0; LEN]);
+        let listener = two.server.host.scope(b.rails.listen("10.0.0.2:7001")).await.unwrap();
+        let connecting = two.client.host.scope(a.rails.connect("10.0.0.2:7001"));
+        let (again, _accepted) = try_join!(connecting, listener.accept()).unwrap();
+        again.write(&local, &remote.descriptor()).await.unwrap();
+        assert!(contents(&theirs) == data);
+
+        two.server.nics[0].remove();
+        assert_eq!(b.rails.register(&theirs).unwrap_err().kind(), ErrorKind::DeviceRemoved);
+    });
+}
+
+/// On a NIC, an acknowledgement does not say that the bytes are in memory. What follows them on their own rail does.
+#[test]
+fn a_notice_waits_until_the_receiver_has_heard_from_each_rail_behind_its_data() {
+    run(async {
+        const SLICE: usize = 32 << 10;
+        let two = Two::new(2, 2);
+        // The rail that is up first carries the notices.
+        let link = two.client.nics[1].link_to(&two.server.nics[1]);
+        link.hold();
+        let (a, b) = two.join(&patient(), 1).await;
+        link.release();
+        futures::join!(all_up(&a.peer, 2), all_up(&b.peer, 2));
+        let data = pattern(2 * SLICE, 1);
+        let ((_, local), (theirs, remote)) = (a.memory(&data), b.memory(&[0; 2 * SLICE]));
+        a.peer.write_batch(&local, &remote.descriptor(), []).await.unwrap();
+        link.hold();
+        let transfer = pending(a.peer.write(&local, &remote.descriptor()).notice("all"));
+        until(|| {
+            link.pass(1);
+            contents(&theirs)[SLICE..] == data[SLICE..]
+        })
+        .await;
+
+        b.peer.expect().unwrap().cancel().await.unwrap();
+        until(|| written(&a.peer)[0] > 0).await;
+        assert_eq!(written(&a.peer), [SLICE as u64, 0]);
+        assert!(b.peer.recv().now_or_never().is_none());
+        link.release();
+        assert_eq!(try_join!(transfer, b.peer.recv()).unwrap().1, b"all");
+    });
+}
+
+#[test]
+fn a_transfer_that_fails_every_rail_that_it_meets_ends_with_the_cause() {
+    run(async {
+        let two = Two::new(2, 2);
+        let settings = impatient().timeout(Duration::from_secs(3)).raw(|raw| raw.access(Access::empty()));
+        let (a, b) = two.join(&settings, 2).await;
+        let ((_, local), (_, remote)) = (a.memory(b"new"), b.memory(b"old"));
+        let error = a.peer.write(&local, &remote.descriptor()).await.unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Unreachable && error.to_string().contains("for 3s; on sim"),
+            "{error}"
+        );
     });
 }
 

@@ -14,8 +14,8 @@ const EXPECT: u8 = 2;
 const DONE: u8 = 5;
 const VERDICT: u8 = 10;
 
-fn hello(session: &[u8], nic: u8) -> Vec<u8> {
-    [b"rdmarl\0\x01", session, &[0; 8], &[nic]].concat()
+fn hello(session: &[u8], nics: [u8; 2]) -> Vec<u8> {
+    [b"rdmarl\0\x01", session, &[0; 8], &nics].concat()
 }
 
 fn frame(answers: u8, received: u64, offset: u64, bytes: &[u8]) -> Vec<u8> {
@@ -36,7 +36,7 @@ async fn listen() -> Listener {
 
 /// Greets with so many NICs, and returns the session and the address for rails.
 async fn greet(listener: &Listener, nics: usize) -> rdma_async::Result<(Vec<u8>, SocketAddr)> {
-    let first = connect(listener.local_addr(), &hello(&[0; 8], 0)).await?;
+    let first = connect(listener.local_addr(), &hello(&[0; 8], [0, 0])).await?;
     first.send(&vec![1; 16 + 18 * nics]).unsignalled().await?;
     let greeting = first.recv().await?;
     Ok((greeting[8..16].into(), (host(), u16::from_be_bytes([greeting[32], greeting[33]])).into()))
@@ -51,7 +51,7 @@ struct Impostor {
 impl Impostor {
     async fn join(listener: &Listener) -> Self {
         let (session, address) = greet(listener, 1).await.unwrap();
-        let rail = connect(address, &hello(&session, 0)).await.unwrap();
+        let rail = connect(address, &hello(&session, [0, 0])).await.unwrap();
         rail.send(&frame(0, 0, 0, b"")).await.unwrap();
         rail.recv().await.unwrap();
         Self { rail, server: listener.accept().await.unwrap(), offset: 0 }
@@ -152,7 +152,7 @@ fn a_bad_greeting_or_a_rail_of_no_session_is_turned_away_and_the_listener_goes_o
             assert_eq!(greet(&listener, nics).await.unwrap_err().kind(), ErrorKind::Disconnected);
         }
         let (session, address) = greet(&listener, 1).await.unwrap();
-        for hello in [hello(&[7; 8], 0), hello(&session, 1)] {
+        for hello in [hello(&[7; 8], [0, 0]), hello(&session, [1, 0]), hello(&session, [0, 1])] {
             let error = connect(address, &hello).await.unwrap_err();
             assert!(error.to_string().contains("closed or restarted"), "{error}");
         }

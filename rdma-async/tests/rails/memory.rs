@@ -160,3 +160,17 @@ fn a_connections_short_batches_reuse_their_memory() {
         assert_eq!(counting::allocations_in(|| (0..10).for_each(|_| round())), 0);
     });
 }
+
+#[test]
+fn memory_that_only_a_transfer_holds_is_free_when_that_ends() {
+    run(async {
+        let (a, b) = peers(2).await;
+        let (_, remote) = b.memory(b"old");
+        for _ in 0..20 {
+            let region = Region::from_vec(a.rails.domain(), b"new".to_vec(), Access::empty()).unwrap();
+            let transfer = a.peer.write(&a.rails.register(&region).unwrap(), &remote.descriptor());
+            transfer.await.unwrap();
+            assert_eq!(region.into_owner::<Vec<u8>>().unwrap(), b"new");
+        }
+    });
+}

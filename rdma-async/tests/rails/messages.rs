@@ -3,6 +3,7 @@
 use futures::future::try_join_all;
 use futures::{join, try_join};
 use rdma_async::ErrorKind;
+use rdma_async::rails::Rails;
 
 use crate::support::rails::*;
 use crate::support::*;
@@ -47,13 +48,17 @@ fn a_notice_and_a_message_come_once_and_after_all_that_was_started_before_them()
 }
 
 #[test]
-fn a_sender_waits_while_too_much_is_unread_and_a_cancel_still_gets_through() {
+fn a_sender_waits_while_too_much_is_unread_and_a_ticket_still_ends() {
     run(async {
         let (a, b) = peers(1).await;
         a.peer.send(vec![1; 1 << 20]).await.unwrap();
         let mut withdrawn = pending(a.peer.send("withdrawn"));
         let waiting = pending(a.peer.send("waiting"));
         assert_eq!(b.peer.expect().unwrap().cancel().await.unwrap(), None);
+        let ((_, local), (_, remote)) = (a.memory(b"new"), b.memory(b"old"));
+        let expected = b.peer.expect().unwrap();
+        let transfer = a.peer.write(&local, &remote.descriptor()).ticket(expected.ticket()).notice("passed");
+        assert_eq!(futures::try_join!(transfer, expected).unwrap().1, b"passed");
         assert!(poll_once(&mut withdrawn).is_pending());
         drop(withdrawn);
 
@@ -116,5 +121,18 @@ fn a_waker_may_panic_or_own_the_last_handle() {
         assert_eq!(second.await.unwrap(), b"one");
         a.peer.send("two").await.unwrap();
         assert_eq!(first.await.unwrap(), b"two");
+    });
+}
+
+#[test]
+fn an_accept_that_is_forgotten_takes_no_peer() {
+    run(async {
+        let rails = Rails::open_with(&on_default_device(1)).unwrap();
+        let listener = rails.listen((host(), 0)).await.unwrap();
+        let mut forgotten = Box::pin(listener.accept());
+        assert!(poll_once(&mut forgotten).is_pending());
+        let (server, _client) =
+            futures::try_join!(listener.accept(), rails.connect(listener.local_addr())).unwrap();
+        assert_eq!(server.incarnation(), rails.incarnation());
     });
 }

@@ -1,8 +1,11 @@
 //! WRITEs and READs of ranges and pages.
 
+use std::net::IpAddr;
+use std::time::Duration;
+
 use futures::future::try_join_all;
 use rdma_async::rails::Rails;
-use rdma_async::{PageLayout, verbs};
+use rdma_async::{PageLayout, Resources, verbs};
 
 use crate::support::rails::*;
 use crate::support::*;
@@ -127,4 +130,19 @@ fn every_active_device_is_opened_by_default() {
     let name = verbs::Context::open().unwrap().name().to_owned();
     assert!(rails.devices().any(|device| device == name));
     assert_ne!(rails.incarnation(), Rails::open().unwrap().incarnation());
+}
+
+#[test]
+fn rails_take_the_address_that_the_client_came_by_whatever_the_raw_options_say() {
+    run(async {
+        let settings = on_default_device(1).raw(|raw| raw.spin(Duration::from_micros(10)));
+        let rails = Rails::open_with(&settings).unwrap();
+        let listener = rails.listen("[::]:0").await.unwrap();
+        let is_routable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        for ip in Resources::open().unwrap().port().ips().into_iter().filter(is_routable) {
+            let connecting = rails.connect((ip, listener.local_addr().port()));
+            let (client, _server) = futures::try_join!(connecting, listener.accept()).unwrap();
+            assert_eq!(client.stats()[0].peer, ip);
+        }
+    });
 }
