@@ -64,7 +64,7 @@ pub fn one_by_one(rows: &[&Row]) -> HashMap<&'static str, Figure> {
 /// What one operation of a row of rails took of the whole process.
 pub struct Usage {
     pub figure: Figure,
-    /// The median of the samples.
+    /// The least of the samples, since other work on the machine can only add time.
     pub cpu_nanoseconds: f64,
     pub allocations: f64,
 }
@@ -79,7 +79,7 @@ pub fn with_usage(rows: &[&Row]) -> HashMap<&'static str, Usage> {
         let allocations = usages.iter().map(|usage| usage.1).sum::<u64>() as f64 / SAMPLES as f64;
         Usage {
             figure: sampler.finish(false),
-            cpu_nanoseconds: usages[SAMPLES / 2].0.as_nanos() as f64 / row.sample as f64,
+            cpu_nanoseconds: usages[0].0.as_nanos() as f64 / row.sample as f64,
             allocations: allocations / row.sample as f64,
         }
     };

@@ -60,9 +60,9 @@ pub fn print_rails(rows: &[&Row], usages: &HashMap<&str, Usage>) {
     println!("\nOn several such links, in pages of 16 KiB. The counts are for each page.\n");
     println!(
         "| work | share of one link | against one rail | target | CPU ns | against one connection, ≤ {MOST_CPU}× | \
-         interrupts | allocations | registrations |"
+         doorbells | interrupts | allocations | registrations |"
     );
-    println!("| --- | ---: | ---: | --- | ---: | --- | ---: | ---: | ---: |");
+    println!("| --- | ---: | ---: | --- | ---: | --- | ---: | ---: | ---: | ---: |");
     for row in rows {
         let Usage { figure, cpu_nanoseconds, allocations } = &usages[row.name];
         let percent = 100.0 * link::share(row.len_on_link.unwrap(), figure.nanoseconds, row.costs.slowdown);
@@ -78,6 +78,7 @@ pub fn print_rails(rows: &[&Row], usages: &HashMap<&str, Usage>) {
             },
             format!("{cpu_nanoseconds:.0}"),
             judged(format!("{cpu:.2}×"), cpu > MOST_CPU),
+            rounded(figure.doorbells, 1e3),
             rounded(figure.interrupts, 1e3),
             rounded(*allocations, 1e3),
             rounded(figure.registrations, 1e3),

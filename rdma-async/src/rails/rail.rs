@@ -251,9 +251,13 @@ pub(super) fn share(
         rates += rail.rate();
         work += rail.load;
     }
-    // On a slow link, a whole window must take far less time than would count as a stall.
-    let slice_time = (LONGEST_SLICE as f64 / fastest).min(stall_timeout.as_secs_f64() / (4 * WINDOW) as f64);
-    let whole_slice = |rail: &Rail| ((rail.rate() * slice_time).round() as usize).max(SHORTEST_SLICE);
+    let whole_slice = |rail: &Rail| {
+        // Short slices lower a rail's rate too. The root lets one that has only seemed slow win its share back.
+        let len = LONGEST_SLICE as f64 * (rail.rate() / fastest).sqrt();
+        // On a slow link, a whole window must take far less time than would count as a stall.
+        let most = rail.rate() * stall_timeout.as_secs_f64() / (4 * WINDOW) as f64;
+        (len.min(most).round() as usize).max(SHORTEST_SLICE)
+    };
     let has_room =
         |rail: &Rail| rail.load <= (WINDOW - 1) * whole_slice(rail) && rail.slices.len() < MOST_SLICES;
     let order = |rail: &Rail| (rail.load as f64 / rail.rate(), -rail.rate());
