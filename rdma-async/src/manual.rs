@@ -17,6 +17,7 @@ pages! {
     own_memory "docs/own-memory.md"
     production "docs/production.md"
     queue_pair_states "docs/queue-pair-states.md"
+    rails "docs/rails.md"
     safety "docs/safety.md"
     sim "docs/sim.md"
     thread_per_core "docs/thread-per-core.md"

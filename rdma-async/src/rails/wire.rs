@@ -1,4 +1,4 @@
-//! What rails say to each other. All numbers are big-endian, and `docs/wire-format.md` describes each field.
+//! What rails say to each other. All numbers are big-endian, and `docs/rails-format.md` describes each field.
 
 use std::fmt::Display;
 use std::net::{Ipv6Addr, SocketAddr};
