@@ -52,6 +52,11 @@ fn nics_whose_likeliest_partners_are_out_of_reach_find_others_and_the_first_when
         assert_eq!(pairs(&two.client, &a.peer), [(0, 1), (1, 0)]);
         let down = &a.peer.stats()[0];
         assert!(down.state == RailState::Down && down.last_error.is_some(), "{down:?}");
+        let json = serde_json::to_value(down).unwrap();
+        assert!(
+            json["state"] == "Down" && json["peer"] == "10.0.0.2" && json["last_error"].is_string(),
+            "{json}"
+        );
         a.peer.send("across").await.unwrap();
         assert_eq!(b.peer.recv().await.unwrap(), b"across");
 

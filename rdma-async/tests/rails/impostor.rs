@@ -66,7 +66,7 @@ impl Impostor {
         }
     }
 
-    async fn is_ended_for(self, cause: &str) {
+    async fn ends_for(self, cause: &str) {
         let error = self.server.closed().await;
         assert!(error.kind() == ErrorKind::Protocol && error.to_string().contains(cause), "{error}");
     }
@@ -85,7 +85,7 @@ fn each_broken_rule_ends_that_peer_with_its_cause() {
         for (frame, cause) in frames {
             let impostor = Impostor::join(&listener).await;
             let _ = impostor.rail.send(&frame).await;
-            impostor.is_ended_for(cause).await;
+            impostor.ends_for(cause).await;
         }
         let streams = [
             (record(12, 0, b""), "unknown kind"),
@@ -101,7 +101,7 @@ fn each_broken_rule_ends_that_peer_with_its_cause() {
         for (stream, cause) in streams {
             let mut impostor = Impostor::join(&listener).await;
             impostor.say(&stream).await;
-            impostor.is_ended_for(cause).await;
+            impostor.ends_for(cause).await;
         }
     });
 }

@@ -7,6 +7,7 @@ use futures::future::try_join_all;
 use rdma_async::rails::Rails;
 use rdma_async::{PageLayout, Resources, verbs};
 
+use crate::imitation::needs;
 use crate::support::rails::*;
 use crate::support::*;
 
@@ -145,4 +146,16 @@ fn rails_take_the_address_that_the_client_came_by_whatever_the_raw_options_say()
             assert_eq!(client.stats()[0].peer, ip);
         }
     });
+}
+
+#[test]
+fn the_nics_nearest_to_a_pci_function_are_opened() {
+    needs!(Kernel);
+    // A software device has no place of its own, and is equally near to all.
+    let address = verbs::Context::open().unwrap().pci_address().unwrap_or("00:00.0".parse().unwrap());
+    let nearest = verbs::devices_near_pci(address).unwrap();
+    let rails = Rails::open_with(&patient().near(address)).unwrap();
+    assert!(
+        rails.devices().count() > 0 && rails.devices().all(|name| nearest.iter().any(|near| near == name))
+    );
 }
