@@ -30,13 +30,17 @@ fn expose(connection: &Connection, len: usize) -> Exposed {
     connection.resources().expose(connection.pool().zeroed(len).unwrap(), Access::REMOTE_WRITE).unwrap()
 }
 
-/// A run is one transfer. No page follows its neighbour at either end, so none can be merged.
+/// The pages of each end. None follows its neighbour at either, so none can be merged.
+pub fn scattered(pages: u32) -> [Vec<u32>; 2] {
+    [7, 13].map(|step| Vec::from_iter((0..pages).map(|index| index * step % pages)))
+}
+
+/// A run is one transfer.
 pub fn pages<const LEN: usize>() -> impl FnMut(u64) {
     let (client, server) = ends::peers(&Options::new());
     let source = Region::anonymous(client.resources().domain(), MEMORY_LEN, Access::empty()).unwrap();
     let sink = expose(&server, MEMORY_LEN);
-    let pages = (MEMORY_LEN / LEN) as u32;
-    let [ours, theirs] = [7, 13].map(|step| Vec::from_iter((0..pages).map(|index| index * step % pages)));
+    let [ours, theirs] = scattered((MEMORY_LEN / LEN) as u32);
     move |count| {
         let _connected = &server;
         let count = count as usize;

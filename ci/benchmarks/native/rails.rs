@@ -5,13 +5,9 @@ use futures::future::try_join;
 use rdma_async::{Access, Options, Region};
 
 use crate::ends;
+use crate::link::scattered;
 
 pub const PAGE_LEN: usize = 16 << 10;
-
-/// No page follows its neighbour at either end, so none can be merged.
-fn scattered(pages: u32) -> [Vec<u32>; 2] {
-    [7, 13].map(|step| Vec::from_iter((0..pages).map(|index| index * step % pages)))
-}
 
 pub fn one_connection<const PAGES: u32>() -> impl FnMut(u64) {
     let (client, server) = ends::peers(&Options::new());

@@ -24,17 +24,7 @@ impl Connection<Rc> {
         remote: RemoteRegion,
         remote_pages: &[u32],
     ) -> Batch<'a> {
-        let local = (local.into(), local_pages);
-        Batch::new(
-            self,
-            driver::Batch::of_pages(
-                &self.queue.spare_batches,
-                Operation::Write,
-                layout.into(),
-                local,
-                (remote, remote_pages),
-            ),
-        )
+        self.pages(Operation::Write, layout.into(), (local.into(), local_pages), (remote, remote_pages))
     }
 
     /// As [`write_pages`](Self::write_pages), but reads the remote pages into the local ones.
@@ -46,17 +36,7 @@ impl Connection<Rc> {
         remote: RemoteRegion,
         remote_pages: &[u32],
     ) -> Batch<'a> {
-        let local = (local.into(), local_pages);
-        Batch::new(
-            self,
-            driver::Batch::of_pages(
-                &self.queue.spare_batches,
-                Operation::Read,
-                layout.into(),
-                local,
-                (remote, remote_pages),
-            ),
-        )
+        self.pages(Operation::Read, layout.into(), (local.into(), local_pages), (remote, remote_pages))
     }
 
     /// Writes each span to the start of its remote region, in order. See [`Batch`].
@@ -64,10 +44,7 @@ impl Connection<Rc> {
         &'a self,
         list: impl IntoIterator<Item = (Span<'b>, RemoteRegion)>,
     ) -> Batch<'a> {
-        Batch::new(
-            self,
-            driver::Batch::of_list(&self.queue.spare_batches, Operation::Write, list.into_iter()),
-        )
+        self.list(Operation::Write, list.into_iter())
     }
 
     /// Fills each span from the start of its remote region. See [`Batch`].
@@ -75,7 +52,25 @@ impl Connection<Rc> {
         &'a self,
         list: impl IntoIterator<Item = (Span<'b>, RemoteRegion)>,
     ) -> Batch<'a> {
-        Batch::new(self, driver::Batch::of_list(&self.queue.spare_batches, Operation::Read, list.into_iter()))
+        self.list(Operation::Read, list.into_iter())
+    }
+
+    fn pages(
+        &self,
+        operation: Operation,
+        layout: PageLayout,
+        local: (Span<'_>, &[u32]),
+        remote: (RemoteRegion, &[u32]),
+    ) -> Batch<'_> {
+        Batch::new(self, driver::Batch::of_pages(&self.queue.spare_batches, operation, layout, local, remote))
+    }
+
+    fn list<'b>(
+        &self,
+        operation: Operation,
+        list: impl Iterator<Item = (Span<'b>, RemoteRegion)>,
+    ) -> Batch<'_> {
+        Batch::new(self, driver::Batch::of_list(&self.queue.spare_batches, operation, list))
     }
 }
 

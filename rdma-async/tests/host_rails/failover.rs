@@ -1,13 +1,12 @@
 //! Rails that stall, die, crawl and return, while the peer lives.
 
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::{FutureExt, try_join};
 use rdma_async::rails::RailState;
 use rdma_async::{Access, ErrorKind};
 use test_support::connections::rails::*;
-use test_support::connections::{ack_timeout, contents, is_own_process, pattern, pending, run, until};
+use test_support::connections::{Log, ack_timeout, contents, is_own_process, pattern, pending, run, until};
 
 use crate::{Two, impatient};
 
@@ -213,17 +212,6 @@ fn an_idle_rail_is_found_dead_and_each_change_leaves_a_trace() {
     if !is_own_process() {
         return;
     }
-    #[derive(Clone, Default)]
-    struct Log(Arc<Mutex<Vec<u8>>>);
-    impl std::io::Write for Log {
-        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-            self.0.lock().unwrap().write(bytes)
-        }
-
-        fn flush(&mut self) -> std::io::Result<()> {
-            Ok(())
-        }
-    }
     let log = Log::default();
     let writer = log.clone();
     tracing_subscriber::fmt()
@@ -236,8 +224,7 @@ fn an_idle_rail_is_found_dead_and_each_change_leaves_a_trace() {
         let (a, _b) = two.join(&impatient(), 2).await;
         let device = format!("device=\"{}\" peer=10.0.1.2", two.client.nics[1].name());
         let count = |event: &str| {
-            let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
-            text.lines().filter(|line| line.contains(&device) && line.contains(event)).count()
+            log.text().lines().filter(|line| line.contains(&device) && line.contains(event)).count()
         };
         two.link(1, 1).hold();
         until(|| count("rail down: ") >= 1 && count("rail fenced") >= 1).await;

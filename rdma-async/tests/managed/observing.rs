@@ -1,8 +1,5 @@
 //! What managed connections show of themselves, and the ecosystem's types.
 
-use std::sync::{Arc, Mutex};
-use std::{io, mem};
-
 use futures::{StreamExt, try_join};
 use rdma_async::{Access, ErrorKind};
 
@@ -79,19 +76,6 @@ fn bytes_and_any_buf_are_sent_and_a_message_becomes_bytes_with_no_copy() {
     });
 }
 
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 #[test]
 fn each_change_of_state_leaves_an_event() {
     if !is_own_process() {
@@ -123,9 +107,9 @@ fn each_change_of_state_leaves_an_event() {
             .map(|state| format!("managed connection {state} connection=\"{name}\""));
         let mut text = String::new();
         until(|| {
-            let new = String::from_utf8(mem::take(&mut log.0.lock().unwrap())).unwrap();
-            print!("{new}");
-            text += &new;
+            let shown = text.len();
+            text = log.text();
+            print!("{}", &text[shown..]);
             states
                 .into_iter()
                 .chain(managed.iter().map(String::as_str))

@@ -9,6 +9,7 @@ use rdma_async::rails::{Descriptor, Rails};
 use rdma_async::verbs::transport::Rc;
 use rdma_async::verbs::{CompletionQueue, QueuePair};
 use rdma_async::{Access, ErrorKind, Region, Resources};
+use test_support::verbs::rerun_behind;
 
 use crate::counting;
 use crate::imitation::needs;
@@ -57,16 +58,8 @@ fn a_deferred_region_has_no_keys_and_its_domain_takes_no_queue_pair() {
 #[test]
 fn memory_above_an_imitated_devices_largest_registration_is_registered_in_parts() {
     needs!(Imitation);
-    if std::env::var_os("WITH_RDMA_LARGEST_REGION").is_none() {
-        let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
-        let words = [
-            "env",
-            "WITH_RDMA_LARGEST_REGION=200000",
-            program.to_str().unwrap(),
-            "--exact",
-            thread.name().unwrap(),
-        ];
-        return assert!(Program::start(&words).succeeds().contains(" 1 passed"));
+    if !rerun_behind(|| "WITH_RDMA_LARGEST_REGION=200000".into()) {
+        return;
     }
     run(async {
         let (a, b) = peers(2).await;

@@ -2,18 +2,13 @@
 
 use std::time::Duration;
 
-use rdma_async::ErrorKind::{self, *};
+use rdma_async::ErrorKind::*;
 use rdma_async::rails::{Options, Rails};
-use rdma_async::{Access, Listener, PageLayout, Region, Result, managed};
+use rdma_async::{Access, Listener, PageLayout, Region, managed};
+use test_support::verbs::fails;
 
 use crate::support::rails::*;
 use crate::support::*;
-
-#[track_caller]
-fn fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, cause: &str) {
-    let error = result.unwrap_err();
-    assert!(error.kind() == kind && error.to_string().contains(cause), "{error:?}");
-}
 
 #[test]
 #[expect(clippy::reversed_empty_ranges)]

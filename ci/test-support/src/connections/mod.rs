@@ -2,6 +2,7 @@
 
 mod executors;
 mod link;
+mod log;
 pub mod managed;
 pub mod rails;
 mod system;
@@ -23,6 +24,7 @@ use rdma_async::{
 
 pub use executors::Executor;
 pub use link::TwoDevices;
+pub use log::Log;
 pub use system::{Program, Usage, alone, is_own_process, shell};
 
 pub use crate::on_every_executor;
