@@ -110,6 +110,7 @@ static void disguise(struct ibv_device *device, struct ibv_wc *completion) {
     /* The entry does not say which port sent it, so on InfiniBand it is taken to be the receiver's. */
     completion->slid = profile->infiniband ? own_lid : profile->junk_lid;
     completion->sl = profile->infiniband ? 0 : profile->packet_type;
+    completion->dlid_path_bits = habit("PATH_BITS");
 }
 
 int poll_completions(struct ibv_cq *cq, int room, struct ibv_wc *out) {

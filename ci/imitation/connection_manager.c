@@ -1,6 +1,8 @@
-/* The connection manager on InfiniBand. Its ids are in the partition of the IPoIB interface that
+/* The connection manager. On InfiniBand its ids are in the partition of the IPoIB interface that
  * has their address (`cma_ib_init_qp_attr`, in the kernel's core/cma.c), and its paths are LIDs. */
 #include "imitation.h"
+
+#include <semaphore.h>
 
 static void show_id(struct rdma_cm_id *id) {
     if (!profile->infiniband || !id->verbs) return;
@@ -22,11 +24,38 @@ EXPORT int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *address) {
     return result;
 }
 
+/* The id whose type of service this thread has set last. */
+static _Thread_local struct rdma_cm_id *in_class;
+
+EXPORT int rdma_set_option(struct rdma_cm_id *id, int level, int name, void *value, size_t length) {
+    if (level == RDMA_OPTION_ID && name == RDMA_OPTION_ID_TOS) in_class = id;
+    return REAL(rdma_set_option)(id, level, name, value, length);
+}
+
+/* With ibacm, `ucma_ib_resolve` in librdmacm's acm.c waits for a peer that is silent. Here the peers on one port are, until
+ * the test ends that. */
+static _Atomic uint16_t silent_port;
+static sem_t answered;
+
+EXPORT void imitation_silence_routes(uint16_t port) {
+    if (port) sem_init(&answered, 0, 0);
+    if (silent_port) sem_post(&answered);
+    silent_port = port;
+}
+
+EXPORT int rdma_resolve_route(struct rdma_cm_id *id, int milliseconds) {
+    bool is_silent = silent_port && be16toh(rdma_get_dst_port(id)) == silent_port;
+    count(RESOLVE_ROUTE);
+    while (is_silent && sem_wait(&answered)) {}
+    return REAL(rdma_resolve_route)(id, milliseconds);
+}
+
 EXPORT int rdma_listen(struct rdma_cm_id *id, int backlog) {
     int result = REAL(rdma_listen)(id, backlog);
     if (result) return result;
     show_id(id);
     note_listener(id);
+    if (id == in_class) count(LISTEN_IN_CLASS);
     /* It is counted last, so that a test which sees the count can connect. */
     count(LISTEN);
     return 0;
@@ -49,6 +78,7 @@ static bool is_outside_partition(struct rdma_cm_id *id, const struct rdma_conn_p
 }
 
 EXPORT int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *parameters) {
+    count(CONNECT);
     return is_outside_partition(id, parameters) ? minus_one_with(EINVAL) : REAL(rdma_connect)(id, parameters);
 }
 

@@ -6,6 +6,8 @@ static const char *const names[VERBS] = {
     [DEREG_MR] = "dereg_mr",   [RESIZE_CQ] = "resize_cq", [CREATE_AH] = "create_ah",
     [CREATE_CQ] = "create_cq", [CREATE_QP] = "create_qp", [QUERY_PORT] = "query_port",
     [LISTEN] = "listen",       [DEALLOC_TD] = "dealloc_td", [UNLOCKED_QUEUE] = "unlocked_queue",
+    [REG_RELAXED] = "reg_relaxed", [RESOLVE_ROUTE] = "resolve_route", [CONNECT] = "connect",
+    [LISTEN_IN_CLASS] = "listen_in_class",
 };
 static _Atomic uint64_t by_process[VERBS];
 static _Thread_local uint64_t by_thread[VERBS];

@@ -153,6 +153,7 @@ READER(uint32_t, read_number, current.entry.qp_num)
 READER(uint32_t, read_source, current.entry.src_qp)
 READER(uint32_t, read_lid, current.entry.slid)
 READER(uint8_t, read_level, current.entry.sl)
+READER(uint8_t, read_path_bits, current.entry.dlid_path_bits)
 READER(uint64_t, read_timestamp, current.timestamp)
 
 static struct ibv_cq_ex *create_queue(struct ibv_context *context, struct ibv_cq_init_attr_ex *init) {
@@ -183,6 +184,7 @@ static struct ibv_cq_ex *create_queue(struct ibv_context *context, struct ibv_cq
     cq->read_src_qp = fields & IBV_WC_EX_WITH_SRC_QP ? read_source : NULL;
     cq->read_slid = fields & IBV_WC_EX_WITH_SLID ? read_lid : NULL;
     cq->read_sl = fields & IBV_WC_EX_WITH_SL ? read_level : NULL;
+    cq->read_dlid_path_bits = fields & IBV_WC_EX_WITH_DLID_PATH_BITS ? read_path_bits : NULL;
     cq->read_completion_ts = fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP ? read_timestamp : NULL;
     return cq;
 }

@@ -41,9 +41,15 @@ struct profile {
     bool rounds_depths, refuses_without_errno, refuses_atomic_access, inlines_first_segment;
     bool grants_access, keeps_access, resets_to_error, reuses_keys;
     bool extended_polling, timestamps, thread_domains, advertises_paging;
+    /* Those of mlx5 alone. */
+    bool masks_reads, counts_blocks, negotiates_options, dma_bufs;
+    uint8_t least_ack_timeout;
 };
 
 extern const struct profile *profile;
+
+/* The number in the variable WITH_RDMA_`name`, or 0. A test asks so for what only some machines have. */
+uint64_t habit(const char *name);
 
 /* interpose.c */
 
@@ -79,7 +85,7 @@ static inline uint32_t power_of_two(uint32_t least) {
 
 enum verb {
     QUERY_QP, MODIFY_QP, REG_MR, DEREG_MR, RESIZE_CQ, CREATE_AH, CREATE_CQ, CREATE_QP, QUERY_PORT, LISTEN,
-    DEALLOC_TD, UNLOCKED_QUEUE, VERBS
+    DEALLOC_TD, UNLOCKED_QUEUE, REG_RELAXED, RESOLVE_ROUTE, CONNECT, LISTEN_IN_CLASS, VERBS
 };
 void count(enum verb verb);
 
@@ -131,7 +137,9 @@ struct queue_pair {
     /* Whether a RESET was taken as a move to ERR. */
     bool stuck;
     unsigned access;
-    /* What the program set on InfiniBand, in place of which Soft-RoCE was given something else. */
+    /* Its vendor's options for the connection: those that it has, and those that its next edge will keep of them. */
+    uint32_t options, next_options;
+    /* What the program set, where Soft-RoCE was given something else or does not tell. */
     struct ibv_qp_attr shown;
 };
 
@@ -165,6 +173,7 @@ void correct_flags(struct ibv_wc *completion);
 
 void map_keys(void);
 uint32_t real_key(uint32_t key);
+bool is_dma_buf(const struct ibv_mr *mr);
 
 /* infiniband.c */
 

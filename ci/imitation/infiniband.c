@@ -150,6 +150,7 @@ uint32_t real_queue_key(uint32_t key, uint16_t partition_index) {
 void copy_shown(struct ibv_qp_attr *to, const struct ibv_qp_attr *from, int mask) {
     if (mask & IBV_QP_PKEY_INDEX) to->pkey_index = from->pkey_index;
     if (mask & IBV_QP_QKEY) to->qkey = from->qkey;
+    if (mask & IBV_QP_TIMEOUT) to->timeout = from->timeout;
     if (mask & IBV_QP_AV) to->ah_attr = from->ah_attr;
     if (mask & IBV_QP_ALT_PATH) to->alt_ah_attr = from->alt_ah_attr;
 }
@@ -173,9 +174,16 @@ int to_soft_roce(struct ibv_qp *qp, const struct ibv_qp_attr *shown, struct ibv_
     return hide_path(qp->context, &attr->ah_attr);
 }
 
+static _Thread_local uint8_t last_path_bits;
+
+EXPORT uint8_t imitation_path_bits(void) {
+    return last_path_bits;
+}
+
 EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *asked) {
     count(CREATE_AH);
     struct ibv_ah_attr path = *asked;
+    last_path_bits = path.src_path_bits;
     int error = profile->infiniband ? hide_path(pd->context, &path) : 0;
     if (error) return null_with(error);
     in_provider = true;
@@ -200,7 +208,8 @@ EXPORT int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_
 
 EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *table, size_t room,
                                     uint32_t flags, size_t size) {
-    if (is_unusable(context)) return 0;
+    /* A port on InfiniBand has its GID even with no IP address. */
+    if (is_unusable(context) && !profile->infiniband) return 0;
     if (!profile->infiniband) return REAL(_ibv_query_gid_table)(context, table, room, flags, size);
     if (room < 1) return -EINVAL;
     table[0] = shown_source(context);

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* Soft-RoCE's keys never have the top bit, so those of windows pass through as they are. */
@@ -65,6 +66,8 @@ static uint32_t take_key(struct ibv_context *context) {
 EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, uint64_t iova,
                                        unsigned access) {
     count(REG_MR);
+    if (access & IBV_ACCESS_RELAXED_ORDERING) count(REG_RELAXED);
+    if (habit("LARGEST_REGION") && length > habit("LARGEST_REGION")) return null_with(ENOMEM);
     struct ibv_mr *mr = REAL(ibv_reg_mr_iova2)(host_domain(pd), start, length, iova, access);
     unsigned remote = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
     if (mr && profile->reuses_keys && (access & remote)) {
@@ -81,6 +84,27 @@ EXPORT struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t len
 
 EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t length, int access) {
     return ibv_reg_mr_iova2(pd, start, length, (uintptr_t)start, access);
+}
+
+/* A memfd stands for a dma-buf. As `ib_umem_dmabuf_map_pages` does, this maps all of it for any range. */
+EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int file,
+                                        int access) {
+    if (!profile->dma_bufs) return null_with(EOPNOTSUPP);
+    struct stat whole;
+    if (fcntl(file, F_GET_SEALS) < 0 || fstat(file, &whole) || offset + length > (uint64_t)whole.st_size)
+        return null_with(EINVAL);
+    char *start = mmap(NULL, whole.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (start == MAP_FAILED) return NULL;
+    struct ibv_mr *mr = ibv_reg_mr_iova2(pd, start + offset, length, iova, access);
+    /* The pages stay pinned, and the CPU has no way to them. */
+    munmap(start, whole.st_size);
+    if (mr) mr->addr = (void *)offset;
+    return mr;
+}
+
+/* No mapping lies as low as the offsets that tests use. */
+bool is_dma_buf(const struct ibv_mr *mr) {
+    return mr && (uintptr_t)mr->addr < 1 << 16;
 }
 
 EXPORT int ibv_dereg_mr(struct ibv_mr *mr) {

@@ -1,6 +1,8 @@
 /* What each imitated device can do, and its habits. */
 #include "imitation.h"
 
+#include <stdio.h>
+
 /* mlx5 takes more inline data than Soft-RoCE's 512 bytes, which is therefore the limit here. The
  * kernel's hw/mlx5/qp.c has no command for RTS to SQD. mlx5/cq.c copies `sl` and `slid` from the
  * hardware's entry, where RoCE puts other things; the two values here are made up. */
@@ -10,15 +12,16 @@
     .windows = WINDOWS_BOTH, .oversize_error = ENOMEM, .packet_type = 2, .junk_lid = 0xc123,   \
     .uc = true, .ud = true, .shared_receives = true, .resizes = true, .rounds_depths = true,   \
     .reuses_keys = true, .extended_polling = true, .timestamps = true, .thread_domains = true, \
-    .advertises_paging = true
+    .advertises_paging = true, .masks_reads = true, .counts_blocks = true,                     \
+    .negotiates_options = true, .dma_bufs = true
 
 static const struct profile profiles[] = {
-    /* A ConnectX-5 virtual function whose firmware offers no atomics. `set_qpc_atomic_flags`, in
-     * the kernel's hw/mlx5/qp.c, then refuses remote-atomic access. */
-    {.name = "mlx5", MLX5, .part = 0x1018, .refuses_atomic_access = true},
+    /* A ConnectX-6 on RoCE. That its firmware waits about half a second for each try is one outside measurement. */
+    {.name = "mlx5", MLX5, .part = 0x101b, .atomics = true, .least_ack_timeout = 17},
 
-    /* A ConnectX-6 on an InfiniBand fabric. */
-    {.name = "infiniband", MLX5, .part = 0x101b, .atomics = true, .infiniband = true},
+    /* A ConnectX-5 virtual function on an InfiniBand fabric, whose firmware offers no atomics.
+     * `set_qpc_atomic_flags`, in the kernel's hw/mlx5/qp.c, then refuses remote-atomic access. */
+    {.name = "infiniband", MLX5, .part = 0x1018, .refuses_atomic_access = true, .infiniband = true},
 
     /* A BCM57508. `__bnxt_re_create_qp`, in bnxt_re/verbs.c, drops the error of each of its checks,
      * which until version 60 include the inline length. The kernel advertises windows, but the provider
@@ -57,6 +60,13 @@ __attribute__((constructor)) static void choose_profile(void) {
     for (size_t index = 0; name && index < sizeof profiles / sizeof *profiles; index++)
         if (!strcmp(name, profiles[index].name)) profile = &profiles[index];
     if (!profile) give_up("WITH_RDMA_IMITATE does not name a device");
+}
+
+uint64_t habit(const char *name) {
+    char variable[64];
+    snprintf(variable, sizeof variable, "WITH_RDMA_%s", name);
+    const char *value = getenv(variable);
+    return value ? strtoull(value, NULL, 10) : 0;
 }
 
 EXPORT const char *imitation_name(void) {

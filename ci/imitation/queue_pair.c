@@ -54,6 +54,11 @@ static int refusal(const struct ibv_qp_init_attr *init) {
         MAX(asked->max_send_sge, asked->max_recv_sge) > profile->max_segments ||
         (asked->max_inline_data > profile->max_inline && profile->inline_habit != INLINE_CUT))
         return EINVAL;
+    /* `mlx5_calc_sq_size` gives each request of a connection room for a window's bind, within a limit on 64-byte blocks. */
+    uint32_t request = 192 + MAX(16 * asked->max_send_sge, asked->max_inline_data + 4);
+    if (profile->counts_blocks && init->qp_type != IBV_QPT_UD &&
+        (uint64_t)asked->max_send_wr * howmany(request, 64) > profile->max_depth)
+        return EINVAL;
     return 0;
 }
 
@@ -63,7 +68,7 @@ static uint32_t granted_depth(uint32_t asked) {
 
 static uint32_t granted_inline(uint32_t asked) {
     /* `mlx5_calc_sq_size` gives all that is left of the 64-byte blocks after the headers. */
-    enum { HEADERS = 36 };
+    enum { HEADERS = 196 };
     if (profile->inline_habit == INLINE_ROUNDED_UP) asked = roundup(asked + HEADERS, 64) - HEADERS;
     /* hns's `get_max_inline_data` rounds up, and then cuts without a word. */
     if (profile->inline_habit == INLINE_CUT && asked) asked = power_of_two(MIN(asked, profile->max_inline));
@@ -98,7 +103,7 @@ EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *
     *pair = (struct queue_pair){
         .device = pd->context->device, .number = qp->qp_num, .type = init->qp_type, .granted = granted,
         .lid = profile->infiniband && init->qp_type == IBV_QPT_UD ? port_lid(pd->context) : 0,
-        .partition_index = -1, .lock = PTHREAD_MUTEX_INITIALIZER,
+        .options = habit("OPTIONS") ?: 7, .partition_index = -1, .lock = PTHREAD_MUTEX_INITIALIZER,
     };
     /* Soft-RoCE hands numbers out in a cycle, so the last holder of this one left long ago. */
     pthread_mutex_lock(&pairs_lock);
@@ -155,12 +160,15 @@ static int modify(struct ibv_qp *qp, struct queue_pair *pair, const struct ibv_q
             attr.qp_access_flags |= pair->access;
         }
     }
+    if ((mask & IBV_QP_TIMEOUT) && attr.timeout) attr.timeout = MAX(attr.timeout, profile->least_ack_timeout);
     if (profile->infiniband && (error = to_soft_roce(qp, &pair->shown, &attr, &mask))) return error;
     if (pair->state == IBV_QPS_RESET) keep_reset(qp);
     if ((error = modify_as_nic(qp, &attr, mask))) return error;
 
     if (to == IBV_QPS_RTS && pair->state == IBV_QPS_SQD) resume_sends(qp);
     pair->state = to;
+    if (pair->next_options) pair->options = pair->next_options;
+    pair->next_options = 0;
     if (mask & IBV_QP_ACCESS_FLAGS) pair->access = attr.qp_access_flags;
     if (mask & IBV_QP_PKEY_INDEX) pair->partition_index = asked->pkey_index;
     copy_shown(&pair->shown, asked, asked_mask);
@@ -188,8 +196,29 @@ EXPORT int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, s
     if (!error) {
         attr->cap = init->cap = pair->granted;
         if (pair->state == IBV_QPS_RESET) attr->qp_state = attr->cur_qp_state = IBV_QPS_RESET;
-        if (profile->infiniband) copy_shown(attr, &pair->shown, ~0);
+        copy_shown(attr, &pair->shown, profile->infiniband ? ~0 : IBV_QP_TIMEOUT);
+        attr->ah_attr.sl = pair->shown.ah_attr.sl;
+        /* `set_qpc_atomic_flags`, in the kernel's hw/mlx5/qp.c, gives these only with a responder depth. */
+        if (profile->masks_reads && pair->state == IBV_QPS_INIT) attr->qp_access_flags &= IBV_ACCESS_REMOTE_WRITE;
     }
     pthread_mutex_unlock(&pair->lock);
     return error;
+}
+
+/* As in mlx5/verbs.c, options take effect at the next edge, and until then a query gives none. */
+enum { MELLANOX = 0x15b3 };
+
+EXPORT int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece) {
+    if (!profile->negotiates_options) return EOPNOTSUPP;
+    struct queue_pair *pair = queue_pair_of(qp);
+    *ece = (struct ibv_ece){.vendor_id = MELLANOX, .options = pair->next_options ? 0 : pair->options};
+    return 0;
+}
+
+EXPORT int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece) {
+    if (!profile->negotiates_options || !ece->vendor_id) return EOPNOTSUPP;
+    if (ece->vendor_id != MELLANOX) return EINVAL;
+    struct queue_pair *pair = queue_pair_of(qp);
+    pair->options = pair->next_options = pair->options & ece->options;
+    return 0;
 }

@@ -1,7 +1,9 @@
 /* A device that is listed first, and whose active port has no address, as that of a NIC which nobody
  * has configured. It is the first real device under another name. Only the thread that asks sees it,
- * and that thread must not use librdmacm, which looks behind the public part of a device. */
+ * and librdmacm never does, since that looks behind the public part of a device. */
 #include "imitation.h"
+
+#include <dlfcn.h>
 
 static _Thread_local bool listed;
 static _Thread_local struct ibv_device stand_in, **real_list, **shown_list;
@@ -14,10 +16,12 @@ EXPORT void imitation_add_unusable_device(void) {
 EXPORT struct ibv_device **ibv_get_device_list(int *total) {
     int found = 0;
     struct ibv_device **list = REAL(ibv_get_device_list)(&found);
-    if (listed && found) {
+    Dl_info caller;
+    if (listed && found && dladdr(__builtin_return_address(0), &caller) && !strstr(caller.dli_fname, "librdmacm")) {
         if (shown_list) give_up("a thread with an unusable device holds two lists of devices");
         stand_in = *list[0];
         strcpy(stand_in.name, "unusable0");
+        stand_in.dev_path[0] = 0;
         real_list = list;
         list = shown_list = allocate((found + 2) * sizeof *list);
         list[0] = &stand_in;

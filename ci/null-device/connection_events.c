@@ -18,6 +18,9 @@ struct event_channel {
 	struct event *first;
 };
 
+/* An event holds this until it is acknowledged, so that its id is not destroyed meanwhile. */
+static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER;
+
 struct rdma_event_channel *rdma_create_event_channel(void)
 {
 	int descriptor = eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE);
@@ -79,6 +82,7 @@ void discard_events(struct rdma_cm_id *id)
 	struct event_channel *channel = (struct event_channel *)id->channel;
 	struct event **link = &channel->first;
 
+	pthread_mutex_lock(&reading);
 	pthread_mutex_lock(&channel->lock);
 	while (*link) {
 		struct event *event = *link;
@@ -91,6 +95,7 @@ void discard_events(struct rdma_cm_id *id)
 		}
 	}
 	pthread_mutex_unlock(&channel->lock);
+	pthread_mutex_unlock(&reading);
 }
 
 int rdma_get_cm_event(struct rdma_event_channel *cm, struct rdma_cm_event **out)
@@ -103,10 +108,13 @@ int rdma_get_cm_event(struct rdma_event_channel *cm, struct rdma_cm_event **out)
 
 		if (eventfd_read(cm->fd, &one))
 			return -1;
+		pthread_mutex_lock(&reading);
 		pthread_mutex_lock(&channel->lock);
 		event = channel->first;
 		if (event)
 			channel->first = event->next;
+		else
+			pthread_mutex_unlock(&reading);
 		pthread_mutex_unlock(&channel->lock);
 	}
 	*out = &event->cm;
@@ -116,5 +124,6 @@ int rdma_get_cm_event(struct rdma_event_channel *cm, struct rdma_cm_event **out)
 int rdma_ack_cm_event(struct rdma_cm_event *event)
 {
 	free(event);
+	pthread_mutex_unlock(&reading);
 	return 0;
 }

@@ -74,7 +74,7 @@ static struct id *new_id(struct rdma_event_channel *channel, void *user)
 
 int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **out, void *user, enum rdma_port_space space)
 {
-	if (space != RDMA_PS_TCP)
+	if (!channel || space != RDMA_PS_TCP)
 		return refuse(EOPNOTSUPP);
 	*out = &new_id(channel, user)->cm;
 	return 0;
@@ -173,6 +173,12 @@ static void tell_requested(struct id *listener, struct id *client, const struct 
 	event->listen_id = &listener->cm;
 	attach_offer(event, offer, REQUEST_LEN);
 	queue_event(event);
+}
+
+int rdma_get_remote_ece(struct rdma_cm_id *, struct ibv_ece *options)
+{
+	*options = (struct ibv_ece){ 0 };
+	return 0;
 }
 
 int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *offer)

@@ -191,6 +191,11 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *changes, int mask)
 	return 0;
 }
 
+int ibv_query_ece(struct ibv_qp *, struct ibv_ece *)
+{
+	return EOPNOTSUPP;
+}
+
 int ibv_query_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attributes, int, struct ibv_qp_init_attr *creation)
 {
 	const struct queue_pair *pair = (const struct queue_pair *)verbs;

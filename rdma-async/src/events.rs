@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use futures::stream::{self, Stream, StreamExt};
 use parking_lot::Mutex;
+use rdma_core_safe::internal::{ContextExt, ErrorExt};
 use rdma_core_safe::{
     Context, DeviceEvent, DeviceEventKind, Error, ErrorKind, EventSubject, Result, device_names,
 };
@@ -68,7 +69,7 @@ impl Watcher {
         // A device that was removed can come back under its name before its watcher has heard. It then fails the query.
         let find = |name: &str| {
             usable().find(|watcher| {
-                watcher.context.name().eq_ignore_ascii_case(name) && watcher.context.port(1).is_ok()
+                watcher.context.current_name().eq_ignore_ascii_case(name) && watcher.context.port(1).is_ok()
             })
         };
         let found = match device {
@@ -178,7 +179,8 @@ impl Watcher {
             DeviceEventKind::LastReceiveReached => (ErrorKind::Cancelled, "its queue pair went to ERR"),
             _ => return Ok(()),
         };
-        let error = Error::new(kind, format_args!("a connection on {name} failed: {cause}"));
+        let error = Error::new(kind, format_args!("a connection on {name} failed: {cause}"))
+            .with_device(&self.context);
         self.for_each_driver(|driver| match event.subject {
             EventSubject::CompletionQueue(id) if id == driver.completions().id() => driver.fail(&error),
             EventSubject::QueuePair(number) => driver.on_failure_event(number, &error),
@@ -207,7 +209,7 @@ pub(crate) fn is_link_local(address: IpAddr) -> bool {
 pub(crate) fn removed(device: &str) -> Error {
     let message =
         format_args!("{device} was removed or has failed; drop all that uses it, and connect again");
-    Error::new(ErrorKind::DeviceRemoved, message)
+    Error::new(ErrorKind::DeviceRemoved, message).with_device_named(device)
 }
 
 /// The events of a device, from [`Resources::events`](crate::Resources::events).

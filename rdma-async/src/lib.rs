@@ -54,9 +54,9 @@ pub use rdma_core_safe::sim;
 #[doc(inline)]
 pub use rdma_core_safe::{
     Access, AckTimeout, Buffer, BufferPool, Destination, DeviceEvent, DeviceEventKind, Endpoint, EndpointId,
-    Error, ErrorKind, EventSubject, Exposed, Failed, FlushPlacement, Mtu, QueueKey, QueuePairAttributes,
-    QueuePairNumber, QueuePairState, Region, RemoteKey, RemoteRegion, Result, RetryCount, RnrTimer,
-    SharedBuffer, Span, Transition, transport,
+    Error, ErrorKind, EventSubject, Exposed, Failed, FlowLabel, FlushPlacement, Mtu, QueueKey,
+    QueuePairAttributes, QueuePairNumber, QueuePairState, Region, RemoteKey, RemoteRegion, Result,
+    RetryCount, RnrTimer, ServiceLevel, SharedBuffer, Span, Transition, transport,
 };
 pub use reactor::Reactor;
 pub use resources::{Resources, ResourcesBuilder};

@@ -79,7 +79,7 @@ impl Runner {
 pub(crate) struct Guard<T: Send + 'static> {
     /// `None` only while the guard is dropped.
     value: Option<T>,
-    runner: Runner,
+    pub(crate) runner: Runner,
     process: Process,
 }
 

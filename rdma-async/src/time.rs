@@ -36,6 +36,21 @@ impl Deadline {
         Error::new(ErrorKind::TimedOut, format_args!("cannot {step} within {:?}: timed out", self.allowed))
     }
 
+    /// The limit for the first of `count` tries that share what is left of this one.
+    pub(crate) fn share(self, count: usize) -> Self {
+        match self.at.filter(|_| count > 1) {
+            Some(at) => {
+                let millis = at.saturating_duration_since(Instant::now()).as_millis() / count as u128;
+                Self::after(Duration::from_millis(millis as u64))
+            }
+            None => self,
+        }
+    }
+
+    pub(crate) fn has_passed(self) -> bool {
+        self.at.is_some_and(|at| at <= Instant::now())
+    }
+
     pub(crate) fn instant(self) -> Option<Instant> {
         self.at
     }

@@ -73,7 +73,6 @@ pub enum ErrorKind {
 /// [`raw_os_error`](Self::raw_os_error), [`device`](Self::device) and [`peer`](Self::peer).
 /// Errors on the data path allocate nothing.
 #[derive(Clone, thiserror::Error)]
-#[error("{detail}")]
 pub struct Error {
     kind: ErrorKind,
     device: DeviceName,
@@ -254,6 +253,17 @@ fn explain(errno: Errno) -> (ErrorKind, &'static str) {
         }
         Errno::UnknownErrno => (Other, "the provider gave no cause"),
         _ => (Other, errno.desc()),
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.detail, f)?;
+        match (self.device(), &self.detail) {
+            (Some(device), Detail::Text { message, .. }) if message.contains(device) => Ok(()),
+            (Some(device), _) => write!(f, " (on {device})"),
+            (None, _) => Ok(()),
+        }
     }
 }
 

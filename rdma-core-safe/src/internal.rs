@@ -5,6 +5,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use crate::address::Destination;
 pub use crate::cm::host::on_callers_host;
 use crate::device::{Context, ProtectionDomain};
 use crate::error::{Error, Failed, Result};
@@ -14,9 +15,9 @@ pub use crate::process::Process;
 use crate::queue::{CompletionQueue, QueuePairKey, Queues, SharedReceiveQueue};
 pub use crate::queue::{QueueGuard, QueueMutex, SendChain};
 use crate::queue_pair::{QueuePair, QueuePairBuilder};
-use crate::transport::{Rc, Transport};
+use crate::transport::{Rc, Transport, Ud};
 pub use crate::work::Erased;
-use crate::work::{Completion, Request};
+use crate::work::{Completion, Payload, Request};
 
 /// Marks an error as having [ended its connection](Error::ended_connection).
 pub const fn ended(error: Error) -> Error {
@@ -49,6 +50,7 @@ pub type Posted = Result<Option<usize>, Failed<Option<Buffer>>>;
 expose! {
     impl[] ErrorExt for Error {
         fn with_device(self: Self, context: &Context) -> Self;
+        fn with_device_named(self: Self, name: &str) -> Self;
         fn with_peer(self: Self, address: impl Into<Arc<SocketAddr>>) -> Self;
         fn with_posted(self: Self, count: usize) -> Self;
     }
@@ -61,6 +63,16 @@ expose! {
 
     impl[] ContextExt for Context {
         fn lock_account(self: &Self) -> usize;
+        fn current_name(self: &Self) -> String;
+    }
+
+    impl[] DestinationExt for Destination {
+        fn is_stale(self: &Self) -> bool;
+        fn current(self: &Self) -> Result<&Self>;
+    }
+
+    impl['a] UdRequestExt<'a> for Request<'a, Ud> {
+        fn send_to_stale(payload: Payload<'a>, destination: &Destination) -> Self;
     }
 
     impl[] BufferPoolExt for BufferPool {
@@ -87,6 +99,7 @@ expose! {
         fn shared(self: &Self) -> Option<&SharedBuffer>;
         fn span(self: &Self) -> Option<Span<'_>>;
         fn plain_immediate(self: &Self) -> Result<Option<u32>>;
+        fn set_destination(self: &mut Self, destination: Destination);
         fn set_fenced(self: &mut Self);
         fn set_immediate(self: &mut Self, value: u32);
         fn set_invalidating(self: &mut Self, key: RemoteKey);

@@ -36,6 +36,7 @@
 
 mod address;
 pub mod cm;
+mod defaults;
 mod device;
 mod error;
 #[doc(hidden)]
@@ -60,11 +61,12 @@ mod wait;
 mod work;
 
 pub use address::{Destination, Endpoint, EndpointId, Path};
+pub use defaults::diagnose;
 pub use device::{
     Clock, Context, DeviceAttributes, DeviceEvent, DeviceEventKind, EventSubject, ExtendedAttributes, Gid,
     GidEntry, GidKind, LinkLayer, PagedOperations, PciAddress, Port, PortCounters, PortState,
-    ProtectionDomain, QueueId, Quirks, SetupProblem, Timestamp, device_names, devices_near_node,
-    devices_near_pci, diagnose,
+    ProtectionDomain, Qos, QueueId, Quirks, SetupProblem, Timestamp, device_names, devices_near_node,
+    devices_near_pci,
 };
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use memory::{

@@ -74,7 +74,7 @@ fn huge_pages_work_once_they_are_reserved() {
     let _turn = turn();
     let rig = Rig::new();
     let (pool, (a, b)) = (BufferPool::builder(&rig.domain).huge_pages(true).build(), rig.pair());
-    fails(pool.zeroed(1), OutOfResources, "vm.nr_hugepages");
+    fails(pool.zeroed(1), OutOfResources, "hugepages-2048kB/nr_hugepages");
     shell("echo 1 >/proc/sys/vm/nr_hugepages");
     b.post_receive(pool.zeroed(9000).unwrap(), 0).unwrap();
     succeed(&a, Request::send(pool.copy_from(&pattern(9000)).unwrap()));
@@ -180,4 +180,44 @@ fn nothing_leaks() {
     seeded(20, |_| cycle());
     assert_eq!(counting::live_bytes(), heap);
     assert_eq!(census(), before);
+}
+
+#[test]
+fn a_part_of_a_huge_page_is_registered_though_fork_protection_is_asked_for() {
+    let _turn = turn();
+    let reserved = "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages";
+    if !rerun_behind(|| format!("echo 2 >{reserved}; RDMAV_FORK_SAFE=1")) {
+        return drop(shell(&format!("echo 0 >{reserved}")));
+    }
+    let rig = Rig::new();
+    let region = Region::huge_pages(&rig.domain, 3 << 20, Access::empty()).unwrap();
+    region.write_at(b"huge", 5000).unwrap();
+    let part =
+        region.span(5000..5004).unwrap().register_at_fresh_address(&rig.domain, Access::REMOTE_READ).unwrap();
+    let (a, _b) = rig.pair();
+    assert_eq!(payload(run(&a, Request::read(rig.zeros(4), part.remote()))), b"huge");
+    // A child gets these pages, as it does all others.
+    assert!(
+        !std::fs::read_to_string("/proc/self/smaps")
+            .unwrap()
+            .lines()
+            .any(|line| line.contains(" dc ") && line.contains(" ht"))
+    );
+}
+
+#[test]
+fn soft_roce_names_its_largest_registration() {
+    let _turn = turn();
+    // Pages that are only read are all one page of zeros, so this takes no memory.
+    let len = std::num::NonZeroUsize::new((1 << 30) + 4096).unwrap();
+    // SAFETY: the mapping is new, and is never touched or unmapped.
+    let refused = unsafe {
+        use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
+        let start = mmap_anonymous(None, len, ProtFlags::PROT_READ, MapFlags::MAP_PRIVATE).unwrap();
+        Region::from_raw(&Rig::new().domain, start.as_ptr().cast(), len.get(), (), Access::empty())
+    };
+    // Older kernels have no such limit.
+    if refused.is_err() || shell("uname -r").starts_with("6.12.") {
+        fails(refused, LimitExceeded, "the device's largest registration is 1 GiB");
+    }
 }

@@ -8,10 +8,12 @@
 //! ```
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::fs::File;
 use std::io::Write;
 use std::sync::LazyLock;
 use std::{env, io, mem, ptr, thread};
 
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use rdma_core_safe::state::Any;
 use rdma_core_safe::transport::{Rc, Transport, Uc, Ud};
 use rdma_core_safe::*;
@@ -73,8 +75,9 @@ fn counted(counter: &CStr, verb: &str) -> u64 {
 }
 
 /// How often this process has called `query_qp`, `modify_qp`, `reg_mr`, `dereg_mr`, `resize_cq`,
-/// `create_ah`, `create_cq`, `create_qp`, `query_port`, `listen` or `dealloc_td`. `unlocked_queue` counts
-/// the queues that it has made for one thread.
+/// `create_ah`, `create_cq`, `create_qp`, `query_port`, `resolve_route`, `connect`, `listen` or `dealloc_td`.
+/// `unlocked_queue` counts the queues that it has made for one thread, `reg_relaxed` the registrations with relaxed
+/// ordering, and `listen_in_class` the ids that listen with a type of service.
 pub fn count(verb: &str) -> u64 {
     counted(c"imitation_count", verb)
 }
@@ -91,8 +94,7 @@ pub fn cq_vector(queue: *mut c_void) -> usize {
     unsafe { function::<Vector>(c"imitation_cq_vector") }.expect(ABSENT)(queue) as usize
 }
 
-/// Lists a device first whose active port has no address. Only this thread sees it, and it must not
-/// use the connection manager from now on.
+/// Lists a device first whose active port has no address. Only this thread sees it.
 pub fn add_unusable_device() {
     // SAFETY: that is the function's type.
     unsafe { function::<extern "C" fn()>(c"imitation_add_unusable_device") }.expect(ABSENT)()
@@ -103,6 +105,38 @@ pub fn add_unusable_device() {
 pub fn address_change() {
     // SAFETY: that is the function's type.
     unsafe { function::<extern "C" fn()>(c"imitation_address_change") }.expect(ABSENT)()
+}
+
+/// Makes `rdma_resolve_route` wait for the peers on this port, as it does with ibacm. Port 0 lets one such call go on.
+pub fn silence_routes(port: u16) {
+    // SAFETY: that is the function's type.
+    unsafe { function::<extern "C" fn(u16)>(c"imitation_silence_routes") }.expect(ABSENT)(port)
+}
+
+/// The source path bits of the last address handle that this thread has made.
+pub fn path_bits() -> u8 {
+    // SAFETY: that is the function's type.
+    unsafe { function::<extern "C" fn() -> u8>(c"imitation_path_bits") }.expect(ABSENT)()
+}
+
+/// The vendor's options that a queue pair has, by `ibv_query_ece`.
+///
+/// # Safety
+///
+/// As for [`modify_qp`].
+pub unsafe fn vendor_options(pair: *mut c_void) -> Option<u32> {
+    type Query = unsafe extern "C" fn(*mut c_void, *mut [u32; 3]) -> c_int;
+    let mut answer = [0; 3];
+    // SAFETY: that is the function's type, and the caller vouches for the queue pair.
+    (unsafe { function::<Query>(c"ibv_query_ece").unwrap()(pair, &mut answer) } == 0).then_some(answer[1])
+}
+
+/// A region of a dma-buf with these bytes. See [`Need::DmaBufs`].
+pub fn dma_buf(domain: &ProtectionDomain, bytes: &[u8], access: Access) -> Region {
+    let mut file = File::from(memfd_create("dma-buf", MFdFlags::empty()).unwrap());
+    file.write_all(bytes).unwrap();
+    // SAFETY: nothing else has the file.
+    unsafe { Region::from_dma_buf(domain, file.into(), 0, bytes.len(), (), access) }.unwrap()
 }
 
 /// Something that not every device has.
@@ -143,6 +177,12 @@ pub enum Need {
     Unsignalled,
     /// The iWARP transport.
     Iwarp,
+    /// Registering a memfd as if it were a dma-buf, which the imitations of mlx5 do.
+    DmaBufs,
+    /// A largest completion queue that a test can fill with no more than some megabytes.
+    SmallQueues,
+    /// A device whose source shows all that it does, unlike a NIC's firmware.
+    Software,
     /// One of Soft-RoCE's own faults.
     SoftRoce,
     /// The layer's counters and events.
@@ -220,7 +260,8 @@ fn probe() -> Result<Vec<Need>> {
                 && fenced.query()?.access.is_empty(),
         ),
         (Need::InlineRefusal, QueuePair::<Rc>::builder(&domain, &queue).inline_len(9999).build().is_err()),
-        (Need::KeyReuse, key()? == key()?),
+        // mlx5 has one cache of keys for all programs, so another may take the key in between.
+        (Need::KeyReuse, (0..20).any(|_| key().ok() == key().ok())),
         (Need::Roce, port.link_layer() == LinkLayer::Ethernet),
         (Need::SoftRoce, false),
         (Need::Imitation, name().is_some()),
@@ -235,6 +276,9 @@ pub fn has(need: Need) -> bool {
     match need {
         Need::Kernel => !is_simulated(),
         Need::AccessEvents => !(has(Need::SoftRoce) || has(Need::Imitation) || has(Need::Iwarp)),
+        Need::DmaBufs => matches!(name(), Some("mlx5" | "infiniband")),
+        Need::SmallQueues => Context::open().unwrap().attributes().max_completions <= 1 << 16,
+        Need::Software => is_simulated() || has(Need::SoftRoce) || has(Need::Imitation) || has(Need::Iwarp),
         Need::Iwarp => LACKING.contains(&Need::Endpoints),
         _ => !LACKING.contains(&need),
     }
@@ -300,8 +344,8 @@ pub fn assert_device_is_as_asked() {
     }
     let (vendor, lacking): (_, &[_]) = match name() {
         None => return,
-        Some("mlx5") => (0x02c9, &[Atomics, AtomicRight, Drain, SoftRoce]),
-        Some("infiniband") => (0x02c9, &[Drain, Roce, SoftRoce]),
+        Some("mlx5") => (0x02c9, &[Drain, SoftRoce]),
+        Some("infiniband") => (0x02c9, &[Atomics, AtomicRight, Drain, Roce, SoftRoce]),
         Some("bnxt_re") => {
             (0x14e4, &[Uc, Type1Windows, Type2Windows, Resize, AccessFence, KeyReuse, SoftRoce])
         }

@@ -76,11 +76,11 @@ impl<A: ToTarget + ?Sized> ToTarget for &A {
 }
 
 /// Calls `attempt` with each of the addresses until it succeeds, and otherwise returns the most
-/// telling error.
+/// telling error. Each gets an equal share of the time that is left, so that a silent one does not use up that of the rest.
 pub(crate) async fn try_each<R, Attempt: Future<Output = Result<R>>>(
     addresses: impl ToSocketAddrs,
     deadline: Deadline,
-    attempt: impl Fn(SocketAddr) -> Attempt,
+    attempt: impl Fn(SocketAddr, Deadline) -> Attempt,
 ) -> Result<R> {
     let addresses = match addresses.target() {
         Target::Known(addresses) => addresses,
@@ -89,8 +89,8 @@ pub(crate) async fn try_each<R, Attempt: Future<Output = Result<R>>>(
         }
     };
     let mut failure: Option<Error> = None;
-    for address in addresses {
-        match attempt(address).await {
+    for (tried, &address) in addresses.iter().enumerate() {
+        match attempt(address, deadline.share(addresses.len() - tried)).await {
             Ok(done) => return Ok(done),
             Err(error) if error.kind() == ErrorKind::Rejected => return Err(error),
             Err(error) => {

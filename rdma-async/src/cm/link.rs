@@ -10,10 +10,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rdma_core_safe::cm::{Event, EventChannel, EventKind, Id, IdKey, Offer, Service};
+use rdma_core_safe::internal::ErrorExt;
 use rdma_core_safe::{Error, ErrorKind, Result};
 
 use crate::events::removed;
 use crate::mailbox::Mailbox;
+use crate::maybe;
 use crate::reactor::{Reactor, Source};
 use crate::slow::{Guard, Runner};
 use crate::time::Deadline;
@@ -41,8 +43,8 @@ impl Hub {
     fn new() -> Result<Arc<Self>> {
         let channel = EventChannel::new()?;
         let source = Source::new(channel.clone(), Reactor::AsyncIo)?;
-        // Reading an event can open a device, and waits while an id is being destroyed, so the reactor's thread only
-        // passes the work on. The channel is watched again when that has ended, so it takes one thread at most.
+        // Reading an event can open a device, so the reactor's thread only passes the work
+        // on. The channel is watched again when that has ended, so it takes one thread at most.
         let on_ready = |hub: &Arc<Self>| {
             let hub = hub.clone();
             Runner::Pool.start(move || hub.read_events());
@@ -77,6 +79,7 @@ impl Hub {
             hub: self.clone(),
             mailbox: Mailbox::new(),
             has_disconnected: false.into(),
+            awaits_server: false.into(),
         });
         self.links.lock().insert(link.id.key(), Arc::downgrade(&link));
         link
@@ -129,6 +132,8 @@ pub(crate) struct Link {
     pub(crate) mailbox: Arc<Mailbox<Notice>>,
     hub: Arc<Hub>,
     has_disconnected: AtomicBool,
+    /// Set while destroying the id would wait for a server, so that whoever drops the link does that on a thread of its choice.
+    pub(crate) awaits_server: AtomicBool,
 }
 
 impl Link {
@@ -142,25 +147,21 @@ impl Link {
         Hub::shared()?.create(service, Runner::Caller)
     }
 
-    /// A new id on a channel of its own, for calls that wait for a peer with the channel's lock held. Dropping it can
-    /// be one of those, so its owner chooses the thread for that.
-    pub(crate) fn alone(service: Service) -> Result<Arc<Self>> {
-        Hub::new()?.create(service, Runner::Caller)
-    }
-
-    /// Makes a link with `new`, and finds the device that reaches `peer`.
+    /// Makes a link, and finds the device that reaches `peer`.
     pub(crate) async fn resolved(
-        new: impl FnOnce() -> Result<Arc<Self>> + Send + 'static,
+        service: Service,
         source: Option<IpAddr>,
         peer: SocketAddr,
         deadline: Deadline,
     ) -> Result<Arc<Self>> {
         let start = move || {
-            let link = new()?;
+            let link = Self::new(service)?;
             link.id.resolve_address(source.map(|source| (source, 0).into()), peer).map(|()| link)
         };
         let link = Runner::Background.run(start).await?;
-        deadline.limit(format!("resolve {peer}"), link.progress()).await?;
+        let step = source
+            .map_or_else(|| format!("resolve {peer}"), |source| format!("resolve {peer} from {source}"));
+        deadline.limit(step, link.progress()).await?;
         Ok(link)
     }
 
@@ -174,10 +175,30 @@ impl Link {
         }
     }
 
-    /// Finds the route, once the address is resolved.
-    pub(crate) async fn resolve_route(&self, peer: SocketAddr, deadline: Deadline) -> Result<()> {
-        self.id.resolve_route()?;
-        deadline.limit(format!("find a route to {peer}"), self.progress()).await.map(drop)
+    /// Finds the route for traffic of this class, once the address is resolved.
+    pub(crate) async fn resolve_route(
+        self: &Arc<Self>,
+        class: Option<u8>,
+        peer: SocketAddr,
+        deadline: Deadline,
+    ) -> Result<()> {
+        let link = self.clone();
+        let start = move || {
+            class.map_or(Ok(()), |class| link.id.set_type_of_service(class))?;
+            link.id.resolve_route()
+        };
+        // Where ibacm runs, the call waits for the peer.
+        let resolve = async {
+            Runner::Pool.run(start).await?;
+            self.progress().await.map(drop)
+        };
+        self.limit(deadline, format!("find a route to {peer}")).on(resolve).await
+    }
+
+    /// The limit on a step that follows the resolving of its address.
+    pub(crate) fn limit(&self, deadline: Deadline, step: String) -> Limit {
+        let source = self.id.local_addr().map(|source| format!(" from {}", source.ip())).unwrap_or_default();
+        Limit { deadline, step: step + &source, device: self.id.device_name() }
     }
 
     /// Ends the connection, or answers the peer's ending it.
@@ -206,5 +227,23 @@ impl Drop for Link {
         if self.hub.source.is_ours() {
             self.hub.links.lock().remove(&self.id.key());
         }
+        if *self.awaits_server.get_mut() {
+            self.id.runner = Runner::Caller;
+        }
+    }
+}
+
+/// A deadline, whose error says where the step started from. That is read beforehand, since a call that waits keeps the id
+/// to itself.
+pub(crate) struct Limit {
+    deadline: Deadline,
+    step: String,
+    device: Option<String>,
+}
+
+impl Limit {
+    pub(crate) async fn on<T>(self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let limited = self.deadline.limit(self.step, work).await;
+        limited.map_err(|error| maybe(error, self.device.as_deref(), Error::with_device_named))
     }
 }

@@ -28,6 +28,8 @@ pub(crate) struct Listening {
     /// The id for IPv4, where the IPv6 wildcard [needs one](needs_ipv4_twin).
     twin: Option<Arc<Link>>,
     service: Service,
+    /// The type of service of its ids. On iWARP, connections can get theirs only from those.
+    pub(crate) class: Option<u8>,
 }
 
 /// The requests that wait. Whoever delivers one holds only this, and so never keeps a dropped listener's port in use.
@@ -57,13 +59,19 @@ impl Backlog {
 
 impl Listening {
     /// Returns the first id too, which tells the address's device. This is slow.
-    pub(crate) fn start(service: Service, address: SocketAddr) -> Result<(Arc<Self>, Arc<Link>)> {
+    pub(crate) fn start(
+        service: Service,
+        address: SocketAddr,
+        class: Option<u8>,
+    ) -> Result<(Arc<Self>, Arc<Link>)> {
         let has_twin = needs_ipv4_twin(service, address);
-        let link = listen(service, address, has_twin)?;
+        let link = listen(service, address, has_twin, class)?;
         let address = link.id.local_addr().unwrap_or(address);
-        let twin = has_twin.then(|| listen(service, (Ipv4Addr::UNSPECIFIED, address.port()).into(), false));
+        let twin =
+            has_twin.then(|| listen(service, (Ipv4Addr::UNSPECIFIED, address.port()).into(), false, class));
         let backlog = Arc::new(Backlog { requests: Mailbox::new(), arrived: 0.into(), dropped: 0.into() });
-        let this = Arc::new(Self { address, backlog, link: None.into(), twin: twin.transpose()?, service });
+        let this =
+            Arc::new(Self { address, backlog, link: None.into(), twin: twin.transpose()?, service, class });
         this.adopt(link.clone());
         if let Some(twin) = &this.twin {
             let backlog = this.backlog.clone();
@@ -106,7 +114,7 @@ impl Listening {
         // The old id holds the port number, so it goes first.
         let old = self.link.lock().take();
         drop(old);
-        match listen(self.service, self.address, self.twin.is_some()) {
+        match listen(self.service, self.address, self.twin.is_some(), self.class) {
             Ok(link) => self.adopt(link),
             Err(error) => self.requests().deliver(Err(error)),
         }
@@ -123,7 +131,7 @@ fn needs_ipv4_twin(service: Service, address: SocketAddr) -> bool {
         && !reads("/proc/sys/net/ipv6/bindv6only".as_ref(), "1")
 }
 
-fn listen(service: Service, address: SocketAddr, only_v6: bool) -> Result<Arc<Link>> {
+fn listen(service: Service, address: SocketAddr, only_v6: bool, class: Option<u8>) -> Result<Arc<Link>> {
     let link = Link::for_listening(service)?;
     if only_v6 {
         link.id.set_only_v6(true)?;
@@ -131,6 +139,9 @@ fn listen(service: Service, address: SocketAddr, only_v6: bool) -> Result<Arc<Li
     // As std::net does, so that a server can restart while its old connections linger.
     link.id.set_reuse_address(true)?;
     link.id.bind(address)?;
+    if let Some(class) = class {
+        link.id.set_type_of_service(class)?;
+    }
     link.id.listen(BACKLOG)?;
     Ok(link)
 }

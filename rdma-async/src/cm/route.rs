@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use rdma_core_safe::cm::Service;
+use rdma_core_safe::internal::ErrorExt;
 use rdma_core_safe::{Error, ErrorKind, Gid, Result};
 
 use super::link::Link;
@@ -27,12 +28,15 @@ impl Origin<'_> {
         deadline: Deadline,
     ) -> Result<Arc<Link>> {
         let peer = self.spell_out(peer).await?;
-        let resolve_from = |source| Link::resolved(move || Link::new(service), source, peer, deadline);
+        let resolve_from = |source| Link::resolved(service, source, peer, deadline);
         // The routing table knows best which of a device's addresses reaches the peer.
         let routed = resolve_from(self.source).await;
         let Some(device) = self.resources.device().filter(|_| self.source.is_none()) else { return routed };
-        match &routed {
-            Ok(link) if link.id.device_name().is_some_and(|name| name.eq_ignore_ascii_case(device)) => routed,
+        let resolved = match &routed {
+            Ok(link) if link.id.device_name().is_some_and(|name| name.eq_ignore_ascii_case(&device)) => {
+                routed
+            }
+            // No time is left to try from the device's own address.
             Err(error) if error.kind() == ErrorKind::TimedOut => routed,
             _ => {
                 // Of a device that exists, this fails with `NoDevice` only if its ports are down.
@@ -52,7 +56,9 @@ impl Origin<'_> {
                     }),
                 }
             }
-        }
+        };
+        resolved
+            .map_err(|error| if error.device().is_none() { error.with_device_named(&device) } else { error })
     }
 
     async fn own_addresses(&self) -> Result<Vec<IpAddr>> {

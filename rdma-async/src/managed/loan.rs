@@ -29,8 +29,11 @@ impl Connection {
 
     /// As [`lend`](Self::lend), for a [`Span`] or a whole [`Region`](crate::Region). The range gets a key of its
     /// own, so the peer reaches nothing else of the region, and the region needs no remote rights itself.
+    ///
+    /// For a dma-buf the kernel maps all of it for each key, so lend that once and let the peer take slices.
     pub async fn lend_region<'a>(&self, span: impl Into<Span<'a>>, access: Access) -> Result<RegionLoan> {
         let span = span.into();
+        let access = access | span.region().access() & Access::RELAXED_ORDERING;
         let lease =
             self.start_lease(&Lent::new(Contents::Span(span.region().clone(), span.range())), access, None)?;
         lease.offer().await?;
@@ -48,8 +51,8 @@ impl Connection {
     }
 
     fn start_lease(&self, memory: &Lent, access: Access, buffer_len: Option<usize>) -> Result<Lease> {
-        let access = access & Access::REMOTE;
-        if !self.handle.settings.access.contains(access) {
+        let access = access & (Access::REMOTE | Access::RELAXED_ORDERING);
+        if !self.handle.settings.access.contains(access & Access::REMOTE) {
             let message = "cannot lend with rights that the connection's access lacks";
             return Err(Error::from_static(ErrorKind::PermissionDenied, message));
         }

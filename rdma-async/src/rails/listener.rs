@@ -63,7 +63,8 @@ struct Acceptor {
 
 impl Acceptor {
     async fn start(sessions: Arc<Sessions>, wildcard: IpAddr) -> Result<Self> {
-        let listener = Slow::new(crate::Listener::bind((wildcard, 0)).await?);
+        let listener =
+            Slow::new(crate::Listener::bind_with((wildcard, 0), &sessions.nics.listener_options()).await?);
         let address = listener.local_addr();
         let task = spawn(async move {
             let accept = async |request| {
@@ -79,7 +80,7 @@ impl Acceptor {
 
 impl Listener {
     pub(super) async fn bind(sessions: &Arc<Sessions>, address: impl ToSocketAddrs) -> Result<Self> {
-        let first = crate::Listener::bind(address).await?;
+        let first = crate::Listener::bind_with(address, &sessions.nics.listener_options()).await?;
         let address = first.local_addr();
         let mut acceptors = Vec::new();
         for wildcard in [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()] {

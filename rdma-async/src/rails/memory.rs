@@ -29,7 +29,7 @@ impl Memory {
         /// Parts start at multiples of this where they can, as huge pages and a GPU's pages do.
         const ALIGNMENT: usize = 2 << 20;
         let limits = nics.list.iter().map(|nic| nic.resources.context().attributes().max_region_len);
-        let limit = limits.filter(|&limit| limit != 0).min().and_then(|limit| limit.try_into().ok());
+        let limit = limits.min().and_then(|limit| limit.try_into().ok());
         let part_len = match limit {
             Some(limit @ ALIGNMENT..) if limit < region.len() => limit - limit % ALIGNMENT,
             limit => limit.unwrap_or(usize::MAX),
@@ -44,7 +44,8 @@ impl Memory {
         }
         let register = |nic: &Nic, start: usize| {
             let part = region.span(start..region.len().min(start.saturating_add(part_len)))?;
-            part.register_at_fresh_address(nic.resources.domain(), region.access())
+            // Transfers land in any order anyway, and only a completion tells that one has.
+            part.register_at_fresh_address(nic.resources.domain(), region.access() | Access::RELAXED_ORDERING)
         };
         let mut lists = Vec::new();
         for nic in nics.list.iter() {

@@ -53,9 +53,14 @@ impl Nics {
 
     /// The options of a first connection, which carries one greeting each way and has a domain of its own.
     pub(super) fn raw_options(&self, hello: Hello) -> crate::Options {
+        self.listener_options().private_data(&hello.encode())
+    }
+
+    /// The same with no greeting. On iWARP a connection gets its type of service from its listener.
+    pub(super) fn listener_options(&self) -> crate::Options {
         let raw = self.options.raw.clone().resources_from(Resources::builder()).reactor(Reactor::AsyncIo);
         let raw = raw.receive_depth(1).receive_len(LONGEST_FRAME).receive_into_regions(false);
-        raw.spin(Duration::ZERO).timeout(self.options.attempt_timeout()).private_data(&hello.encode())
+        raw.spin(Duration::ZERO).timeout(self.options.attempt_timeout())
     }
 }
 

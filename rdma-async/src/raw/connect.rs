@@ -1,25 +1,24 @@
 //! Both sides of the connection manager's handshake.
 
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use futures::TryFutureExt;
+use nix::errno::Errno;
 use parking_lot::Mutex;
 use rdma_core_safe::cm::{EventKind, Offer, Parameters, Service};
 use rdma_core_safe::internal::ErrorExt;
 use rdma_core_safe::transport::Rc;
-use rdma_core_safe::{Error, ErrorKind, Result, Transition};
+use rdma_core_safe::{Error, ErrorKind, Qos, Result};
 
 use super::connection::Connection;
-use super::iwarp;
 use super::options::{Options, Tuning};
 use super::queue::Queue;
 use crate::clock::Alarm;
 use crate::cm::{Link, Notice, ToSocketAddrs, try_each};
 use crate::driver::Flow;
-use crate::maybe;
 use crate::resources::Queues;
-use crate::slow::Runner;
+use crate::slow::{Guard, Runner};
 use crate::time::Deadline;
 use crate::wake::{callback, in_background};
 
@@ -43,13 +42,23 @@ impl Connection<Rc> {
     pub async fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
         options.check::<Rc>()?;
         let deadline = Deadline::after(options.timeout);
-        let attempt =
-            |peer| Self::attempt(peer, options, deadline).map_err(move |error| error.with_peer(peer));
+        let attempt = |peer, deadline| async move {
+            loop {
+                match Self::attempt(peer, options, deadline).await {
+                    // Our host has restarted, and repeats the number of a queue pair that the server was still connected
+                    // to. The server ends that connection over this, and the next queue pair has another number. A server
+                    // that answers so for ever meets the deadline.
+                    Err(error)
+                        if error.raw_os_error() == Some(Errno::ESTALE as i32) && !deadline.has_passed() => {}
+                    connected => return connected.map_err(|error| error.with_peer(peer)),
+                }
+            }
+        };
         try_each(address, deadline, attempt).await
     }
 
     async fn attempt(peer: SocketAddr, options: &Options, deadline: Deadline) -> Result<Self> {
-        let mut link = options.origin().resolve(Service::Connection, peer, deadline).await?;
+        let link = options.origin().resolve(Service::Connection, peer, deadline).await?;
         let (queue, tuning, parameters) = Runner::Background
             .run({
                 let link = link.clone();
@@ -62,29 +71,13 @@ impl Connection<Rc> {
             })
             .await?;
         let queue = Runner::Background.guard(queue);
-        let is_iwarp = queue.resources.context().quirks().needs_connection_manager();
-        if is_iwarp {
-            link = iwarp::resolve_alone(&link, peer, deadline).await?;
-        }
-        if let Some(value) = options.type_of_service {
-            link.id.set_type_of_service(value)?;
-        }
         if let Some(timeout) = tuning.ack_timeout {
             link.id.set_ack_timeout(timeout)?;
         }
-        link.resolve_route(peer, deadline).await?;
-
-        let request = async move {
-            if is_iwarp {
-                return iwarp::request(link, queue, parameters, options.private_data.clone()).await;
-            }
-            link.id.connect(&parameters.private_data(&options.private_data))?;
-            let answer = link.progress().await?;
-            Ok((link, queue, answer))
-        };
-        let (link, queue, EventKind::ConnectResponse(offer)) =
-            deadline.limit(format!("connect to {peer}"), request).await?
-        else {
+        link.resolve_route(options.qos.class, peer, deadline).await?;
+        let limit = link.limit(deadline, format!("connect to {peer}"));
+        let request = request(link, queue, parameters, options.private_data.clone());
+        let (link, queue, EventKind::ConnectResponse(offer)) = limit.on(request).await? else {
             return Err(Error::new(
                 ErrorKind::Protocol,
                 format_args!("cannot connect to {peer}: its answer was out of order"),
@@ -94,7 +87,8 @@ impl Connection<Rc> {
         let establish = move || {
             let queue = queue.into_inner();
             let tuning = agree(tuning, &offer, &queue).with_route(&link.id)?;
-            queue.modify(tuning.to_rtr(link.id.init_to_rtr()?))?;
+            // The route has the class already.
+            queue.modify(tuning.to_rtr(link.id.init_to_rtr()?).qos(Qos { class: None, ..options.qos }))?;
             queue.modify(tuning.to_rts(link.id.rtr_to_rts()?))?;
             link.id.establish()?;
             queue.trace(format_args!("connected to {peer}"));
@@ -105,12 +99,23 @@ impl Connection<Rc> {
     }
 
     /// Accepts at once. Sends are held until the client confirms, so no client can hold up a server. This is slow.
-    pub(super) fn accept(link: Arc<Link>, offer: Offer, options: &Options, queues: &Queues) -> Result<Self> {
+    pub(super) fn accept(
+        link: Arc<Link>,
+        offer: Offer,
+        options: &Options,
+        queues: &Queues,
+        listeners_class: Option<u8>,
+    ) -> Result<Self> {
         let (queue, tuning) = prepare(&link, options, queues)?;
+        let mut qos = options.qos;
+        if queue.resources.context().quirks().needs_connection_manager()
+            && qos.class.take().is_some_and(|class| Some(class) != listeners_class)
+        {
+            let message = "cannot accept with another type of service than the listener's on iWARP; set it when binding";
+            return Err(queue.locate(Error::from_static(ErrorKind::Unsupported, message)));
+        }
         let tuning = agree(tuning, &offer, &queue).with_route(&link.id)?;
-        let edge =
-            maybe(tuning.to_rtr(link.id.init_to_rtr()?), options.type_of_service, Transition::traffic_class);
-        queue.modify(edge).inspect_err(|error| {
+        queue.modify(tuning.to_rtr(link.id.init_to_rtr()?).qos(qos)).inspect_err(|error| {
             // The client has proposed an MTU above ours, and only it can put that right.
             if error.kind() == ErrorKind::LimitExceeded {
                 let reason = error.to_string();
@@ -126,6 +131,27 @@ impl Connection<Rc> {
         link.id.accept(&parameters.private_data(&options.private_data))?;
         Ok(connection)
     }
+}
+
+/// Sends a client's request, and gives the link and the queue back with the server's answer.
+async fn request(
+    link: Arc<Link>,
+    queue: Guard<Arc<Queue<Rc>>>,
+    parameters: Parameters<'static>,
+    private_data: Vec<u8>,
+) -> Result<(Arc<Link>, Guard<Arc<Queue<Rc>>>, EventKind)> {
+    // On iWARP, `connect` may make a TCP connection before it returns. From then until the server answers, destroying the
+    // id or the queue pair waits for that answer.
+    let is_iwarp = queue.resources.context().quirks().needs_connection_manager();
+    let runner = if is_iwarp { Runner::Pool } else { Runner::Background };
+    link.awaits_server.store(is_iwarp, Relaxed);
+    let attempt = runner.guard((link, queue.into_inner()));
+    let connect = move || attempt.0.id.connect(&parameters.private_data(&private_data)).map(|()| attempt);
+    let attempt = runner.run(connect).await?;
+    let answer = attempt.0.progress().await?;
+    let (link, queue) = attempt.into_inner();
+    link.awaits_server.store(false, Relaxed);
+    Ok((link, Runner::Background.guard(queue), answer))
 }
 
 /// Applies a link's events to its queue pair, whether or not anybody waits. The link's mailbox owns it.

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use futures::channel::oneshot;
 use futures::stream::{self, Stream};
 use rdma_core_safe::internal::RcRequestExt;
-use rdma_core_safe::state::{Init, Known, Rtr, State};
+use rdma_core_safe::state::{Known, State};
 use rdma_core_safe::transport::{Connected, Rc};
 use rdma_core_safe::{
-    Buffer, BufferPool, Endpoint, Error, ErrorKind, FlushPlacement, QueuePairAttributes, QueuePairNumber,
-    RemoteRegion, Request, Result, Span, Transition,
+    Buffer, BufferPool, Endpoint, Error, ErrorKind, FlushPlacement, Qos, QueuePairAttributes,
+    QueuePairNumber, RemoteRegion, Request, Result, Span, Transition,
 };
 
 use super::data::Data;
@@ -25,12 +25,12 @@ use super::receive::Receive;
 use super::transfer::Transfer;
 use crate::cm::Link;
 use crate::driver::{Pair, Scope, Topic};
+use crate::exit;
 use crate::resources::Resources;
 use crate::slow::Runner;
 use crate::stats::Stats;
 use crate::time::Deadline;
 use crate::wake::in_background;
-use crate::{exit, maybe};
 
 /// A connected queue pair, RC by default. Clones share it, and any number of tasks may use it at once.
 ///
@@ -72,7 +72,7 @@ pub(super) struct Details<T: Connected> {
     link: Option<Arc<Link>>,
     private_data: Vec<u8>,
     tuning: Tuning,
-    type_of_service: Option<u8>,
+    qos: Qos,
     _keep_alive: Option<Arc<KeepAlive<T>>>,
 }
 
@@ -112,7 +112,7 @@ impl<T: Connected> Connection<T> {
             link,
             private_data,
             tuning: options.tuning,
-            type_of_service: options.type_of_service,
+            qos: options.qos,
             _keep_alive: options.keep_alive.map(|period| KeepAlive::start(&queue, period)),
         };
         Self { queue, details: details.into() }
@@ -143,16 +143,16 @@ impl<T: Connected> Connection<T> {
     /// On RoCE this blocks for up to a second while the kernel looks for a peer that is new to it; see
     /// [`connect_to_async`](Self::connect_to_async).
     pub fn connect_to(&self, peer: &Endpoint) -> Result<()> {
-        let Details { tuning, type_of_service, .. } = *self.details;
+        let Details { tuning, qos, .. } = *self.details;
         match (self as &dyn Any).downcast_ref::<Connection<Rc>>() {
             Some(reliable) => {
-                reliable.modify(tuning.to_rtr(edge_to(peer, type_of_service)))?;
+                reliable.modify(tuning.to_rtr(Transition::init_to_rtr(peer).qos(qos)))?;
                 reliable.modify(tuning.to_rts(Transition::rtr_to_rts()))
             }
             None => {
                 let mut peer = *peer;
                 peer.mtu = tuning.mtu.or(peer.mtu);
-                self.modify(edge_to(&peer, type_of_service))?;
+                self.modify(Transition::init_to_rtr(&peer).qos(qos))?;
                 self.modify(Transition::rtr_to_rts())
             }
         }
@@ -357,6 +357,7 @@ impl<T: Connected> Connection<T> {
         let mut endpoint = self.queue.queue_pair().endpoint()?;
         endpoint.mtu = self.details.tuning.mtu.or(endpoint.mtu);
         endpoint.responder_depth = self.details.tuning.responder_depth.or(endpoint.responder_depth);
+        endpoint.path.traffic_class = self.details.qos.class.unwrap_or(0);
         Ok(endpoint)
     }
 
@@ -439,10 +440,6 @@ impl Connection<Rc> {
     pub fn flush_remote(&self, remote: RemoteRegion, placement: FlushPlacement) -> Transfer<'_, Rc, ()> {
         Transfer::new(&self.queue, Request::flush(remote, placement))
     }
-}
-
-fn edge_to<T: Connected>(peer: &Endpoint, type_of_service: Option<u8>) -> Transition<T, Init, Rtr> {
-    maybe(Transition::init_to_rtr(peer), type_of_service, Transition::traffic_class)
 }
 
 impl<T: Connected> fmt::Debug for Connection<T> {

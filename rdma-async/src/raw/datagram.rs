@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rdma_core_safe::cm::{EventKind, Id, Parameters, Service};
+use rdma_core_safe::internal::{DestinationExt, ErrorExt};
 use rdma_core_safe::state::{Known, State};
 use rdma_core_safe::transport::Ud;
 use rdma_core_safe::{
@@ -143,6 +144,9 @@ impl DatagramSocket {
         data: D,
         destination: &Destination,
     ) -> Transfer<'a, Ud, D::Returned> {
+        if destination.is_stale() {
+            return Transfer::after_renewal(&self.queue, data.into_payload(), destination);
+        }
         Transfer::new(&self.queue, Request::send_to(data.into_payload(), destination))
     }
 
@@ -183,8 +187,7 @@ impl DatagramSocket {
         let domain = self.resources().domain().clone();
         let own = self.port().clone();
         let mut endpoint = *endpoint;
-        endpoint.path.traffic_class =
-            self.details.options.type_of_service.unwrap_or(endpoint.path.traffic_class);
+        endpoint.path = endpoint.path.with_qos(self.details.options.qos);
         unblock(move || {
             let port = link.map_or(Ok(own), |link| link.id.port(domain.context()))?;
             Destination::new(&domain, &port, &endpoint)
@@ -198,14 +201,17 @@ impl DatagramSocket {
         self.queue.driver().check_process()?;
         let options = &self.details.options;
         let deadline = Deadline::after(options.timeout);
-        try_each(address, deadline, |peer| async move {
+        try_each(address, deadline, |peer, deadline| async move {
             let resources = Source { given: Some(self.resources().clone()), ..Source::default() };
             let origin = Origin { resources: &resources, source: self.source_towards(peer.ip()) };
             let link = origin.resolve(Service::Datagram, peer, deadline).await?;
             check_port(&link, self.port())?;
-            link.resolve_route(peer, deadline).await?;
-            link.id.connect(&Parameters::lookup().private_data(&options.private_data))?;
-            match deadline.limit(format!("look up {peer}"), link.progress()).await? {
+            link.resolve_route(options.qos.class, peer, deadline).await?;
+            let (asking, private_data) = (link.clone(), options.private_data.clone());
+            Runner::Background
+                .run(move || asking.id.connect(&Parameters::lookup().private_data(&private_data)))
+                .await?;
+            match link.limit(deadline, format!("look up {peer}")).on(link.progress()).await? {
                 EventKind::ServiceFound { endpoint, .. } => self.resolve(Some(link), &endpoint).await,
                 _ => Err(Error::new(
                     ErrorKind::Protocol,
@@ -232,14 +238,13 @@ impl DatagramSocket {
         let this = self.clone();
         let link = match Runner::Background.run(move || this.bind_towards(group)).await? {
             Some(link) => link,
-            None => {
-                Link::resolved(|| Link::new(Service::Datagram), None, (group, 0).into(), deadline).await?
-            }
+            None => Link::resolved(Service::Datagram, None, (group, 0).into(), deadline).await?,
         };
         check_port(&link, self.port())?;
-        link.id.join_multicast(group)?;
+        let joining = link.clone();
+        Runner::Background.run(move || joining.id.join_multicast(group)).await?;
         let EventKind::MulticastJoined(endpoint) =
-            deadline.limit(format!("join {group}"), link.progress()).await?
+            link.limit(deadline, format!("join {group}")).on(link.progress()).await?
         else {
             return Err(Error::new(
                 ErrorKind::Protocol,
@@ -357,7 +362,7 @@ fn check_port(link: &Link, own: &Port) -> Result<()> {
     let message = format_args!(
         "cannot use a socket on {own}: the address is on {device}, in another port or partition; bind it to an address there"
     );
-    Err(Error::new(ErrorKind::InvalidInput, message))
+    Err(Error::new(ErrorKind::InvalidInput, message).with_device_named(own.device()))
 }
 
 /// Stopping a queue pair takes firmware commands, for which the other links' events must not wait.

@@ -124,7 +124,15 @@ impl Listener {
             {
                 let accepts = self.accepts.clone();
                 let queues = self.queues.clone();
-                return Ok(ConnectRequest { link, offer, local, peer, accepts, queues });
+                return Ok(ConnectRequest {
+                    link,
+                    offer,
+                    local,
+                    peer,
+                    accepts,
+                    queues,
+                    class: self.listening.class,
+                });
             }
             // Hundreds of clients may have given up, and each costs a few system calls.
             drop(link);
@@ -181,7 +189,8 @@ pub(super) async fn listen(
     service: Service,
     options: &Options,
 ) -> Result<(Arc<Listening>, Arc<Link>)> {
-    let start = |address| Runner::Background.run(move || Listening::start(service, address));
+    let class = options.qos.class;
+    let start = |address, _| Runner::Background.run(move || Listening::start(service, address, class));
     try_each(address, Deadline::after(options.timeout), start).await
 }
 
@@ -226,6 +235,8 @@ pub struct ConnectRequest {
     peer: SocketAddr,
     accepts: Arc<Accepts>,
     queues: Arc<Queues>,
+    /// The listener's type of service.
+    class: Option<u8>,
 }
 
 impl ConnectRequest {
@@ -249,7 +260,7 @@ impl ConnectRequest {
     ///
     /// If the client has already left, the error is [`Disconnected`](ErrorKind::Disconnected).
     pub fn accept(self, options: &Options) -> Result<Connection> {
-        match Connection::accept(self.link.clone(), self.offer, options, &self.queues) {
+        match Connection::accept(self.link.clone(), self.offer, options, &self.queues, self.class) {
             Ok(connection) => {
                 self.accepts.accepted.fetch_add(1, Relaxed);
                 Ok(connection)

@@ -8,7 +8,6 @@ mod data;
 mod datagram;
 mod delivery;
 mod foreign;
-mod iwarp;
 mod keep_alive;
 mod listener;
 mod message;

@@ -7,7 +7,8 @@ use rdma_core_safe::cm::{Id, Parameters};
 use rdma_core_safe::state::{Init, Rtr, Rts};
 use rdma_core_safe::transport::{Rc, Transport};
 use rdma_core_safe::{
-    Access, AckTimeout, Error, ErrorKind, Mtu, QueueKey, Result, RetryCount, RnrTimer, Transition,
+    Access, AckTimeout, Error, ErrorKind, FlowLabel, Mtu, Qos, QueueKey, Result, RetryCount, RnrTimer,
+    ServiceLevel, Transition,
 };
 
 use crate::cm::Origin;
@@ -46,7 +47,7 @@ pub struct Options {
     pub(super) inline_len: Option<usize>,
     pub(crate) access: Access,
     pub(super) queue_key: QueueKey,
-    pub(super) type_of_service: Option<u8>,
+    pub(super) qos: Qos,
     pub(super) tuning: Tuning,
     pub(super) keep_alive: Option<Duration>,
     pub(crate) overtakes_reads: bool,
@@ -105,7 +106,7 @@ impl Options {
             inline_len: None,
             access: Access::REMOTE,
             queue_key: Id::QUEUE_KEY,
-            type_of_service: None,
+            qos: Qos::default(),
             tuning: Tuning::default(),
             keep_alive: None,
             overtakes_reads: false,
@@ -267,9 +268,29 @@ impl Options {
         self
     }
 
-    /// The IP type of service, or traffic class.
+    /// The IP type of service, or traffic class: the DSCP times four, plus two to allow ECN marks. On RoCE it also decides
+    /// the VLAN's priority, and the default is the administrator's `default_roce_tos`.
+    ///
+    /// A peer that sets none follows this end: a server its client, an end that is connected by hand the peer's
+    /// [`endpoint`](crate::Connection::endpoint), and an answer the datagram that it answers. A client cannot learn its
+    /// server's, and on iWARP each end must set its own. On a device that
+    /// [would ignore it](crate::verbs::Quirks::marks_traffic_class), this is [`Unsupported`](ErrorKind::Unsupported).
+    #[doc(alias = "traffic_class", alias = "tclass", alias = "DSCP")]
     pub fn type_of_service(mut self, value: u8) -> Self {
-        self.type_of_service = Some(value);
+        self.qos.class = Some(value);
+        self
+    }
+
+    /// The service level of what this end sends, which on InfiniBand chooses the virtual lane. The default is the route's,
+    /// and on RoCE follows from the [type of service](Self::type_of_service). iWARP has none.
+    pub fn service_level(mut self, level: ServiceLevel) -> Self {
+        self.qos.service_level = Some(level);
+        self
+    }
+
+    /// The flow label of what this end sends, by which switches choose among equal routes. iWARP has none.
+    pub fn flow_label(mut self, label: FlowLabel) -> Self {
+        self.qos.flow_label = Some(label);
         self
     }
 
@@ -280,7 +301,8 @@ impl Options {
     }
 
     /// How long to wait for an acknowledgement. The default is the route's, from 67 ms to 4.3 s, and
-    /// on RoCE 0.5 to 2 s. Without the connection manager it is 67 ms.
+    /// on RoCE 0.5 to 2 s. Without the connection manager it is 67 ms. ConnectX is reported to wait about half a second
+    /// at least, whatever is asked.
     pub fn ack_timeout(mut self, timeout: AckTimeout) -> Self {
         self.tuning.ack_timeout = Some(timeout);
         self
@@ -357,7 +379,8 @@ impl Options {
         queues: &Queues,
     ) -> Result<Resources> {
         self.check::<T>()?;
-        self.resources.get(device, self.receives::<T>(), queues)
+        let resources = self.resources.get(device, self.receives::<T>(), queues)?;
+        self.qos.check(resources.context()).map(|()| resources)
     }
 
     /// Fails for a setting that can apply on no device.

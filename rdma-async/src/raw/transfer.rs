@@ -5,9 +5,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::{fmt, future};
 
-use rdma_core_safe::internal::RequestExt;
-use rdma_core_safe::transport::{Connected, Rc, Transport};
-use rdma_core_safe::{Buffer, Error, ErrorKind, Failed, Operation, RemoteKey, Request, Result};
+use rdma_core_safe::internal::{DestinationExt, RequestExt, UdRequestExt};
+use rdma_core_safe::transport::{Connected, Rc, Transport, Ud};
+use rdma_core_safe::{
+    Buffer, Destination, Error, ErrorKind, Failed, Operation, Payload, RemoteKey, Request, Result,
+};
 
 use super::data::Returned;
 use super::foreign::Foreign;
@@ -31,6 +33,8 @@ use crate::wake::Wakeups;
 pub struct Transfer<'a, T: Transport, R> {
     queue: &'a Queue<T>,
     submission: Submission<'a>,
+    /// Set while the pool makes a datagram's destination again.
+    renewal: Option<blocking::Task<Result<Destination>>>,
     returned: PhantomData<fn() -> R>,
 }
 
@@ -161,7 +165,7 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
             foreign: None,
             terms: Terms::default(),
         };
-        Self { queue, submission, returned: PhantomData }
+        Self { queue, submission, renewal: None, returned: PhantomData }
     }
 
     /// Makes it an operation on a managed connection's lease.
@@ -184,6 +188,11 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
     /// `finish` is called in two places, so that a success never has the size of an error on its way out.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll_with<O>(&mut self, waker: &Waker, finish: impl Fn(Outcome) -> O) -> Poll<O> {
+        if T::DATAGRAM
+            && let Err(failed) = ready!(self.poll_renewal(waker))
+        {
+            return Poll::Ready(finish(Err(failed)));
+        }
         if let Ok(buffer) = ready!(self.submission.poll_if_ordinary(waker)) {
             return Poll::Ready(finish(Ok(buffer)));
         }
@@ -191,6 +200,20 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
     }
 
     /// Deals with a failure, a forked child, and a buffer of another domain.
+    #[inline]
+    fn poll_renewal(&mut self, waker: &Waker) -> Poll<Result<(), Failed<Option<Buffer>>>> {
+        let Some(renewal) = &mut self.renewal else { return Poll::Ready(Ok(())) };
+        let renewed = ready!(Pin::new(renewal).poll(&mut Context::from_waker(waker)));
+        self.renewal = None;
+        Poll::Ready(match renewed {
+            Ok(destination) => {
+                self.submission.adjust(|request| request.set_destination(destination));
+                Ok(())
+            }
+            Err(error) => Err(Failed::new(error, self.submission.take_buffer())),
+        })
+    }
+
     #[cold]
     #[inline(never)]
     fn poll_slowly(&mut self, waker: &Waker) -> Poll<Outcome> {
@@ -224,6 +247,24 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
     }
 }
 
+impl<'a, R> Transfer<'a, Ud, R> {
+    /// A datagram whose source address may have moved to another slot. Making its destination again can wait for the peer.
+    #[cold]
+    pub(super) fn after_renewal(
+        queue: &'a Queue<Ud>,
+        payload: Payload<'a>,
+        destination: &Destination,
+    ) -> Self {
+        let mut transfer = Self::new(queue, Request::send_to_stale(payload, destination));
+        // A forked child has no pool, and its poll fails.
+        if queue.driver().is_ours() {
+            let stale = destination.clone();
+            transfer.renewal = Some(blocking::unblock(move || stale.current().cloned()));
+        }
+        transfer
+    }
+}
+
 impl<T: Transport, R: Returned> Transfer<'_, T, R> {
     /// Finishes a SEND or WRITE once it is posted, as a socket's `write` does. That spares the device
     /// a completion, and this task a wake-up. If the send queue is full, it waits for room. Once in 128 times
@@ -237,6 +278,9 @@ impl<T: Transport, R: Returned> Transfer<'_, T, R> {
     #[doc(alias = "IBV_SEND_SIGNALED")]
     pub fn unsignalled(mut self) -> impl Future<Output = Result<()>> {
         future::poll_fn(move |context| {
+            if T::DATAGRAM {
+                ready!(self.poll_renewal(context.waker()))?;
+            }
             if self.submission.pending.is_new() {
                 self.submit_unsignalled()?;
             }

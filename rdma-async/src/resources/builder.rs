@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdma_core_safe::{
-    BufferPool, CompletionChannel, CompletionQueue, CompletionQueueBuilder, Context, Error, Port,
-    ProtectionDomain, Result, SharedReceiveQueue,
+    BufferPool, BufferPoolBuilder, CompletionChannel, CompletionQueue, CompletionQueueBuilder, Context,
+    Error, Port, ProtectionDomain, Result, SharedReceiveQueue,
 };
 
 use crate::driver::{Driver, Refill};
@@ -26,7 +26,7 @@ pub struct ResourcesBuilder {
     pub(super) capacity: Option<usize>,
     pub(super) pool_limit: Option<usize>,
     pub(super) huge_pages: bool,
-    pub(super) relaxed_ordering: bool,
+    pub(super) relaxed_ordering: Option<bool>,
     pub(super) shared: Option<(usize, usize)>,
 }
 
@@ -84,16 +84,16 @@ impl ResourcesBuilder {
         self
     }
 
-    /// Makes the pool use 2 MiB pages, which must be reserved with `vm.nr_hugepages`.
+    /// Makes the pool use 2 MiB pages, which must be reserved in `/sys/kernel/mm/hugepages/hugepages-2048kB`.
     pub fn huge_pages(mut self, enabled: bool) -> Self {
         self.huge_pages = enabled;
         self
     }
 
-    /// Lets the device reorder its writes to the pool's memory; see
+    /// Whether the device may reorder its writes to the pool's memory; see
     /// [`BufferPoolBuilder::relaxed_ordering`](crate::verbs::BufferPoolBuilder::relaxed_ordering).
     pub fn relaxed_ordering(mut self, enabled: bool) -> Self {
-        self.relaxed_ordering = enabled;
+        self.relaxed_ordering = Some(enabled);
         self
     }
 
@@ -117,9 +117,8 @@ impl ResourcesBuilder {
     }
 
     pub(super) fn new_pool(&self, context: &Context) -> Result<BufferPool> {
-        let pool = BufferPool::builder(&ProtectionDomain::new(context)?)
-            .huge_pages(self.huge_pages)
-            .relaxed_ordering(self.relaxed_ordering);
+        let pool = BufferPool::builder(&ProtectionDomain::new(context)?).huge_pages(self.huge_pages);
+        let pool = maybe(pool, self.relaxed_ordering, BufferPoolBuilder::relaxed_ordering);
         Ok(pool.limit(self.pool_limit.unwrap_or(usize::MAX)).build())
     }
 

@@ -267,9 +267,9 @@ impl Resources {
 
 pub(super) fn addresses_on(context: &Context, own: &Port) -> Vec<IpAddr> {
     let first = context.refresh_port(own).or_else(|_| context.port(own.number()));
-    let others = (1..=context.attributes().ports).filter(|&number| number != own.number());
-    let ports = first.into_iter().chain(others.filter_map(|number| context.port(number).ok()));
-    ports.filter(|port| port.state() == PortState::Active).flat_map(|port| port.ips()).collect()
+    let first = first.into_iter().filter(|port| port.state() == PortState::Active);
+    let others = context.active_ports().into_iter().flatten().filter(|port| port.number() != own.number());
+    first.chain(others).flat_map(|port| port.ips()).collect()
 }
 
 impl fmt::Debug for Resources {

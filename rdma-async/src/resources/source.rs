@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rdma_core_safe::internal::ContextExt;
 use rdma_core_safe::{Context, Error, ErrorKind, Port, Result};
 
 use super::builder::ResourcesBuilder;
@@ -46,16 +47,19 @@ impl Source {
                 || ours == Reactor::Auto
                 || theirs.reactor == Reactor::Auto && ours.is_at_hand()
         };
-        let setting =
-            if self.device.as_ref().is_some_and(|name| !given.context().name().eq_ignore_ascii_case(name)) {
-                "device"
-            } else if self.reactor.is_some_and(|reactor| !agrees(reactor)) {
-                "reactor"
-            } else if self.spin.is_some_and(|spin| spin != theirs.spin) {
-                "spin"
-            } else {
-                return Ok(());
-            };
+        let setting = if self
+            .device
+            .as_ref()
+            .is_some_and(|name| !given.context().current_name().eq_ignore_ascii_case(name))
+        {
+            "device"
+        } else if self.reactor.is_some_and(|reactor| !agrees(reactor)) {
+            "reactor"
+        } else if self.spin.is_some_and(|spin| spin != theirs.spin) {
+            "spin"
+        } else {
+            return Ok(());
+        };
         let message = format_args!(
             "cannot apply the option `{setting}`: the resources that were given have another; set it on their builder"
         );
@@ -63,10 +67,10 @@ impl Source {
     }
 
     /// The device that the program has named, if it has.
-    pub(crate) fn device(&self) -> Option<&str> {
+    pub(crate) fn device(&self) -> Option<String> {
         match &self.given {
-            Some(resources) => Some(resources.context().name()),
-            None => self.device.as_deref().or(self.settings.device.as_deref()),
+            Some(resources) => Some(resources.context().current_name()),
+            None => self.device.clone().or_else(|| self.settings.device.clone()),
         }
     }
 
@@ -80,14 +84,15 @@ impl Source {
         if let Some(resources) = &self.given {
             return Ok(resources.addresses());
         }
-        let watcher = Watcher::shared(self.device())?;
+        let watcher = Watcher::shared(self.device().as_deref())?;
         Ok(addresses_on(watcher.context(), &self.settings.port_of(watcher.context())?))
     }
 
     /// Resources on `device`, or on its own, for one queue pair.
     pub(crate) fn get(&self, device: Option<&str>, receives: Receives, queues: &Queues) -> Result<Resources> {
         self.check()?;
-        if let (Some(ours), Some(needed)) = (self.device(), device)
+        let named = self.device();
+        if let (Some(ours), Some(needed)) = (&named, device)
             && !needed.eq_ignore_ascii_case(ours)
         {
             let message = format_args!(
@@ -97,7 +102,7 @@ impl Source {
         }
         match &self.given {
             Some(given) => self.derive(given, receives),
-            None => self.open(Watcher::shared(device.or(self.device()))?, receives, queues),
+            None => self.open(Watcher::shared(device.or(named.as_deref()))?, receives, queues),
         }
     }
 

@@ -24,19 +24,19 @@ async fn settle(device: &str, addresses: &[&str], present: bool) {
 }
 
 /// Whether this is a process that may call `new_device`. librdmacm keeps a device open until it ends.
-fn may_make(name: &str) -> bool {
+pub fn may_make(name: &str) -> bool {
     is_behind(&[], &format!("rdma link delete rxe_{name}; ip link delete {name}"))
 }
 
 /// Makes a device `rxe_NAME` on an interface `NAME`.
-async fn new_device(name: &str, addresses: &[&str]) -> String {
+pub async fn new_device(name: &str, addresses: &[&str]) -> String {
     let device = format!("rxe_{name}");
     shell(&format!("ip link add {name} up type dummy && rdma link add {device} type rxe netdev {name}"));
     add_addresses(name, addresses).await;
     device
 }
 
-async fn add_addresses(interface: &str, addresses: &[&str]) {
+pub async fn add_addresses(interface: &str, addresses: &[&str]) {
     for address in addresses {
         let prefix = if address.contains(':') { 64 } else { 28 };
         shell(&format!("ip address add {address}/{prefix} dev {interface}"));
@@ -44,7 +44,7 @@ async fn add_addresses(interface: &str, addresses: &[&str]) {
     }
 }
 
-async fn talk(a: &Connection, b: &Connection) {
+pub async fn talk(a: &Connection, b: &Connection) {
     assert_eq!(&try_join!(b.recv(), a.send(b"hello")).unwrap().0[..], b"hello");
 }
 

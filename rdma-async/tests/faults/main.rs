@@ -17,6 +17,7 @@ mod processes;
 mod rails;
 mod rerun;
 mod scarcity;
+mod set_up;
 mod setting;
 mod slow_link;
 

@@ -68,3 +68,26 @@ fn nothing_is_posted_and_the_connection_lives() {
         assert_eq!(&futures::try_join!(a.send(b"alive"), b.recv()).unwrap().1[..], b"alive");
     });
 }
+
+#[test]
+fn a_class_a_level_or_a_label_that_no_packet_would_carry_is_refused() {
+    needs_delayed_iwarp!();
+    run(async {
+        let listener = Listener::bind_with((host(), 0), &options()).await.unwrap();
+        let in_class = options().type_of_service(104);
+        fails(
+            Listener::bind_with((host(), 0), &in_class).await,
+            ErrorKind::Unsupported,
+            "type of service on siw0",
+        );
+        let level = options().service_level(ServiceLevel::new(3).unwrap());
+        for options in [in_class, level, options().flow_label(FlowLabel::new(7).unwrap())] {
+            fails(
+                Connection::connect_with(listener.local_addr(), &options).await,
+                ErrorKind::Unsupported,
+                "on siw0",
+            );
+        }
+        assert_eq!(listener.stats().requests, 0);
+    });
+}

@@ -100,7 +100,8 @@ fn a_message_over_the_peers_limit_is_refused_and_its_buffer_comes_back() {
             let (a, b) = pair_at(host(), &options(), &options().max_message_len(limit)).await;
             let (error, buffer) = a.send(a.pool().zeroed(limit + 1).unwrap()).await.unwrap_err().into_parts();
             assert_eq!((error.kind(), buffer.unwrap().len()), (ErrorKind::LimitExceeded, limit + 1));
-            assert!(error.to_string().ends_with(&format!("limit is {limit}")), "{error}");
+            let ending = format!("limit is {limit} (on {})", a.pool().domain().context().name());
+            assert!(error.to_string().ends_with(&ending), "{error}");
             works(&a, &b).await;
         }
     });

@@ -123,8 +123,7 @@ fn requested_memory_is_out_of_reach_before_the_pool_reuses_it() {
 fn a_late_write_cannot_land_in_the_next_lease_though_it_has_the_same_key() {
     needs!(KeyReuse);
     run(async {
-        for requested in [false, true] {
-            // A key goes back to its context, so on this one no other test can take it.
+        let has_same_key = async |requested| {
             let own = rdma_async::Resources::open().unwrap();
             let (peer, server) = Peer::with(&options().raw(|raw| raw.resources(&own))).await;
             let lease = async || match requested {
@@ -139,8 +138,15 @@ fn a_late_write_cannot_land_in_the_next_lease_though_it_has_the_same_key() {
             let address = server.recv_handed_back().await.unwrap().as_ptr().addr();
             let next = lease().await;
             assert_same_memory(next.region, address);
-            assert_eq!(next.region.key(), ended.region.key());
             assert_denied(&server, peer.write(ended.region).await).await;
+            next.region.key() == ended.region.key()
+        };
+        for requested in [false, true] {
+            // mlx5 has one cache of keys for all programs, so another may take the key in between.
+            let mut tries = 1..20;
+            while !has_same_key(requested).await {
+                assert!(tries.next().is_some() && !crate::imitation::has(crate::imitation::Need::Software));
+            }
         }
     });
 }

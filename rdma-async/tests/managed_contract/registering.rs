@@ -93,3 +93,46 @@ fn a_region_of_another_domain_is_registered_once() {
         assert_eq!([registrations(&foreign).await, registrations(&foreign).await], [(1, 0), (0, 0)]);
     });
 }
+
+#[test]
+fn a_dma_buf_is_registered_once_for_all_sends_and_once_for_each_loan() {
+    needs!(DmaBufs);
+    if !is_own_process() {
+        return;
+    }
+    run(async {
+        let ((a, b), bytes) = (pair(&options()).await, pattern(16 * KIB, 1));
+        let region = imitation::dma_buf(Resources::open().unwrap().domain(), &bytes, Access::empty());
+        let mut counts = Vec::new();
+        for start in [0, 100, 5000] {
+            let (message, ()) = try_join!(b.recv(), a.send(region.span(start..start + 64).unwrap())).unwrap();
+            assert!(message[..] == bytes[start..][..64]);
+            counts.push(imitation::count("reg_mr"));
+        }
+        assert_eq!(counts, [counts[0]; 3]);
+
+        let _loan = a.lend_region(region.span(8000..).unwrap(), Access::REMOTE_READ).await.unwrap();
+        assert_eq!(imitation::count("reg_mr"), counts[0] + 1);
+        let remote = b.recv_lent().await.unwrap();
+        assert!(remote.read(b.pool().zeroed(64).unwrap(), 0).await.unwrap()[..] == bytes[8000..][..64]);
+    });
+}
+
+#[test]
+fn a_loan_has_relaxed_ordering_if_it_or_its_region_asks_for_that() {
+    needs!(Imitation);
+    if !is_own_process() {
+        return;
+    }
+    run(async {
+        let ((a, b), relaxed) = (pair(&options()).await, Access::RELAXED_ORDERING);
+        for (of_region, of_loan) in
+            [(Access::empty(), Access::empty()), (relaxed, Access::empty()), (Access::empty(), relaxed)]
+        {
+            let (source, before) = (region(&a, vec![0; 8], of_region), imitation::count("reg_relaxed"));
+            let _loan = a.lend_region(&source, Access::REMOTE_WRITE | of_loan).await.unwrap();
+            assert_eq!(imitation::count("reg_relaxed") - before, (of_region != of_loan).into());
+            assert_eq!(b.recv_lent().await.unwrap().access(), Access::REMOTE_WRITE);
+        }
+    });
+}

@@ -71,6 +71,20 @@ fn memory_above_an_imitated_devices_largest_registration_is_registered_in_parts(
     });
 }
 
+#[test]
+fn a_dma_buf_travels_over_imitated_rails_with_relaxed_ordering() {
+    needs!(DmaBufs);
+    run(async {
+        let ((a, b), data) = (peers(2).await, pattern(700_000, 1));
+        let region = crate::imitation::dma_buf(a.rails.domain(), &data, Access::empty());
+        let before = crate::imitation::thread_count("reg_relaxed");
+        let (local, (theirs, remote)) = (a.rails.register(&region).unwrap(), b.memory(&vec![0; 700_000]));
+        assert_eq!(crate::imitation::thread_count("reg_relaxed") - before, 4);
+        a.peer.write(&local, &remote.descriptor()).await.unwrap();
+        assert!(contents(&theirs) == data);
+    });
+}
+
 /// Two NICs, with parts of 16 and 4 bytes, of which it describes 2 to 18.
 fn golden() -> Vec<u8> {
     let key = |address: u64, len: u64, key: u32| {

@@ -335,9 +335,10 @@ fn the_cpu_never_touches_a_region() {
         let (a, b) = rc_pair(&options(), &options().receive_into_regions(true));
         let target = untouchable(&b, &[0; 4096], Access::REMOTE_READ | Access::LOCAL_WRITE);
         let posted = b.post_receive_into(&target, 0);
-        if matches!(imitation::name(), Some("mlx5" | "infiniband" | "hns")) {
+        if b.resources().context().quirks().receives_by_cpu() {
             return assert_eq!(posted.unwrap_err().kind(), ErrorKind::Unsupported);
         }
+        posted.unwrap();
         try_join!(b.recv_placed(), a.send("tiny")).unwrap();
         assert_eq!(&a.read(a.pool().zeroed(4).unwrap(), target.remote()).await.unwrap()[..], b"tiny");
     });

@@ -6,6 +6,7 @@ mod rping;
 
 mod batches;
 mod cancellation;
+mod classes;
 mod closing;
 mod connecting;
 mod delivery;

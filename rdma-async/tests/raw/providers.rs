@@ -197,3 +197,35 @@ fn resources_spread_over_the_interrupt_vectors_unless_given_one() {
     let chosen = Resources::builder().completion_vector(3).open().unwrap();
     assert_eq!([chosen.with_own_completion_queue().unwrap(), chosen].map(vector), [3; 2]);
 }
+
+#[test]
+fn both_ends_keep_the_vendors_options_that_both_have() {
+    needs!(DmaBufs);
+    if let Ok(server) = std::env::var("RDMA_TEST_CLIENT_OF") {
+        return run(async {
+            let client = Connection::connect_with(server, &options()).await.unwrap();
+            assert_eq!(vendor_options(&client), Some(0b010));
+            client.recv().await.unwrap();
+        });
+    }
+    if !test_support::verbs::rerun_behind(|| "WITH_RDMA_OPTIONS=6".into()) {
+        return;
+    }
+    run(async {
+        let listener = Listener::bind_with((host(), 0), &options()).await.unwrap();
+        let (program, test) = (std::env::current_exe().unwrap(), std::thread::current());
+        let role = format!("RDMA_TEST_CLIENT_OF={}", listener.local_addr());
+        let words =
+            ["env", &role, "WITH_RDMA_OPTIONS=3", program.to_str().unwrap(), "--exact", test.name().unwrap()];
+        let client = Program::start(&words);
+        let (server, _) = listener.accept().await.unwrap();
+        assert_eq!(vendor_options(&server), Some(0b010));
+        server.send("done").await.unwrap();
+        assert!(client.finishes().await.contains(" 1 passed"));
+    });
+}
+
+fn vendor_options(end: &Connection) -> Option<u32> {
+    // SAFETY: the queue pair is alive, and nothing modifies it.
+    unsafe { imitation::vendor_options(end.as_raw()) }
+}

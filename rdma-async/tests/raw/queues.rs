@@ -80,10 +80,11 @@ fn finite_retries_name_a_receiver_that_is_never_ready() {
 fn an_oversize_message_fails_both_ends_after_the_earlier_ones() {
     needs!(Acknowledgements);
     run(async {
-        let (a, b) = pair(&options().receive_len(16)).await;
-        a.send(&[1; 16]).await.unwrap();
-        a.send(&[2; 17]).await.unwrap_err();
-        assert_eq!(b.recv().await.unwrap()[..], [1; 16]);
+        // A shorter one could travel inside its completion, where only the provider would find that it is too long.
+        let (a, b) = pair(&options().receive_len(128)).await;
+        a.send(&[1; 128]).await.unwrap();
+        a.send(&[2; 129]).await.unwrap_err();
+        assert_eq!(b.recv().await.unwrap()[..], [1; 128]);
         assert_ne!(b.recv().await.unwrap_err().kind(), ErrorKind::Cancelled);
     });
 }
@@ -107,6 +108,7 @@ fn impossible_queue_sizes_are_refused() {
 
 #[test]
 fn queue_pairs_beyond_the_largest_completion_queue_get_another() {
+    needs!(SmallQueues);
     needs_no!(Iwarp);
     run(async {
         let resources = Resources::open().unwrap();
@@ -124,7 +126,7 @@ fn queue_pairs_beyond_the_largest_completion_queue_get_another() {
 #[test]
 fn queue_pairs_beyond_a_full_completion_queue_get_another_shared_receive_queue_too() {
     needs_no!(Iwarp);
-    needs!(SharedReceives);
+    needs!(SharedReceives, SmallQueues);
     run(async {
         let resources = Resources::builder().shared_receive_queue(2, 64).open().unwrap();
         let count = resources.context().attributes().max_completions / 8192 + 1;

@@ -2,6 +2,7 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::mpsc;
+use std::time::Duration;
 use std::{mem, thread};
 
 use futures::{FutureExt, try_join};
@@ -18,8 +19,19 @@ use crate::support::*;
 fn run_with_no_slow_call(test: impl Future<Output = ()>) {
     // Finding the address opens the device.
     host();
-    let slow =
-        ["create_cq", "create_qp", "create_ah", "modify_qp", "query_qp", "reg_mr", "dereg_mr", "listen"];
+    let slow = [
+        "create_cq",
+        "create_qp",
+        "create_ah",
+        "modify_qp",
+        "query_qp",
+        "reg_mr",
+        "dereg_mr",
+        "listen",
+        "query_port",
+        "resolve_route",
+        "connect",
+    ];
     let counts = || has(Need::Imitation).then(|| slow.map(|verb| (verb, imitation::thread_count(verb))));
     let before = counts();
     run(test);
@@ -161,5 +173,32 @@ fn a_cold_pool_grows_elsewhere_for_borrowed_bytes_atomics_and_kept_messages() {
             assert_eq!(a.fetch_and_add(word.remote(), 5).await.unwrap(), 0);
             assert_eq!(a.compare_and_swap(word.remote(), 5, 6).await.unwrap(), 5);
         }
+    });
+}
+
+#[test]
+fn a_route_that_waits_for_a_silent_peer_holds_up_no_timeout_and_no_other_connection() {
+    needs!(Imitation);
+    if !is_own_process() {
+        return;
+    }
+    run(async {
+        let ((a, b), resolved) = (pair(&options()).await, imitation::count("resolve_route"));
+        imitation::silence_routes(7000);
+        let hasty = options().timeout(Duration::from_secs(3));
+        let meanwhile = async {
+            until(|| imitation::count("resolve_route") > resolved).await;
+            let (c, d) = pair(&options()).await;
+            try_join!(c.send("new"), d.recv(), a.close()).unwrap();
+            assert_eq!(b.closed().await.kind(), ErrorKind::Disconnected);
+        };
+        let error =
+            futures::join!(Connection::connect_with((host(), 7000), &hasty), meanwhile).0.unwrap_err();
+        assert_eq!(
+            (error.kind(), error.device()),
+            (ErrorKind::TimedOut, Some(a.resources().context().name()))
+        );
+        assert!(error.to_string().contains(&format!("find a route to {0}:7000 from {0}", host())), "{error}");
+        imitation::silence_routes(0);
     });
 }

@@ -19,7 +19,7 @@ use crate::sys;
 ///
 /// A link that flaps moves its addresses to other slots of the GID table. Once
 /// [`Context::wait_event`](crate::Context::wait_event) has reported that, the next
-/// [`Request::send_to`](crate::Request::send_to) makes the handle again, which is a system call. While
+/// [`Request::send_to`](crate::Request::send_to) makes the handle again, which blocks as [`new`](Self::new) does. While
 /// the source address is gone, sends are refused.
 ///
 /// ```
@@ -89,7 +89,7 @@ impl Destination {
     fn create(domain: &ProtectionDomain, port: Port, endpoint: &Endpoint, checked_at: u32) -> Result<Self> {
         domain.context().process().check()?;
         let path = endpoint.path;
-        let mut vector = path.to_raw(&port, port.gid())?;
+        let mut vector = path.completed(domain.context(), &port)?.to_raw(&port)?;
         // SAFETY: the domain is alive, and `vector` is valid for the call.
         let raw =
             sys::pointer(|| unsafe { sys::ibv_create_ah(domain.raw(), &mut vector) }).map_err(|errno| {
@@ -109,9 +109,20 @@ impl Destination {
         if self.0.checked_at.load(Relaxed) == changes { Ok(self) } else { self.renew(changes) }
     }
 
+    /// Whether [`current`](Self::current) would have to ask the device.
+    #[inline]
+    pub(crate) fn is_stale(&self) -> bool {
+        self.newest().0.checked_at.load(Relaxed) != self.0.domain.context().address_changes()
+    }
+
+    #[inline]
+    fn newest(&self) -> &Self {
+        std::iter::successors(Some(self), |each| each.0.successor.get()).last().unwrap_or(self)
+    }
+
     #[cold]
     fn renew(&self, changes: u32) -> Result<&Self> {
-        let newest = std::iter::successors(Some(self), |each| each.0.successor.get()).last().unwrap_or(self);
+        let newest = self.newest();
         let Inner { endpoint, domain, port, checked_at, successor, .. } = &*newest.0;
         if checked_at.load(Relaxed) == changes {
             return Ok(newest);

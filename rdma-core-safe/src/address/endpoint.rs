@@ -5,7 +5,8 @@ use crate::device::Gid;
 use crate::error::{Error, ErrorKind, Result};
 use crate::values::{Lid, Mtu, QueueKey, QueuePairNumber, SequenceNumber};
 
-const VERSION: u8 = 1;
+/// In version 2, the bit of the MTU's byte that says that the responder depth is known.
+const HAS_DEPTH: u8 = 0x80;
 
 /// All that is needed to connect or send to a queue pair.
 ///
@@ -63,7 +64,7 @@ impl Endpoint {
         EndpointId(self.path.lid, gid, self.queue_pair)
     }
 
-    /// Encodes it. Of the path, only the LID and GID are included; the rest is the sender's choice.
+    /// Encodes it. Of the path, only the LID, the GID and the traffic class are included; the rest is the sender's choice.
     ///
     /// | bytes | field, big-endian |
     /// | --- | --- |
@@ -76,16 +77,24 @@ impl Endpoint {
     /// | 14 | 1 if the responder depth is known, else 0 |
     /// | 15 | responder depth |
     /// | 16–31 | GID |
+    ///
+    /// A traffic class other than 0 makes it version 2. Byte 14 is then the class, and the top bit of byte 4 says that the
+    /// responder depth is known.
     pub fn to_bytes(&self) -> [u8; Self::ENCODED_LEN] {
         let mtu = self.mtu.map_or(0, Mtu::code);
         let mut bytes = [0; Self::ENCODED_LEN];
-        bytes[0..4].copy_from_slice(&(u32::from(VERSION) << 24 | self.queue_pair.0).to_be_bytes());
+        bytes[0..4].copy_from_slice(&(1 << 24 | self.queue_pair.0).to_be_bytes());
         bytes[4..8].copy_from_slice(&(mtu << 24 | self.sequence.0).to_be_bytes());
         bytes[8..12].copy_from_slice(&self.queue_key.0.to_be_bytes());
         bytes[12..14].copy_from_slice(&self.path.lid.0.to_be_bytes());
         bytes[14] = self.responder_depth.is_some().into();
         bytes[15] = self.responder_depth.unwrap_or(0);
         bytes[16..].copy_from_slice(&self.path.gid.0);
+        if self.path.traffic_class != 0 {
+            bytes[0] = 2;
+            bytes[4] |= bytes[14] * HAS_DEPTH;
+            bytes[14] = self.path.traffic_class;
+        }
         bytes
     }
 
@@ -94,12 +103,19 @@ impl Endpoint {
         let malformed = |cause: String| {
             Error::new(ErrorKind::Protocol, format_args!("cannot decode an endpoint: {cause}"))
         };
-        let Ok::<[u8; Self::ENCODED_LEN], _>(bytes) = bytes.try_into() else {
+        let Ok::<[u8; Self::ENCODED_LEN], _>(mut bytes) = bytes.try_into() else {
             return Err(malformed(format!("it has {} bytes, not {}", bytes.len(), Self::ENCODED_LEN)));
         };
-        if bytes[0] != VERSION {
-            return Err(malformed(format!("its version is {}, not {VERSION}", bytes[0])));
-        }
+        let traffic_class = match (bytes[0], bytes[14]) {
+            (1, _) => 0,
+            (2, 0) => return Err(malformed("its version is 2, but it has no traffic class".into())),
+            (2, class) => {
+                bytes[14] = (bytes[4] & HAS_DEPTH != 0).into();
+                bytes[4] &= !HAS_DEPTH;
+                class
+            }
+            (version, _) => return Err(malformed(format!("its version is {version}, not 1 or 2"))),
+        };
         let word = |at: usize| u32::from_be_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]]);
         let mtu = Mtu::from_code(bytes[4].into());
         let responder_depth = (bytes[14] == 1).then_some(bytes[15]);
@@ -107,8 +123,10 @@ impl Endpoint {
             return Err(malformed("its MTU or responder depth is invalid".into()));
         }
         let gid = Gid(std::array::from_fn(|index| bytes[16 + index]));
+        let mut path = Path::new(Lid(u16::from_be_bytes([bytes[12], bytes[13]])), gid);
+        path.traffic_class = traffic_class;
         Ok(Self {
-            path: Path::new(Lid(u16::from_be_bytes([bytes[12], bytes[13]])), gid),
+            path,
             queue_pair: QueuePairNumber(word(0) & 0xff_ffff),
             sequence: SequenceNumber(word(4) & 0xff_ffff),
             queue_key: QueueKey(word(8)),

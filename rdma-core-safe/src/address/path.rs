@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 
 use super::header::RoutingHeader;
-use crate::device::{Gid, GidEntry, GidKind, LinkLayer, Port};
+use crate::device::{Context, Gid, GidEntry, GidKind, LinkLayer, Port, Qos};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
 use crate::values::{FlowLabel, Lid, ServiceLevel};
@@ -13,8 +13,10 @@ use crate::values::{FlowLabel, Lid, ServiceLevel};
 /// Within an InfiniBand subnet the LID addresses the port. On RoCE, across subnets, and on ports
 /// that demand it, the GID does.
 ///
-/// The path of a datagram's [sender](crate::Completion::sender) also remembers which of our addresses
-/// the datagram came to, so that an answer leaves from that one. Comparisons and serde ignore it.
+/// A class or a service level of 0 stands for [its default](Qos), unless [`with_qos`](Self::with_qos) has set it.
+///
+/// The path of a datagram's [sender](crate::Completion::sender) has the datagram's class, and remembers which of our addresses
+/// it came to, so that an answer leaves from that one. Comparisons and serde see only the public fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[doc(alias = "ibv_ah_attr")]
@@ -24,29 +26,37 @@ pub struct Path {
     pub lid: Lid,
     /// The remote port's global identifier; all zeros if there is none.
     pub gid: Gid,
-    /// The service level. The default is 0.
+    /// The service level.
     pub service_level: ServiceLevel,
-    /// The traffic class, which is the DSCP and ECN byte on RoCE v2. The default is 0.
+    /// The traffic class, which is the DSCP and ECN byte on RoCE v2.
     pub traffic_class: u8,
     /// The most routers to cross. The default is 64. On RoCE, Linux uses its route's instead.
     pub hop_limit: u8,
     /// The flow label. The default is 0.
     pub flow_label: FlowLabel,
     #[cfg_attr(feature = "serde", serde(skip))]
-    asked: Asked,
+    local: Local,
 }
 
-/// The local address that the peer used, and whether it did so by RoCE v2.
+/// What means something only in this process.
 #[derive(Clone, Copy, Debug, Default, Eq)]
-struct Asked(Option<(Gid, bool)>);
+struct Local {
+    /// The local address that the peer used, and whether it did so by RoCE v2.
+    asked: Option<(Gid, bool)>,
+    /// Which of our port's LIDs it used.
+    path_bits: u8,
+    /// Whether the class was set, so that even 0 is meant.
+    has_class: bool,
+    has_level: bool,
+}
 
-impl PartialEq for Asked {
+impl PartialEq for Local {
     fn eq(&self, _: &Self) -> bool {
         true
     }
 }
 
-impl Hash for Asked {
+impl Hash for Local {
     fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
@@ -60,18 +70,51 @@ impl Path {
             traffic_class: 0,
             hop_limit: 64,
             flow_label: FlowLabel(0),
-            asked: Asked(None),
+            local: Local::default(),
         }
     }
 
-    /// The way back to the sender of a datagram.
-    pub(crate) fn back(lid: Lid, header: &RoutingHeader) -> Self {
-        Self { asked: Asked(Some((header.destination, header.is_over_udp))), ..Self::new(lid, header.source) }
+    /// Sets the class, the service level and the flow label, where `qos` has a value.
+    #[must_use]
+    pub fn with_qos(mut self, qos: Qos) -> Self {
+        self.traffic_class = qos.class.unwrap_or(self.traffic_class);
+        self.service_level = qos.service_level.unwrap_or(self.service_level);
+        self.flow_label = qos.flow_label.unwrap_or(self.flow_label);
+        self.local.has_class |= qos.class.is_some();
+        self.local.has_level |= qos.service_level.is_some();
+        self
+    }
+
+    /// The same path, with nothing left to a default.
+    pub(crate) fn exactly(self) -> Self {
+        Self { local: Local { has_class: true, has_level: true, ..self.local }, ..self }
+    }
+
+    /// Fills in the defaults for leaving from `port`.
+    pub(crate) fn completed(self, context: &Context, port: &Port) -> Result<Self> {
+        let set = Qos {
+            class: Some(self.traffic_class).filter(|&class| class != 0 || self.local.has_class),
+            service_level: Some(self.service_level).filter(|level| level.0 != 0 || self.local.has_level),
+            flow_label: None,
+        };
+        Ok(self.with_qos(context.complete_qos(port, set)?))
+    }
+
+    /// The way back to the sender of a datagram, which came to the LID with these `path_bits`.
+    pub(crate) fn back(lid: Lid, path_bits: u8, header: Option<RoutingHeader>) -> Self {
+        let mut path = Self::new(lid, Gid::default());
+        path.local.path_bits = path_bits;
+        let Some(header) = header else { return path };
+        path.gid = header.source;
+        path.local.asked = Some((header.destination, header.is_over_udp));
+        // A switch's mark of congestion was about the way here, so it becomes the mark that only allows one.
+        let class = if header.class & 3 == 3 { header.class - 1 } else { header.class };
+        path.with_qos(Qos { class: Some(class), service_level: None, flow_label: Some(header.flow_label) })
     }
 
     /// The entry of `port`'s table that the peer sent to. A group's address is in no table.
     pub(super) fn asked_entry(&self, port: &Port) -> Option<GidEntry> {
-        let asked = self.asked.0?;
+        let asked = self.local.asked?;
         let fitting = port.gids().iter().filter(|entry| (entry.gid, entry.kind == GidKind::RoceV2) == asked);
         fitting.copied().min_by_key(GidEntry::rank)
     }
@@ -79,6 +122,7 @@ impl Path {
     pub(crate) fn from_raw(raw: &sys::ibv_ah_attr) -> Self {
         let mut path = Self::new(Lid(raw.dlid), Gid::default());
         path.service_level = ServiceLevel(raw.sl & 15);
+        path.local.path_bits = raw.src_path_bits;
         if raw.is_global != 0 {
             path.gid = Gid::from_raw(raw.grh.dgid);
             path.traffic_class = raw.grh.traffic_class;
@@ -88,12 +132,14 @@ impl Path {
         path
     }
 
-    /// The address vector for leaving `port` from `source`.
-    pub(crate) fn to_raw(self, port: &Port, source: Option<GidEntry>) -> Result<sys::ibv_ah_attr> {
+    /// The address vector for leaving `port` from its selected GID.
+    pub(crate) fn to_raw(self, port: &Port) -> Result<sys::ibv_ah_attr> {
+        let source = port.gid();
         let mut raw: sys::ibv_ah_attr = sys::zeroed();
         raw.port_num = port.number();
         raw.dlid = self.lid.0;
         raw.sl = self.service_level.0;
+        raw.src_path_bits = self.local.path_bits;
 
         // This covers multicast too, whose GIDs have a prefix of their own.
         let elsewhere = source.is_some_and(|source| source.gid.0[..8] != self.gid.0[..8]);
@@ -124,7 +170,7 @@ impl Path {
 
 fn unaddressable(port: &Port, missing: &str, remedy: &str) -> Error {
     let message = format_args!("cannot address the peer from {port}: it has no {missing}; {remedy}");
-    Error::new(ErrorKind::InvalidInput, message)
+    port.error(ErrorKind::InvalidInput, message)
 }
 
 #[cfg(test)]
@@ -137,7 +183,7 @@ mod tests {
         raw.flags = flags;
         let entry = GidEntry::made_up(3, own, GidKind::InfiniBand);
         let port = Port::from_raw("made-up".into(), 1, &raw, vec![entry]);
-        Path::new(Lid(lid), peer.parse().unwrap()).to_raw(&port, port.gid())
+        Path::new(Lid(lid), peer.parse().unwrap()).to_raw(&port)
     }
 
     #[test]
@@ -155,6 +201,17 @@ mod tests {
             let raw = vector(1, flags, "fe80::1", 7, peer).unwrap();
             assert_eq!((raw.is_global, raw.grh.sgid_index, raw.dlid), (1, 3, 7));
         }
+    }
+
+    #[test]
+    fn an_answer_leaves_from_the_lid_that_was_asked_and_carries_no_mark_of_congestion() {
+        let mut raw: sys::ibv_port_attr = sys::zeroed();
+        raw.link_layer = 1;
+        let port = Port::from_raw("made-up".into(), 1, &raw, Vec::new());
+        assert_eq!(Path::back(Lid(7), 5, None).to_raw(&port).unwrap().src_path_bits, 5);
+        let mut header = [0; 40];
+        header[20..22].copy_from_slice(&[0x45, 104 | 3]);
+        assert_eq!(Path::back(Lid(0), 0, Some(RoutingHeader::parse(&header))).traffic_class, 104 | 2);
     }
 
     #[test]

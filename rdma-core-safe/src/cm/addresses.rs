@@ -32,7 +32,9 @@ pub(super) fn scoped(address: SocketAddr, other: Option<SocketAddr>) -> SocketAd
 pub(super) fn usable_addresses() -> String {
     let contexts =
         device_names().unwrap_or_default().into_iter().filter_map(|name| Context::open_named(&name).ok());
-    let addresses = contexts.filter_map(|context| context.default_port().ok()?.ips().first().copied());
+    let first =
+        |context: Context| context.active_ports().ok()?.iter().find_map(|port| port.ips().first().copied());
+    let addresses = contexts.filter_map(first);
     match addresses.map(|address| address.to_string()).collect::<Vec<_>>().join(" or ") {
         none if none.is_empty() => "give the RDMA interface an IP address, and use that".into(),
         some => format!("this machine's RDMA address is {some}"),

@@ -14,9 +14,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::process::Process;
 use crate::{sys, wait};
 
-/// librdmacm lets a second thread past its one-time set-up while the first is still in it.
-static FIRST_USE: Mutex<()> = Mutex::new(());
-
 /// Where the events of some [`Id`](super::Id)s arrive. Clones share it.
 ///
 /// Its [`AsFd`] descriptor is non-blocking, and readable while an event is pending.
@@ -27,10 +24,9 @@ pub struct EventChannel(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     raw: NonNull<sys::rdma_event_channel>,
-    /// Held for every use of the channel's ids, because reading an event writes to its id.
+    /// No call of librdmacm runs under this lock.
     state: Mutex<State>,
-    /// Held to read an event and to destroy an id, so that no event outlives its id. Destroying can take long, so it
-    /// runs without `state`, and calls on the other ids go on meanwhile. Take this lock first.
+    /// Held to read an event, which writes to an id that is resolving. It comes after an id's own lock, and before `state`.
     events: Mutex<()>,
     process: Process,
 }
@@ -39,12 +35,27 @@ struct Inner {
 pub(super) struct State {
     pub(super) last_key: usize,
     pub(super) device_removed: bool,
-    /// The ids, by key, whose peer waits for an answer.
-    pub(super) unanswered: HashMap<usize, Message>,
-    /// The iWARP clients, by key, that wait for their server's answer.
-    pub(super) connecting: HashMap<usize, Parameters<'static>>,
-    /// The initiator and responder depths in the latest offer to each id. On iWARP the kernel keeps none.
-    pub(super) offered_depths: HashMap<usize, (u8, u8)>,
+    /// How far each live id has got, by its key.
+    pub(super) ids: HashMap<usize, Handshake>,
+}
+
+/// What an id's events and calls must know of each other.
+#[derive(Debug, Default)]
+pub(super) struct Handshake {
+    /// Whether the outcome of resolving its address or its route has yet to be read.
+    pub(super) is_resolving: bool,
+    /// The peer's message that waits for an answer.
+    pub(super) unanswered: Option<Message>,
+    /// What an iWARP client has asked, while it waits for its server's answer.
+    pub(super) asked: Option<Parameters<'static>>,
+    /// The initiator and responder depths in the latest offer to it. On iWARP the kernel keeps none.
+    pub(super) offered_depths: Option<(u8, u8)>,
+}
+
+impl State {
+    pub(super) fn id(&mut self, key: usize) -> &mut Handshake {
+        self.ids.entry(key).or_default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +64,7 @@ pub(super) enum Message {
     Response,
 }
 
-// SAFETY: the two locks keep every librdmacm call on an id apart from the reading of the channel's events.
+// SAFETY: librdmacm lets threads share a channel, and `events` keeps its one reader apart from the ids that it writes to.
 unsafe impl Send for Inner {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Inner {}
@@ -64,7 +75,7 @@ impl EventChannel {
     pub fn new() -> Result<Self> {
         crate::device::require(sys::Library::ConnectionManager, "open the connection manager")?;
         let created = {
-            let _alone = FIRST_USE.lock();
+            let _alone = sys::OPENING_CHANNEL.lock();
             // SAFETY: the call has no preconditions.
             sys::pointer(|| unsafe { sys::rdma_create_event_channel() })
         };
@@ -106,9 +117,10 @@ fn explain_absence() -> Error {
     let node = std::fs::File::options().read(true).write(true).open("/dev/infiniband/rdma_cm");
     match node.err().and_then(|error| error.raw_os_error()).map(Errno::from_raw) {
         Some(errno) if errno != Errno::ENOENT => Error::os("open the connection manager", errno),
-        _ => crate::device::Context::open().err().unwrap_or(Error::from_static(
+        _ => crate::device::check_any_device().err().unwrap_or(Error::from_static(
             ErrorKind::NoDevice,
-            "cannot open the connection manager: /dev/infiniband/rdma_cm is missing; load it with `modprobe rdma_ucm`",
+            "cannot open the connection manager: /dev/infiniband/rdma_cm is missing; load it with `modprobe rdma_ucm`, \
+             and in a container pass it with `--device /dev/infiniband`",
         )),
     }
 }

@@ -1,5 +1,6 @@
 //! The transitions that the connection manager has negotiated.
 
+use super::channel::Message;
 use super::id::Id;
 use crate::device::Context;
 use crate::error::Result;
@@ -16,9 +17,14 @@ impl Id {
     pub const QUEUE_KEY: QueueKey = QueueKey(0x0123_4567);
 
     /// The edge to INIT, on the port and partition of the id's address.
+    ///
+    /// These edges and [`Parameters`](super::Parameters) also negotiate the vendor's options for the connection (ECE), as
+    /// librdmacm does for its own queue pairs.
     #[doc(alias = "rdma_init_qp_attr")]
     pub fn reset_to_init(&self, context: &Context, access: Access) -> Result<Transition<Rc, Reset, Init>> {
-        Ok(Transition::reset_to_init(&self.port(context)?, access))
+        let mut edge = Transition::reset_to_init(&self.port(context)?, access);
+        edge.0.peer_options = self.offered_options(Message::Request).filter(|offer| offer.vendor_id != 0);
+        Ok(edge)
     }
 
     /// The place of its partition in its port's table.
@@ -36,6 +42,7 @@ impl Id {
     pub fn init_to_rtr(&self) -> Result<Transition<Rc, Init, Rtr>> {
         let mut edge = self.negotiated(QueuePairState::Rtr)?;
         edge.0.mask.0 &= !Mask::IBV_QP_MIN_RNR_TIMER.0;
+        edge.0.peer_options = self.offered_options(Message::Response);
         Ok(edge)
     }
 

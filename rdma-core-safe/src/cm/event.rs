@@ -1,6 +1,5 @@
 //! Connection-manager events.
 
-use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{ptr, slice};
@@ -9,7 +8,7 @@ use nix::errno::Errno;
 
 use super::addresses::usable_addresses;
 use super::channel::{EventChannel, Message, State};
-use super::id::{Id, IdKey, NOTHING_LISTENS, Service, locate, peer_addr, service_of};
+use super::id::{Id, IdKey, NOTHING_LISTENS, Service, local_addr, locate, peer_addr, service_of};
 use super::parameters::{Offer, REJECTION_LEN, REQUEST_LEN};
 use crate::address::{Endpoint, Path};
 use crate::error::{Error, ErrorKind, Result};
@@ -19,6 +18,7 @@ use crate::wait;
 
 /// Reasons for a rejection, from the InfiniBand specification.
 const NO_LISTENER: i32 = 8;
+const STALE_CONNECTION: i32 = 10;
 const REJECTED_BY_PROGRAM: i32 = 28;
 const NO_DATAGRAM_SERVICE: i32 = 1;
 const DATAGRAM_REJECTED: i32 = 2;
@@ -73,7 +73,7 @@ pub enum EventKind {
     TimeWaitEnded,
     /// The network interface behind the id's address changed.
     AddressChanged,
-    /// The device is being removed, which waits until everything on it is dropped.
+    /// The device is being removed. With some drivers, that waits until everything on it is dropped.
     DeviceRemoved,
     /// A step failed. [`Refused`](ErrorKind::Refused), [`Rejected`](ErrorKind::Rejected),
     /// [`Unreachable`](ErrorKind::Unreachable) and [`TimedOut`](ErrorKind::TimedOut) tell how.
@@ -92,13 +92,12 @@ impl EventChannel {
 
     fn take_event(&self) -> Result<Option<Event>> {
         let _events = self.lock_events();
-        let mut state = self.lock();
         let mut raw = ptr::null_mut();
-        // SAFETY: the channel is alive and non-blocking, and we hold both its locks.
+        // SAFETY: the channel is alive and non-blocking, and we hold the lock of its events.
         match sys::minus_one(|| unsafe { sys::rdma_get_cm_event(self.raw(), &mut raw) }) {
             // SAFETY: the event is valid until we acknowledge it, which we do last and once.
             Ok(()) => unsafe {
-                let event = self.decode(&*raw, &mut state);
+                let event = self.decode(&*raw, &mut self.lock());
                 sys::rdma_ack_cm_event(raw);
                 Ok(Some(event))
             },
@@ -112,10 +111,14 @@ impl EventChannel {
     /// `raw` is an unacknowledged event of this channel, which keeps its ids alive.
     unsafe fn decode(&self, raw: &sys::rdma_cm_event, state: &mut State) -> Event {
         let request = raw.event == code::RDMA_CM_EVENT_CONNECT_REQUEST;
-        // SAFETY: the caller's promise.
-        let subject = unsafe { &*if request { raw.listen_id } else { raw.id } };
-        let key = IdKey(subject.context.addr());
-        let service = service_of(subject);
+        let subject = if request { raw.listen_id } else { raw.id };
+        // SAFETY: the caller's promise, and these two fields never change.
+        let (key, service) = unsafe { (IdKey((*subject).context.addr()), service_of(subject)) };
+        let failed = |status, data| {
+            // SAFETY: the caller's promise. No call writes to an id that is resolving or has got further than that.
+            let subject = unsafe { &*subject };
+            failure(raw.event, status, subject, data).map(|error| EventKind::Failed(locate(error, subject)))
+        };
         // SAFETY: both members of the union are plain data, zeroed where the event leaves them unset.
         // They start alike, with the private data, which is null or as long as they say.
         let (connection, datagram, private_data) = unsafe {
@@ -145,30 +148,29 @@ impl EventChannel {
             code::RDMA_CM_EVENT_CONNECT_REQUEST => {
                 // SAFETY: a request hands us a new id of this channel.
                 let id = unsafe { Id::adopt(raw.id, self, state) };
-                state.unanswered.insert(id.key().0, Message::Request);
+                state.id(id.key().0).unanswered = Some(Message::Request);
                 EventKind::ConnectRequest { id, offer: offer.padded(REQUEST_LEN) }
             }
             code::RDMA_CM_EVENT_CONNECT_RESPONSE => {
-                state.unanswered.insert(key.0, Message::Response);
+                state.id(key.0).unanswered = Some(Message::Response);
                 EventKind::ConnectResponse(offer)
             }
             code::RDMA_CM_EVENT_ESTABLISHED if service == Service::Datagram => {
                 EventKind::ServiceFound { endpoint: endpoint(), offer }
             }
-            code::RDMA_CM_EVENT_ESTABLISHED => match state.connecting.remove(&key.0) {
+            code::RDMA_CM_EVENT_ESTABLISHED => match state.id(key.0).asked.take() {
                 // That is how an iWARP client hears the server's answer.
                 Some(asked) => {
-                    state.unanswered.insert(key.0, Message::Response);
+                    state.id(key.0).unanswered = Some(Message::Response);
                     EventKind::ConnectResponse(asked.correct(offer))
                 }
                 None => EventKind::Established,
             },
-            code::RDMA_CM_EVENT_REJECTED if state.connecting.remove(&key.0).is_some() => {
+            code::RDMA_CM_EVENT_REJECTED if state.id(key.0).asked.take().is_some() => {
                 // iWARP gives an error number for a reason. A rejection with no data can look like a refusal.
                 let is_refused = raw.status == -(Errno::ECONNREFUSED as i32) && offer.private_data.is_empty();
                 let reason = if is_refused { NO_LISTENER } else { REJECTED_BY_PROGRAM };
-                failure(raw.event, reason, peer_addr(subject), offer.padded(REJECTION_LEN).private_data)
-                    .map_or(EventKind::Unknown, |error| EventKind::Failed(locate(error, subject)))
+                failed(reason, offer.padded(REJECTION_LEN).private_data).unwrap_or(EventKind::Unknown)
             }
             code::RDMA_CM_EVENT_MULTICAST_JOIN => EventKind::MulticastJoined(endpoint()),
             code::RDMA_CM_EVENT_DISCONNECTED => EventKind::Disconnected,
@@ -178,24 +180,26 @@ impl EventChannel {
                 state.device_removed = true;
                 EventKind::DeviceRemoved
             }
-            event => failure(event, raw.status, peer_addr(subject), offer.private_data)
-                .map_or(EventKind::Unknown, |error| EventKind::Failed(locate(error, subject))),
+            _ => failed(raw.status, offer.private_data).unwrap_or(EventKind::Unknown),
         };
+        if (code::RDMA_CM_EVENT_ADDR_RESOLVED..=code::RDMA_CM_EVENT_ROUTE_ERROR).contains(&raw.event) {
+            state.id(key.0).is_resolving = false;
+        }
         let offered = match &kind {
             EventKind::ConnectRequest { id, offer } => Some((id.key(), offer)),
             EventKind::ConnectResponse(offer) => Some((key, offer)),
             _ => None,
         };
         if let Some((key, offer)) = offered {
-            state.offered_depths.insert(key.0, (offer.initiator_depth, offer.responder_depth));
+            state.id(key.0).offered_depths = Some((offer.initiator_depth, offer.responder_depth));
         }
         Event { key, kind }
     }
 }
 
 /// The error that an event stands for. A negative status is an error number, and others are the wire's.
-fn failure(event: u32, status: i32, peer: Option<SocketAddr>, data: Vec<u8>) -> Option<Error> {
-    let peer = peer.map_or("the peer".into(), |peer| peer.to_string());
+fn failure(event: u32, status: i32, id: &sys::rdma_cm_id, data: Vec<u8>) -> Option<Error> {
+    let peer = peer_addr(id).map_or("the peer".into(), |peer| peer.to_string());
     let errno = Errno::from_raw(status.wrapping_abs());
     let (kind, cause) = match (event, status) {
         (code::RDMA_CM_EVENT_REJECTED, REJECTED_BY_PROGRAM)
@@ -212,6 +216,13 @@ fn failure(event: u32, status: i32, peer: Option<SocketAddr>, data: Vec<u8>) -> 
         (code::RDMA_CM_EVENT_REJECTED, NO_LISTENER)
         | (code::RDMA_CM_EVENT_UNREACHABLE, NO_DATAGRAM_SERVICE) => {
             (ErrorKind::Refused, NOTHING_LISTENS.into())
+        }
+        (code::RDMA_CM_EVENT_REJECTED, STALE_CONNECTION) => {
+            let message = format_args!(
+                "cannot connect to {peer}: it still had a connection to this queue-pair number, from before a restart; \
+                 connect again with a new queue pair"
+            );
+            return Some(Error::new(ErrorKind::Disconnected, message).caused_by(Errno::ESTALE));
         }
         (code::RDMA_CM_EVENT_REJECTED, _) => (
             ErrorKind::Disconnected,
@@ -240,6 +251,10 @@ fn failure(event: u32, status: i32, peer: Option<SocketAddr>, data: Vec<u8>) -> 
         }
         _ => return None,
     };
-    let error = Error::new(kind, format_args!("cannot connect to {peer}: {cause}"));
+    // Where nothing answers, the choice of our own address may be what is wrong.
+    let is_silent = matches!(kind, ErrorKind::TimedOut | ErrorKind::Unreachable);
+    let source = local_addr(id).map(|local| local.ip()).filter(|ip| is_silent && !ip.is_unspecified());
+    let source = source.map(|ip| format!(" from {ip}")).unwrap_or_default();
+    let error = Error::new(kind, format_args!("cannot connect to {peer}{source}: {cause}"));
     Some(if status < 0 { error.caused_by(errno) } else { error })
 }

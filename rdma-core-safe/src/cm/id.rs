@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::addresses::{address_error, check_not_loopback, in_use, scoped};
 use super::channel::{EventChannel, Message, State};
 use super::parameters::{Parameters, REJECTION_LEN, REQUEST_LEN, RESPONSE_LEN, check_private_data};
-use crate::device::{Context, Gid, LinkLayer, Port, interfaces};
+use crate::device::{Context, Gid, LinkLayer, Port, Qos, interfaces, names};
 use crate::error::{DeviceName, Error, ErrorKind, Result, destroyed};
 use crate::sys;
 use crate::values::AckTimeout;
@@ -52,11 +52,13 @@ pub struct Id {
     raw: NonNull<sys::rdma_cm_id>,
     key: IdKey,
     service: Service,
+    /// Held for every use of `raw`, so that a call which waits holds up no other id.
+    calls: Mutex<()>,
     groups: Mutex<Vec<SockaddrStorage>>,
     channel: EventChannel,
 }
 
-// SAFETY: every use of the id holds its channel's lock. Its drop is its only user, and keeps events from being read.
+// SAFETY: `with_raw` and `start_resolving` keep each use of the id apart from the others, and from the events that write to it.
 unsafe impl Send for Id {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Id {}
@@ -70,13 +72,12 @@ impl Id {
             Service::Connection => sys::rdma_port_space::RDMA_PS_TCP,
             Service::Datagram => sys::rdma_port_space::RDMA_PS_UDP,
         };
-        let mut state = channel.lock();
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is alive, and on success `raw` is a new id of it.
         unsafe {
             sys::minus_one(|| sys::rdma_create_id(channel.raw(), &mut raw, ptr::null_mut(), space))
                 .map_err(|errno| Error::os("create a connection-manager id", errno))?;
-            Ok(Self::adopt(raw, channel, &mut state))
+            Ok(Self::adopt(raw, channel, &mut channel.lock()))
         }
     }
 
@@ -88,11 +89,12 @@ impl Id {
         // SAFETY: the caller's promise.
         unsafe {
             (*raw).context = ptr::without_provenance_mut(state.last_key);
-            let service = service_of(&*raw);
+            let service = service_of(raw);
             Self {
                 raw: NonNull::new_unchecked(raw),
                 key: IdKey(state.last_key),
                 service,
+                calls: Mutex::new(()),
                 groups: Mutex::default(),
                 channel: channel.clone(),
             }
@@ -155,33 +157,44 @@ impl Id {
         let from = from.map(SockaddrStorage::from);
         let from = from.as_ref().map_or(ptr::null_mut(), pointer);
         let origin = source.map(|source| format!(" from {}", source.ip())).unwrap_or_default();
-        // SAFETY: the addresses are valid for the call.
-        self.call(|raw| unsafe { sys::rdma_resolve_addr(raw, from, pointer(&to), RESOLVE_TIMEOUT) }).map_err(
-            |errno| {
-                address_error(format_args!("resolve {peer}{origin}"), errno).caused_by(errno).with_peer(peer)
-            },
-        )
+        let started = self.start_resolving(|raw| {
+            // The call does not wait, but it still writes to the id after its event may have come.
+            let _events = self.channel.lock_events();
+            // SAFETY: the addresses are valid for the call.
+            unsafe { sys::rdma_resolve_addr(raw, from, pointer(&to), RESOLVE_TIMEOUT) }
+        });
+        started.map_err(|errno| {
+            address_error(format_args!("resolve {peer}{origin}"), errno).caused_by(errno).with_peer(peer)
+        })
     }
 
     /// Starts to find the route, once the address is resolved.
+    ///
+    /// Where the service ibacm runs, this blocks until that has answered, which takes 6 seconds if the peer is silent.
     #[doc(alias = "rdma_resolve_route")]
     pub fn resolve_route(&self) -> Result<()> {
-        // SAFETY: the id has a device.
-        self.call_on_device("resolve a route", |raw| unsafe { sys::rdma_resolve_route(raw, RESOLVE_TIMEOUT) })
+        let step = "resolve a route";
+        self.check_device(step)?;
+        // SAFETY: the id has a device. The call has finished reading the id before its event can come.
+        self.start_resolving(|raw| unsafe { sys::rdma_resolve_route(raw, RESOLVE_TIMEOUT) })
+            .map_err(|errno| self.step_error(step, errno))
     }
 
     /// Sends the request to connect, or to look up a datagram service, once the route is resolved.
     ///
-    /// On iWARP this may block, with its channel, while it makes a TCP connection, and may itself fail with
+    /// On iWARP this may block while it makes a TCP connection, and may itself fail with
     /// [`Refused`](ErrorKind::Refused). Until the answer has come, dropping the id or the queue pair blocks too.
     #[doc(alias = "rdma_connect")]
     pub fn connect(&self, parameters: &Parameters<'_>) -> Result<()> {
         let mut offered = parameters.to_raw("connect", self.limit(REQUEST_LEN, 180))?;
         if self.is_iwarp() {
-            self.channel.lock().connecting.entry(self.key.0).or_insert(parameters.without_private_data());
+            self.channel.lock().id(self.key.0).asked.get_or_insert(parameters.without_private_data());
         }
         // SAFETY: the id has a device, and the private data is within the library's buffer.
-        self.call_on_device("connect", |raw| unsafe { sys::rdma_connect(raw, &mut offered) })
+        self.call_on_device("connect", |raw| unsafe {
+            parameters.offer_options(raw);
+            sys::rdma_connect(raw, &mut offered)
+        })
     }
 
     /// Completes a connection on the client, once its queue pair is in RTS.
@@ -198,16 +211,19 @@ impl Id {
     /// Accepts the request that brought this id.
     #[doc(alias = "rdma_accept")]
     pub fn accept(&self, parameters: &Parameters<'_>) -> Result<()> {
-        let mut parameters = parameters.to_raw("accept", self.limit(RESPONSE_LEN, 136))?;
+        let mut offered = parameters.to_raw("accept", self.limit(RESPONSE_LEN, 136))?;
         // SAFETY: the id has a device, and the private data is within the library's buffer.
-        self.answer("accept", &[Message::Request], |raw| unsafe { sys::rdma_accept(raw, &mut parameters) })
+        self.answer("accept", &[Message::Request], |raw| unsafe {
+            parameters.offer_options(raw);
+            sys::rdma_accept(raw, &mut offered)
+        })
     }
 
     /// Rejects the request that brought this id, with up to 148 bytes of reason (136 for datagrams).
     #[doc(alias = "rdma_reject")]
     pub fn reject(&self, reason: &[u8]) -> Result<()> {
         let len = check_private_data("reject", reason, self.limit(REJECTION_LEN, 136))?;
-        if self.is_iwarp() && self.channel.lock().unanswered.get(&self.key.0) == Some(&Message::Response) {
+        if self.is_iwarp() && self.unanswered() == Some(Message::Response) {
             // It is too late to reject an iWARP server's answer.
             // SAFETY: the id has a device.
             return self.answer("reject", &[Message::Response], |raw| unsafe { sys::rdma_disconnect(raw) });
@@ -241,8 +257,15 @@ impl Id {
     }
 
     /// Sets the IP type of service, before resolving the route or listening.
+    ///
+    /// A client's is the [class](crate::Qos::class) of both directions. A listener's counts only on iWARP, where each
+    /// end sets its own. On [a device that would ignore it](crate::Quirks::marks_traffic_class), this is
+    /// [`Unsupported`](ErrorKind::Unsupported).
     #[doc(alias = "RDMA_OPTION_ID_TOS")]
     pub fn set_type_of_service(&self, value: u8) -> Result<()> {
+        if let Some(device) = self.device_name().filter(|_| self.is_iwarp()) {
+            Qos { class: Some(value), ..Qos::default() }.check(&Context::open_named(&device)?)?;
+        }
         self.set_option("set the type of service", sys::OPTION_TYPE_OF_SERVICE, value)
     }
 
@@ -285,7 +308,7 @@ impl Id {
     pub fn port(&self, context: &Context) -> Result<Port> {
         let step = "use a connection-manager id";
         let device = self.device_name().ok_or_else(|| no_device(step))?;
-        if device != context.name() {
+        if self.listed_name() != Some(context.listed_name()) {
             let message =
                 format!("cannot {step} on {}: its address is on {device}; open that device", context.name());
             return Err(Error::new(ErrorKind::InvalidInput, message));
@@ -307,7 +330,7 @@ impl Id {
 
     /// Whether its address is on `port`, and in that port's partition. It asks the device nothing.
     pub fn is_on(&self, port: &Port) -> bool {
-        self.device_name().as_deref() == Some(port.device())
+        self.listed_name() == Some(port.listed_name)
             && self.port_number() == port.number()
             && (port.link_layer() != LinkLayer::InfiniBand
                 || self.partition_index().ok() == Some(port.partition_index))
@@ -321,7 +344,24 @@ impl Id {
     }
 
     pub(super) fn offered_depths(&self) -> Option<(u8, u8)> {
-        self.channel.lock().offered_depths.get(&self.key.0).copied()
+        self.channel.lock().id(self.key.0).offered_depths
+    }
+
+    pub(super) fn unanswered(&self) -> Option<Message> {
+        self.channel.lock().id(self.key.0).unanswered
+    }
+
+    /// The vendor's options in the peer's message, if that is `message` and waits for its answer.
+    pub(super) fn offered_options(&self, message: Message) -> Option<sys::ibv_ece> {
+        self.unanswered().filter(|&unanswered| unanswered == message)?;
+        let mut options = sys::zeroed();
+        // SAFETY: the one event that writes the options has been read, and the output is valid for the call.
+        self.call(|raw| unsafe { sys::rdma_get_remote_ece(raw, &mut options) }).ok().map(|()| options)
+    }
+
+    pub(super) fn listed_name(&self) -> Option<DeviceName> {
+        // SAFETY: the id keeps librdmacm's own context alive, and that its device.
+        self.read(|raw| unsafe { raw.verbs.as_ref().map(|verbs| names::listed(verbs.device)) })
     }
 
     pub(super) fn port_number(&self) -> u8 {
@@ -338,26 +378,44 @@ impl Id {
     }
 
     fn read<R>(&self, read: impl FnOnce(&sys::rdma_cm_id) -> R) -> R {
-        let _lock = self.channel.lock();
-        // SAFETY: the id is alive, and the lock keeps writers out.
-        read(unsafe { self.raw.as_ref() })
+        // SAFETY: the id is alive, and nothing writes to it meanwhile.
+        self.with_raw(|raw| read(unsafe { &*raw }))
     }
 
     fn call(&self, call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int) -> Result<(), Errno> {
-        let _lock = self.channel.lock();
-        sys::minus_one(|| call(self.raw.as_ptr()))
+        self.with_raw(|raw| sys::minus_one(|| call(raw)))
     }
 
-    /// Makes a call that would crash librdmacm on an id with no device. An id never loses its device.
+    /// Runs `work` while no other call and no event writes to the id. Only the events that end a resolution do.
+    fn with_raw<R>(&self, work: impl FnOnce(*mut sys::rdma_cm_id) -> R) -> R {
+        let _calls = self.calls.lock();
+        let is_resolving = self.channel.lock().id(self.key.0).is_resolving;
+        let _events = is_resolving.then(|| self.channel.lock_events());
+        work(self.raw.as_ptr())
+    }
+
+    /// Makes a call whose event will write to the id. It is out of order while an earlier one's event is unread.
+    fn start_resolving(&self, call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int) -> Result<(), Errno> {
+        let _calls = self.calls.lock();
+        if std::mem::replace(&mut self.channel.lock().id(self.key.0).is_resolving, true) {
+            return Err(Errno::EINVAL);
+        }
+        sys::minus_one(|| call(self.raw.as_ptr()))
+            .inspect_err(|_| self.channel.lock().id(self.key.0).is_resolving = false)
+    }
+
+    /// Many calls would crash librdmacm on an id with no device. An id never loses its device.
+    fn check_device(&self, step: &str) -> Result<()> {
+        self.channel.process().check()?;
+        if self.read(|raw| raw.verbs.is_null()) { Err(no_device(step)) } else { Ok(()) }
+    }
+
     pub(super) fn call_on_device(
         &self,
         step: &str,
         call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int,
     ) -> Result<()> {
-        self.channel.process().check()?;
-        if self.read(|raw| raw.verbs.is_null()) {
-            return Err(no_device(step));
-        }
+        self.check_device(step)?;
         self.call(call).map_err(|errno| self.step_error(step, errno))
     }
 
@@ -372,15 +430,12 @@ impl Id {
         call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int,
     ) -> Result<()> {
         self.channel.process().check()?;
-        let mut state = self.channel.lock();
-        let result = match state.unanswered.get(&self.key.0) {
-            Some(message) if to.contains(message) => sys::minus_one(|| call(self.raw.as_ptr())),
-            _ => Err(Errno::EINVAL),
-        };
-        if result.is_ok() {
-            state.unanswered.remove(&self.key.0);
-        }
-        drop(state);
+        let result = self.with_raw(|raw| {
+            self.unanswered().filter(|message| to.contains(message)).ok_or(Errno::EINVAL)?;
+            sys::minus_one(|| call(raw))?;
+            self.channel.lock().id(self.key.0).unanswered = None;
+            Ok(())
+        });
         result.map_err(|errno| self.step_error(step, errno))
     }
 
@@ -418,8 +473,16 @@ impl Id {
     }
 }
 
-pub(super) fn service_of(raw: &sys::rdma_cm_id) -> Service {
-    if raw.ps == sys::rdma_port_space::RDMA_PS_TCP { Service::Connection } else { Service::Datagram }
+/// # Safety
+///
+/// The id is alive.
+pub(super) unsafe fn service_of(raw: *const sys::rdma_cm_id) -> Service {
+    // SAFETY: the caller's promise, and this field never changes.
+    if unsafe { (*raw).ps } == sys::rdma_port_space::RDMA_PS_TCP {
+        Service::Connection
+    } else {
+        Service::Datagram
+    }
 }
 
 /// Gives `error` the id's device and peer, as far as it has them.
@@ -433,10 +496,10 @@ pub(super) fn locate(error: Error, raw: &sys::rdma_cm_id) -> Error {
 
 fn device_name(raw: &sys::rdma_cm_id) -> Option<String> {
     // SAFETY: the id keeps librdmacm's own context alive, and that its device.
-    unsafe { raw.verbs.as_ref().map(|verbs| sys::text(&(*verbs.device).name)) }
+    unsafe { raw.verbs.as_ref().map(|verbs| names::current(verbs.device)) }
 }
 
-fn local_addr(raw: &sys::rdma_cm_id) -> Option<SocketAddr> {
+pub(super) fn local_addr(raw: &sys::rdma_cm_id) -> Option<SocketAddr> {
     // SAFETY: the union is a zero-initialised socket-address storage.
     unsafe { socket_addr((&raw const raw.route.addr.src_addr_union).cast()) }
 }
@@ -477,23 +540,21 @@ impl Drop for Id {
         if !self.channel.process().is_current() {
             return std::mem::forget(self.channel.clone());
         }
-        let _events = self.channel.lock_events();
-        let mut state = self.channel.lock();
-        state.unanswered.remove(&self.key.0);
-        state.connecting.remove(&self.key.0);
-        state.offered_depths.remove(&self.key.0);
-        let device_removed = state.device_removed;
-        drop(state);
+        let _events = (!self.groups.get_mut().is_empty()).then(|| self.channel.lock_events());
         for group in self.groups.get_mut() {
             // SAFETY: the id has joined it. Even a failed call frees what the group's unread events point
             // to, so this is done only here, where destroying the id discards them before any can be read.
             unsafe { sys::rdma_leave_multicast(self.raw.as_ptr(), pointer(group)) };
         }
-        // SAFETY: we own the id, and each of its events was acknowledged under the lock that we hold.
+        // SAFETY: we own the id, and the call waits until an event of it that is being read has been acknowledged.
         let result = sys::minus_one(|| unsafe { sys::rdma_destroy_id(self.raw.as_ptr()) });
         if !destroyed("connection-manager id", result) {
             std::mem::forget(self.channel.clone());
         }
+        let mut state = self.channel.lock();
+        state.ids.remove(&self.key.0);
+        let device_removed = state.device_removed;
+        drop(state);
         if device_removed {
             // librdmacm keeps a removed device open, which blocks its removal, until it lists them.
             // SAFETY: the list is freed once, and only if there is one.

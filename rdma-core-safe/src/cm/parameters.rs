@@ -25,6 +25,8 @@ pub struct Parameters<'a> {
     rnr_retries: RetryCount,
     /// Whether the device reports the answer's two depths in each other's place.
     answer_is_swapped: bool,
+    /// The queue pair's vendor and its options for the connection, if it has any.
+    options: Option<(u32, u32)>,
 }
 
 impl<'a> Parameters<'a> {
@@ -37,6 +39,7 @@ impl<'a> Parameters<'a> {
             initiator_depth,
             responder_depth,
             answer_is_swapped: queue_pair.domain().context().quirks().swaps_answered_depths,
+            options: queue_pair.vendor_options().map(|own| (own.vendor_id, own.options)),
             ..Self::lookup()
         }
     }
@@ -52,6 +55,7 @@ impl<'a> Parameters<'a> {
             retries: RetryCount(6),
             rnr_retries: RetryCount(7),
             answer_is_swapped: false,
+            options: None,
         }
     }
 
@@ -100,6 +104,18 @@ impl<'a> Parameters<'a> {
         answer.initiator_depth = answer.initiator_depth.min(self.initiator_depth);
         answer.responder_depth = answer.responder_depth.min(self.responder_depth);
         answer.padded(RESPONSE_LEN)
+    }
+
+    /// Puts the vendor's options into the next message of `id`.
+    ///
+    /// # Safety
+    ///
+    /// The id is alive, and no other call uses it.
+    pub(super) unsafe fn offer_options(self, id: *mut sys::rdma_cm_id) {
+        if let Some((vendor_id, options)) = self.options {
+            // SAFETY: the caller's promise. The call only stores the options, and fails only if they name no vendor.
+            unsafe { sys::rdma_set_local_ece(id, &mut sys::ibv_ece { vendor_id, options, comp_mask: 0 }) };
+        }
     }
 
     /// The C struct, which borrows the private data.

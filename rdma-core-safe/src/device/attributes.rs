@@ -2,7 +2,12 @@
 
 use crate::sys::{self, ibv_device_cap_flags as capability};
 
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 /// A device's identity and limits.
+///
+/// Some drivers leave a limit at 0. It is then shown as the largest value that it could have, and the device itself refuses what
+/// is too much. Only the READ depths, the shared receive depth and the multicast groups can really be 0.
 #[derive(Clone, Debug, Default)]
 #[doc(alias = "ibv_device_attr", alias = "ibv_query_device")]
 #[non_exhaustive]
@@ -58,7 +63,7 @@ pub struct DeviceAttributes {
 impl DeviceAttributes {
     /// Whether it is Linux's software device, `rxe`, which departs from the specification in places.
     pub fn is_soft_roce(&self) -> bool {
-        self.vendor_id == 0xff_ffff
+        self.vendor_id == SOFT_ROCE_VENDOR
     }
 
     /// Whether it is this library's simulated device, which the feature `sim` adds.
@@ -72,6 +77,7 @@ impl DeviceAttributes {
         transport: sys::ibv_transport_type::Type,
     ) -> Self {
         let count = |value: i32| usize::try_from(value).unwrap_or(0);
+        let limit = |value: i32| count(if value > 0 { value } else { i32::MAX });
         let has = |flags: capability| raw.device_cap_flags & flags.0 != 0;
         Self {
             guid: u64::from_be(raw.node_guid),
@@ -86,17 +92,26 @@ impl DeviceAttributes {
             type_1_windows: has(capability::IBV_DEVICE_MEM_WINDOW),
             type_2_windows: has(capability::IBV_DEVICE_MEM_WINDOW_TYPE_2A)
                 || has(capability::IBV_DEVICE_MEM_WINDOW_TYPE_2B),
-            max_queue_pairs: count(raw.max_qp),
-            max_queue_depth: count(raw.max_qp_wr),
-            max_segments: count(raw.max_sge),
-            max_read_segments: count(raw.max_sge_rd),
-            max_completions: count(raw.max_cqe),
-            max_regions: count(raw.max_mr),
-            max_region_len: raw.max_mr_size,
+            max_queue_pairs: limit(raw.max_qp),
+            max_queue_depth: limit(raw.max_qp_wr),
+            max_segments: limit(raw.max_sge),
+            max_read_segments: limit(raw.max_sge_rd),
+            max_completions: limit(raw.max_cqe),
+            max_regions: limit(raw.max_mr),
+            max_region_len: match raw.max_mr_size {
+                // It states no limit, but keeps 16 bytes for each page in one block of the kernel's, which has at most 4 MiB.
+                _ if raw.vendor_id == SOFT_ROCE_VENDOR => 1 << 30,
+                0 => u64::MAX,
+                stated => stated,
+            },
             max_initiator_depth: count(raw.max_qp_init_rd_atom),
             max_responder_depth: count(raw.max_qp_rd_atom),
-            max_shared_receive_depth: count(raw.max_srq_wr),
-            max_shared_receive_segments: count(raw.max_srq_sge),
+            max_shared_receive_depth: if raw.max_srq > 0 {
+                limit(raw.max_srq_wr)
+            } else {
+                count(raw.max_srq_wr)
+            },
+            max_shared_receive_segments: limit(raw.max_srq_sge),
             max_multicast_groups: count(raw.max_mcast_grp),
         }
     }

@@ -1,24 +1,30 @@
 //! Finding and opening devices.
 
+use std::collections::HashMap;
 use std::ffi::c_void;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 use std::{fmt, slice};
 
 use nix::errno::Errno;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::attributes::DeviceAttributes;
 use super::diagnosis::{SetupProblem, check_free_descriptor, no_devices, require};
+use super::event::{DeviceEvent, DeviceEventKind};
+use super::event_queue::EventQueue;
 use super::extended::ExtendedAttributes;
 use super::filler::Filler;
-use super::memlock;
 use super::port::Port;
 use super::quirks::Quirks;
+use super::{memlock, names};
 use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::process::Process;
+use crate::values::{QueuePairNumber, ServiceLevel};
 use crate::{sys, wait};
 
 struct DeviceList {
@@ -47,8 +53,8 @@ impl DeviceList {
         let mut devices = unsafe { slice::from_raw_parts(self.list.as_ptr(), self.len) }.to_vec();
         // SAFETY: the list keeps each device alive.
         devices.sort_by_key(|&device| unsafe { sys::ibv_get_device_index(device) });
-        // SAFETY: as above; a device's name never changes.
-        devices.into_iter().map(|device| (sys::text(unsafe { &(*device).name }), device))
+        // SAFETY: as above.
+        devices.into_iter().map(|device| (unsafe { names::current(device) }, device))
     }
 }
 
@@ -65,28 +71,9 @@ pub fn device_names() -> Result<Vec<String>> {
     Ok(DeviceList::new()?.iter().map(|(name, _)| name).collect())
 }
 
-/// Why this machine has no device with an active port; `None` if it has one, or for any other cause.
-pub fn diagnose() -> Option<SetupProblem> {
-    let names = match device_names() {
-        Err(error) if error.kind() == ErrorKind::NoLibrary => return Some(SetupProblem::NoLibrary),
-        Err(error) if error.kind() == ErrorKind::InvalidInput => return None,
-        names => names.unwrap_or_default(),
-    };
-    if names.is_empty() {
-        return (!sys::is_simulated()).then(|| SetupProblem::behind_empty_list(Path::new("/")));
-    }
-    let mut problem = None;
-    for name in names {
-        match Context::open_named(&name).map(|context| context.default_port()) {
-            Ok(Ok(_)) => return None,
-            Ok(Err(error)) if error.kind() == ErrorKind::NoDevice => problem = Some(SetupProblem::PortDown),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                problem = Some(SetupProblem::NoPermission)
-            }
-            _ => {}
-        }
-    }
-    problem
+/// Fails, with the cause, if this machine has no device.
+pub(crate) fn check_any_device() -> Result<()> {
+    if DeviceList::new()?.len == 0 { Err(no_devices()) } else { Ok(()) }
 }
 
 /// An open device. Clones share it.
@@ -107,15 +94,21 @@ struct Inner {
     raw: NonNull<sys::ibv_context>,
     name: Arc<str>,
     device: DeviceName,
+    listed_name: DeviceName,
     attributes: DeviceAttributes,
     extended: ExtendedAttributes,
     quirks: Quirks,
     process: Process,
     filler: Option<Filler>,
+    events: EventQueue,
+    routes: Mutex<Routes>,
     /// Counts the events that told of a change in a GID table.
     address_changes: AtomicU32,
     has_sole_user: AtomicBool,
 }
+
+/// The class and the level that the kernel gives traffic, by the source address and the class that was asked for.
+type Routes = HashMap<(SocketAddr, Option<u8>), (u8, ServiceLevel)>;
 
 // SAFETY: libibverbs calls are thread-safe.
 unsafe impl Send for Inner {}
@@ -123,28 +116,6 @@ unsafe impl Send for Inner {}
 unsafe impl Sync for Inner {}
 
 impl Context {
-    /// Opens the first device that has an active port with a routable address. Failing that, it opens
-    /// the one that comes nearest. An iWARP device comes after InfiniBand and RoCE, and a device on which
-    /// this library makes no queue pairs comes last.
-    #[doc(alias = "ibv_open_device")]
-    pub fn open() -> Result<Self> {
-        let mut failure = None;
-        let mut best = None;
-        for (name, device) in DeviceList::new()?.iter() {
-            let opened = Self::open_device(name, device).and_then(|context| {
-                let device = context.attributes();
-                let family = (!device.infiniband_transport, !device.iwarp_transport);
-                Ok(((family, context.default_port()?.unfitness()), context))
-            });
-            match opened {
-                Ok((((false, _), 0), context)) => return Ok(context),
-                Ok(candidate) => best = best.into_iter().chain([candidate]).min_by_key(|each| each.0),
-                Err(error) => failure = failure.or(Some(error)),
-            }
-        }
-        best.map(|(_, context)| context).ok_or_else(|| failure.unwrap_or_else(no_devices))
-    }
-
     /// Opens the device with this name, such as `mlx5_0`. Letter case matters only to break a tie.
     pub fn open_named(name: &str) -> Result<Self> {
         // A simulated device opens by name from any host, because a listener opens the device of each request in
@@ -175,8 +146,19 @@ impl Context {
         // SAFETY: the caller's list keeps the device alive.
         let raw = sys::pointer(|| unsafe { sys::ibv_open_device(device) })
             .map_err(|errno| Error::os(format_args!("open {name}"), errno).on(short_name))?;
+        // SAFETY: the context was just opened.
+        let kernels = unsafe { BorrowedFd::borrow_raw(raw.as_ref().async_fd) };
+        let events = EventQueue::new(kernels).map_err(|errno| {
+            // SAFETY: nothing else has the context.
+            unsafe { sys::ibv_close_device(raw.as_ptr()) };
+            Error::os(format_args!("open {name}"), errno).on(short_name)
+        })?;
         let mut inner = Inner {
             raw,
+            events,
+            routes: Mutex::default(),
+            // SAFETY: the device is alive.
+            listed_name: unsafe { names::listed(device) },
             name: name.into(),
             device: short_name,
             attributes: DeviceAttributes::default(),
@@ -201,18 +183,31 @@ impl Context {
         if inner.quirks.refuses_one_mapping {
             // SAFETY: `inner` destroys it before it closes the context.
             let filler = unsafe { Filler::new(raw.as_ptr()) };
-            inner.filler =
-                Some(filler.map_err(|errno| Error::os(format_args!("open {}", inner.name), errno))?);
+            inner.filler = Some(
+                filler
+                    .map_err(|errno| Error::os(format_args!("open {}", inner.name), errno).on(short_name))?,
+            );
         }
         let context = Self(Arc::new(inner));
-        wait::set_nonblocking(context.as_fd())?;
+        wait::set_nonblocking(context.kernel_events())?;
         tracing::debug!(device = context.name(), firmware = context.attributes().firmware, "opened a device");
         Ok(context)
     }
 
-    /// The device's name.
+    /// The name that the device had when it was opened.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// The name that it has now, by which the connection manager's ids know it.
+    pub(crate) fn current_name(&self) -> String {
+        // SAFETY: the context keeps its device alive.
+        unsafe { names::current((*self.raw()).device) }
+    }
+
+    /// See [`names::listed`].
+    pub(crate) fn listed_name(&self) -> DeviceName {
+        self.0.listed_name
     }
 
     /// The device's identity and limits.
@@ -277,8 +272,43 @@ impl Context {
         self.0.address_changes.load(Relaxed)
     }
 
-    pub(super) fn note_address_change(&self) {
-        self.0.address_changes.fetch_add(1, Relaxed);
+    pub(super) fn routes(&self) -> MutexGuard<'_, Routes> {
+        self.0.routes.lock()
+    }
+
+    /// Takes the next device event, waiting up to `timeout`, or for ever if that is `None`.
+    ///
+    /// Each event goes to one caller.
+    #[doc(alias = "ibv_get_async_event", alias = "ibv_ack_async_event")]
+    pub fn wait_event(&self, timeout: Option<Duration>) -> Result<Option<DeviceEvent>> {
+        self.process().check()?;
+        wait::until_taken(self.as_fd(), timeout, || {
+            let failed = |errno| Error::os(format_args!("read an event of {}", self.name()), errno);
+            self.0.events.take(&|| self.read_event()).map_err(|errno| failed(errno).with_device(self))
+        })
+    }
+
+    /// Waits until a queue pair in ERR has finished with its shared receive queue. The program still gets every event.
+    pub(crate) fn await_last_receive(&self, number: QueuePairNumber, patience: Duration) {
+        self.0.events.await_last_receive(number, patience, self.kernel_events(), &|| self.read_event());
+    }
+
+    pub(crate) fn events(&self) -> &EventQueue {
+        &self.0.events
+    }
+
+    fn read_event(&self) -> Result<Option<DeviceEvent>, Errno> {
+        // SAFETY: the context is open.
+        let event = unsafe { DeviceEvent::read(self.raw()) }?;
+        if event.is_some_and(|event| event.kind == DeviceEventKind::GidsChanged) {
+            self.0.address_changes.fetch_add(1, Relaxed);
+        }
+        Ok(event)
+    }
+
+    fn kernel_events(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor stays open as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.raw()).async_fd) }
     }
 
     /// The `ibv_context` pointer, valid while this handle lives.
@@ -308,11 +338,11 @@ impl Context {
 
     /// Checks that `port` describes this device.
     pub(crate) fn check_port(&self, port: &Port) -> Result<()> {
-        if port.device() == self.name() {
+        if port.listed_name == self.listed_name() {
             return Ok(());
         }
         let message = format!("cannot use {port} on {}: it is a port of another device", self.name());
-        Err(Error::new(ErrorKind::InvalidInput, message))
+        Err(Error::new(ErrorKind::InvalidInput, message).with_device(self))
     }
 
     /// Checks a count against one of this device's limits.
@@ -326,7 +356,7 @@ impl Context {
 }
 
 impl Error {
-    /// Names the device, for layers built on this library. It allocates nothing, and the message stays as it is.
+    /// Names the device, for layers built on this library. It allocates nothing.
     pub(crate) fn with_device(self, context: &Context) -> Self {
         self.on(context.device())
     }
@@ -334,8 +364,7 @@ impl Error {
 
 impl AsFd for Context {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor stays open as long as the context.
-        unsafe { BorrowedFd::borrow_raw((*self.raw()).async_fd) }
+        self.0.events.as_fd()
     }
 }
 

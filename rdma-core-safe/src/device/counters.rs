@@ -8,7 +8,7 @@ use nix::errno::Errno;
 
 use super::port::Port;
 use super::topology::SYSFS;
-use crate::error::{DeviceName, Error, Result};
+use crate::error::{Error, Result};
 
 /// A port's counters at one moment, by the names that the kernel gives them.
 ///
@@ -47,7 +47,7 @@ impl Port {
             // The port's directory goes when its device does.
             let meaning = if errno == Errno::ENOENT { Errno::ENODEV } else { errno };
             let error = Error::os(format_args!("read the counters of {self}"), meaning);
-            error.caused_by(errno).on(DeviceName::new(self.device()))
+            error.caused_by(errno).with_device_named(self.device())
         })
     }
 }

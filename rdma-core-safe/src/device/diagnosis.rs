@@ -61,6 +61,8 @@ pub enum SetupProblem {
     PortDown,
     /// libibverbs is missing or too old. A build with the `rdma-sys` feature does not start without it.
     NoLibrary,
+    /// Every device is of a kind on which this library makes no queue pairs, as EFA and usNIC are.
+    UnsupportedDevice,
 }
 
 impl SetupProblem {
@@ -86,6 +88,7 @@ impl SetupProblem {
                 "see `rdma link`; bring the interface up with `ip link set eth0 up` and check the \
                  cable, or on InfiniBand start a subnet manager with `opensm`"
             }
+            Self::UnsupportedDevice => "use an InfiniBand, RoCE or iWARP device; for EFA, use libfabric",
             Self::NoLibrary => {
                 "install rdma-core 35 or newer with `apt install libibverbs1 librdmacm1 ibverbs-providers` \
                  or `dnf install libibverbs librdmacm`"
@@ -94,7 +97,7 @@ impl SetupProblem {
     }
 
     /// Why libibverbs lists no device, going by the kernel's files under `root`.
-    pub(super) fn behind_empty_list(root: &Path) -> Self {
+    pub(crate) fn behind_empty_list(root: &Path) -> Self {
         let holds = |folder: &str, prefix: &str| {
             let mut entries = root.join(folder).read_dir().into_iter().flatten().flatten();
             entries.any(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
@@ -126,6 +129,7 @@ impl fmt::Display for SetupProblem {
             Self::NoPermission => "this user may not open the device nodes",
             Self::PortDown => "every port is down",
             Self::NoLibrary => "libibverbs is missing or too old",
+            Self::UnsupportedDevice => "the only devices are EFA or usNIC, which this library cannot use",
         })
     }
 }

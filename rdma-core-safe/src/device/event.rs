@@ -1,14 +1,9 @@
 //! Asynchronous device events.
 
-use std::os::fd::AsFd;
-use std::time::Duration;
-
 use nix::errno::Errno;
 
-use super::context::Context;
-use crate::error::{Error, Result};
+use crate::sys;
 use crate::values::QueuePairNumber;
-use crate::{sys, wait};
 
 /// Tells the live completion queues and shared receive queues of one [`Context`] apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -117,27 +112,18 @@ impl DeviceEventKind {
     }
 }
 
-impl Context {
-    /// Takes the next device event, waiting up to `timeout`, or for ever if that is `None`.
+impl DeviceEvent {
+    /// Takes one of the kernel's events without waiting, and acknowledges it.
     ///
-    /// Each event goes to one caller.
-    #[doc(alias = "ibv_get_async_event", alias = "ibv_ack_async_event")]
-    pub fn wait_event(&self, timeout: Option<Duration>) -> Result<Option<DeviceEvent>> {
-        self.process().check()?;
-        wait::until_taken(self.as_fd(), timeout, || self.take_event())
-    }
-
-    fn take_event(&self) -> Result<Option<DeviceEvent>> {
+    /// # Safety
+    ///
+    /// The context is open.
+    pub(super) unsafe fn read(context: *mut sys::ibv_context) -> Result<Option<Self>, Errno> {
         let mut event: sys::ibv_async_event = sys::zeroed();
-        // SAFETY: the context is open, and `event` is valid for the call.
-        match sys::minus_one(|| unsafe { sys::ibv_get_async_event(self.raw(), &mut event) }) {
-            Ok(()) => {}
+        // SAFETY: the caller's promise, and `event` is valid for the call.
+        match sys::minus_one(|| unsafe { sys::ibv_get_async_event(context, &mut event) }) {
             Err(Errno::EAGAIN | Errno::EINTR) => return Ok(None),
-            Err(errno) => {
-                return Err(
-                    Error::os(format_args!("read an event of {}", self.name()), errno).with_device(self)
-                );
-            }
+            result => result?,
         }
         // SAFETY: the code tells which member of the union is set. That object is alive, because
         // its destroy call blocks until the event is acknowledged, which we do last and once.
@@ -152,11 +138,7 @@ impl Context {
                 _ => EventSubject::Device,
             };
             sys::ibv_ack_async_event(&mut event);
-            let kind = DeviceEventKind::from_raw(code);
-            if kind == DeviceEventKind::GidsChanged {
-                self.note_address_change();
-            }
-            Ok(Some(DeviceEvent { kind, subject }))
+            Ok(Some(Self { kind: DeviceEventKind::from_raw(code), subject }))
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::gid::{self, Gid, GidEntry};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::sys;
 use crate::values::{Lid, Mtu};
 
@@ -49,9 +49,11 @@ pub enum LinkLayer {
 #[doc(alias = "ibv_port_attr", alias = "ibv_query_port")]
 pub struct Port {
     device: Arc<str>,
+    /// See [`names::listed`](super::names::listed).
+    pub(crate) listed_name: DeviceName,
     number: u8,
     state: PortState,
-    link_layer: LinkLayer,
+    pub(super) link_layer: LinkLayer,
     lid: Lid,
     mtu: Mtu,
     max_message_len: u32,
@@ -72,6 +74,7 @@ impl Port {
         gids: Vec<GidEntry>,
     ) -> Self {
         Self {
+            listed_name: DeviceName::NONE,
             device,
             number,
             state: match raw.state {
@@ -89,7 +92,8 @@ impl Port {
             },
             lid: Lid(raw.lid),
             mtu: Mtu::from_code(raw.active_mtu).unwrap_or(Mtu::MIN),
-            max_message_len: raw.max_msg_sz,
+            // mana leaves it at 0. The specification allows no more than this.
+            max_message_len: if raw.max_msg_sz == 0 { 1 << 31 } else { raw.max_msg_sz },
             requires_global_header: raw.flags & sys::PORT_GRH_REQUIRED != 0,
             selected: gid::best(gids.iter().copied()),
             gids: gids.into(),
@@ -157,7 +161,8 @@ impl Port {
         self.selected
     }
 
-    pub(crate) fn device(&self) -> &str {
+    /// The name of its device.
+    pub fn device(&self) -> &str {
         &self.device
     }
 
@@ -199,15 +204,6 @@ impl Port {
         })
     }
 
-    /// How unfit it is to be the default: 0 if it has a routable address of ours.
-    pub(super) fn unfitness(&self) -> u8 {
-        match self.selected {
-            None => 3,
-            Some(entry) if entry.is_foreign => 2,
-            Some(entry) => u8::from(self.is_roce() && entry.gid.is_link_local()),
-        }
-    }
-
     pub(crate) fn leaving_from(self, selected: Option<GidEntry>) -> Self {
         Self { selected, ..self }
     }
@@ -222,7 +218,11 @@ impl Port {
         let address = self.selected.map(|entry| entry.gid).unwrap_or_default().to_ip();
         let message =
             format_args!("{self} no longer has the address {address}; restore it, or choose another");
-        Error::new(ErrorKind::AddressNotAvailable, message)
+        self.error(ErrorKind::AddressNotAvailable, message)
+    }
+
+    pub(crate) fn error(&self, kind: ErrorKind, message: fmt::Arguments<'_>) -> Error {
+        Error::new(kind, message).with_device_named(&self.device)
     }
 
     pub(crate) fn no_gid(&self, cause: fmt::Arguments<'_>) -> Error {
@@ -232,7 +232,7 @@ impl Port {
             true => "none; give its network interface an IP address".into(),
             false => usable.join(", "),
         };
-        Error::new(ErrorKind::InvalidInput, format_args!("cannot use {self}: {cause}; usable: {usable}"))
+        self.error(ErrorKind::InvalidInput, format_args!("cannot use {self}: {cause}; usable: {usable}"))
     }
 }
 

@@ -1,25 +1,24 @@
 //! Taking snapshots of a device's ports.
 
+use nix::errno::Errno;
+
 use super::context::Context;
-use super::diagnosis::SetupProblem;
 use super::gid::GidEntry;
 use super::interfaces;
-use super::port::{Port, PortState};
+use super::port::{LinkLayer, Port, PortState};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
 
 impl Context {
-    /// The first active port that has a routable address, or else the one that comes nearest, with its
-    /// best GID selected.
-    pub fn default_port(&self) -> Result<Port> {
-        let ports =
-            (1..=self.attributes().ports).map(|number| self.port(number)).collect::<Result<Vec<_>>>()?;
-        let active = ports.into_iter().filter(|port| port.state() == PortState::Active);
-        active.min_by_key(Port::unfitness).ok_or_else(|| {
-            let problem = SetupProblem::PortDown;
-            let message = format_args!("cannot use {}: {problem}; {}", self.name(), problem.remedy());
-            Error::new(ErrorKind::NoDevice, message).with_device(self)
-        })
+    /// The ports that can carry traffic, because they are active and have a GID. It does not query the others, of which a
+    /// switching NIC has hundreds.
+    pub fn active_ports(&self) -> Result<Vec<Port>> {
+        let table = self.gid_table()?;
+        let numbers = (1..=self.attributes().ports).filter(|&number| !gids_of(&table, number).is_empty());
+        let mut ports =
+            numbers.map(|number| self.snapshot(number, &table, &[])).collect::<Result<Vec<_>>>()?;
+        ports.retain(|port| port.state() == PortState::Active);
+        Ok(ports)
     }
 
     /// The port with this number, in whatever state, with its best GID selected.
@@ -28,9 +27,9 @@ impl Context {
         let ports = self.attributes().ports;
         if !(1..=ports).contains(&number) {
             let message = format_args!("cannot use {name} port {number}: its ports are 1 to {ports}");
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            return Err(Error::new(ErrorKind::InvalidInput, message).with_device(self));
         }
-        self.snapshot(number, &[])
+        self.snapshot(number, &self.gid_table()?, &[])
     }
 
     /// A new snapshot of `port`, with the same address selected, wherever in the table that is now.
@@ -44,13 +43,13 @@ impl Context {
     /// A new snapshot of `port`, in which no GID is selected if its address is gone.
     pub(crate) fn snapshot_like(&self, port: &Port) -> Result<Port> {
         self.check_port(port)?;
-        Ok(self.snapshot(port.number(), port.gids())?.with_choices_of(port))
+        Ok(self.snapshot(port.number(), &self.gid_table()?, port.gids())?.with_choices_of(port))
     }
 
     /// `known` is an earlier table. Listing the interfaces is slow, so it is spared if nothing has changed.
-    fn snapshot(&self, number: u8, known: &[GidEntry]) -> Result<Port> {
+    fn snapshot(&self, number: u8, table: &[sys::ibv_gid_entry], known: &[GidEntry]) -> Result<Port> {
         let raw = self.query_port(number)?;
-        let mut gids = self.query_gids(number, &raw)?;
+        let mut gids = gids_of(table, number);
         let unchanged = gids.len() == known.len()
             && gids.iter().zip(known).all(|(new, old)| new.index == old.index && new.is_same_address(old));
         if unchanged {
@@ -63,6 +62,11 @@ impl Context {
         }
         let mut port = Port::from_raw(self.shared_name(), number, &raw, gids);
         port.is_iwarp = self.attributes().iwarp_transport;
+        port.listed_name = self.listed_name();
+        if raw.link_layer == 0 && !self.attributes().infiniband_transport {
+            // EFA leaves it unspecified too.
+            port.link_layer = LinkLayer::Unknown;
+        }
         Ok(port)
     }
 
@@ -80,21 +84,32 @@ impl Context {
         Ok(raw)
     }
 
-    fn query_gids(&self, number: u8, port: &sys::ibv_port_attr) -> Result<Vec<GidEntry>> {
-        // The call reads the tables of all ports at once, and fails unless they all fit.
-        let mut slots = port.gid_tbl_len;
-        for other in (1..=self.attributes().ports).filter(|&other| other != number) {
-            slots += self.query_port(other)?.gid_tbl_len;
-        }
-        let mut table: Vec<sys::ibv_gid_entry> = (0..slots.max(1)).map(|_| sys::zeroed()).collect();
+    /// The filled slots of all the ports' tables. Reading them asks nothing of the device.
+    fn gid_table(&self) -> Result<Vec<sys::ibv_gid_entry>> {
         let size = size_of::<sys::ibv_gid_entry>();
-        // SAFETY: `table` has room for the number and size of entries that we state.
-        let filled =
-            unsafe { sys::_ibv_query_gid_table(self.raw(), table.as_mut_ptr(), table.len(), 0, size) };
-        sys::returned(filled.min(0) as i32).map_err(|errno| {
-            Error::os(format_args!("read the GID table of {}", self.name()), errno).with_device(self)
-        })?;
-        let ours = table.iter().take(filled as usize).filter(|entry| entry.port_num == u32::from(number));
-        Ok(ours.filter_map(GidEntry::from_raw).collect())
+        // The kernel takes no output of 64 KiB or more.
+        let most = usize::from(u16::MAX) / size;
+        let mut room = 64;
+        loop {
+            let mut table = vec![sys::zeroed(); room];
+            // SAFETY: `table` has room for the number and size of entries that we state.
+            let filled = unsafe { sys::_ibv_query_gid_table(self.raw(), table.as_mut_ptr(), room, 0, size) };
+            match sys::returned(filled.min(0) as i32) {
+                Ok(()) => {
+                    table.truncate(filled as usize);
+                    return Ok(table);
+                }
+                // That is how it says that they do not all fit.
+                Err(Errno::EINVAL) if room < most => room = most.min(8 * room),
+                Err(errno) => {
+                    let step = format_args!("read the GID table of {}", self.name());
+                    return Err(Error::os(step, errno).with_device(self));
+                }
+            }
+        }
     }
+}
+
+fn gids_of(table: &[sys::ibv_gid_entry], port: u8) -> Vec<GidEntry> {
+    table.iter().filter(|entry| entry.port_num == u32::from(port)).filter_map(GidEntry::from_raw).collect()
 }

@@ -28,6 +28,8 @@ pub struct Quirks {
     stalls_behind_reads: bool,
     shares_within_domain: bool,
     locks_queues: bool,
+    marks_traffic_class: bool,
+    receives_by_cpu: bool,
     /// Whether the device may read an unsignalled request's memory after a later request has completed,
     /// and may complete a SEND or WRITE before an earlier READ. Only a request's own completion counts then.
     pub(crate) completes_out_of_order: bool,
@@ -43,8 +45,6 @@ pub struct Quirks {
     pub(crate) overstates_completion_queues: bool,
     /// Whether it heeds the inline flag. If not, it would read a borrowed payload after the post.
     pub(crate) copies_inline: bool,
-    /// Whether the provider copies small messages to their receives with the CPU, from the completion.
-    pub(crate) receives_by_cpu: bool,
     /// Whether peers can address a registration by another number than its real address.
     pub(crate) translates_addresses: bool,
     /// The same, for memory that is paged in on demand.
@@ -65,6 +65,10 @@ pub struct Quirks {
     pub(crate) needs_post_to_resume: bool,
     /// Whether a queue pair that stops in the middle of a message keeps its shared receive.
     pub(crate) strands_shared_receives: bool,
+    /// Whether a queue pair in ERR always raises an event when it has finished with its shared receive queue.
+    pub(crate) reports_last_receive: bool,
+    /// The most bytes that a window can be bound to.
+    pub(crate) max_window_len: usize,
 }
 
 impl Quirks {
@@ -97,16 +101,27 @@ impl Quirks {
         shares_within_domain: false,
         locks_queues: true,
         strands_shared_receives: false,
+        reports_last_receive: true,
+        max_window_len: usize::MAX,
+        marks_traffic_class: true,
     };
 
     pub(super) fn of(device: &DeviceAttributes) -> Self {
         let quirks = Self::of_vendor(device);
-        if device.iwarp_transport { quirks.on_iwarp() } else { quirks }
+        if device.iwarp_transport { quirks.on_iwarp(device) } else { quirks }
     }
 
     /// Adds what follows from the transport. Some vendors' NICs speak either iWARP or RoCE.
-    fn on_iwarp(self) -> Self {
-        Self { is_iwarp: true, reuses_queue_pairs: false, fences_by_access: false, ..self }
+    fn on_iwarp(self, device: &DeviceAttributes) -> Self {
+        // Only irdma and cxgb4 read an id's type of service.
+        let marks_traffic_class = matches!(device.vendor_id, 0x8086 | 0x1425);
+        Self {
+            is_iwarp: true,
+            reuses_queue_pairs: false,
+            fences_by_access: false,
+            marks_traffic_class,
+            ..self
+        }
     }
 
     fn of_vendor(device: &DeviceAttributes) -> Self {
@@ -122,20 +137,27 @@ impl Quirks {
                 locks_queues: false,
                 strands_shared_receives: true,
                 ignores_window_bounds: true,
+                reports_last_receive: false,
                 ..Self::NONE
             },
+            _ if device.is_simulated() => Self { max_window_len: 1 << 31, ..Self::NONE },
             // irdma
             0x8086 => Self { reuses_queue_pairs: false, fences_by_access: false, ..Self::NONE },
             // bnxt_re. Some versions can resize, but free the live queue if that fails.
             0x14e4 => Self { fences_by_access: false, overstates_completion_queues: true, ..fixed_queues },
             // mlx4 and mlx5
-            0x02c9 | 0x15b3 => Self { receives_by_cpu: true, translates_paged_addresses: true, ..Self::NONE },
+            0x02c9 | 0x15b3 => Self {
+                receives_by_cpu: true,
+                translates_paged_addresses: true,
+                max_window_len: 1 << 31,
+                ..Self::NONE
+            },
             // hns
             0x19e5 => Self { receives_by_cpu: true, ..fixed_queues },
             // ionic
             0x1dd8 => fixed_queues,
             // qedr
-            0x1077 => Self { needs_flush_to_stop: true, ..fixed_queues },
+            0x1077 => Self { needs_flush_to_stop: true, reports_last_receive: false, ..fixed_queues },
             // ocrdma
             0x10df | 0x19a2 => Self { needs_flush_to_stop: true, copies_inline: false, ..Self::NONE },
             // erdma
@@ -155,6 +177,7 @@ impl Quirks {
                 swaps_answered_depths: true,
                 misses_solicited_events: true,
                 refuses_one_mapping: true,
+                reports_last_receive: false,
                 ..fixed_queues
             },
             _ => Self::NONE,
@@ -254,6 +277,18 @@ impl Quirks {
     /// Whether a shared receive queue serves only the queue pairs of its own protection domain.
     pub fn shares_within_domain(&self) -> bool {
         self.shares_within_domain
+    }
+
+    /// Whether it can put its packets in a [class](crate::Qos::class). If not, asking for one is
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn marks_traffic_class(&self) -> bool {
+        self.marks_traffic_class
+    }
+
+    /// Whether the provider copies small messages to their receives with the CPU. If so, receiving into memory that the CPU
+    /// may be unable to reach is [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn receives_by_cpu(&self) -> bool {
+        self.receives_by_cpu
     }
 
     /// Whether its queues count against the limit on locked memory, as they do on a NIC.

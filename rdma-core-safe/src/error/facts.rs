@@ -38,7 +38,7 @@ impl Error {
         }
     }
 
-    /// The name of the device that refused a call or failed a request.
+    /// The name of the device that it concerns. The message has it too.
     pub fn device(&self) -> Option<&str> {
         self.device.get()
     }
@@ -93,6 +93,10 @@ impl Error {
             Detail::Limit { .. } => {}
         }
         self
+    }
+
+    pub(crate) fn with_device_named(self, name: &str) -> Self {
+        self.on(DeviceName::new(name))
     }
 
     pub(crate) fn on(mut self, device: DeviceName) -> Self {

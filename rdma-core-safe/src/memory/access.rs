@@ -25,7 +25,8 @@ bitflags::bitflags! {
         const FLUSH_GLOBAL = 1 << 8;
         /// A peer may flush to persistence. Of memory, only the persistent kind can have this right.
         const FLUSH_PERSISTENT = 1 << 9;
-        /// The device may reorder its writes. Ignored where it is not supported.
+        /// The device may reorder its writes, even two to one place. Only a completion then proves that they have landed.
+        /// It is ignored where it is not supported.
         const RELAXED_ORDERING = 1 << 20;
     }
 }

@@ -81,7 +81,9 @@ impl Backing {
     ) -> Result<(MemoryRegion, Access)> {
         let mut access = access.for_registration();
         if access.contains(Access::LOCAL_WRITE) && !self.is_writable {
-            return Err(Error::invalid("cannot give a right to write to memory that is read-only"));
+            return Err(Error::invalid(
+                "cannot give a right to write to memory that is read-only; leave out LOCAL_WRITE, REMOTE_WRITE and REMOTE_ATOMIC",
+            ));
         }
         access.set(Access::LOCAL_WRITE, self.is_writable);
         let len = range.len();
@@ -153,5 +155,5 @@ impl Backing {
 }
 
 fn nonzero(len: usize) -> Result<NonZeroUsize> {
-    NonZeroUsize::new(len).ok_or_else(|| Error::invalid("cannot register 0 bytes"))
+    NonZeroUsize::new(len).ok_or_else(|| Error::invalid("cannot register 0 bytes; give it at least one"))
 }

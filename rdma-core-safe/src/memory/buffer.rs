@@ -349,6 +349,10 @@ impl Buffer {
         self.0.next.is_some()
     }
 
+    pub(super) fn is_relaxed_for_peers(&self) -> bool {
+        self.0.chunk.slab.is_relaxed_for_peers
+    }
+
     pub(crate) fn last_segment(&mut self) -> &mut Self {
         let mut last = self;
         while last.0.next.is_some() {

@@ -18,6 +18,28 @@ enum Cell<'a> {
     Part(&'a AtomicU64, usize, usize),
 }
 
+/// Keeps later accesses behind the reads so far, as a device sees them.
+///
+/// On aarch64 a fence orders only among the CPUs. A device may be outside that domain, so this is rdma-core's kind of barrier.
+fn after_reading() {
+    // SAFETY: a barrier touches no memory or register.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("dmb oshld", options(nostack, preserves_flags))
+    };
+    fence(Acquire);
+}
+
+/// Keeps later writes behind the accesses so far, likewise.
+fn before_writing() {
+    fence(Release);
+    // SAFETY: as in `after_reading`.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("dmb osh", options(nostack, preserves_flags))
+    };
+}
+
 impl Cells<'_> {
     /// # Safety
     ///
@@ -40,12 +62,12 @@ impl Cells<'_> {
                 out[at..][..len].copy_from_slice(&word.load(Relaxed).to_ne_bytes()[skip..][..len]);
             }
         })?;
-        fence(Acquire);
+        after_reading();
         Ok(())
     }
 
     pub(super) fn write_at(&self, bytes: &[u8], offset: usize) -> Result<()> {
-        fence(Release);
+        before_writing();
         self.visit(offset, bytes.len(), |cell, at| match cell {
             Cell::Byte(byte) => byte.store(bytes[at], Relaxed),
             Cell::Words(words) => {

@@ -33,11 +33,18 @@ impl Exposed {
     ///
     /// The buffer may be from any domain, but may not be a chain. This registers memory, which is a system call.
     #[doc(alias = "ibv_reg_mr")]
-    pub fn new(domain: &ProtectionDomain, buffer: Buffer, access: Access) -> Result<Self, Failed<Buffer>> {
+    pub fn new(
+        domain: &ProtectionDomain,
+        buffer: Buffer,
+        mut access: Access,
+    ) -> Result<Self, Failed<Buffer>> {
         if buffer.is_chain() {
             let message =
                 "cannot expose a chain of buffers, since a key covers one range; expose each segment";
             return Err(Failed::new(Error::invalid(message), buffer));
+        }
+        if buffer.is_relaxed_for_peers() {
+            access |= Access::RELAXED_ORDERING;
         }
         Region::from_buffer(domain, buffer, access).map(Self)
     }

@@ -9,6 +9,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 use crate::error::{Error, ErrorKind, Result, Size, destroyed};
 
+/// It is asked for by its size, since the default one is 512 MiB on aarch64 with 64 KiB pages.
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 pub(super) fn page_len() -> usize {
@@ -38,7 +39,14 @@ impl Mapping {
             Err(Errno::ENOMEM) if huge_pages => Err(Error::new(
                 ErrorKind::OutOfResources,
                 format_args!(
-                    "cannot map {size} of huge pages: too few are free; reserve more with `sysctl vm.nr_hugepages=N`"
+                    "cannot map {size} of huge pages: too few are free; reserve more in \
+                     /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages"
+                ),
+            )),
+            Err(Errno::EINVAL) if huge_pages => Err(Error::new(
+                ErrorKind::Unsupported,
+                format_args!(
+                    "cannot map {size} of huge pages: this kernel has none of 2 MiB; use ordinary pages"
                 ),
             )),
             Err(errno) => Err(Error::os(format_args!("map {size}"), errno)),

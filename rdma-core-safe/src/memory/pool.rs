@@ -71,6 +71,7 @@ pub struct BufferPoolBuilder {
     limit: usize,
     huge_pages: bool,
     access: Access,
+    relaxed_ordering: Option<bool>,
     registers: bool,
 }
 
@@ -81,7 +82,7 @@ impl BufferPoolBuilder {
         self
     }
 
-    /// Uses 2 MiB pages, which must be reserved with `vm.nr_hugepages`.
+    /// Uses 2 MiB pages, which must be reserved in `/sys/kernel/mm/hugepages/hugepages-2048kB`.
     pub fn huge_pages(mut self, enabled: bool) -> Self {
         self.huge_pages = enabled;
         self
@@ -93,11 +94,13 @@ impl BufferPoolBuilder {
         self
     }
 
-    /// Lets the device reorder its writes to the pool's memory, which some machines need for their full
-    /// bandwidth. A completion still proves that all has arrived. Seeing a later byte no longer does.
+    /// Whether the device may reorder its writes to the pool's memory, which some machines need for their full bandwidth.
+    ///
+    /// By default it may for receives and READs, of which only a completion tells. `true` also lets it for the buffers that are
+    /// [`Exposed`](crate::Exposed), where seeing a later byte then no longer proves that an earlier one has come.
     #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
     pub fn relaxed_ordering(mut self, enabled: bool) -> Self {
-        self.access.set(Access::RELAXED_ORDERING, enabled);
+        self.relaxed_ordering = Some(enabled);
         self
     }
 
@@ -124,6 +127,7 @@ impl BufferPool {
             limit: usize::MAX,
             huge_pages: false,
             access: Access::empty(),
+            relaxed_ordering: None,
             registers: true,
         }
     }
@@ -262,7 +266,8 @@ impl BufferPool {
     }
 
     fn add_slab(&self, class: usize, size: usize, len: usize, growth: Growth) -> Result<Box<Header>> {
-        let BufferPoolBuilder { domain, limit, huge_pages, access, registers } = &self.0.settings;
+        let BufferPoolBuilder { domain, limit, huge_pages, access, relaxed_ordering, registers } =
+            &self.0.settings;
         let len = (len / size * size).next_multiple_of(if *huge_pages { HUGE_PAGE } else { PAGE });
         {
             let mut free_lists = self.0.cache.lock();
@@ -279,7 +284,7 @@ impl BufferPool {
         // Registering is slow, so the lock is not held.
         let slab_len = NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN);
         let slab = if *registers {
-            Slab::map(domain, slab_len, *huge_pages, *access)
+            Slab::map(domain, slab_len, *huge_pages, *access, *relaxed_ordering)
         } else {
             Slab::unregistered(slab_len)
         };

@@ -94,6 +94,8 @@ impl<'a> Span<'a> {
 
     /// Registers just this range again, so that a peer can be given a key that reaches nothing else. Dropping the
     /// result removes the key.
+    ///
+    /// For a dma-buf the kernel maps the whole of it each time, however short the range is.
     pub fn register_at_fresh_address(&self, domain: &ProtectionDomain, access: Access) -> Result<Region> {
         Region::register(domain, self.region.backing().clone(), self.region.place(self.range()), access)
     }
@@ -157,7 +159,7 @@ impl Region {
     /// Registers it in another domain, for that domain's requests to read, until the result is dropped.
     /// That does not keep the region alive, and does not stand in the way of [`into_owner`](Self::into_owner).
     pub(crate) fn make_alias(&self, domain: &ProtectionDomain) -> Result<Alias<Self>> {
-        let access = self.access() & (Access::ON_DEMAND | Access::RELAXED_ORDERING);
+        let access = self.access() & Access::ON_DEMAND | Access::RELAXED_ORDERING;
         Ok(self.0.aliases.add(self.register_with(domain, access)?))
     }
 

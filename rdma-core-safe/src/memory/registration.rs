@@ -1,6 +1,7 @@
 //! Memory registration, and its protection from `fork`.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
@@ -12,7 +13,7 @@ use super::access::Access;
 use super::locked_memory::with_locked_memory;
 use super::remote::{RemoteKey, RemoteRegion};
 use super::rights::Claim;
-use super::{address, mapping, obstacle};
+use super::{address, mapping, mappings, refusal};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Failed, Result, Size, log_leak};
 use crate::sys;
@@ -66,6 +67,34 @@ pub(super) fn keep_in_children(start: *mut u8, len: usize) {
             nix::libc::madvise(start.wrapping_sub(offset).cast(), offset + len, nix::libc::MADV_DOFORK)
         };
     }
+}
+
+/// Tries again to register a range that starts or ends within a huge page, where the kernel needs no fork protection.
+///
+/// With `RDMAV_FORK_SAFE` set, libibverbs advises the kernel of just that range, and fails because a huge page cannot be
+/// split. Advice that changes nothing needs no split, so the whole pages get it first.
+#[cold]
+fn within_huge_pages(
+    range: Range<usize>,
+    register: impl Fn() -> *mut sys::ibv_mr,
+) -> Result<NonNull<sys::ibv_mr>, Errno> {
+    let whole = mappings::in_whole_huge_pages(&range).ok_or(Errno::EINVAL)?;
+    // SAFETY: the pages are mapped, and this advice only says whether a child gets them. A failure changes nothing.
+    let advise = |advice| unsafe {
+        nix::libc::madvise(std::ptr::without_provenance_mut(whole.start), whole.len(), advice)
+    };
+    with_locked_memory(|| {
+        // Another registration in the same pages would undo the advice too early.
+        let _alone = FORK_STATE.write();
+        // SAFETY: the lock keeps `ibv_fork_init` out.
+        if unsafe { sys::ibv_is_fork_initialized() } != sys::IBV_FORK_UNNEEDED {
+            return Err(Errno::EINVAL);
+        }
+        advise(nix::libc::MADV_DONTFORK);
+        let registered = sys::pointer(&register);
+        advise(nix::libc::MADV_DOFORK);
+        registered
+    })
 }
 
 /// The key with which the local device reaches memory. It means nothing to a peer.
@@ -159,8 +188,7 @@ impl MemoryRegion {
         address: u64,
         access: Access,
     ) -> Result<Self> {
-        let manner = if access.contains(Access::ON_DEMAND) { " with on-demand paging" } else { "" };
-        Self::create(domain, address, Some(start.addr()), len, access, manner, |flags| {
+        Self::create(domain, address, Some(start.addr()), len, access, |flags| {
             // SAFETY: the caller vouches for the memory.
             unsafe { sys::ibv_reg_mr_iova2(domain.raw(), start.cast(), len, address, flags) }
         })
@@ -225,7 +253,7 @@ impl MemoryRegion {
         address: u64,
         access: Access,
     ) -> Result<Self> {
-        Self::create(domain, address, None, len, access, " of a dma-buf", |flags| {
+        Self::create(domain, address, None, len, access, |flags| {
             // SAFETY: the caller vouches for the memory, and the kernel takes its own reference.
             unsafe {
                 sys::ibv_reg_dmabuf_mr(domain.raw(), offset, len, address, dma_buf.as_raw_fd(), flags as i32)
@@ -239,12 +267,11 @@ impl MemoryRegion {
         mapped_at: Option<usize>,
         len: usize,
         access: Access,
-        manner: &str,
         register: impl Fn(u32) -> *mut sys::ibv_mr,
     ) -> Result<Self> {
         domain.context().process().check()?;
         if len == 0 {
-            return Err(Error::invalid("cannot register 0 bytes"));
+            return Err(Error::invalid("cannot register 0 bytes; give it at least one"));
         }
         let mut region = Self {
             raw: None,
@@ -265,26 +292,13 @@ impl MemoryRegion {
             let _shared = FORK_STATE.read();
             sys::pointer(|| register(access.bits()))
         });
-        let raw = raw.map_err(|errno| {
-            let step = format!("register {}{manner} on {}", Size(len as u64), domain.context().name());
-            let unfit = mapped_at.and_then(|start| obstacle::find(start, len, access));
-            match (errno, unfit) {
-                // Older kernels say EINVAL when the device has no on-demand paging.
-                (Errno::EINVAL, _) if access.contains(Access::ON_DEMAND) => {
-                    Error::os(step, Errno::EOPNOTSUPP)
-                }
-                (Errno::EINVAL, _) if access.contains(Access::FLUSH_PERSISTENT) => Error::new(
-                    ErrorKind::InvalidInput,
-                    format_args!("cannot {step}: only persistent memory can be flushed to persistence"),
-                ),
-                (Errno::EFAULT, Some(cause)) => {
-                    Error::new(ErrorKind::InvalidInput, format_args!("cannot {step}: {cause}"))
-                }
-                _ => Error::pinning(step, errno, domain.context().locked_memory_limit()),
+        let raw = match (raw, mapped_at) {
+            (Err(Errno::EINVAL), Some(start)) => {
+                within_huge_pages(start..start.saturating_add(len), || register(access.bits()))
             }
-            .caused_by(errno)
-            .with_device(domain.context())
-        })?;
+            (raw, _) => raw,
+        };
+        let raw = raw.map_err(|errno| refusal::explain(domain.context(), mapped_at, len, access, errno))?;
         // SAFETY: the region was just created, and nobody else has it.
         let created = unsafe { raw.as_ref() };
         region.raw = Some(raw);

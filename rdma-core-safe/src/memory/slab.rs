@@ -16,6 +16,8 @@ pub(super) struct Slab {
     pub(super) region: Option<MemoryRegion>,
     pub(super) start: NonNull<u8>,
     pub(super) len: usize,
+    /// Whether the program has asked for relaxed ordering, so that a key for peers gets it too.
+    pub(super) is_relaxed_for_peers: bool,
     /// Freed only once the region is gone.
     storage: ManuallyDrop<Storage>,
 }
@@ -37,15 +39,19 @@ impl Slab {
         len: NonZeroUsize,
         huge_pages: bool,
         access: Access,
+        relaxed_ordering: Option<bool>,
     ) -> Result<Self> {
         let mapping = Mapping::anonymous(len, huge_pages)?;
         let start = mapping.start;
         let len = mapping.len;
-        let access = access.difference(Access::OF_PEERS | Access::BIND_WINDOW) | Access::LOCAL_WRITE;
+        let mut access = access.difference(Access::OF_PEERS | Access::BIND_WINDOW) | Access::LOCAL_WRITE;
+        access.set(Access::RELAXED_ORDERING, relaxed_ordering != Some(false));
         // SAFETY: the slab outlives its region, and neither a peer nor a window has any access.
         let region = unsafe { MemoryRegion::register(domain, start.as_ptr(), len, access)? };
         keep_in_children(start.as_ptr(), len);
-        Ok(Self::of_mapping(mapping, Some(region)))
+        let mut slab = Self::of_mapping(mapping, Some(region));
+        slab.is_relaxed_for_peers = relaxed_ordering == Some(true);
+        Ok(slab)
     }
 
     /// Maps `len` zeroed bytes that no device can reach.
@@ -55,21 +61,29 @@ impl Slab {
 
     fn of_mapping(mapping: Mapping, region: Option<MemoryRegion>) -> Self {
         let Mapping { start, len, .. } = mapping;
-        Self { region, start, len, storage: ManuallyDrop::new(Storage::Mapped { _mapping: mapping }) }
+        Self {
+            region,
+            start,
+            len,
+            is_relaxed_for_peers: false,
+            storage: ManuallyDrop::new(Storage::Mapped { _mapping: mapping }),
+        }
     }
 
     pub(super) fn from_vec(domain: &ProtectionDomain, mut bytes: Vec<u8>) -> Result<Self, Failed<Vec<u8>>> {
         let len = bytes.len();
         // SAFETY: a vector's pointer is never null.
         let start = unsafe { NonNull::new_unchecked(bytes.as_mut_ptr()) };
+        let access = Access::LOCAL_WRITE | Access::RELAXED_ORDERING;
         // SAFETY: the slab keeps the vector untouched, and no peer has any access.
-        match unsafe { MemoryRegion::register(domain, start.as_ptr(), len, Access::LOCAL_WRITE) } {
+        match unsafe { MemoryRegion::register(domain, start.as_ptr(), len, access) } {
             Ok(region) => {
                 keep_in_children(start.as_ptr(), len);
                 Ok(Self {
                     region: Some(region),
                     start,
                     len,
+                    is_relaxed_for_peers: false,
                     storage: ManuallyDrop::new(Storage::Vector(bytes)),
                 })
             }

@@ -23,7 +23,8 @@ const FIELDS: u32 = raw::IBV_WC_EX_WITH_BYTE_LEN
     | raw::IBV_WC_EX_WITH_QP_NUM
     | raw::IBV_WC_EX_WITH_SRC_QP
     | raw::IBV_WC_EX_WITH_SLID
-    | raw::IBV_WC_EX_WITH_SL;
+    | raw::IBV_WC_EX_WITH_SL
+    | raw::IBV_WC_EX_WITH_DLID_PATH_BITS;
 
 /// What is wanted of a completion queue that the classic call cannot give.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -102,6 +103,7 @@ pub(super) struct Poller {
     source: Read<u32>,
     source_lid: Read<u32>,
     service_level: Read<u8>,
+    path_bits: Read<u8>,
     timestamp: Option<Read<u64>>,
     timestamps: [u64; BATCH],
 }
@@ -136,6 +138,7 @@ impl Poller {
             source: calls.read_src_qp?,
             source_lid: calls.read_slid?,
             service_level: calls.read_sl?,
+            path_bits: calls.read_dlid_path_bits?,
             timestamp: if extensions.timestamps { Some(calls.read_completion_ts?) } else { None },
             timestamps: [0; BATCH],
         })
@@ -205,6 +208,7 @@ impl Poller {
                 out.src_qp = (self.source)(queue);
                 out.slid = (self.source_lid)(queue) as u16;
                 out.sl = (self.service_level)(queue);
+                out.dlid_path_bits = (self.path_bits)(queue);
             }
             self.timestamp.map_or(0, |read| read(queue))
         }

@@ -101,7 +101,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
                 len: MAX_LEN,
                 segments,
                 transport: T::CODE as u8,
-                receives_by_cpu: context.quirks().receives_by_cpu,
+                receives_by_cpu: context.quirks().receives_by_cpu(),
                 ..Limits::default()
             };
             ring.set_gate(Gate::Open);

@@ -161,7 +161,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             self.capacities.receive_depth = 0;
         }
         let queues = [completions, self.receive_completions.as_ref().unwrap_or(completions)];
-        self.check(queues)?;
+        self.check(queues).map_err(|error| error.with_device(self.domain.context()))?;
         let (mut capacities, fault) = (self.capacities, Fault::default());
         let ring = |kind, depth: usize| Ring::new(kind, depth as u32, fault.clone());
         let mut sends = ring(Kind::Send, capacities.send_depth);
@@ -186,7 +186,7 @@ impl<T: Transport> QueuePairBuilder<T> {
         // A device may grant less than was asked, and still succeed.
         let at_most = |asked: usize, granted: u32| asked.min(granted as usize);
         let inline_len = if quirks.copies_inline { granted.max_inline_data } else { 0 };
-        capacities.inline_len = at_most(capacities.inline_len, inline_len);
+        capacities.inline_len = at_most(self.inline_len.unwrap_or(INLINE_LENS[0]), inline_len);
         capacities.send_depth = sends.fit(granted.max_send_wr);
         capacities.send_segments = at_most(capacities.send_segments, granted.max_send_sge.max(1));
         if self.shared.is_none() {
@@ -212,7 +212,7 @@ impl<T: Transport> QueuePairBuilder<T> {
                     atomics: device.atomics,
                     lacking_opcodes: lacking_opcodes(context),
                     transport: T::CODE as u8,
-                    receives_by_cpu: quirks.receives_by_cpu,
+                    receives_by_cpu: quirks.receives_by_cpu(),
                     extended: self.extended,
                 };
             });
@@ -314,8 +314,8 @@ impl<T: Transport> QueuePairBuilder<T> {
         Ok((created, raw.cap))
     }
 
-    /// Providers' error numbers do not tell a missing transport from sizes that are too large, so this
-    /// tries the smallest queue pair.
+    /// Providers' error numbers do not tell a missing transport from sizes that are too large, so this tries smaller queue
+    /// pairs. A device's stated depth may hold only for its smallest requests: mlx5 states 32,768, and takes 8,192 on RC.
     #[cold]
     fn explain(&self, queues: [&CompletionQueue; 2], capacities: &Capacities, errno: Errno) -> Error {
         if errno == Errno::EOPNOTSUPP && self.extended != ExtendedVerbs::default() {
@@ -328,15 +328,31 @@ impl<T: Transport> QueuePairBuilder<T> {
             receive_segments: 1,
             inline_len: 0,
         };
-        let has_transport = self.create(queues, &smallest).is_ok_and(|(raw, _)| {
-            // SAFETY: it was just created, and nobody else has it.
-            destroyed("queue pair", sys::returned(unsafe { sys::ibv_destroy_qp(raw.as_ptr()) }));
-            true
-        });
+        let fits = |capacities: &Capacities| {
+            self.create(queues, capacities).is_ok_and(|(raw, _)| {
+                // SAFETY: it was just created, and nobody else has it.
+                destroyed("queue pair", sys::returned(unsafe { sys::ibv_destroy_qp(raw.as_ptr()) }));
+                true
+            })
+        };
         let context = self.domain.context();
-        refusal(T::NAME, context.name(), capacities, errno, has_transport, context.locked_memory_limit())
-            .caused_by(errno)
-            .with_device(context)
+        let step = format!("create a queue pair with transport {} on {}", T::NAME, context.name());
+        let error = if !matches!(errno, Errno::EINVAL | Errno::UnknownErrno) {
+            Error::pinning(step, errno, context.locked_memory_limit())
+        } else if !fits(&smallest) {
+            Error::os(step, Errno::EOPNOTSUPP)
+        } else {
+            let Capacities { send_depth, send_segments, inline_len, .. } = *capacities;
+            let mut depths = (0..send_depth.next_power_of_two().ilog2()).rev().map(|power| 1 << power);
+            let deepest = depths.find(|&send_depth| fits(&Capacities { send_depth, ..*capacities }));
+            let message = format_args!(
+                "cannot {step}: it cannot hold {send_depth} sends of {send_segments} segments and {inline_len} inline \
+                 bytes; ask for less{}",
+                deepest.map(|depth| format!(", such as a send depth of {depth}")).unwrap_or_default()
+            );
+            Error::new(ErrorKind::LimitExceeded, message)
+        };
+        error.caused_by(errno).with_device(context)
     }
 }
 
@@ -362,29 +378,6 @@ fn lacking_opcodes(context: &Context) -> u16 {
         | no_invalidation << IBV_WR_LOCAL_INV
 }
 
-fn refusal(
-    transport: &str,
-    device: &str,
-    capacities: &Capacities,
-    errno: Errno,
-    has_transport: bool,
-    locked_memory_limit: Option<usize>,
-) -> Error {
-    let step = format!("create a queue pair with transport {transport} on {device}");
-    let Capacities { send_depth, send_segments, inline_len, .. } = capacities;
-    match errno {
-        Errno::EINVAL | Errno::UnknownErrno if has_transport => Error::new(
-            ErrorKind::LimitExceeded,
-            format_args!(
-                "cannot {step}: it cannot hold {send_depth} sends of {send_segments} segments and \
-                 {inline_len} inline bytes; ask for less"
-            ),
-        ),
-        Errno::EINVAL | Errno::UnknownErrno => Error::os(step, Errno::EOPNOTSUPP),
-        errno => Error::pinning(step, errno, locked_memory_limit),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -394,21 +387,5 @@ mod tests {
         let error = check_family("RC", "efa_0", &DeviceAttributes::default()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unsupported);
         assert!(error.to_string().contains("transport RC on efa_0: EFA and usNIC are unsupported"));
-    }
-
-    #[test]
-    fn a_missing_transport_names_the_device_and_the_transport() {
-        let capacities = Capacities {
-            send_depth: 1,
-            receive_depth: 1,
-            send_segments: 1,
-            receive_segments: 1,
-            inline_len: 0,
-        };
-        for errno in [Errno::EOPNOTSUPP, Errno::EINVAL, Errno::UnknownErrno] {
-            let error = refusal("UC", "hns_0", &capacities, errno, false, None);
-            assert_eq!(error.kind(), ErrorKind::Unsupported);
-            assert!(error.to_string().contains("transport UC on hns_0"));
-        }
     }
 }

@@ -109,9 +109,9 @@ pub(super) struct Control {
     pub(super) queue_key: QueueKey,
     pub(super) responder_depth: Option<u8>,
     pub(super) peer_responder_depth: Option<u8>,
-    /// On iWARP, where the device is told of neither: the state of the last edge, and the READ depth.
-    pub(super) recalled_state: Option<QueuePairState>,
     pub(super) initiator_depth: Option<u8>,
+    /// The state of the last edge on iWARP, where the device is not told of it.
+    pub(super) recalled_state: Option<QueuePairState>,
     pub(super) groups: Vec<(Gid, Lid)>,
     pub(super) windows: Vec<OwnedWindow>,
 }
@@ -261,6 +261,7 @@ impl<T> Drop for Inner<T> {
         // SAFETY: this is the last handle, and we acknowledge each event at once.
         if destroyed("queue pair", sys::returned(unsafe { sys::ibv_destroy_qp(raw) })) {
             (self.sends.in_use, self.receives.in_use) = (false, false);
+            self.domain.context().events().forget(self.number);
         } else {
             self.leak();
         }

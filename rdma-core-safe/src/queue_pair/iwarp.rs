@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use super::handle::{BY_HAND, Control, Inner};
 use super::query::QueuePairAttributes;
 use super::transition::Changes;
+use crate::device::Qos;
 use crate::memory::Access;
 use crate::state::QueuePairState::{self, Error, Init, Reset, Sqd, Sqe};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
@@ -16,6 +17,8 @@ use crate::sys::{self, ibv_qp_attr_mask as Mask};
 pub(super) fn refusal(changes: &Changes, to: QueuePairState) -> Option<&'static str> {
     if changes.path.is_some() || changes.has(Mask::IBV_QP_DEST_QPN) {
         Some(BY_HAND)
+    } else if changes.qos != Qos::default() {
+        Some("an edge cannot set the class of traffic on iWARP; set the type of service on the id")
     } else if changes.alternate.is_some() || changes.has(Mask::IBV_QP_PATH_MIG_STATE) {
         Some("alternate paths are unsupported on iWARP")
     } else {
@@ -50,9 +53,6 @@ impl<T> Inner<T> {
             }
             (_, Error) => self.move_to_error()?,
             _ => {}
-        }
-        if changes.has(Mask::IBV_QP_MAX_QP_RD_ATOMIC) {
-            control.initiator_depth = Some(changes.raw.max_rd_atomic);
         }
         control.recalled_state = Some(to);
         Ok(())

@@ -11,6 +11,7 @@ mod post;
 mod query;
 mod stop;
 mod transition;
+mod vendor_options;
 
 pub use builder::QueuePairBuilder;
 pub use handle::{Capacities, QueuePair};

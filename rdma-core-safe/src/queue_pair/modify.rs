@@ -181,7 +181,10 @@ impl<T: Transport> Inner<T> {
         }
         let taken = match self.is_iwarp() {
             true => self.take_iwarp_edge(&changes, &mut control, real.state, to),
-            false => self.verb(&mut changes.raw, changes.mask),
+            false => changes
+                .peer_options
+                .map_or(Ok(()), |options| self.take_vendor_options(options))
+                .and_then(|()| self.verb(&mut changes.raw, changes.mask)),
         };
         taken.map_err(|errno| {
             match refused_by_linux::<T>(&changes, real.state).filter(|_| errno == Errno::EINVAL) {
@@ -210,7 +213,7 @@ impl<T: Transport> Inner<T> {
         let from = real.state;
         if from == Sqd && changes.port.is_some() {
             // The source GID is a part of the path.
-            changes.path.get_or_insert(real.path);
+            changes.path.get_or_insert(real.path.exactly());
         }
         let mtu = changes.peer_mtu.map_or(port.mtu(), |peer| peer.min(port.mtu()));
         let mut default = |bit: Mask, set: &dyn Fn(&mut sys::ibv_qp_attr)| {
@@ -245,12 +248,14 @@ impl<T: Transport> Inner<T> {
         let context = self.domain.context();
         let (device, raw) = (context.attributes(), &mut changes.raw);
         context.check_port(port)?;
-        context.check_limit("an initiator depth", raw.max_rd_atomic.into(), device.max_initiator_depth)?;
-        context.check_limit(
-            "a responder depth",
-            raw.max_dest_rd_atomic.into(),
-            device.max_responder_depth,
-        )?;
+        let depths = [
+            ("an initiator depth", raw.max_rd_atomic, device.max_initiator_depth),
+            ("a responder depth", raw.max_dest_rd_atomic, device.max_responder_depth),
+        ];
+        // A limit of 0 may only be unset, so then the device judges.
+        for (what, depth, limit) in depths.into_iter().filter(|&(.., limit)| limit != 0) {
+            context.check_limit(what, depth.into(), limit)?;
+        }
         if let Some(mtu) = Mtu::from_code(raw.path_mtu).filter(|&mtu| mtu > port.mtu()) {
             let message = format!(
                 "the path's MTU is {}, but the limit of {port} is {}",
@@ -271,12 +276,17 @@ impl<T: Transport> Inner<T> {
             changes.mask |= Mask::IBV_QP_PKEY_INDEX;
         }
         if let Some(path) = changes.path {
-            raw.ah_attr = path.to_raw(port, port.gid())?;
+            raw.ah_attr = path.with_qos(changes.qos).completed(context, port)?.to_raw(port)?;
             changes.mask |= Mask::IBV_QP_AV;
+        } else if changes.qos.class.is_some() {
+            // The connection manager derived its level from another class.
+            context.complete_qos(port, changes.qos)?.apply(&mut raw.ah_attr);
+        } else {
+            changes.qos.apply(&mut raw.ah_attr);
         }
         if let Some((port, path)) = &changes.alternate {
             context.check_port(port)?;
-            raw.alt_ah_attr = path.to_raw(port, port.gid())?;
+            raw.alt_ah_attr = path.to_raw(port)?;
         }
         Ok(())
     }
@@ -294,6 +304,9 @@ impl<T: Transport> Inner<T> {
         }
         if changes.has(Mask::IBV_QP_MAX_DEST_RD_ATOMIC) {
             control.responder_depth = Some(changes.raw.max_dest_rd_atomic);
+        }
+        if changes.has(Mask::IBV_QP_MAX_QP_RD_ATOMIC) {
+            control.initiator_depth = Some(changes.raw.max_rd_atomic);
         }
         if let Some(port) = changes.port {
             let len = if T::DATAGRAM { port.mtu().bytes() } else { port.max_message_len() };
@@ -349,6 +362,7 @@ impl<T: Transport> Inner<T> {
         *self.fault.lock() = None;
         (control.port, control.responder_depth, control.access) = (None, None, 0);
         control.withheld = None;
+        control.initiator_depth = None;
         Ok(())
     }
 }

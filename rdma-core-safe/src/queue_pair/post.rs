@@ -195,6 +195,7 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
     /// # Errors
     ///
     /// On Soft-RoCE a window opens all of its memory, so any smaller range is [`Unsupported`](ErrorKind::Unsupported).
+    /// On mlx5 a range of over 2 GiB is [`LimitExceeded`](ErrorKind::LimitExceeded).
     #[doc(alias = "ibv_bind_mw", alias = "IBV_WR_BIND_MW")]
     pub fn bind_window(
         &self,
@@ -217,6 +218,7 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
                            register that part with `Span::register_at_fresh_address`";
             return Err(Error::from_static(ErrorKind::Unsupported, message).with_device(context));
         }
+        context.check_limit("a window length", len as usize, context.quirks().max_window_len)?;
 
         let mut binding = window.lock();
         let Some(raw_window) = binding.raw.filter(|_| binding.owner.is_none_or(|owner| owner == self.0.raw))
@@ -260,7 +262,9 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
             if window.kind() == WindowKind::Type1 {
                 let mut bind: sys::ibv_mw_bind = sys::zeroed();
                 (bind.wr_id, bind.send_flags, bind.bind_info) = (id, SIGNALLED, info);
-                (sys::operation!(self.raw(), bind_mw(raw_window, &mut bind)), false, (*raw_window).rkey)
+                // This call cannot name the request. Only Soft-RoCE fails one that it has queued.
+                let named = !context.attributes().is_soft_roce();
+                (sys::operation!(self.raw(), bind_mw(raw_window, &mut bind)), named, (*raw_window).rkey)
             } else {
                 let (mut request, mut bad): (sys::ibv_send_wr, _) = (sys::zeroed(), ptr::null_mut());
                 (request.wr_id, request.send_flags, request.opcode) =

@@ -65,12 +65,12 @@ impl<T: Transport, S> QueuePair<T, S> {
         self.0.query(&self.0.control.lock())
     }
 
-    /// The initiator and responder depths that it has in RTS, or would get by default.
+    /// The initiator and responder depths that it was given for RTS, or would get by default. A device's own answer may
+    /// be rounded up, even from 0.
     pub(crate) fn read_depths(&self) -> (u8, u8) {
-        match self.query() {
-            Ok(real) if real.state == QueuePairState::Rts => (real.initiator_depth, real.responder_depth),
-            _ => (self.0.default_initiator_depth(), self.0.default_responder_depth()),
-        }
+        let control = self.0.control.lock();
+        let defaults = (self.0.default_initiator_depth(), self.0.default_responder_depth());
+        control.initiator_depth.zip(control.responder_depth).unwrap_or(defaults)
     }
 }
 

@@ -35,8 +35,14 @@ impl<T> Inner<T> {
             && (self.shared.is_some() || quirks.needs_flush_to_stop || !quirks.reuses_queue_pairs())
         {
             // In ERR it takes no more shared receives, and gives back the one that it is filling.
-            let flushed =
-                self.move_to_error().is_ok() && (quirks.abandons_requests_in_error || self.await_flush());
+            let may_have_receive = self.shared.is_some() && self.has_been_connected();
+            let flushed = self.move_to_error().is_ok() && {
+                // The marker is behind the flush of that receive only if it is posted after this event.
+                if may_have_receive && quirks.reports_last_receive {
+                    self.domain.context().await_last_receive(self.number, PATIENCE);
+                }
+                quirks.abandons_requests_in_error || self.await_flush()
+            };
             if !quirks.reuses_queue_pairs() {
                 return Err(if flushed { Errno::EOPNOTSUPP } else { Errno::EBUSY });
             }
@@ -96,6 +102,12 @@ impl<T> Inner<T> {
         }
     }
 
+    /// Whether it has got past INIT, by the state that libibverbs has noted. The caller holds `control`, or is the last user.
+    fn has_been_connected(&self) -> bool {
+        // SAFETY: the queue pair is alive, and the caller keeps this field's writers out.
+        QueuePairState::from_raw(unsafe { self.raw.as_ref() }.state) != QueuePairState::Init
+    }
+
     fn may_strand(&self) -> bool {
         let strands = self.domain.context().quirks().strands_shared_receives;
         strands && self.shared.is_some() && self.transport == IBV_QPT_RC
@@ -104,6 +116,7 @@ impl<T> Inner<T> {
     fn reset_device(&self) -> Result<(), Errno> {
         // While it drains, Soft-RoCE leaves SQD only for ERR.
         self.move_to(Reset).or_else(|_| self.move_to(Error).and_then(|()| self.move_to(Reset)))?;
+        self.domain.context().events().forget_last_receive(self.number);
         if self.domain.context().quirks().needs_second_reset { self.move_to(Reset) } else { Ok(()) }
     }
 

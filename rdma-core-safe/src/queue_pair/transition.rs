@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use super::attribute::*;
 use crate::address::{Endpoint, Path};
-use crate::device::Port;
+use crate::device::{Port, Qos};
 use crate::memory::Access;
 use crate::state::{Any, Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
@@ -36,7 +36,7 @@ pub enum Migration {
 /// ```
 /// # use rdma_core_safe::{transport::Rc, *};
 /// # use std::time::Duration;
-/// // Notice a dead peer within about 25 ms.
+/// // Give a dead peer three tries of 8 ms.
 /// let edge: Transition<Rc, _, _> = Transition::rtr_to_rts()
 ///     .ack_timeout(AckTimeout::new(Duration::from_millis(8))?)
 ///     .retries(RetryCount::new(2)?);
@@ -56,6 +56,9 @@ pub(crate) struct Changes {
     pub(super) alternate: Option<(Port, Path)>,
     pub(super) peer_mtu: Option<Mtu>,
     pub(super) peer_responder_depth: Option<u8>,
+    pub(crate) peer_options: Option<sys::ibv_ece>,
+    /// It prevails over that of the path.
+    pub(super) qos: Qos,
 }
 
 impl Changes {
@@ -93,11 +96,17 @@ impl<T: Connected> Transition<T, Init, Rtr> {
         edge
     }
 
-    /// Changes the traffic class of the path that is already set, as the connection manager's is.
-    pub fn traffic_class(mut self, class: u8) -> Self {
-        self.0.raw.ah_attr.grh.traffic_class = class;
-        self.0.path.iter_mut().for_each(|path| path.traffic_class = class);
+    /// Changes the path that is already set, as the connection manager's is, where `qos` has a value.
+    ///
+    /// iWARP has no path, so there any value is [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn qos(mut self, qos: Qos) -> Self {
+        self.0.qos = qos.or(self.0.qos);
         self
+    }
+
+    /// As [`qos`](Self::qos), for the class alone.
+    pub fn traffic_class(self, class: u8) -> Self {
+        self.qos(Qos { class: Some(class), ..Qos::default() })
     }
 }
 
@@ -268,7 +277,8 @@ impl<T: Transport, From, To> Transition<T, From, To> {
         self.with(Mask::IBV_QP_MAX_QP_RD_ATOMIC, |raw| raw.max_rd_atomic = depth)
     }
 
-    /// How long to wait for an acknowledgement. The default is 67 ms.
+    /// How long to wait for an acknowledgement. The default is 67 ms. A NIC may have a least time of its own, and
+    /// ConnectX is reported to wait about half a second for each try.
     pub fn ack_timeout(self, timeout: AckTimeout) -> Self
     where
         (T, From, To): TakesRetries,
@@ -304,6 +314,8 @@ impl<T: Transport, From, To> Transition<T, From, To> {
             alternate: None,
             peer_mtu: None,
             peer_responder_depth: None,
+            peer_options: None,
+            qos: Qos::default(),
         };
         Self(changes, PhantomData)
     }

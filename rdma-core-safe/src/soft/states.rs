@@ -47,7 +47,7 @@ pub(crate) fn connect_to_itself(
 ) -> Option<()> {
     let port = context.refresh_port(port).or_else(|_| context.port(port.number())).ok()?;
     let mut raw: sys::ibv_qp_attr = sys::zeroed();
-    raw.ah_attr = Path::new(port.lid(), port.gid()?.gid).to_raw(&port, port.gid()).ok()?;
+    raw.ah_attr = Path::new(port.lid(), port.gid()?.gid).to_raw(&port).ok()?;
     raw.port_num = port.number();
     raw.path_mtu = port.mtu().code();
     raw.dest_qp_num = number;

@@ -20,6 +20,7 @@ super::declare::constants! {
     const IBV_WC_EX_WITH_SRC_QP = 1 << 3;
     const IBV_WC_EX_WITH_SLID = 1 << 4;
     const IBV_WC_EX_WITH_SL = 1 << 5;
+    const IBV_WC_EX_WITH_DLID_PATH_BITS = 1 << 6;
     const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP = 1 << 7;
 
     const IBV_QP_INIT_ATTR_PD = 1 << 0;
@@ -116,7 +117,7 @@ super::declare::types! {
         read_wc_flags: Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> c_uint>,
         read_slid: Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> u32>,
         read_sl: Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> u8>,
-        _read_path_bits: usize,
+        read_dlid_path_bits: Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> u8>,
         read_completion_ts: Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> u64>,
     }
 

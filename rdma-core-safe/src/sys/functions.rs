@@ -63,6 +63,8 @@ super::declare::functions! {
         c"IBVERBS_1.1" fn ibv_query_qp(
             pair: *mut ibv_qp, out: *mut ibv_qp_attr, mask: c_int, creation: *mut ibv_qp_init_attr,
         ) -> c_int;
+        c"IBVERBS_1.10" fn ibv_query_ece(pair: *mut ibv_qp, out: *mut ibv_ece) -> c_int;
+        c"IBVERBS_1.10" fn ibv_set_ece(pair: *mut ibv_qp, wanted: *mut ibv_ece) -> c_int;
         c"IBVERBS_1.1" fn ibv_destroy_qp(pair: *mut ibv_qp) -> c_int;
         c"IBVERBS_1.1" fn ibv_attach_mcast(pair: *mut ibv_qp, group: *const ibv_gid, lid: u16) -> c_int;
         c"IBVERBS_1.1" fn ibv_detach_mcast(pair: *mut ibv_qp, group: *const ibv_gid, lid: u16) -> c_int;
@@ -92,6 +94,8 @@ super::declare::functions! {
         ) -> c_int;
         c"RDMACM_1.0" fn rdma_resolve_route(id: *mut rdma_cm_id, milliseconds: c_int) -> c_int;
         c"RDMACM_1.2" fn rdma_init_qp_attr(id: *mut rdma_cm_id, out: *mut ibv_qp_attr, mask: *mut c_int) -> c_int;
+        c"RDMACM_1.3" fn rdma_set_local_ece(id: *mut rdma_cm_id, own: *mut ibv_ece) -> c_int;
+        c"RDMACM_1.3" fn rdma_get_remote_ece(id: *mut rdma_cm_id, out: *mut ibv_ece) -> c_int;
         c"RDMACM_1.0" fn rdma_connect(id: *mut rdma_cm_id, offer: *mut rdma_conn_param) -> c_int;
         c"RDMACM_1.2" fn rdma_establish(id: *mut rdma_cm_id) -> c_int;
         c"RDMACM_1.0" fn rdma_accept(id: *mut rdma_cm_id, offer: *mut rdma_conn_param) -> c_int;

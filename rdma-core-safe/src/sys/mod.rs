@@ -39,6 +39,9 @@ pub(crate) const OPTION_REUSE_ADDRESS: c_int = 1;
 pub(crate) const OPTION_ONE_FAMILY: c_int = 2;
 pub(crate) const OPTION_ACK_TIMEOUT: c_int = 3;
 
+/// Held to open a channel, since librdmacm lets a second thread past its one-time set-up while the first is still in it.
+pub(crate) static OPENING_CHANNEL: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+
 /// A C struct for which all zeros is a valid value.
 ///
 /// # Safety
@@ -54,7 +57,7 @@ macro_rules! plain {
 }
 plain!(ibv_ah_attr, ibv_device_attr, ibv_gid_entry, ibv_mw_bind, ibv_port_attr, ibv_qp_attr);
 plain!(ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_srq_attr, ibv_srq_init_attr, ibv_wc);
-plain!(ibv_sge, rdma_conn_param, ibv_context, extended::verbs_context, extended::ibv_device_attr_ex);
+plain!(ibv_ece, ibv_sge, rdma_conn_param, ibv_context, extended::verbs_context, extended::ibv_device_attr_ex);
 plain!(extended::ibv_cq_init_attr_ex, extended::ibv_qp_init_attr_ex, extended::ibv_values_ex);
 plain!(extended::ibv_parent_domain_init_attr, ibv_device, ibv_async_event, rdma_cm_id, rdma_cm_event);
 

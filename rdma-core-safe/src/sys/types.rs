@@ -15,6 +15,8 @@ super::declare::types! {
         node_type: c_int,
         transport_type: c_int,
         name: [c_char; 64],
+        _node_name: [c_char; 64],
+        dev_path: [c_char; 256],
     }
     whole struct ibv_context {
         device: *mut ibv_device,
@@ -164,6 +166,7 @@ super::declare::types! {
         length: u64,
         mw_access_flags: c_uint,
     }
+    whole struct ibv_ece { vendor_id: u32, options: u32, comp_mask: u32 }
     whole struct ibv_mw_bind { wr_id: u64, send_flags: c_uint, bind_info: ibv_mw_bind_info }
 
     // Queues. Each stops short of its mutex, whose size differs between architectures.
@@ -297,7 +300,21 @@ super::declare::types! {
         ps: c_uint,
         port_num: u8,
     }
-    whole struct rdma_route { addr: rdma_addr, _path_records: *mut c_void, num_paths: c_int }
+    whole struct rdma_route { addr: rdma_addr, path_rec: *mut ibv_sa_path_rec, num_paths: c_int }
+    leading struct ibv_sa_path_rec {
+        dgid: ibv_gid,
+        sgid: ibv_gid,
+        dlid: u16,
+        slid: u16,
+        raw_traffic: c_int,
+        flow_label: u32,
+        hop_limit: u8,
+        traffic_class: u8,
+        reversible: c_int,
+        numb_path: u8,
+        pkey: u16,
+        sl: u8,
+    }
     whole struct rdma_addr {
         src_addr_union: sockaddr_storage,
         dst_addr_union: sockaddr_storage,

@@ -4,7 +4,6 @@ use std::fmt;
 
 use crate::address::header::{self, RoutingHeader};
 use crate::address::{Endpoint, Path};
-use crate::device::Gid;
 use crate::error::{DeviceName, Error, Failed, Result};
 use crate::memory::{Buffer, RemoteKey};
 use crate::raw;
@@ -48,14 +47,18 @@ pub(crate) struct Arrival {
     source_lid: u16,
     /// The low bits of `ibv_wc_flags`.
     flags: u8,
-    datagram: bool,
+    /// For a datagram, [`DATAGRAM`] and the bits that tell which of our port's LIDs it came to. Otherwise it is 0.
+    datagram: u8,
 }
+
+const DATAGRAM: u8 = 0x80;
 
 impl Arrival {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn new(raw: &raw::Completion, datagram: bool, on_infiniband: bool) -> Self {
         // On RoCE, providers put the packet's type in `sl`, and anything in `slid`.
-        let (level, source_lid) = if on_infiniband { (raw.0.sl, raw.0.slid) } else { (0, 0) };
+        let (level, source_lid, path_bits) =
+            if on_infiniband { (raw.0.sl, raw.0.slid, raw.0.dlid_path_bits) } else { (0, 0, 0) };
         let source = u32::from(level) << 24 | raw.0.src_qp & 0xff_ffff;
         Self {
             len: raw.byte_len(),
@@ -63,7 +66,7 @@ impl Arrival {
             source,
             source_lid,
             flags: raw.0.wc_flags as u8,
-            datagram,
+            datagram: if datagram { DATAGRAM | path_bits } else { 0 },
         }
     }
 
@@ -75,7 +78,7 @@ impl Arrival {
     /// The bytes before the payload.
     #[inline]
     pub(crate) fn header_len(&self) -> usize {
-        if self.datagram { header::LEN } else { 0 }
+        if self.datagram != 0 { header::LEN } else { 0 }
     }
 }
 
@@ -194,12 +197,12 @@ impl Completion {
 
     /// Who sent a datagram. The wire does not say which key it expects, so supply that.
     pub fn sender(&self, queue_key: QueueKey) -> Option<Endpoint> {
-        let arrival = self.arrival().filter(|arrival| arrival.datagram)?;
-        let lid = Lid(arrival.source_lid);
-        let mut path = match arrival.has(flag::IBV_WC_GRH) {
-            true => Path::back(lid, &RoutingHeader::parse(self.buffer.as_ref()?.prefix()?)),
-            false => Path::new(lid, Gid::default()),
+        let arrival = self.arrival().filter(|arrival| arrival.datagram != 0)?;
+        let header = match arrival.has(flag::IBV_WC_GRH) {
+            true => Some(RoutingHeader::parse(self.buffer.as_ref()?.prefix()?)),
+            false => None,
         };
+        let mut path = Path::back(Lid(arrival.source_lid), arrival.datagram & !DATAGRAM, header);
         path.service_level = ServiceLevel((arrival.source >> 24) as u8 & 15);
         Some(Endpoint { queue_key, ..Endpoint::new(path, QueuePairNumber(arrival.source & 0xff_ffff)) })
     }

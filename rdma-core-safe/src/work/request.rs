@@ -260,6 +260,14 @@ impl<'a> Request<'a, Ud> {
             ..Self::new(Operation::Send, opcode, payload.into().0)
         }
     }
+
+    /// As `send_to`, for a caller that will [replace](Self::set_destination) the destination by its current form.
+    pub(crate) fn send_to_stale(payload: Payload<'a>, destination: &Destination) -> Self {
+        Self {
+            destination: Some(destination.clone()),
+            ..Self::new(Operation::Send, opcode::IBV_WR_SEND, payload.0)
+        }
+    }
 }
 
 impl<'a, T: Transport> Request<'a, T> {

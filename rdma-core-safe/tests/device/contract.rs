@@ -24,33 +24,46 @@ fn opens(rig: &Rig, remote: RemoteRegion) -> bool {
 fn a_revoked_descriptor_stays_dead_though_its_key_and_its_memory_are_reused() {
     needs!(KeyReuse);
     let rig = Rig::new();
-    let check = |ended: RemoteRegion, next: RemoteRegion| {
-        assert_eq!(next.key(), ended.key());
-        assert!(!opens(&rig, ended) && opens(&rig, next));
+    // `renew` ends a descriptor, and gives it with what keeps the next one open.
+    fn check<T>(rig: &Rig, renew: impl Fn() -> (RemoteRegion, T), remote: fn(&T) -> RemoteRegion) {
+        // mlx5 has one cache of keys for all programs, so another may take the key in between.
+        let is_reused = (0..20).any(|_| {
+            let (ended, next) = renew();
+            assert!(!opens(rig, ended) && opens(rig, remote(&next)));
+            remote(&next).key() == ended.key()
+        });
+        assert!(is_reused);
+    }
+
+    let expose_again = || {
+        let first = rig.expose(4, Access::REMOTE);
+        (first.remote(), Exposed::new(&rig.domain, first.revoke().unwrap(), Access::REMOTE).unwrap())
     };
+    check(&rig, expose_again, Exposed::remote);
 
-    let first = rig.expose(4, Access::REMOTE);
-    let ended = first.remote();
-    check(ended, Exposed::new(&rig.domain, first.revoke().unwrap(), Access::REMOTE).unwrap().remote());
-
-    let first = Region::from_vec(&rig.domain, vec![0; 4], Access::REMOTE).unwrap();
-    let ended = first.remote();
-    check(
-        ended,
-        Region::from_vec(&rig.domain, first.into_owner().unwrap(), Access::REMOTE).unwrap().remote(),
-    );
+    let register_again = || {
+        let first = Region::from_vec(&rig.domain, vec![0; 4], Access::REMOTE).unwrap();
+        (first.remote(), Region::from_vec(&rig.domain, first.into_owner().unwrap(), Access::REMOTE).unwrap())
+    };
+    check(&rig, register_again, Region::remote);
 
     let memory = Region::anonymous(&rig.domain, 4, Access::empty()).unwrap();
     let again = || memory.register_with(&rig.domain, Access::REMOTE).unwrap();
-    let ended = again().remote();
-    check(ended, again().remote());
+    let another = || {
+        let ended = again().remote();
+        (ended, again())
+    };
+    check(&rig, another, Region::remote);
 
     let mut bytes = [0; 4];
     let start = bytes.as_mut_ptr();
     // SAFETY: the bytes outlive each registration, and no reference to them is made.
     let unchecked = || unsafe { MemoryRegion::register(&rig.domain, start, 4, Access::REMOTE) }.unwrap();
-    let ended = unchecked().remote();
-    check(ended, unchecked().remote());
+    let another = || {
+        let ended = unchecked().remote();
+        (ended, unchecked())
+    };
+    check(&rig, another, MemoryRegion::remote);
 }
 
 #[test]

@@ -39,7 +39,10 @@ fn payloads_up_to_the_mtu_arrive_without_the_header() {
 fn a_sender_can_be_answered_over_either_ip_version() {
     needs!(Ud, Roce);
     let mut rig = Rig::new();
-    for entry in rig.port.gids().to_vec().into_iter().skip(1) {
+    // The first GID is made from the MAC address, for each version of RoCE, and the interface need not have that address.
+    let (first, own) = (rig.port.gids()[0].gid, rig.port.ips());
+    let is_usable = |entry: &GidEntry| entry.gid != first && own.contains(&entry.gid.to_ip());
+    for entry in rig.port.gids().to_vec().into_iter().filter(is_usable) {
         rig.port = rig.port.with_gid_index(entry.index).unwrap();
         let (a, b, to_b) = two(&rig);
         // Leftovers in the header's room must not be taken for a header.

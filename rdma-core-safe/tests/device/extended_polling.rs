@@ -20,6 +20,11 @@ fn made_on<T: std::fmt::Debug>(rig: &Rig, able: &[&str], result: Result<T>, word
     None
 }
 
+/// Whether the clock can be read. That of mlx5 cannot on a kernel with 64 KiB pages.
+fn is_readable(clock: &Clock) -> bool {
+    has(Need::Software) || !clock.now().is_err_and(|error| error.kind() == Unsupported)
+}
+
 const WITH_A_CLOCK: &[&str] = &["mlx5", "infiniband"];
 
 fn settings(rig: &Rig) -> CompletionQueueBuilder {
@@ -141,7 +146,10 @@ fn a_thread_domain_covers_every_queue_and_goes_after_them() {
 #[test]
 fn the_clock_keeps_time_and_wraps() {
     let rig = Rig::new();
-    let Some(clock) = made_on(&rig, WITH_A_CLOCK, rig.context.clock(), "timestamps on") else { return };
+    let Some(clock) = made_on(&rig, WITH_A_CLOCK, rig.context.clock(), "timestamps on").filter(is_readable)
+    else {
+        return;
+    };
     let (outer, early) = (Instant::now(), SystemTime::now());
     let (start, late, inner) = (clock.now().unwrap(), SystemTime::now(), Instant::now());
     std::thread::sleep(Duration::from_millis(20));
@@ -164,6 +172,9 @@ fn successes_have_timestamps_which_survive_being_set_aside() {
     let rig = Rig::new();
     let queue = settings(&rig).timestamps(true).build();
     let Some(queue) = made_on(&rig, WITH_A_CLOCK, queue, "timestamps on") else { return };
+    if !is_readable(&rig.context.clock().unwrap()) {
+        return;
+    }
     let new = || end(QueuePair::<Rc>::builder(&rig.domain, &queue));
     let (clock, a, b, memory) =
         (rig.context.clock().unwrap(), new(), end(rig.builder()), rig.expose(1, Access::REMOTE));
@@ -209,6 +220,9 @@ fn an_owned_queue_hands_timestamps_to_its_closure() {
     let queue = settings(&rig).timestamps(true).single_threaded(true).build_owned();
     let Some(mut queue) = made_on(&rig, WITH_A_CLOCK, queue, "timestamps on") else { return };
     let (clock, key) = (rig.context.clock().unwrap(), looped(&rig, &mut queue, None));
+    if !is_readable(&clock) {
+        return;
+    }
     let (start, mut ages) = (clock.now().unwrap(), Vec::new());
     queue.post_receive(key, rig.zeros(8), 0).unwrap();
     queue.post_send(key, Request::send(b"timed"), 1).unwrap();

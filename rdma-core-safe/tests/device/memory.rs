@@ -81,16 +81,38 @@ fn a_callers_vector_is_used_in_place_and_comes_back() {
 }
 
 #[test]
-fn on_demand_paging_and_dma_bufs_are_unsupported_by_name() {
+fn on_demand_paging_works_or_is_unsupported_by_name() {
     let rig = Rig::new();
     let pool = BufferPool::builder(&rig.domain).on_demand(true).build();
-    fails(pool.zeroed(1), Unsupported, &format!("on-demand paging on {}: unsupported", rig.context.name()));
+    // An imitation only advertises it.
+    if rig.context.extended_attributes().on_demand_paging && !has(Need::Imitation) {
+        return assert_eq!(pool.zeroed(1).unwrap()[..], [0]);
+    }
+    let words = format!(
+        "paging on {}: unsupported by this device or kernel; leave out ON_DEMAND",
+        rig.context.name()
+    );
+    fails(pool.zeroed(1), Unsupported, &words);
     assert_eq!(pool.registered_bytes(), 0);
+}
+
+#[test]
+fn a_file_that_is_no_dma_buf_is_refused_with_the_cause_and_the_remedy() {
+    let rig = Rig::new();
     let file = std::fs::File::open("/dev/zero").unwrap();
     // SAFETY: nothing else uses the file, and no peer gets any access.
     let region =
         unsafe { MemoryRegion::register_dma_buf(&rig.domain, file.as_fd(), 0, 4096, 0, Access::empty()) };
-    fails(region, Unsupported, &format!("dma-buf on {}: unsupported", rig.context.name()));
+    let is_unsupported = region.as_ref().is_err_and(|error| error.kind() == Unsupported);
+    if has(Need::DmaBufs) || !has(Need::Software) && !is_unsupported {
+        return fails(region, InvalidInput, "the descriptor is no dma-buf");
+    }
+    fails(
+        region.as_ref().map_err(Error::clone),
+        Unsupported,
+        &format!("dma-buf on {}: unsupported", rig.context.name()),
+    );
+    fails(region, Unsupported, "`Region::from_raw`");
 }
 
 #[test]
@@ -160,8 +182,8 @@ fn a_peer_reaches_only_exposed_bytes_with_their_rights() {
     let exposed = Exposed::new(&rig.domain, buffer, Access::REMOTE_WRITE).unwrap();
     // SAFETY: the region is alive.
     assert_eq!(exposed.remote().key().0, unsafe { (*exposed.as_raw().cast::<rdma_sys::ibv_mr>()).rkey });
-    for outside in [7, 16] {
-        denied(&rig, &pair, RemoteRegion::new(address + outside, 1, exposed.remote().key()).unwrap());
+    for outside in [exposed.remote().address() - 1, exposed.remote().address() + 8] {
+        denied(&rig, &pair, RemoteRegion::new(outside, 1, exposed.remote().key()).unwrap());
     }
     let read_only = rig.expose(8, Access::REMOTE_READ);
     denied(&rig, &pair, read_only.remote());

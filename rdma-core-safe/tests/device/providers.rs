@@ -210,6 +210,148 @@ fn a_first_device_whose_port_has_no_address_is_passed_over() {
     imitation::add_unusable_device();
     let first = device_names().unwrap().remove(0);
     let port = Context::open_named(&first).unwrap().default_port().unwrap();
-    assert_eq!((port.state(), port.gid()), (PortState::Active, None));
+    // A port on InfiniBand has its GID whether or not IPoIB has an address.
+    assert_eq!((port.state(), port.gid().is_none(), port.ip()), (PortState::Active, has(Need::Roce), None));
     assert_eq!(Context::open().unwrap().name(), usable.name());
+}
+
+/// Whether this is a process in which the imitation has a further habit. If not, it runs the test in one.
+fn has_habit(setting: &str) -> bool {
+    !imitation::skips(&[Need::Imitation], true) && rerun_behind(|| format!("WITH_RDMA_{setting}"))
+}
+
+#[test]
+fn of_hundreds_of_ports_only_those_with_an_address_are_queried() {
+    if !has_habit("PORTS=255") {
+        return;
+    }
+    let context = Context::open().unwrap();
+    let before = imitation::thread_count("query_port");
+    let numbers = Vec::from_iter(context.active_ports().unwrap().iter().map(Port::number));
+    let (default, last) = (context.default_port().unwrap(), context.port(255).unwrap());
+    assert_eq!((numbers, default.number(), last.gid()), (vec![1], 1, None));
+    assert_eq!(imitation::thread_count("query_port") - before, 3);
+}
+
+#[test]
+fn no_limit_of_zero_is_believed() {
+    if !has_habit("UNSET_LIMITS=1") {
+        return;
+    }
+    let rig = Rig::new();
+    assert_eq!((rig.port.max_message_len(), rig.context.attributes().max_region_len), (1 << 31, u64::MAX));
+    let ((a, _b), exposed) = (rig.pair(), rig.expose(100_000, Access::REMOTE));
+    succeed(&a, Request::write(rig.bytes(&pattern(100_000)), exposed.remote()));
+    assert!(payload(run(&a, Request::read(rig.zeros(100_000), exposed.remote()))) == pattern(100_000));
+    if rig.context.attributes().max_shared_receive_depth != 0 {
+        assert_eq!(rig.shared(4).receive_room(), 4);
+    }
+}
+
+#[test]
+fn a_registration_above_the_largest_names_that_limit() {
+    if !has_habit("LARGEST_REGION=65536") {
+        return;
+    }
+    let refused = Region::anonymous(&Rig::new().domain, 65537, Access::empty());
+    fails(refused, LimitExceeded, "the device's largest registration is 64 KiB; register it in parts");
+}
+
+#[test]
+fn efa_is_not_taken_for_infiniband_and_is_diagnosed() {
+    if !has_habit("EFA=1") {
+        return;
+    }
+    let rig = Rig::new();
+    assert_eq!(
+        (rig.port.link_layer(), diagnose()),
+        (LinkLayer::Unknown, Some(SetupProblem::UnsupportedDevice))
+    );
+    fails(rig.builder::<Rc>().build(), Unsupported, "EFA and usNIC are unsupported");
+}
+
+#[test]
+fn an_answer_leaves_from_the_lid_that_the_datagram_came_to() {
+    needs!(Ud);
+    if !has_habit("PATH_BITS=3") {
+        return;
+    }
+    let rig = Rig::new();
+    let end = rig.datagram(rig.builder(), KEY);
+    end.post_receive(rig.zeros(64), 0).unwrap();
+    end.post_send(Request::send_to(b"ping", &rig.destination(&end.endpoint().unwrap())), 0).unwrap();
+    rig.destination(&take(end.receive_completions(), 2).iter().find_map(|done| done.sender(KEY)).unwrap());
+    // On RoCE the field holds anything.
+    assert_eq!(imitation::path_bits(), if has(Need::Roce) { 0 } else { 3 });
+}
+
+#[test]
+fn a_deep_send_queue_of_mlx5_keeps_what_inlining_fits_and_a_deeper_one_is_told_the_limit() {
+    needs!(DmaBufs);
+    let rig = Rig::new();
+    let deep = |depth| rig.builder::<Rc>().send_depth(depth).build();
+    let inline_lens = [5461, 5462, 8192].map(|depth| deep(depth).unwrap().capacities().inline_len);
+    assert_eq!(inline_lens, [128, 124, 60]);
+    fails(deep(20_000), LimitExceeded, "such as a send depth of 8192");
+}
+
+#[test]
+fn a_window_over_2_gib_is_refused_by_that_limit_and_harms_nothing() {
+    needs_no!(Kernel);
+    let rig = Rig::new();
+    let memory = Region::anonymous(&rig.domain, (2 << 30) + 1, Access::BIND_WINDOW).unwrap();
+    let ((a, _b), window) = (rig.pair(), MemoryWindow::new(&memory, WindowKind::Type1).unwrap());
+    fails(a.bind_window(&window, .., Access::REMOTE_READ, 0), LimitExceeded, "the limit is 2147483648");
+    a.bind_window(&window, 1.., Access::REMOTE_READ, 0).unwrap();
+    take(a.send_completions(), 1)[0].result().unwrap();
+}
+
+#[test]
+fn a_bind_that_the_provider_refuses_leaves_the_queue_pair_usable() {
+    needs!(DmaBufs);
+    let rig = Rig::new();
+    let memory = imitation::dma_buf(&rig.domain, b"on a GPU", Access::BIND_WINDOW | Access::REMOTE_READ);
+    let ((a, _b), window) = (rig.pair(), MemoryWindow::new(&memory, WindowKind::Type1).unwrap());
+    fails(a.bind_window(&window, .., Access::REMOTE_READ, 0), Unsupported, "unsupported");
+    assert_eq!(payload(run(&a, Request::read(rig.zeros(8), memory.remote()))), b"on a GPU");
+}
+
+#[test]
+fn ordering_is_relaxed_where_only_a_completion_tells_and_elsewhere_if_asked() {
+    needs!(Imitation);
+    let rig = Rig::new();
+    let relaxed = |builder: BufferPoolBuilder| {
+        let before = imitation::thread_count("reg_relaxed");
+        let buffer = builder.build().zeroed(8).unwrap();
+        let for_pool = imitation::thread_count("reg_relaxed") - before;
+        let exposed = Exposed::new(&rig.domain, buffer, Access::REMOTE_WRITE).unwrap();
+        assert_eq!(
+            exposed.access().contains(Access::RELAXED_ORDERING),
+            imitation::thread_count("reg_relaxed") - before == 2
+        );
+        (for_pool == 1, exposed.access().contains(Access::RELAXED_ORDERING))
+    };
+    let pool = || BufferPool::builder(&rig.domain);
+    let each = [pool(), pool().relaxed_ordering(true), pool().relaxed_ordering(false)].map(relaxed);
+    assert_eq!(each, [(true, false), (true, true), (false, false)]);
+}
+
+#[test]
+fn errors_name_their_device_once() {
+    let rig = Rig::new();
+    let (a, _b) = rig.pair();
+    let nowhere = RemoteRegion::new(0, 4, RemoteKey(1)).unwrap();
+    let errors = [
+        rig.context.port(0).unwrap_err(),
+        rig.port.clone().with_gid_index(200).unwrap_err(),
+        rig.builder::<Rc>().send_segments(1000).build().unwrap_err(),
+        a.modify(Transition::rtr_to_rts()).unwrap_err(),
+        a.post_send(Request::send(&pattern(5000)[..]), 0).unwrap_err().into(),
+        run(&a, Request::read(rig.zeros(4), nowhere)).result().unwrap_err(),
+        a.post_send(Request::send(b"late"), 0).unwrap_err().into(),
+    ];
+    for error in errors {
+        let name = rig.context.name();
+        assert_eq!((error.device(), error.to_string().matches(name).count()), (Some(name), 1), "{error}");
+    }
 }

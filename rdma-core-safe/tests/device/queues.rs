@@ -1,9 +1,11 @@
 //! Completion queues, their channels, and shared receive queues.
 
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, poll};
 use rdma_core_safe::ErrorKind::*;
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::*;
@@ -120,6 +122,7 @@ fn a_completion_queue_grows_to_fit_and_loses_nothing() {
 
 #[test]
 fn a_completion_queue_that_cannot_grow_refuses_the_queue_pair() {
+    needs!(SmallQueues);
     needs_no!(Iwarp);
     let rig = Rig::new();
     let (queue, most) = (rig.queue(), rig.context.attributes().max_completions);
@@ -190,7 +193,8 @@ fn a_shared_receive_queue_outlives_its_queue_pairs_failures() {
 
 #[test]
 fn a_shared_receive_that_is_cut_off_in_mid_message_is_recovered() {
-    needs!(SharedReceives, LateReceives);
+    // A NIC may check both segments before it sends anything.
+    needs!(SharedReceives, LateReceives, Software);
     let rig = Rig::new();
     let shared = SharedReceiveQueue::<Rc>::new(&rig.domain, &rig.queue(), 2, 1).unwrap();
     let (a, b) = (end(rig.builder().send_segments(2)), end(rig.builder().shared_receive_queue(&shared)));
@@ -216,6 +220,26 @@ fn a_shared_receive_that_is_cut_off_in_mid_message_is_recovered() {
     assert_eq!(payload(received(&b)), b"next");
     drop((a, b, shared));
     assert_eq!(rig.lent(), 0);
+}
+
+#[test]
+fn a_queue_pair_that_waits_to_leave_its_shared_queue_keeps_other_events_for_the_program() {
+    needs!(SharedReceives, LateReceives);
+    let rig = Rig::new();
+    let shared = rig.shared(2);
+    let (a, b) = (end(rig.builder()), end(rig.builder().shared_receive_queue(&shared)));
+    rig.connect(&a, &b);
+    shared.post_receive_batch(&mut (0..2).map(|tag| (rig.zeros(8), tag))).unwrap();
+    shared.arm_limit(2).unwrap();
+    succeed(&a, Request::send(b"one"));
+    let is_readable =
+        |limit: u16| poll(&mut [PollFd::new(rig.context.as_fd(), PollFlags::POLLIN)], limit) == Ok(1);
+    assert!(is_readable(30_000));
+
+    drop(b);
+    assert!(is_readable(0));
+    let event = rig.context.wait_event(Some(Duration::ZERO)).unwrap().unwrap();
+    assert_eq!((event.kind, is_readable(0)), (DeviceEventKind::SharedReceiveLimitReached, false));
 }
 
 #[test]

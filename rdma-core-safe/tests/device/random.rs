@@ -228,6 +228,12 @@ fn the_encodings_never_change() {
     (endpoint.mtu, endpoint.responder_depth) = (Mtu::new(1024).ok(), Some(16));
     assert_eq!((&endpoint.to_bytes(), Endpoint::from_bytes(ENDPOINT).unwrap()), (ENDPOINT, endpoint));
     let region = RemoteRegion::new(0x0102_0304_0506_0708, 5 << 30, RemoteKey(0x0a0b_0c0d)).unwrap();
+    let (mut in_class, mut second) = (endpoint, *ENDPOINT);
+    in_class.path.traffic_class = 106;
+    second[0] = 2;
+    second[4] |= 0x80;
+    second[14] = 106;
+    assert_eq!((in_class.to_bytes(), Endpoint::from_bytes(&second).unwrap()), (second, in_class));
     assert_eq!((&region.to_bytes(), RemoteRegion::from_bytes(REGION).unwrap()), (REGION, region));
 }
 

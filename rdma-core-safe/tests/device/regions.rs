@@ -3,10 +3,12 @@
 use rdma_core_safe::internal::*;
 use std::fs::File;
 use std::io::Write;
+use std::num::NonZeroUsize;
 use std::os::unix::fs::FileExt;
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 use rdma_core_safe::ErrorKind::*;
 use rdma_core_safe::*;
 
@@ -85,6 +87,34 @@ fn a_peer_gets_no_right_that_was_not_asked_for() {
 }
 
 #[test]
+fn memory_that_cannot_be_pinned_is_refused_with_the_cause_and_the_remedy() {
+    needs!(Kernel);
+    let rig = Rig::new();
+    let len = NonZeroUsize::new(1 << 16).unwrap();
+    // SAFETY: each is a new mapping that is never unmapped or touched, or the lowest page, which nothing maps.
+    unsafe {
+        let register =
+            |start: *mut u8| Region::from_raw(&rig.domain, start, len.get(), (), Access::LOCAL_WRITE);
+        // A CUDA pointer looks like this.
+        let reserved = mmap_anonymous(None, len, ProtFlags::PROT_NONE, MapFlags::MAP_PRIVATE).unwrap();
+        for words in ["nvidia-peermem", "`Region::from_dma_buf`", "PROT_READ"] {
+            fails(register(reserved.as_ptr().cast()), InvalidInput, words);
+        }
+        let read_only = mmap_anonymous(None, len, ProtFlags::PROT_READ, MapFlags::MAP_PRIVATE).unwrap();
+        fails(register(read_only.as_ptr().cast()), InvalidInput, "map it with PROT_WRITE");
+        let (short, both) =
+            (memfd(b"short", SealFlag::empty()), ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
+        let beyond = mmap(None, len.saturating_add(1 << 16), both, MapFlags::MAP_SHARED, &short, 0).unwrap();
+        fails(register(beyond.as_ptr().byte_add(1 << 16).cast()), InvalidInput, "beyond its end");
+        fails(
+            register(std::ptr::without_provenance_mut(4096)),
+            InvalidInput,
+            "nothing is mapped at 0x1000; check",
+        );
+    }
+}
+
+#[test]
 fn files_must_be_sealed_or_vouched_for_and_stay_read_only() {
     let rig = Rig::new();
     let unsealed = memfd(b"file", SealFlag::empty());
@@ -93,7 +123,10 @@ fn files_must_be_sealed_or_vouched_for_and_stay_read_only() {
     fails(Region::from_memfd(&rig.domain, &sealed, Access::REMOTE_WRITE), InvalidInput, "read-only");
     // SAFETY: the file is ours, and is left alone.
     let vouched = unsafe { Region::from_file(&rig.domain, &unsealed, Access::REMOTE_READ) };
-    if crate::imitation::has(crate::imitation::Need::Kernel) && shell("uname -r").starts_with("6.1.") {
+    let version =
+        Vec::from_iter(shell("uname -r").split('.').take(2).map(|part| part.parse::<u32>().unwrap()));
+    // A distribution's older kernel may have the newer rule.
+    if version < vec![6, 2] && vouched.is_err() {
         fails(Region::from_memfd(&rig.domain, &sealed, Access::REMOTE_READ), InvalidInput, "before 6.2");
         return fails(vouched, InvalidInput, "before 6.2");
     }

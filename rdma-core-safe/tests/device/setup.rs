@@ -13,9 +13,8 @@ fn a_wrong_device_port_or_gid_lists_the_right_ones() {
     assert_eq!(Context::open_named(&context.name().to_uppercase()).unwrap().name(), context.name());
     assert_eq!(diagnose(), None);
     fails(Context::open_named("nope"), NoDevice, context.name());
-    fails(context.port(9), InvalidInput, "its ports are 1 to");
-    let first =
-        if context.attributes().iwarp_transport { port.gids()[0].gid.to_string() } else { "fe80::".into() };
+    fails(context.port(context.attributes().ports.wrapping_add(1)), InvalidInput, "its ports are 1 to");
+    let first = port.gids()[0].gid.to_ip();
     fails(port.with_gid_index(200), InvalidInput, &format!("GID 200 is empty; usable: 0 ({first}"));
 }
 

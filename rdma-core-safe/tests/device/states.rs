@@ -10,7 +10,19 @@ use rdma_core_safe::*;
 use crate::imitation::{self, Need, has, needs};
 use crate::support::*;
 
-const PARTITION: PartitionKey = PartitionKey(0xffff);
+/// The first of the port's partitions. On InfiniBand it may be only a limited member of that.
+fn first_partition(port: &Port) -> PartitionKey {
+    let path = format!("/sys/class/infiniband/{}/ports/{}/pkeys/0", port.device(), port.number());
+    let Ok(text) = std::fs::read_to_string(path) else { return PartitionKey(0xffff) };
+    PartitionKey(u16::from_str_radix(text.trim().trim_start_matches("0x"), 16).unwrap())
+}
+
+/// Checks an ack timeout, which a NIC's firmware may have raised.
+#[track_caller]
+fn assert_waits<S>(end: &QueuePair<Rc, S>, asked: AckTimeout) {
+    let real = end.query().unwrap().ack_timeout;
+    assert!(real == asked || !has(Need::Software) && real.duration() > asked.duration(), "{real:?}");
+}
 
 /// Takes a typed edge, and checks the state and the named attributes.
 macro_rules! step {
@@ -35,19 +47,25 @@ fn rnr(micros: u64) -> RnrTimer {
     RnrTimer::new(Duration::from_micros(micros)).unwrap()
 }
 
-/// What travels of a path. Within an InfiniBand subnet there is no global header.
+/// What travels of a path. Within an InfiniBand subnet there is no global header, unless the port demands one.
 fn sent(path: Path) -> Path {
-    if has(Need::Roce) { path } else { Path::new(path.lid, Gid::default()) }
+    let rig = Rig::new();
+    if !has(Need::Roce) && rig.pair().0.query().unwrap().path.gid.is_unspecified() {
+        return Path::new(path.lid, Gid::default());
+    }
+    path.with_qos(rig.context.complete_qos(&rig.port, Qos::default()).unwrap())
 }
 
 fn path(path: Path, mark: u8) -> Path {
-    let mut path = sent(path);
-    if has(Need::Roce) {
-        (path.traffic_class, path.flow_label) = (mark, FlowLabel::new(0xabcde).unwrap());
-    } else {
-        path.service_level = ServiceLevel::new(mark / 8).unwrap();
-    }
-    path
+    let qos = match has(Need::Roce) {
+        true => Qos {
+            class: Some(mark),
+            service_level: ServiceLevel::new(0).ok(),
+            flow_label: FlowLabel::new(0xabcde).ok(),
+        },
+        false => Qos { service_level: ServiceLevel::new(mark / 8).ok(), ..Qos::default() },
+    };
+    sent(path).with_qos(qos)
 }
 
 /// These rights, or all of them on a device that cannot withhold any.
@@ -63,7 +81,10 @@ fn rc_takes_every_edge_with_its_attributes() {
         (rights(Access::REMOTE_READ), rights(Access::REMOTE_WRITE), Mtu::new(512).unwrap());
     let end = rig.builder::<Rc>().build().unwrap();
     step!(end, Transition::to_reset(), Reset);
-    step!(end, Transition::reset_to_init(&rig.port, read).partition_key(PARTITION), Init, access: read, port: 1);
+    step!(end, Transition::reset_to_init(&rig.port, read).partition_key(first_partition(&rig.port)), Init, port: rig.port.number());
+    // mlx5 shows the right to READ only once there is a responder depth.
+    let is_mlx5 = rig.context.attributes().vendor_id == 0x02c9;
+    assert_eq!(end.query().unwrap().access, if is_mlx5 { read & Access::REMOTE_WRITE } else { read });
     step!(end, Transition::init_to_init().port(&rig.port).access(write), Init, access: write, partition_index: 0);
     let peer = end.endpoint().unwrap();
     let edge = Transition::init_to_rtr(&peer).path(path(peer.path, 8)).mtu(mtu).rnr_timer(rnr(20));
@@ -72,19 +93,24 @@ fn rc_takes_every_edge_with_its_attributes() {
     assert_eq!(end.endpoint().unwrap().responder_depth, Some(4));
     let edge = Transition::rtr_to_rts().sequence(first).ack_timeout(ack(8)).retries(count(2));
     step!(end, edge.rnr_retries(count(3)).initiator_depth(2).access(write).rnr_timer(rnr(40)), Rts,
-        send_sequence: first, ack_timeout: ack(8), retries: count(2), rnr_retries: count(3), initiator_depth: 2,
+        send_sequence: first, retries: count(2), rnr_retries: count(3), initiator_depth: 2,
         access: write, rnr_timer: rnr(40));
+    assert_waits(&end, ack(8));
+    // A NIC's firmware may refuse to arm an alternate path that was never loaded.
+    let migration = if has(Need::Software) { Migration::Rearm } else { Migration::Migrated };
     let all_but_flushes = Access::all() - Access::FLUSH_GLOBAL - Access::FLUSH_PERSISTENT;
-    let edge =
-        Transition::rts_to_rts().access(all_but_flushes).rnr_timer(rnr(80)).migration(Migration::Rearm);
-    step!(end, edge, Rts, access: imitation::remote_rights(), rnr_timer: rnr(80), migration: Migration::Rearm, retries: count(2));
+    let edge = Transition::rts_to_rts().access(all_but_flushes).rnr_timer(rnr(80)).migration(migration);
+    step!(end, edge, Rts, access: imitation::remote_rights(), rnr_timer: rnr(80), migration: migration, retries: count(2));
     let end = if has(Need::Drain) {
         step!(end, Transition::rts_to_sqd().notify_when_drained(), Sqd);
         assert_eq!(rig.event(DeviceEventKind::SendQueueDrained), EventSubject::QueuePair(end.number()));
         let edge =
             Transition::sqd_to_sqd().ack_timeout(AckTimeout::NEVER).retries(count(0)).rnr_retries(count(1));
-        let edge =
-            edge.initiator_depth(8).responder_depth(8).path(path(peer.path, 16)).partition_key(PARTITION);
+        let edge = edge
+            .initiator_depth(8)
+            .responder_depth(8)
+            .path(path(peer.path, 16))
+            .partition_key(first_partition(&rig.port));
         step!(end, edge.port(&rig.port), Sqd, ack_timeout: AckTimeout::NEVER, retries: count(0), rnr_retries: count(1),
         initiator_depth: 8, responder_depth: 8, path: path(peer.path, 16));
         step!(end, Transition::sqd_to_rts().access(read).rnr_timer(rnr(10)), Rts, access: read, rnr_timer: rnr(10));
@@ -106,8 +132,9 @@ fn rc_takes_every_edge_with_its_attributes() {
     assert_eq!(peer.responder_depth, Some(16));
     step!(end, Transition::init_to_rtr(&peer), Rtr, mtu: Some(rig.port.mtu()), rnr_timer: rnr(640),
         responder_depth: 16, path: sent(peer.path));
-    step!(end, Transition::rtr_to_rts(), Rts, ack_timeout: ack(67), retries: count(6), rnr_retries: count(7),
+    step!(end, Transition::rtr_to_rts(), Rts, retries: count(6), rnr_retries: count(7),
         initiator_depth: 16, send_sequence: peer.sequence);
+    assert_waits(&end, ack(67));
 }
 
 #[test]
@@ -133,7 +160,7 @@ fn uc_takes_every_edge_with_its_attributes() {
     let (rig, none, write) = (Rig::new(), Access::empty(), Access::REMOTE_WRITE);
     let end = rig.builder::<Uc>().build().unwrap();
     step!(end, Transition::reset_to_init(&rig.port, write), Init, access: write);
-    step!(end, Transition::init_to_init().access(none).port(&rig.port).partition_key(PARTITION), Init, access: none);
+    step!(end, Transition::init_to_init().access(none).port(&rig.port).partition_key(first_partition(&rig.port)), Init, access: none);
     let mut peer = end.endpoint().unwrap();
     peer.mtu = Mtu::new(256).ok();
     step!(end, Transition::init_to_rtr(&peer).access(write), Rtr, mtu: peer.mtu, access: write, peer: end.number());
@@ -160,12 +187,12 @@ fn ud_takes_every_edge_with_its_attributes() {
     let end = rig.builder::<Ud>().build().unwrap();
     step!(end, Transition::reset_to_init(&rig.port, key(1)), Init, queue_key: key(1));
     step!(end, Transition::init_to_init().queue_key(key(2)).port(&rig.port), Init, queue_key: key(2));
-    step!(end, Transition::init_to_rtr_unconnected().queue_key(key(3)).partition_key(PARTITION), Rtr, queue_key: key(3));
+    step!(end, Transition::init_to_rtr_unconnected().queue_key(key(3)).partition_key(first_partition(&rig.port)), Rtr, queue_key: key(3));
     step!(end, Transition::rtr_to_rts().queue_key(key(4)), Rts, queue_key: key(4));
     step!(end, Transition::rts_to_rts().queue_key(key(5)), Rts, queue_key: key(5));
     let end = if has(Need::Drain) {
         step!(end, Transition::rts_to_sqd(), Sqd);
-        step!(end, Transition::sqd_to_sqd().queue_key(key(6)).partition_key(PARTITION), Sqd, queue_key: key(6));
+        step!(end, Transition::sqd_to_sqd().queue_key(key(6)).partition_key(first_partition(&rig.port)), Sqd, queue_key: key(6));
         step!(end, Transition::sqd_to_rts().queue_key(key(7)), Rts, queue_key: key(7));
         assert_eq!(end.endpoint().unwrap().queue_key, key(7));
         end
@@ -256,14 +283,16 @@ fn revoked_access_fails_both_ends_with_the_first_cause_and_they_reconnect() {
     )
     .unwrap();
     let done = take(a.send_completions(), 3);
-    assert_eq!(
-        outcomes(&done),
-        [(0, Status::RemoteInvalidRequest), (1, Status::Flushed), (2, Status::Flushed)]
-    );
+    // The specification allows either status for a right that the queue pair lacks.
+    let (status, name) = match done[0].status() {
+        Status::RemoteAccess if !has(Need::Software) => (Status::RemoteAccess, "REM_ACCESS_ERR"),
+        _ => (Status::RemoteInvalidRequest, "REM_INV_REQ_ERR"),
+    };
+    assert_eq!(outcomes(&done), [(0, status), (1, Status::Flushed), (2, Status::Flushed)]);
     done.iter().for_each(|done| fails(done.result(), PermissionDenied, "WRITE on QP"));
-    fails(a.post_send(write(b"nope"), 0), PermissionDenied, "REM_INV_REQ_ERR");
+    fails(a.post_send(write(b"nope"), 0), PermissionDenied, name);
     until(|| [&a, &b].iter().all(|end| end.query().unwrap().state == Real::Error));
-    fails(a.modify(Transition::rts_to_rts()), InvalidState, "REM_INV_REQ_ERR");
+    fails(a.modify(Transition::rts_to_rts()), InvalidState, name);
     assert_eq!(contents(&exposed), [0; 4]);
     rig.connect(&a, &b);
     succeed(&a, write(b"fine"));

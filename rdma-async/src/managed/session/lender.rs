@@ -143,7 +143,7 @@ impl Lender {
         lease.is_borrowed = true;
         lease.deadline = around.timers.set(Timer::Leases, term);
         let term_millis = term.as_millis().try_into().unwrap_or(u64::MAX);
-        let grant = Grant { lease: number, access: lease.access, term_millis, region };
+        let grant = Grant { lease: number, access: lease.access & Access::REMOTE, term_millis, region };
         around.flow.outbox.push_back(Record::Lend { request, grant });
     }
 

@@ -79,7 +79,7 @@ impl Region {
         Self::mapped(domain, Mapping::anonymous(nonzero(len)?, false)?, len, access)
     }
 
-    /// As [`anonymous`](Self::anonymous), in 2 MiB pages, which must be reserved with `vm.nr_hugepages`.
+    /// As [`anonymous`](Self::anonymous), in 2 MiB pages, which must be reserved in `/sys/kernel/mm/hugepages/hugepages-2048kB`.
     pub fn huge_pages(domain: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
         let whole_pages = nonzero(len.min(isize::MAX as usize).next_multiple_of(HUGE_PAGE))?;
         Self::mapped(domain, Mapping::anonymous(whole_pages, true)?, len, access)

@@ -15,6 +15,8 @@ pub(super) enum Task {
     Retry(Handle),
     /// A queue pair that has failed flushes its requests.
     Flush(Handle),
+    /// Such a queue pair gives back the shared receive that it was filling, and says that it will take no more.
+    LeaveSharedQueue(Handle),
     /// A connection-manager id stops waiting.
     EndWait(Handle),
     /// A connection manager's message that was lost is sent again.

@@ -74,6 +74,10 @@ impl World {
                 let (queue_pair, devices) = self.queue_pair(handle);
                 queue_pair.flush(devices);
             }
+            Task::LeaveSharedQueue(handle) => {
+                let (queue_pair, devices) = self.queue_pair(handle);
+                queue_pair.leave_shared_queue(devices);
+            }
             Task::EndWait(handle) => self.manager.end_wait(handle, &mut self.devices),
             Task::Resend(handle) => self.manager.resend(handle, &mut self.devices),
         }

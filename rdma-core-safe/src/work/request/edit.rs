@@ -30,6 +30,10 @@ impl<'a, T> Request<'a, T> {
         self.verb.flags & flag::IBV_SEND_FENCE.0 != 0
     }
 
+    pub(crate) fn set_destination(&mut self, destination: Destination) {
+        self.destination = Some(destination);
+    }
+
     #[inline]
     pub(crate) fn set_fenced(&mut self) {
         self.verb.flags |= flag::IBV_SEND_FENCE.0;

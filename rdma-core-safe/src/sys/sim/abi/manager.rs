@@ -1,7 +1,7 @@
 //! The connection manager's functions.
 //!
-//! As in librdmacm, an id's struct is written only by a call on it, or as one of its events is read. The library
-//! holds one lock for a channel and all its ids, so no id is destroyed while its event is being read.
+//! As in librdmacm, an id's struct is written only when it gets an address, and destroying an id waits until the event
+//! that is being read has been acknowledged.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::net::SocketAddr;
@@ -12,6 +12,7 @@ use std::{ptr, slice};
 use nix::errno::Errno;
 use nix::libc::sockaddr;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::devices::{bare_context, free_context};
 use super::object::{Tag, free, tag};
@@ -33,6 +34,8 @@ const QUEUE_KEY: u32 = 0x0123_4567;
 struct EventChannelObject {
     raw: rdma_event_channel,
     events: Arc<ChannelEvents>,
+    /// Held by an event until it is acknowledged.
+    reading: Mutex<()>,
 }
 
 /// A channel can serve the ids of several networks, so it keeps each event with the network that it came from.
@@ -55,10 +58,11 @@ impl EventSink for ChannelSink {
 }
 
 #[repr(C)]
-struct EventObject {
+struct EventObject<'a> {
     raw: rdma_cm_event,
     /// What `raw` points to.
     private_data: Vec<u8>,
+    _reading: MutexGuard<'a, ()>,
 }
 
 /// There are no contexts of librdmacm's own to let go of, so the list is empty.
@@ -71,7 +75,7 @@ pub(crate) unsafe extern "C" fn rdma_free_devices(_: *mut *mut sys::ibv_context)
 pub(crate) unsafe extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
     or_null(Events::new().map(|events| {
         let raw = rdma_event_channel { fd: events.descriptor() };
-        Box::into_raw(Box::new(EventChannelObject { raw, events })).cast()
+        Box::into_raw(Box::new(EventChannelObject { raw, events, reading: Mutex::new(()) })).cast()
     }))
 }
 
@@ -97,26 +101,22 @@ fn attach(
 ///
 /// # Safety
 ///
-/// The id is live, and nothing else uses its struct.
+/// The id is live, and nothing else uses its device or its addresses.
 unsafe fn publish(raw: *mut rdma_cm_id, world: &mut World) {
     // SAFETY: the caller's promise.
     let tag = unsafe { tag(raw) };
-    // SAFETY: the caller's promise.
-    let raw = unsafe { &mut *raw };
     let id = world.manager.id(tag.handle);
-    if let Some(nic) = id.nic.filter(|_| raw.verbs.is_null()) {
-        raw.verbs = bare_context(Tag::new(tag.fabric.clone(), 0, nic), &world.devices.nics[nic].name);
-        raw.port_num = 1;
-    }
-    let route = &mut raw.route.addr;
-    for (address, place) in
-        [(id.local, &raw mut route.src_addr_union), (id.remote, &raw mut route.dst_addr_union)]
-    {
-        if let Some(address) = address.map(SockaddrStorage::from) {
-            // SAFETY: the place has room for any address.
-            unsafe {
-                ptr::copy_nonoverlapping(address.as_ptr().cast::<u8>(), place.cast(), address.len() as usize)
-            };
+    // SAFETY: the caller's promise. Each place has room for any address.
+    unsafe {
+        if let Some(nic) = id.nic.filter(|_| (*raw).verbs.is_null()) {
+            (*raw).verbs = bare_context(Tag::new(tag.fabric.clone(), 0, nic), &world.devices.nics[nic].name);
+            (*raw).port_num = 1;
+        }
+        let places = [&raw mut (*raw).route.addr.src_addr_union, &raw mut (*raw).route.addr.dst_addr_union];
+        for (address, place) in [id.local, id.remote].into_iter().zip(places) {
+            if let Some(address) = address.map(SockaddrStorage::from) {
+                ptr::copy_nonoverlapping(address.as_ptr().cast::<u8>(), place.cast(), address.len() as usize);
+            }
         }
     }
 }
@@ -134,9 +134,13 @@ unsafe fn call(
     let tag = unsafe { tag(raw) };
     let result = {
         let world = &mut *tag.fabric.lock();
+        let addresses = |id: &mut Id| (id.local, id.remote);
+        let before = addresses(world.manager.id(tag.handle));
         let result = call(&mut world.manager, tag.handle, &mut world.devices);
-        // SAFETY: the caller's promise.
-        unsafe { publish(raw, world) };
+        if addresses(world.manager.id(tag.handle)) != before {
+            // SAFETY: the caller's promise.
+            unsafe { publish(raw, world) };
+        }
         result
     };
     or_minus_one(result)
@@ -178,8 +182,13 @@ unsafe fn offer(raw: *mut rdma_conn_param) -> Offer {
     }
 }
 
-impl EventObject {
-    fn new(event: Event, id: *mut rdma_cm_id, listen_id: *mut rdma_cm_id) -> Self {
+impl<'a> EventObject<'a> {
+    fn new(
+        event: Event,
+        id: *mut rdma_cm_id,
+        listen_id: *mut rdma_cm_id,
+        reading: MutexGuard<'a, ()>,
+    ) -> Self {
         let mut raw =
             rdma_cm_event { id, listen_id, event: event.code, status: event.status, ..sys::zeroed() };
         let private_data = match event.detail {
@@ -191,8 +200,8 @@ impl EventObject {
                 raw.param.conn.qp_num = offer.queue_pair;
                 offer.private_data
             }
-            EventData::Destination { address, offer } => {
-                raw.param.ud.ah_attr = address_vector(address, 0);
+            EventData::Destination { address, traffic_class, offer } => {
+                raw.param.ud.ah_attr = address_vector(address, traffic_class);
                 raw.param.ud.qp_num = offer.queue_pair;
                 raw.param.ud.qkey = QUEUE_KEY;
                 offer.private_data
@@ -201,7 +210,7 @@ impl EventObject {
         // Both members of the union start with the private data, so writing one serves for either.
         raw.param.conn.private_data = private_data.as_ptr().cast();
         raw.param.conn.private_data_len = private_data.len() as u8;
-        Self { raw, private_data }
+        Self { raw, private_data, _reading: reading }
     }
 }
 
@@ -210,7 +219,8 @@ pub(crate) unsafe extern "C" fn rdma_get_cm_event(
     out: *mut *mut rdma_cm_event,
 ) -> c_int {
     // SAFETY: C's contract, and every channel starts such an object.
-    let events = unsafe { &(*channel.cast::<EventChannelObject>()).events };
+    let EventChannelObject { events, reading, .. } = unsafe { &*channel.cast() };
+    let reading = reading.lock();
     or_minus_one(events.pop().map(|(fabric, event)| {
         let fabric = fabric.upgrade().expect("its id, or that id's listener, keeps the network");
         let mut world = fabric.lock();
@@ -219,10 +229,12 @@ pub(crate) unsafe extern "C" fn rdma_get_cm_event(
         let listen_id = listener.and_then(|listener| object(world.manager.id(listener)));
         let id = world.manager.id(event.id);
         let raw = object(id).unwrap_or_else(|| attach(&fabric, event.id, id, channel));
-        let event = EventObject::new(event, raw, listen_id.unwrap_or_default());
+        let event = EventObject::new(event, raw, listen_id.unwrap_or_default(), reading);
         // SAFETY: C's contract. Destroying the id would have discarded its event.
         unsafe {
-            publish(raw, &mut world);
+            if listener.is_some() {
+                publish(raw, &mut world);
+            }
             *out = Box::into_raw(Box::new(event)).cast();
         }
     }))
@@ -230,7 +242,7 @@ pub(crate) unsafe extern "C" fn rdma_get_cm_event(
 
 pub(crate) unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
     // SAFETY: C's contract, and every event starts such a box.
-    drop(unsafe { Box::from_raw(event.cast::<EventObject>()) });
+    drop(unsafe { Box::from_raw(event.cast::<EventObject<'_>>()) });
     0
 }
 
@@ -240,7 +252,9 @@ pub(crate) unsafe extern "C" fn rdma_create_id(
     context: *mut c_void,
     space: c_uint,
 ) -> c_int {
-    let host = require(matches!(space, RDMA_PS_TCP | RDMA_PS_UDP)).and(current_host().or(Err(Errno::EINVAL)));
+    // There are no synchronous ids, which have no channel.
+    let is_known = !channel.is_null() && matches!(space, RDMA_PS_TCP | RDMA_PS_UDP);
+    let host = require(is_known).and(current_host().or(Err(Errno::EINVAL)));
     or_minus_one(host.map(|host| {
         let world = &mut *host.fabric.lock();
         // SAFETY: C's contract, and every channel starts such an object. Nothing else has the new id yet.
@@ -258,6 +272,7 @@ pub(crate) unsafe extern "C" fn rdma_destroy_id(raw: *mut rdma_cm_id) -> c_int {
     // SAFETY: C's contract. Its context is its own, and the lock is released before either is freed.
     unsafe {
         {
+            let _acknowledged = (*(*raw).channel.cast::<EventChannelObject>()).reading.lock();
             let world = &mut *tag(raw).fabric.lock();
             world.manager.destroy(tag(raw).handle, &mut world.devices);
         }
@@ -337,6 +352,17 @@ pub(crate) unsafe extern "C" fn rdma_init_qp_attr(
             Ok(())
         })
     }
+}
+
+/// The device has no options to negotiate, so the library has none to set.
+pub(crate) unsafe extern "C" fn rdma_set_local_ece(_: *mut rdma_cm_id, _: *mut sys::ibv_ece) -> c_int {
+    or_minus_one(Err(Errno::EINVAL))
+}
+
+pub(crate) unsafe extern "C" fn rdma_get_remote_ece(_: *mut rdma_cm_id, out: *mut sys::ibv_ece) -> c_int {
+    // SAFETY: C's contract.
+    unsafe { *out = sys::zeroed() };
+    0
 }
 
 pub(crate) unsafe extern "C" fn rdma_connect(

@@ -357,3 +357,9 @@ pub(crate) unsafe extern "C" fn ibv_detach_mcast(
             .and_then(|mut world| require(world.devices.nics[tag.nic].attachments.remove(&attachment?))),
     )
 }
+
+pub(crate) unsafe extern "C" fn ibv_query_ece(_: *mut sys::ibv_qp, _: *mut sys::ibv_ece) -> c_int {
+    Errno::EOPNOTSUPP as c_int
+}
+
+pub(crate) use ibv_query_ece as ibv_set_ece;

@@ -188,7 +188,8 @@ impl Manager {
             return Err(Errno::EINVAL);
         }
         let offer = Offer { queue_pair: 0xff_ffff, ..Offer::default() };
-        self.raise(handle, RDMA_CM_EVENT_MULTICAST_JOIN, 0, EventData::Destination { address: group, offer });
+        let group = EventData::Destination { address: group, traffic_class: 0, offer };
+        self.raise(handle, RDMA_CM_EVENT_MULTICAST_JOIN, 0, group);
         Ok(())
     }
 }

@@ -200,7 +200,11 @@ impl Manager {
                 Ended,
                 RDMA_CM_EVENT_ESTABLISHED,
                 0,
-                EventData::Destination { address: packet.path.source, offer },
+                EventData::Destination {
+                    address: packet.path.source,
+                    traffic_class: packet.path.traffic_class,
+                    offer,
+                },
             ),
             (MessageKind::Accept(offer), Connecting) => {
                 self.id(handle).peer = Some((packet.sender, offer.clone()));

@@ -101,6 +101,7 @@ pub(super) enum EventData {
     /// A datagram service or a multicast group.
     Destination {
         address: IpAddr,
+        traffic_class: u8,
         offer: Offer,
     },
 }

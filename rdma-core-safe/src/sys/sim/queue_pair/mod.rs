@@ -202,13 +202,27 @@ impl QueuePair {
         if self.state() != IBV_QPS_ERR {
             return;
         }
+        let leaving = Task::LeaveSharedQueue(self.settings.handle);
+        if self.settings.shared_queue.is_none() {
+            self.flush_receives(devices);
+        } else if !devices.agenda.has(leaving) {
+            // The flush of a later send says nothing of the shared receives, so this comes well after it.
+            devices.agenda.after(Duration::from_micros(300), leaving);
+        }
+    }
+
+    pub(super) fn leave_shared_queue(&mut self, devices: &mut Devices) {
+        if !devices.nics[self.settings.nic].is_removed && self.responder.leave_shared_queue() {
+            self.flush_receives(devices);
+            self.settings.reporter.raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+        }
+    }
+
+    fn flush_receives(&mut self, devices: &mut Devices) {
         while let Some(receive) = self.responder.take_unfinished().or_else(|| self.receives.take()) {
             let flushed =
                 completion(receive.id, IBV_WC_WR_FLUSH_ERR, self.settings.number, &mut devices.garbage);
             self.complete_receive(flushed, false, devices);
-        }
-        if self.settings.shared_queue.is_some() && self.responder.leave_shared_queue() {
-            self.settings.reporter.raise(IBV_EVENT_QP_LAST_WQE_REACHED);
         }
     }
 
@@ -222,6 +236,7 @@ impl QueuePair {
         self.halt(devices);
         let Settings { handle, send_completions, receive_completions, .. } = self.settings;
         devices.agenda.set(Task::Flush(handle), None);
+        devices.agenda.set(Task::LeaveSharedQueue(handle), None);
         devices.completion_queue(send_completions).purge(handle);
         devices.completion_queue(receive_completions).purge(handle);
         self.attributes = sys::zeroed();
