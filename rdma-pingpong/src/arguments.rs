@@ -1,30 +1,8 @@
-//! The options that the pingpongs have in common, and the value syntax of all the programs.
+//! The syntax of the values on all the programs' command lines.
 
 use std::time::Duration;
 
-use crate::watchdog::Schedule;
-
-#[derive(clap::Args, Debug)]
-pub(crate) struct Common {
-    /// The number of round trips
-    #[arg(short = 'n', long, value_name = "COUNT", default_value = "1000", value_parser = positive::<u32>)]
-    pub(crate) iters: u32,
-    /// The longest wait for a peer that is expected to answer
-    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
-    pub(crate) timeout: Duration,
-    /// Show how the round-trip times are distributed
-    #[arg(long)]
-    pub(crate) histogram: bool,
-    /// Print the results as one JSON object
-    #[arg(long)]
-    pub(crate) json: bool,
-}
-
-impl Common {
-    pub(crate) fn schedule(&self) -> Schedule {
-        Schedule { unit: "round trip", count: self.iters, timeout: self.timeout }
-    }
-}
+use rdma_core_safe::Mtu;
 
 /// A whole number, in decimal or after `0x`.
 pub(crate) fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
@@ -52,6 +30,10 @@ pub(crate) fn size(text: &str) -> Result<usize, String> {
     let count: u64 = number(digits).map_err(|_| "expected a size such as 64, 4K or 1M")?;
     let bytes = count.checked_mul(1 << shift).filter(|&bytes| bytes <= 1 << 31);
     bytes.map(|bytes| bytes as usize).ok_or_else(|| "the largest size is 2G".into())
+}
+
+pub(crate) fn mtu(text: &str) -> Result<Mtu, String> {
+    Mtu::new(size(text)?).map_err(|error| error.to_string())
 }
 
 pub(crate) fn seconds(text: &str) -> Result<Duration, String> {

@@ -4,9 +4,12 @@
 
 mod arguments;
 pub mod bandwidth;
+mod class;
 pub mod cm;
+mod common;
 pub mod doctor;
 mod failure;
+mod hex;
 mod logging;
 mod pattern;
 mod port;
@@ -18,3 +21,4 @@ mod tcp;
 #[cfg(test)]
 mod testing;
 mod watchdog;
+mod wiring;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::arguments::Common;
+use crate::common::Common;
 use crate::failure::{Result, say};
 use crate::statistics::Statistics;
 

@@ -9,25 +9,40 @@ use std::time::{Duration, Instant};
 
 use crate::failure::{During, Failure, Result};
 
+pub(crate) struct Listener {
+    listener: TcpListener,
+    stage: String,
+}
+
+impl Listener {
+    /// Listens on every address.
+    pub(crate) fn bind(port: u16) -> Result<Self> {
+        let stage = format!("listening on TCP port {port}");
+        let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).or_else(|error| match error.kind() {
+            ErrorKind::AddrInUse => Err(error),
+            _ => TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)),
+        });
+        Ok(Self { listener: listener.during(&stage)?, stage })
+    }
+
+    /// Waits for a client without limit. `timeout` is the limit on each later send.
+    pub(crate) fn accept(&self, timeout: Duration, advice: &'static str) -> Result<Stream> {
+        let (stream, mut peer) = self.listener.accept().during(&self.stage)?;
+        peer.set_ip(peer.ip().to_canonical());
+        Stream::new(stream, peer, timeout, advice).during(&self.stage)
+    }
+}
+
 pub(crate) struct Stream {
     stream: TcpStream,
-    peer: SocketAddr,
-    /// What to suspect if the peer hangs up.
+    pub(crate) peer: SocketAddr,
+    /// What to suspect if the peer hangs up, or falls silent.
     advice: &'static str,
 }
 
 impl Stream {
-    /// Waits, without limit, for one client on any address.
-    pub(crate) fn accept(port: u16, advice: &'static str) -> Result<Self> {
-        let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
-            .or_else(|error| match error.kind() {
-                ErrorKind::AddrInUse => Err(error),
-                _ => TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)),
-            })
-            .and_then(|listener| listener.accept());
-        let (stream, mut peer) = listener.during(format_args!("listening on TCP port {port}"))?;
-        peer.set_ip(peer.ip().to_canonical());
-        Ok(Self { stream, peer, advice })
+    fn new(stream: TcpStream, peer: SocketAddr, timeout: Duration, advice: &'static str) -> io::Result<Self> {
+        stream.set_write_timeout(Some(timeout)).map(|()| Self { stream, peer, advice })
     }
 
     pub(crate) fn connect(host: &str, port: u16, timeout: Duration, advice: &'static str) -> Result<Self> {
@@ -35,7 +50,7 @@ impl Stream {
         let mut error = io::Error::other("it has no address");
         for peer in resolve(host, port, timeout).during(&stage)? {
             match TcpStream::connect_timeout(&peer, timeout) {
-                Ok(stream) => return Ok(Self { stream, peer, advice }),
+                Ok(stream) => return Self::new(stream, peer, timeout, advice).during(stage),
                 Err(latest) => error = latest,
             }
         }
@@ -63,9 +78,9 @@ impl Stream {
                 }
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    format!("timed out after {timeout:?} waiting for {what}")
+                    format!("timed out after {timeout:?} waiting for {what}; {}", self.advice)
                 }
-                Err(error) => error.to_string(),
+                Err(error) => format!("{error}; {}", self.advice),
             };
             return Err(match filled {
                 0 => self.failure(cause),

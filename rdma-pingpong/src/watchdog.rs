@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::pin::pin;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
@@ -22,22 +22,23 @@ const TICK: Duration = Duration::from_millis(100);
 pub(crate) struct Schedule {
     /// What one step is called, such as "round trip".
     pub(crate) unit: &'static str,
-    pub(crate) count: u32,
+    /// There is none if the run lasts for a time.
+    pub(crate) count: Option<u64>,
     /// The longest time in which no step may finish.
     pub(crate) timeout: Duration,
 }
 
 /// How far a run has come. As text, it names the step that is under way.
 pub(crate) struct Progress {
-    finished: AtomicU32,
+    finished: AtomicU64,
     schedule: Schedule,
     abort: AbortHandle,
 }
 
 impl Progress {
     #[inline]
-    pub(crate) fn set_finished(&self, count: u32) {
-        self.finished.store(count, Relaxed);
+    pub(crate) fn set_finished(&self, count: impl Into<u64>) {
+        self.finished.store(count.into(), Relaxed);
     }
 
     /// Whether time is up. A run that spins must then return `Pending`.
@@ -49,10 +50,7 @@ impl Progress {
     /// It counts ticks instead of reading the clock, so time spent suspended is not held against the peer.
     fn watch(&self, ended: Receiver<()>) {
         let Schedule { unit, count, timeout } = self.schedule;
-        let style =
-            ProgressStyle::with_template(&format!("{{wide_bar}} {{pos}}/{{len}} {unit}s, {{eta}} left"));
-        let bar = ProgressBar::new(count.into());
-        bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        let bar = progress_bar(unit, count);
         let tick = TICK.min(timeout);
         let mut seen = 0;
         let mut idle = Duration::ZERO;
@@ -60,7 +58,7 @@ impl Progress {
             let finished = self.finished.load(Relaxed);
             idle = if finished == seen { idle + tick } else { Duration::ZERO };
             seen = finished;
-            bar.set_position(finished.into());
+            bar.set_position(finished);
             if idle >= timeout {
                 self.abort.abort();
             }
@@ -72,8 +70,22 @@ impl Progress {
 impl Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Schedule { unit, count, .. } = self.schedule;
-        write!(f, "{unit} {} of {count}", self.finished.load(Relaxed).saturating_add(1).min(count))
+        let step = self.finished.load(Relaxed) + 1;
+        match count {
+            Some(count) => write!(f, "{unit} {} of {count}", step.min(count)),
+            None => write!(f, "{unit} {step}"),
+        }
     }
+}
+
+/// It shows only if standard error is a terminal.
+pub(crate) fn progress_bar(unit: &str, count: Option<u64>) -> ProgressBar {
+    let template = match count {
+        Some(_) => format!("{{wide_bar}} {{pos}}/{{len}} {unit}s, {{eta}} left {{msg}}"),
+        None => format!("{{pos}} {unit}s in {{elapsed}}"),
+    };
+    let style = ProgressStyle::with_template(&template).expect("the template is valid");
+    ProgressBar::new(count.unwrap_or(0)).with_style(style)
 }
 
 /// Runs `work` until it ends or one step exceeds the timeout, for which `suspects` are likely causes.
@@ -86,7 +98,7 @@ pub(crate) fn supervise<T>(
     work: impl AsyncFnOnce(&Progress) -> Result<T, String>,
 ) -> Result<T> {
     let (abort, registration) = AbortHandle::new_pair();
-    let progress = &Progress { finished: AtomicU32::new(0), schedule, abort };
+    let progress = &Progress { finished: AtomicU64::new(0), schedule, abort };
     thread::scope(|scope| {
         let (_running, ended) = mpsc::channel();
         thread::Builder::new()

@@ -29,15 +29,15 @@ impl Origin<'_> {
     ) -> Result<Arc<Link>> {
         let peer = self.spell_out(peer).await?;
         let resolve_from = |source| Link::resolved(service, source, peer, deadline);
-        // The routing table knows best which of a device's addresses reaches the peer.
-        let routed = resolve_from(self.source).await;
-        let Some(device) = self.resources.device().filter(|_| self.source.is_none()) else { return routed };
+        let Some(device) = self.resources.device().filter(|_| self.source.is_none()) else {
+            return resolve_from(self.source).await;
+        };
+        // The routing table knows best which of a device's addresses reaches the peer. But it may choose another device.
+        let routed = Link::resolved(service, None, peer, deadline.share(2)).await;
         let resolved = match &routed {
             Ok(link) if link.id.device_name().is_some_and(|name| name.eq_ignore_ascii_case(&device)) => {
                 routed
             }
-            // No time is left to try from the device's own address.
-            Err(error) if error.kind() == ErrorKind::TimedOut => routed,
             _ => {
                 // Of a device that exists, this fails with `NoDevice` only if its ports are down.
                 let own = match self.own_addresses().await {

@@ -1,12 +1,9 @@
 //! What an administrator does to a host, and what befalls one, before a program connects.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use futures::{join, try_join};
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, socket};
 use rdma_async::verbs::{Context, Qos, device_names};
 use rdma_async::{Connection, DatagramSocket, ErrorKind, Listener, Options, Resources, ServiceLevel};
 
@@ -63,24 +60,6 @@ fn the_service_level_follows_from_the_class_by_the_vlans_map() {
         };
         assert_eq!([level(Some(104)), level(None)], [5, 0].map(|level| ServiceLevel::new(level).ok()));
     });
-}
-
-/// The types of service of the packets that queue pairs send over IPv4 during `work`, by their source.
-async fn sniff(work: impl Future<Output = ()>) -> BTreeSet<(IpAddr, u8)> {
-    let tap =
-        socket(AddressFamily::Packet, SockType::Datagram, SockFlag::SOCK_NONBLOCK, SockProtocol::EthAll)
-            .unwrap();
-    work.await;
-    let mut packet = [0; 36];
-    let packets =
-        std::iter::from_fn(|| recv(tap.as_raw_fd(), &mut packet, MsgFlags::empty()).ok().map(|_| packet));
-    // After the IP header come UDP's ports, and then the destination's number. The connection manager's is 1.
-    let of_programs = packets.filter(|packet| {
-        packet[0] == 0x45 && packet[22..24] == 4791_u16.to_be_bytes() && packet[33..] != [0, 0, 1]
-    });
-    of_programs
-        .map(|packet| (IpAddr::from([packet[12], packet[13], packet[14], packet[15]]), packet[1]))
-        .collect()
 }
 
 #[test]
@@ -169,19 +148,15 @@ fn a_client_whose_host_has_restarted_connects_though_it_repeats_a_queue_pair_num
             client.closed().await;
         });
     }
-    if !crate::rerun::is_behind(&[], "") {
-        return;
-    }
     let devices = TwoDevices::take();
     // A new device numbers its queue pairs from the start, and nothing of the old one's end gets through.
-    let restart = |client: Option<Program>| {
+    let restart = async |client: Option<Program>| {
         devices.netem("loss 100%");
         drop(client);
-        devices.remove("rxea").succeeds();
-        devices.repair();
+        devices.replace("rxea", TwoDevices::A).await;
     };
     run(async {
-        restart(None);
+        restart(None).await;
         let listener = Listener::bind_with((TwoDevices::B, 0), &options()).await.unwrap();
         let meet = async || {
             let client = start_client_of(listener.local_addr());
@@ -190,7 +165,7 @@ fn a_client_whose_host_has_restarted_connects_though_it_repeats_a_queue_pair_num
             (client, server, number)
         };
         let (client, old, first) = meet().await;
-        restart(Some(client));
+        restart(Some(client)).await;
         assert!(old.close_reason().is_none());
         let (client, new, second) = meet().await;
         assert_eq!(second, first + 1, "the first try must have met the old connection");

@@ -81,7 +81,7 @@ impl Posting<'_, sys::ibv_send_wr> {
         posted.map_err(|(code, _)| {
             // Some of it may be running, and its signalled request never will.
             ring.set_gate(Gate::Broken);
-            post_error::<sys::ibv_send_wr>(ring.number, code).on(ring.device)
+            post_error::<sys::ibv_send_wr>(ring.number, code)
         })
     }
 }

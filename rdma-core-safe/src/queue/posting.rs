@@ -221,7 +221,9 @@ pub(super) unsafe fn stage<Q: Item>(
     let (raw, segments) = unsafe { Q::Raw::in_entry(entry) };
     let len = match Q::describe(&ring.limits, &item, raw, segments) {
         Ok(len) => len,
-        Err(error) => return Err(Failed::new(error, Q::give_back(ManuallyDrop::into_inner(item)))),
+        Err(error) => {
+            return Err(Failed::new(error.on(ring.device), Q::give_back(ManuallyDrop::into_inner(item))));
+        }
     };
     let is_read = Q::is_read(&item);
     Q::keep(ring, ManuallyDrop::into_inner(item), tag, raw);

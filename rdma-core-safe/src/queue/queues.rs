@@ -225,7 +225,9 @@ impl Queues {
         pieces: impl IntoIterator<Item = (Span<'a>, RemoteRegion), IntoIter: ExactSizeIterator>,
         tag: u64,
     ) -> Result<()> {
-        self.sends(key)?.post_pieces(operation, pieces.into_iter(), tag)
+        let posting = self.sends(key)?;
+        let device = posting.ring.device;
+        posting.post_pieces(operation, pieces.into_iter(), tag).map_err(|error| error.on(device))
     }
 
     /// The error that posting `request` would give, whatever the queue's state and room, once any bytes that it borrows
@@ -235,7 +237,7 @@ impl Queues {
         let Posting { ring, staging, .. } = self.sends(key)?;
         // SAFETY: the borrow keeps the single entry ours.
         let (raw, segments) = unsafe { ibv_send_wr::in_entry(staging.single()) };
-        request.check(&ring.limits, raw, segments).map(drop)
+        request.check(&ring.limits, raw, segments).map(drop).map_err(|error| error.on(ring.device))
     }
 
     /// As [`QueuePair::post_receive`](crate::QueuePair::post_receive).

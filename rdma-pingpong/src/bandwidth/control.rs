@@ -6,16 +6,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use async_io::block_on;
-use rdma_async::{Connection, ErrorKind, Listener, Options};
+use rdma_async::{Connection, ErrorKind, Listener, Message};
 use rdma_core_safe::Context;
 
-use super::arguments::Arguments;
+use super::arguments::{Arguments, SAME_OPTIONS};
 use super::wire::Key;
 use crate::failure::{During, Failure, Result};
-use crate::tcp::{Stream, without_brackets};
+use crate::tcp::{self, Stream, without_brackets};
 use crate::watchdog::within;
-
-const ADVICE: &str = "see its output, and give both ends the same --op, --size, --iters and --all";
 
 enum Carrier {
     Tcp(Stream),
@@ -31,14 +29,16 @@ pub(super) struct Control {
     carrier: Carrier,
     is_client: bool,
     timeout: Duration,
+    /// Another limit, for the next message alone.
+    pub(super) next_timeout: Option<Duration>,
 }
 
 impl Control {
     /// A server waits for its client without limit.
     pub(super) fn over_tcp(arguments: &Arguments) -> Result<Self> {
         let stream = match &arguments.host {
-            Some(host) => Stream::connect(host, arguments.port, arguments.timeout, ADVICE)?,
-            None => Stream::accept(arguments.port, ADVICE)?,
+            Some(host) => Stream::connect(host, arguments.port, arguments.timeout, SAME_OPTIONS)?,
+            None => tcp::Listener::bind(arguments.port)?.accept(arguments.timeout, SAME_OPTIONS)?,
         };
         Ok(Self::new(Carrier::Tcp(stream), arguments))
     }
@@ -46,7 +46,7 @@ impl Control {
     /// As `over_tcp`. A client connects from `source`, if there is one.
     pub(super) fn over_rdma(arguments: &Arguments, source: Option<IpAddr>) -> Result<Self> {
         let port = arguments.port;
-        let mut options = Options::new().timeout(arguments.timeout).send_depth(2).receive_depth(2);
+        let mut options = arguments.class.options().timeout(arguments.timeout).send_depth(2).receive_depth(2);
         let connection = match &arguments.host {
             Some(host) => {
                 if let Some(source) = source {
@@ -71,7 +71,7 @@ impl Control {
     }
 
     fn new(carrier: Carrier, arguments: &Arguments) -> Self {
-        Self { carrier, is_client: arguments.is_client(), timeout: arguments.timeout }
+        Self { carrier, is_client: arguments.is_client(), timeout: arguments.timeout, next_timeout: None }
     }
 
     /// With `-R`, the device and the two addresses, local and remote, that the traffic must use too.
@@ -89,7 +89,7 @@ impl Control {
         if self.is_client {
             self.send(&ours)?;
         }
-        self.receive(&mut theirs, what, self.timeout)?;
+        self.receive(&mut theirs, what)?;
         if !self.is_client {
             self.send(&ours)?;
         }
@@ -100,7 +100,7 @@ impl Control {
         if self.is_client {
             self.send_key(ours)?;
         }
-        let theirs = self.receive_key("its key", self.timeout)?;
+        let theirs = self.receive_key("its key")?;
         if !self.is_client {
             self.send_key(ours)?;
         }
@@ -114,18 +114,18 @@ impl Control {
         }
     }
 
-    pub(super) fn receive_key(&mut self, what: &str, timeout: Duration) -> Result<Key> {
+    pub(super) fn receive_key(&mut self, what: &str) -> Result<Key> {
         if let Carrier::Rdma { .. } = self.carrier {
-            let mut bytes = [0; Key::BINARY_LEN];
-            return self.receive(&mut bytes, what, timeout).map(|()| Key::from_binary(&bytes));
+            let message = self.receive_message(what)?;
+            return Key::from_binary(&message).ok_or_else(|| self.wrong_length(&message, what));
         }
         let mut bytes = [0; Key::LONG_TEXT_LEN];
         let (start, rest) = bytes.split_at_mut(Key::SHORT_TEXT_LEN);
-        self.receive(start, what, timeout)?;
+        self.receive(start, what)?;
         let len = if start.ends_with(&[0]) {
             Key::SHORT_TEXT_LEN
         } else {
-            self.receive(rest, "the rest of its key", self.timeout)?;
+            self.receive(rest, "the rest of its key")?;
             Key::LONG_TEXT_LEN
         };
         Key::from_text(&bytes[..len]).map_err(|cause| self.failure(cause))
@@ -137,32 +137,39 @@ impl Control {
             Carrier::Rdma { connection, .. } => {
                 let sent =
                     block_on(within(self.timeout, "the peer to take a message", connection.send(bytes)));
-                sent.map_err(|error| self.failure(format_args!("{error}; {ADVICE}")))
+                sent.map_err(|error| self.failure(format_args!("{error}; {SAME_OPTIONS}")))
             }
         }
     }
 
-    fn receive(&mut self, bytes: &mut [u8], what: &str, timeout: Duration) -> Result<()> {
-        let cause = match &mut self.carrier {
-            Carrier::Tcp(stream) => return stream.receive(bytes, what, timeout),
-            Carrier::Rdma { connection, .. } => match block_on(within(timeout, what, connection.recv())) {
-                Ok(message) if message.len() == bytes.len() => {
-                    bytes.copy_from_slice(&message);
-                    return Ok(());
-                }
-                Ok(message) => format!(
-                    "the peer sent {} bytes for {what}, not {}; give both ends the same --op, \
-                     and leave out -R if it is a perftest with longer keys",
-                    message.len(),
-                    bytes.len()
-                ),
-                Err(error) if error.kind() == ErrorKind::Disconnected => {
-                    format!("the peer hung up instead of sending {what}; {ADVICE}")
-                }
-                Err(error) => error.to_string(),
-            },
-        };
-        Err(self.failure(cause))
+    fn receive(&mut self, bytes: &mut [u8], what: &str) -> Result<()> {
+        if let Carrier::Tcp(stream) = &mut self.carrier {
+            return stream.receive(bytes, what, self.next_timeout.take().unwrap_or(self.timeout));
+        }
+        let message = self.receive_message(what)?;
+        if message.len() != bytes.len() {
+            return Err(self.wrong_length(&message, what));
+        }
+        bytes.copy_from_slice(&message);
+        Ok(())
+    }
+
+    fn receive_message(&mut self, what: &str) -> Result<Message> {
+        let Carrier::Rdma { connection, .. } = &self.carrier else { unreachable!("TCP has no messages") };
+        let timeout = self.next_timeout.take().unwrap_or(self.timeout);
+        block_on(within(timeout, what, connection.recv())).map_err(|error| match error.kind() {
+            ErrorKind::Disconnected => {
+                self.failure(format_args!("the peer hung up instead of sending {what}; {SAME_OPTIONS}"))
+            }
+            _ => self.failure(format_args!("{error}; {SAME_OPTIONS}")),
+        })
+    }
+
+    fn wrong_length(&self, message: &[u8], what: &str) -> Failure {
+        self.failure(format_args!(
+            "the peer sent {} bytes, which is not {what}; {SAME_OPTIONS}",
+            message.len()
+        ))
     }
 
     pub(super) fn failure(&self, cause: impl Display) -> Failure {

@@ -3,9 +3,10 @@
 mod arguments;
 mod control;
 mod credits;
-mod manager;
 mod queue;
+mod receiver;
 mod results;
+mod sender;
 mod session;
 mod set_up;
 mod traffic;
@@ -13,13 +14,11 @@ mod wire;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 use self::arguments::{Arguments, PROGRAM};
 use crate::failure::exit_status;
 
 /// Runs `rdma-bandwidth`.
 pub fn main() -> ExitCode {
     crate::logging::start();
-    exit_status(PROGRAM, session::run(&Arguments::parse()))
+    exit_status(PROGRAM, session::run(&Arguments::read()))
 }

@@ -1,60 +1,85 @@
-//! The queue pair that carries the traffic.
+//! The queue pairs that carry the traffic, and their memory. Each of them is a *lane*.
 
-use rdma_core_safe::state::Any;
-use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{
-    Access, BufferPool, CompletionQueue, Context, Endpoint, Exposed, Gid, Lid, Mtu, Path, Port,
+    Access, Buffer, BufferPool, CompletionQueue, Context, Endpoint, Exposed, Gid, Lid, Path,
     ProtectionDomain, QueuePair, Result, Transition,
 };
 
 use super::arguments::{Arguments, Operation};
 use super::wire::{Key, Layout};
+use crate::wiring::{self, End};
 
-/// The most receives that a send server keeps posted, which is perftest's default.
+/// The most receives that a lane keeps posted, which is perftest's default.
 pub(super) const RECEIVE_DEPTH: usize = 512;
 
-pub(super) struct Queue {
-    pub(super) pair: QueuePair<Rc, Any>,
+/// The memory for outstanding READs or receives. perftest lets them all share one buffer, which is a
+/// data race, so here each has its own.
+const BUFFER_BUDGET: usize = 32 << 20;
+
+/// What a completion is of. A tag holds this and the lane.
+#[derive(Clone, Copy)]
+pub(super) enum Work {
+    Request,
+    Receive,
+    Credit,
+}
+
+impl Work {
+    pub(super) fn tag(self, lane: usize) -> u64 {
+        (lane as u64) << 2 | self as u64
+    }
+
+    pub(super) fn of(tag: u64) -> (Self, usize) {
+        ([Self::Request, Self::Receive, Self::Credit][tag as usize & 3], (tag >> 2) as usize)
+    }
+}
+
+pub(super) struct Queues {
+    pub(super) lanes: Vec<End>,
+    pub(super) completions: CompletionQueue,
     pub(super) pool: BufferPool,
-    /// The most requests that this end has outstanding: sends on a client, and receives on a server.
-    pub(super) depth: usize,
-    /// The most READs that this end starts or serves at once.
-    pub(super) reads: u8,
-    /// What the peer may do to `exposed`. A client allows nothing but the WRITEs of credits.
+    pub(super) receive_depth: usize,
+    /// What the peer may do to `exposed`.
     access: Access,
-    /// What the queue pair allows. On iWARP that includes the WRITEs into a READ's destination.
+    /// What the queue pairs allow. On iWARP that includes the WRITEs into a READ's destination.
     pub(super) rights: Access,
-    /// The memory of a write or read server, or the word for credits.
+    /// The memory that the peer's WRITEs or READs reach, or a word of credits for each lane.
     pub(super) exposed: Option<Exposed>,
     /// Whether it is a send test on a device that needs [credits](super::credits).
     pub(super) uses_credits: bool,
 }
 
-impl Queue {
+impl Queues {
     pub(super) fn new(arguments: &Arguments, device: &Context) -> Result<Self> {
-        let limits = device.attributes();
-        let (sends, receives, access) = match arguments.op {
-            _ if arguments.is_client() => (arguments.tx_depth.into(), 1, Access::empty()),
-            Operation::Send => (1, RECEIVE_DEPTH.min(limits.max_queue_depth), Access::empty()),
-            operation => (1, 1, operation.access()),
-        };
-        let uses_credits =
-            arguments.op == Operation::Send && !device.quirks().retries_when_receiver_not_ready();
-        let access = if uses_credits { Access::REMOTE_WRITE } else { access };
-        let reads_into_region = arguments.is_client()
-            && arguments.op == Operation::Read
-            && device.quirks().registers_read_destinations();
-        let rights = if reads_into_region { Access::REMOTE_WRITE } else { access };
+        arguments.class.qos().check(device)?;
+        let Arguments { op, tx_depth, queue_pairs, .. } = *arguments;
+        let uses_credits = op == Operation::Send && !device.quirks().retries_when_receiver_not_ready();
+        let sends = if arguments.is_active() { usize::from(tx_depth) + usize::from(uses_credits) } else { 1 };
+        let receives = if arguments.is_passive() && op == Operation::Send { RECEIVE_DEPTH } else { 1 };
+        let receives = receives.min(device.attributes().max_queue_depth);
+
+        let mut access = if arguments.is_passive() { op.access() } else { Access::empty() };
+        if uses_credits {
+            access |= Access::REMOTE_WRITE;
+        }
+        let mut rights = access;
+        if arguments.is_active() && op == Operation::Read && device.quirks().registers_read_destinations() {
+            rights |= Access::REMOTE_WRITE;
+        }
+
         let domain = ProtectionDomain::new(device)?;
-        let completions = CompletionQueue::builder(device).capacity(sends + receives).build()?;
-        let pair = QueuePair::builder(&domain, &completions).send_depth(sends).receive_depth(receives);
-        // A stock peer starts as many READs as we say that we serve, without checking its own limit.
-        let reads = limits.max_initiator_depth.min(limits.max_responder_depth).try_into().unwrap_or(u8::MAX);
+        let capacity = (sends + receives) * usize::from(queue_pairs);
+        let completions = CompletionQueue::builder(device).capacity(capacity).build()?;
+        let lane = |_| {
+            let builder = QueuePair::builder(&domain, &completions).send_depth(sends).receive_depth(receives);
+            Ok(builder.build()?.erase())
+        };
         Ok(Self {
-            pair: pair.build()?.erase(),
-            pool: BufferPool::new(&domain),
-            depth: sends.max(receives),
-            reads: if arguments.op == Operation::Read { reads } else { reads.min(1) },
+            lanes: (0..queue_pairs).map(lane).collect::<Result<_>>()?,
+            // Nobody reads what is written here, except for credits.
+            pool: BufferPool::builder(&domain).relaxed_ordering(!uses_credits).build(),
+            completions,
+            receive_depth: receives,
             access,
             rights,
             exposed: None,
@@ -62,43 +87,59 @@ impl Queue {
         })
     }
 
+    pub(super) fn device(&self) -> &Context {
+        self.pool.domain().context()
+    }
+
     /// Opens memory for messages of up to `size` bytes, if the peer is to reach any.
     pub(super) fn expose(&mut self, size: usize, layout: Layout) -> Result<()> {
         if !self.access.is_empty() {
-            let buffer =
-                self.pool.zeroed(if self.uses_credits { 4 } else { size.max(layout.page as usize) })?;
-            self.exposed = Some(Exposed::new(self.pool.domain(), buffer, self.access)?);
+            let len = if self.uses_credits { 4 * self.lanes.len() } else { size.max(layout.page as usize) };
+            self.exposed = Some(Exposed::new(self.pool.domain(), self.pool.zeroed(len)?, self.access)?);
         }
         Ok(())
     }
 
-    /// This end's key, once the queue pair has left RESET.
-    pub(super) fn key(&self, with_gid: bool) -> Result<Key> {
+    /// A lane's key, once its queue pair has left RESET.
+    pub(super) fn key(&self, lane: usize, with_gid: bool) -> Result<Key> {
         let memory = self.exposed.as_ref().map(Exposed::remote);
-        let endpoint = match self.pool.domain().context().quirks().needs_connection_manager() {
+        let offset = if self.uses_credits { 4 * lane as u64 } else { 0 };
+        let endpoint = match self.device().quirks().needs_connection_manager() {
             // With `-R` the peer makes no use of these fields.
-            true => Endpoint::new(Path::new(Lid(0), Gid::default()), self.pair.number()),
-            false => self.pair.endpoint()?,
+            true => Endpoint::new(Path::new(Lid(0), Gid::default()), self.lanes[lane].number()),
+            false => self.lanes[lane].endpoint()?,
         };
         Ok(Key {
             lid: endpoint.path.lid.0,
-            reads: self.reads.into(),
+            // A stock peer starts as many READs as we say that we serve, without checking its own limit.
+            reads: wiring::reads_at_once(self.device()).into(),
             queue_pair: endpoint.queue_pair.get(),
             sequence: endpoint.sequence.get(),
             remote_key: memory.map_or(0, |memory| memory.key().0),
-            address: memory.map_or(0, |memory| memory.address()),
+            address: memory.map_or(0, |memory| memory.address() + offset),
             gid: with_gid.then_some(endpoint.path.gid),
         })
     }
 
-    pub(super) fn bind(&self, port: &Port) -> Result<()> {
-        self.pair.modify(Transition::reset_to_init(port, self.rights))
+    /// Lets the peer's WRITEs and READs in, or keeps them out. iWARP cannot, so there they always get in.
+    pub(super) fn admit(&self, is_open: bool) -> Result<()> {
+        if self.device().quirks().needs_connection_manager() {
+            return Ok(());
+        }
+        let rights = if is_open { self.rights } else { Access::empty() };
+        self.lanes.iter().try_for_each(|lane| lane.modify(Transition::rts_to_rts().access(rights)))
     }
 
-    /// Connects without the connection manager, after `bind`.
-    pub(super) fn connect(&self, peer: &Key, mtu: Mtu) -> Result<()> {
-        self.pair.modify(Transition::init_to_rtr(&peer.endpoint()?).mtu(mtu).responder_depth(self.reads))?;
-        let reads = self.reads.min(peer.reads.try_into().unwrap_or(u8::MAX));
-        self.pair.modify(Transition::rtr_to_rts().initiator_depth(reads))
+    /// Up to `most` buffers for each lane: as many as the budget and the limit on locked memory allow, and at least one.
+    pub(super) fn buffers(&self, size: usize, most: usize) -> Result<Vec<Vec<Buffer>>> {
+        // With two, one message can be under way while the other's buffer is posted again.
+        let wanted = (BUFFER_BUDGET / size / self.lanes.len()).max(2).min(most);
+        let first = self.lanes.iter().map(|_| Ok(vec![self.pool.zeroed(size)?]));
+        let mut buffers = first.collect::<Result<Vec<_>>>()?;
+        let more = (self.lanes.len()..wanted * self.lanes.len()).map_while(|_| self.pool.zeroed(size).ok());
+        for (buffer, lane) in more.zip((0..self.lanes.len()).cycle()) {
+            buffers[lane].push(buffer);
+        }
+        Ok(buffers)
     }
 }

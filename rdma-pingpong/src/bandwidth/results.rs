@@ -9,6 +9,7 @@ use crate::failure::{Result, say};
 pub(super) struct Results {
     /// With `--json`, the fields that describe the run.
     object: Option<Value>,
+    in_gigabits: bool,
     measurements: Vec<Measurement>,
 }
 
@@ -19,8 +20,14 @@ impl Results {
             "role": if arguments.is_client() { "client" } else { "server" },
             "device": device,
             "rdma_cm": arguments.rdma_cm,
+            "queue_pairs": arguments.queue_pairs,
+            "bidirectional": arguments.bidirectional,
         });
-        Self { object: arguments.json.then_some(object), measurements: Vec::new() }
+        Self {
+            object: arguments.json.then_some(object),
+            in_gigabits: arguments.report_gbits,
+            measurements: Vec::new(),
+        }
     }
 
     /// A row of the table appears at once, since a run of all sizes can be long.
@@ -30,14 +37,15 @@ impl Results {
             return Ok(());
         }
         if self.measurements.len() == 1 {
-            say("     bytes      iters    seconds      MiB/sec     Mbit/sec  messages/sec")?;
+            let unit = if self.in_gigabits { "Gbit/sec" } else { "MiB/sec" };
+            say(format_args!("     bytes      iters    seconds {unit:>12}     Mbit/sec  messages/sec"))?;
         }
         let Measurement { size, iters, seconds } = measurement;
-        let mebibytes = measurement.mebibytes_per_second();
+        let bandwidth = measurement.bandwidth(self.in_gigabits);
         let messages = measurement.messages_per_second();
         let megabits = megabits_per_second(measurement);
         say(format_args!(
-            "{size:10} {iters:10} {seconds:10.4} {mebibytes:12.2} {megabits:12.2} {messages:13.1}"
+            "{size:10} {iters:10} {seconds:10.4} {bandwidth:12.2} {megabits:12.2} {messages:13.1}"
         ))
     }
 

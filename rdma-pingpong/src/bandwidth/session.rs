@@ -1,30 +1,25 @@
 //! One run, from the connected queue pairs to the results. The order of its steps is perftest's.
 
-use std::time::Duration;
-
-use super::arguments::{Arguments, Operation};
+use super::arguments::{Arguments, Operation, SAME_OPTIONS};
 use super::results::Results;
 use super::set_up::Link;
-use super::traffic::{Receiver, Sender};
+use super::traffic::Traffic;
 use super::wire::{Measurement, Report};
 use crate::failure::{During, Result};
-use crate::watchdog::{Progress, Schedule, supervise};
-
-const ALLOCATING: &str = "allocating buffers";
-
-/// The protocol carries none of these options, so a difference shows only as some later failure.
-const SAME_OPTIONS: &str = "give both ends the same --op, --size, --iters and --all";
+use crate::watchdog::{Schedule, supervise};
 
 pub(super) fn run(arguments: &Arguments) -> Result<()> {
     let mut link = Link::establish(arguments)?;
-    let mut results = Results::new(arguments, link.queue.pool.domain().context().name());
+    let mut results = Results::new(arguments, link.queues.device().name());
     match arguments.op {
         Operation::Send => sends(arguments, &mut link, &mut results)?,
+        _ if arguments.bidirectional => access_each_other(arguments, &mut link, &mut results)?,
         _ if arguments.is_client() => access_memory(arguments, &mut link, &mut results)?,
         _ => lend_memory(arguments, &mut link, &mut results)?,
     }
     // Over TCP, older stock tools follow this with "done", which no version reads.
     link.barrier()?;
+    // The peer disconnects only after the last message has been acknowledged, so the handshake's connection can then go.
     if let Some(manager) = link.manager.take() {
         manager.close().during("disconnecting")?;
     }
@@ -34,22 +29,29 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
 /// Both ends of a send test. Each times the traffic for itself.
 fn sends(arguments: &Arguments, link: &mut Link, results: &mut Results) -> Result<()> {
     for size in arguments.sizes() {
-        let measurement = if arguments.is_client() {
-            let sender = Sender::new(&link.queue, arguments.op, size, arguments.iters(), Vec::new());
-            let sender = sender.during(ALLOCATING)?;
-            link.control.exchange_keys(&link.ours)?;
-            measure(arguments, size, async |progress| sender.run(progress).await)?
-        } else {
-            let receiver =
-                Receiver::new(&link.queue, size, arguments.iters(), &link.theirs).during(ALLOCATING)?;
-            link.control.exchange_keys(&link.ours)?;
-            measure(arguments, size, async |progress| receiver.run(progress).await)?
-        };
+        let mut measurement = measure(arguments, link, size)?;
+        if arguments.bidirectional && arguments.duration.is_none() {
+            // Half of the messages were the peer's, and it reports those.
+            measurement.iters /= 2;
+            measurement = add_peers(arguments, link, measurement)?;
+        }
         results.add(measurement)?;
-        link.queue.pool.trim();
         if arguments.all {
             link.barrier()?;
         }
+    }
+    Ok(())
+}
+
+/// Both ends of a write or read test in both directions.
+fn access_each_other(arguments: &Arguments, link: &mut Link, results: &mut Results) -> Result<()> {
+    for size in arguments.sizes() {
+        let measurement = measure(arguments, link, size)?;
+        link.control.next_timeout = Some(arguments.traffic_timeout);
+        if arguments.all {
+            link.barrier()?;
+        }
+        results.add(add_peers(arguments, link, measurement)?)?;
     }
     Ok(())
 }
@@ -58,16 +60,9 @@ fn sends(arguments: &Arguments, link: &mut Link, results: &mut Results) -> Resul
 fn access_memory(arguments: &Arguments, link: &mut Link, results: &mut Results) -> Result<()> {
     let mut report = Report::default();
     for size in arguments.sizes() {
-        let memory = link.theirs.memory(size.max(link.layout.page as usize));
-        let targets = memory
-            .and_then(|memory| link.layout.offsets(size).map(|offset| memory.slice(offset..)).collect());
-        let targets = targets.map_err(|error| link.control.failure(error))?;
-        let sender =
-            Sender::new(&link.queue, arguments.op, size, arguments.iters(), targets).during(ALLOCATING)?;
-        let measurement = measure(arguments, size, async |progress| sender.run(progress).await)?;
+        let measurement = measure(arguments, link, size)?;
         results.add(measurement)?;
-        report = measurement.to_report();
-        link.queue.pool.trim();
+        report = measurement.to_report(arguments.report_gbits);
     }
     link.barrier()?;
     exchange_reports(link, report).map(drop)
@@ -75,10 +70,23 @@ fn access_memory(arguments: &Arguments, link: &mut Link, results: &mut Results) 
 
 /// The server of a write or read test. Its device does the work, so it sleeps until the client is done.
 fn lend_memory(arguments: &Arguments, link: &mut Link, results: &mut Results) -> Result<()> {
-    link.control.receive_key("the end of its traffic (see --traffic-timeout)", arguments.traffic_timeout)?;
-    link.control.send_key(&link.ours)?;
+    link.control.next_timeout = Some(arguments.traffic_timeout);
+    link.control.receive_key("the end of its traffic (see --traffic-timeout)")?;
+    // A client with `-b` takes the same steps, but starts only now. It would report our silence as a success.
+    link.queues.admit(false).during("closing the memory")?;
+    link.control.send_key(&link.ours[0])?;
     let report = exchange_reports(link, Report::default())?;
     results.add(Measurement::from_report(report).map_err(|cause| link.control.failure(cause))?)
+}
+
+/// Tells the peer of our direction, and returns the sum of both.
+fn add_peers(arguments: &Arguments, link: &mut Link, ours: Measurement) -> Result<Measurement> {
+    let report = exchange_reports(link, ours.to_report(arguments.report_gbits))?;
+    let theirs = Measurement::from_report(report).and_then(|theirs| match theirs.size == ours.size {
+        true => Ok(theirs),
+        false => Err(format!("the peer reports messages of {} bytes, not {}", theirs.size, ours.size)),
+    });
+    Ok(ours.plus(theirs.map_err(|cause| link.control.failure(format_args!("{cause}; {SAME_OPTIONS}")))?))
 }
 
 fn exchange_reports(link: &mut Link, mut report: Report) -> Result<Report> {
@@ -88,15 +96,22 @@ fn exchange_reports(link: &mut Link, mut report: Report) -> Result<Report> {
     Ok(report)
 }
 
-fn measure(
-    arguments: &Arguments,
-    size: usize,
-    traffic: impl AsyncFnOnce(&Progress) -> rdma_core_safe::Result<Duration>,
-) -> Result<Measurement> {
-    let schedule = Schedule { unit: "message", count: arguments.iters(), timeout: arguments.timeout };
+/// Runs this end's traffic of one size. If the peer has any too, they start together.
+fn measure(arguments: &Arguments, link: &mut Link, size: usize) -> Result<Measurement> {
+    let Link { control, queues, layout, ours, theirs, .. } = link;
+    let traffic = Traffic::new(arguments, queues, size, *layout, theirs).during("preparing the requests")?;
+    if arguments.bidirectional && !arguments.is_client() {
+        control.receive_key("its start")?;
+        queues.admit(true).during("opening the memory")?;
+        control.send_key(&ours[0])?;
+    } else if arguments.bidirectional || arguments.op == Operation::Send {
+        control.exchange_keys(&ours[0])?;
+    }
+    let schedule = Schedule { unit: "message", count: traffic.count(), timeout: arguments.timeout };
     let suspects = format!("the peer has stopped, or its options differ: {SAME_OPTIONS}");
-    let elapsed = supervise(schedule, &suspects, None, async |progress| {
-        traffic(progress).await.map_err(|error| format!("{error}; {SAME_OPTIONS}"))
+    let measurement = supervise(schedule, &suspects, None, async |progress| {
+        traffic.run(progress).await.map_err(|error| format!("{error}; {SAME_OPTIONS}"))
     })?;
-    Ok(Measurement { size: size as u64, iters: schedule.count.into(), seconds: elapsed.as_secs_f64() })
+    queues.pool.trim();
+    Ok(measurement)
 }

@@ -1,28 +1,26 @@
-//! The handshake, from its first message until both queue pairs are ready.
-
-use std::net::SocketAddr;
+//! The handshake, from its first message until all queue pairs are ready.
 
 use rdma_core_safe::{Context, LinkLayer, Mtu, Port, PortState};
 
-use super::arguments::{Arguments, Operation};
+use super::arguments::{Arguments, Operation, SAME_OPTIONS};
 use super::control::Control;
-use super::manager::Manager;
-use super::queue::Queue;
+use super::queue::Queues;
 use super::wire::{self, Key, Layout};
 use crate::failure::{During, Failure, Result};
 use crate::port;
+use crate::wiring::{self, Manager};
 
 const SET_UP: &str = "set-up";
-const CONNECTING: &str = "connecting the queue pair";
+const CONNECTING: &str = "connecting the queue pairs";
 
-/// Two connected ends.
+/// Two connected ends, with a key for each lane.
 pub(super) struct Link {
     pub(super) control: Control,
-    pub(super) queue: Queue,
+    pub(super) queues: Queues,
     pub(super) manager: Option<Manager>,
     pub(super) layout: Layout,
-    pub(super) ours: Key,
-    pub(super) theirs: Key,
+    pub(super) ours: Vec<Key>,
+    pub(super) theirs: Vec<Key>,
 }
 
 impl Link {
@@ -34,18 +32,28 @@ impl Link {
             false => Self::by_tcp(arguments, &device, port)?,
         };
         // With no READ allowed at once, the first would wait for ever.
-        if arguments.op == Operation::Read && link.theirs.reads == 0 {
+        if arguments.op == Operation::Read && link.theirs[0].reads == 0 {
             return Err(link.control.failure("the peer takes no READs; its device may lack them"));
         }
-        // The keys go back and forth three times in all before the traffic.
-        link.barrier()?;
-        link.barrier()?;
+        // A client without `-b` takes the same steps, but has finished by when we start. We would report a sum of two runs.
+        if arguments.bidirectional && !arguments.is_client() {
+            link.queues.admit(false).during(CONNECTING)?;
+        }
+        // All keys go back and forth again, and the first once more.
+        let mut lanes = Vec::from_iter(0..link.ours.len());
+        lanes.insert(if arguments.op == Operation::Send { 0 } else { lanes.len() }, 0);
+        for lane in lanes {
+            if link.control.exchange_keys(&link.ours[lane])?.queue_pair != link.theirs[lane].queue_pair {
+                let cause = "the peer has more queue pairs, or another operation";
+                return Err(link.control.failure(format_args!("{cause}; {SAME_OPTIONS}")));
+            }
+        }
         Ok(link)
     }
 
     /// Waits until the peer has come as far.
     pub(super) fn barrier(&mut self) -> Result<()> {
-        self.control.exchange_keys(&self.ours).map(drop)
+        self.control.exchange_keys(&self.ours[0]).map(drop)
     }
 
     fn by_tcp(arguments: &Arguments, device: &Context, mut port: Port) -> Result<Self> {
@@ -56,34 +64,32 @@ impl Link {
                 format_args!("{} connects only through the connection manager; add -R", device.name());
             return Err(Failure::new(SET_UP, cause));
         }
-        let mut queue = Queue::new(arguments, device).during(SET_UP)?;
+        let mut queues = Queues::new(arguments, device).during(SET_UP)?;
         let mut control = Control::over_tcp(arguments)?;
-        let (layout, mtu) = agree(&mut control, port.mtu())?;
-        queue.expose(arguments.largest_size(), layout).during(SET_UP)?;
+        let (layout, mtu) = agree(&mut control, arguments.mtu.unwrap_or(port.mtu()).min(port.mtu()))?;
+        queues.expose(arguments.largest_size(), layout).during(SET_UP)?;
 
-        let is_roce = port.link_layer() != LinkLayer::InfiniBand;
-        let (ours, theirs);
-        if arguments.is_client() {
-            queue.bind(&port).during(SET_UP)?;
-            ours = queue.key(is_roce || arguments.gid_index.is_some()).during(SET_UP)?;
-            theirs = control.exchange_keys(&ours)?;
-        } else {
-            // A server sees the client's key first, so it can answer in the same form and IP version.
-            theirs = control.receive_key("its key", arguments.timeout)?;
-            let better = theirs.gid.and_then(|gid| port::gid_like(&port, gid));
-            if let (None, Some(index)) = (arguments.gid_index, better) {
-                port = port.with_gid_index(index).during(SET_UP)?;
-            }
-            queue.bind(&port).during(SET_UP)?;
-            ours = queue.key(theirs.gid.is_some()).during(SET_UP)?;
-            control.send_key(&ours)?;
+        // A server sees the client's key first, so it can answer in the same form and IP version.
+        let first = (!arguments.is_client()).then(|| control.receive_key("its key")).transpose()?;
+        let better = first.and_then(|key| port::gid_like(&port, key.gid?));
+        if let (None, Some(index)) = (arguments.gid_index, better) {
+            port = port.with_gid_index(index).during(SET_UP)?;
         }
-        if is_roce && ours.gid.zip(theirs.gid).is_none_or(|(a, b)| a.to_ip().is_ipv4() != b.to_ip().is_ipv4())
-        {
+        let is_roce = port.link_layer() != LinkLayer::InfiniBand;
+        let with_gid = first.map_or(is_roce || arguments.gid_index.is_some(), |key| key.gid.is_some());
+        queues.lanes.iter().try_for_each(|lane| wiring::bind(lane, &port, queues.rights)).during(SET_UP)?;
+        let (ours, theirs) = introduce(&mut control, &queues, with_gid, first)?;
+
+        let gids = ours[0].gid.zip(theirs[0].gid);
+        if is_roce && gids.is_none_or(|(a, b)| a.to_ip().is_ipv4() != b.to_ip().is_ipv4()) {
             return Err(control.failure("on RoCE both ends need GIDs of one IP version; choose them with -x"));
         }
-        queue.connect(&theirs, mtu).during(CONNECTING)?;
-        Ok(Self { control, queue, manager: None, layout, ours, theirs })
+        for (lane, key) in queues.lanes.iter().zip(&theirs) {
+            let connected =
+                key.endpoint(mtu).and_then(|peer| wiring::connect(lane, &peer, arguments.class.qos()));
+            connected.during(CONNECTING)?;
+        }
+        Ok(Self { control, queues, manager: None, layout, ours, theirs })
     }
 
     /// The addresses choose the device here. `named_device` and `named_port` count only as far as
@@ -100,14 +106,27 @@ impl Link {
                 format_args!("{cause}; with -R, use an address of that device"),
             ));
         }
-        let mut queue = Queue::new(arguments, device).during(SET_UP)?;
+        let mut queues = Queues::new(arguments, device).during(SET_UP)?;
         // The route decides the MTU, whatever is agreed here.
         let (layout, _) = agree(&mut control, named_port.mtu())?;
-        queue.expose(arguments.largest_size(), layout).during(SET_UP)?;
-        let manager = connect_by_manager(arguments, &mut control, &queue, local, peer)?;
-        let ours = queue.key(true).during(SET_UP)?;
-        let theirs = control.exchange_keys(&ours)?;
-        Ok(Self { control, queue, manager: Some(manager), layout, ours, theirs })
+        queues.expose(arguments.largest_size(), layout).during(SET_UP)?;
+
+        // The lanes connect to the handshake's address and port, between two exchanges of an empty key.
+        let mut manager =
+            Manager::new(queues.rights, arguments.class.qos(), arguments.timeout).during(SET_UP)?;
+        let (callers, answerers) =
+            queues.lanes.split_at(if arguments.is_client() { queues.lanes.len() } else { 0 });
+        // A stock client connects as soon as it has our key, so a server listens before it answers.
+        if !arguments.is_client() {
+            manager.listen(local, answerers.len()).during(CONNECTING)?;
+        }
+        control.exchange_keys(&Key::default())?;
+        let joined = manager.join((local, peer), callers, answerers);
+        joined.map_err(|error| format!("{error}; {SAME_OPTIONS}")).during(CONNECTING)?;
+        control.exchange_keys(&Key::default())?;
+
+        let (ours, theirs) = introduce(&mut control, &queues, false, None)?;
+        Ok(Self { control, queues, manager: Some(manager), layout, ours, theirs })
     }
 }
 
@@ -134,23 +153,26 @@ fn agree(control: &mut Control, mtu: Mtu) -> Result<(Layout, Mtu)> {
     Ok((layout, mtu.min(wire::decode_mtu(theirs).map_err(|cause| control.failure(cause))?)))
 }
 
-/// Makes the second connection, between two exchanges of an empty key.
-fn connect_by_manager(
-    arguments: &Arguments,
+/// Exchanges each lane's key, and returns ours and the peer's. A server may have received the `first` already.
+fn introduce(
     control: &mut Control,
-    queue: &Queue,
-    local: SocketAddr,
-    peer: SocketAddr,
-) -> Result<Manager> {
-    // A stock client connects as soon as it has our key, so a server listens before it answers.
-    let listener = (!arguments.is_client()).then(|| Manager::listen(local, arguments.timeout));
-    let listener = listener.transpose().during(CONNECTING)?;
-    control.exchange_keys(&Key::default())?;
-    let manager = match listener {
-        Some(listener) => listener.accept(queue),
-        None => Manager::connect(local, peer, queue, arguments.timeout),
-    };
-    let manager = manager.during(CONNECTING)?;
-    control.exchange_keys(&Key::default())?;
-    Ok(manager)
+    queues: &Queues,
+    with_gid: bool,
+    mut first: Option<Key>,
+) -> Result<(Vec<Key>, Vec<Key>)> {
+    let ours = (0..queues.lanes.len()).map(|lane| queues.key(lane, with_gid).during(SET_UP));
+    let ours = ours.collect::<Result<Vec<_>>>()?;
+    let mut theirs: Vec<Key> = Vec::new();
+    for key in &ours {
+        let answer = match first.take() {
+            Some(answer) => control.send_key(key).map(|()| answer)?,
+            None => control.exchange_keys(key)?,
+        };
+        if theirs.first().is_some_and(|first| first.queue_pair == answer.queue_pair) {
+            let cause = format!("the peer has -q {}, not -q {}", theirs.len(), ours.len());
+            return Err(control.failure(format_args!("{cause}; {SAME_OPTIONS}")));
+        }
+        theirs.push(answer);
+    }
+    Ok((ours, theirs))
 }

@@ -6,6 +6,8 @@ use rdma_core_safe::{
     Endpoint, Gid, Lid, Mtu, Path, QueuePairNumber, RemoteKey, RemoteRegion, SequenceNumber,
 };
 
+use crate::hex::Fields;
+
 /// The version of perftest 4.5. A peer that hears 6.28 or later goes on to exchange a C struct,
 /// whose layout depends on its build.
 pub(super) const VERSION: [u8; 16] = *b"6.06\0\0\0\0\0\0\0\0\0\0\0\0";
@@ -97,7 +99,6 @@ impl Key {
     /// The lengths of the text form, with its NUL. A reader tells them apart by that NUL.
     pub(super) const SHORT_TEXT_LEN: usize = 59;
     pub(super) const LONG_TEXT_LEN: usize = 108;
-    pub(super) const BINARY_LEN: usize = 56;
 
     /// The form that goes over TCP. Its last field, the number of an XRC queue, is always 0 here.
     pub(super) fn to_text(self) -> String {
@@ -116,54 +117,51 @@ impl Key {
 
     fn parse(bytes: &[u8]) -> Option<Self> {
         let has_gid = bytes.len() == Self::LONG_TEXT_LEN;
-        let mut fields =
-            str::from_utf8(bytes).ok()?.strip_suffix(if has_gid { ":\0" } else { "\0" })?.split(':');
-        let mut field = |digits: usize| {
-            let hex = |text: &&str| text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-            u64::from_str_radix(fields.next().filter(hex)?, 16).ok()
-        };
+        let mut fields = Fields::new(bytes, if has_gid { ":\0" } else { "\0" })?;
         let mut key = Self {
-            lid: field(4)? as u16,
-            reads: field(4)? as u32,
-            queue_pair: field(6)? as u32,
-            sequence: field(6)? as u32,
-            remote_key: field(8)? as u32,
-            address: field(16)?,
+            lid: fields.take(4)?,
+            reads: fields.take(4)?,
+            queue_pair: fields.take(6)?,
+            sequence: fields.take(6)?,
+            remote_key: fields.take(8)?,
+            address: fields.take(16)?,
             gid: has_gid.then(Gid::default),
         };
         for byte in key.gid.iter_mut().flat_map(|gid| &mut gid.0) {
-            *byte = field(2)? as u8;
+            *byte = fields.take(2)?;
         }
-        field(8).map(|_| key)
+        fields.take::<u32>(8).map(|_| key)
     }
 
-    /// The form that goes through the connection manager: a C struct with big-endian fields.
-    pub(super) fn to_binary(self) -> [u8; Self::BINARY_LEN] {
-        let mut bytes = [0; Self::BINARY_LEN];
+    /// The form that goes through the connection manager: a C struct with big-endian fields. From release 26.04 it has
+    /// another field before the GID. Every version takes the shorter form, and only prints the GID, so we send none.
+    pub(super) fn to_binary(self) -> [u8; 56] {
+        let mut bytes = [0; 56];
         let words = [self.lid.into(), self.reads, self.queue_pair, self.sequence, self.remote_key];
         bytes[..20].copy_from_slice(words.map(u32::to_be_bytes).as_flattened());
         bytes[24..32].copy_from_slice(&self.address.to_be_bytes());
-        bytes[32..48].copy_from_slice(&self.gid.unwrap_or_default().0);
         bytes
     }
 
-    pub(super) fn from_binary(bytes: &[u8; Self::BINARY_LEN]) -> Self {
+    pub(super) fn from_binary(bytes: &[u8]) -> Option<Self> {
         let word = |index: usize| u32::from_be_bytes(bytes.as_chunks().0[index]);
-        Self {
+        matches!(bytes.len(), 56 | 64).then(|| Self {
             lid: word(0) as u16,
             reads: word(1),
             queue_pair: word(2),
             sequence: word(3),
             remote_key: word(4),
             address: u64::from_be_bytes(bytes.as_chunks().0[3]),
-            gid: Some(Gid(bytes.as_chunks().0[2])),
-        }
+            gid: None,
+        })
     }
 
-    pub(super) fn endpoint(&self) -> rdma_core_safe::Result<Endpoint> {
+    pub(super) fn endpoint(&self, mtu: Mtu) -> rdma_core_safe::Result<Endpoint> {
         let path = Path::new(Lid(self.lid), self.gid.unwrap_or_default());
         let mut endpoint = Endpoint::new(path, QueuePairNumber::new(self.queue_pair)?);
         endpoint.sequence = SequenceNumber::new(self.sequence)?;
+        endpoint.mtu = Some(mtu);
+        endpoint.responder_depth = Some(self.reads.try_into().unwrap_or(u8::MAX));
         Ok(endpoint)
     }
 
@@ -180,7 +178,7 @@ pub(super) struct Measurement {
     pub(super) seconds: f64,
 }
 
-/// What a write or read client tells its server: the size, the count, the peak and the mean bandwidth,
+/// What an end that has started operations tells the other: the size, the count, the peak and the mean bandwidth,
 /// and millions of messages a second.
 pub(super) type Report = [[u8; 8]; 5];
 
@@ -197,9 +195,24 @@ impl Measurement {
         self.bytes_per_second() / f64::from(1 << 20)
     }
 
+    /// In the unit of perftest's table, which `--report_gbits` chooses.
+    pub(super) fn bandwidth(self, in_gigabits: bool) -> f64 {
+        if in_gigabits { self.bytes_per_second() * 8e-9 } else { self.mebibytes_per_second() }
+    }
+
+    /// Both directions together: the messages add up, and so do their rates.
+    pub(super) fn plus(self, other: Self) -> Self {
+        let iters = self.iters + other.iters;
+        Self {
+            iters,
+            seconds: iters as f64 / (self.messages_per_second() + other.messages_per_second()),
+            ..self
+        }
+    }
+
     /// The peak is 0, as from a stock client that was told not to find it.
-    pub(super) fn to_report(self) -> Report {
-        let mean = self.mebibytes_per_second();
+    pub(super) fn to_report(self, in_gigabits: bool) -> Report {
+        let mean = self.bandwidth(in_gigabits);
         let rate = self.messages_per_second() / 1e6;
         [self.size, self.iters, 0, mean.to_bits(), rate.to_bits()].map(u64::to_be_bytes)
     }
@@ -211,11 +224,14 @@ impl Measurement {
         let measurement = Self { size, iters, seconds: iters as f64 / rate };
         // A stock client that fails to calibrate its clock reports a rate of 0, and still succeeds.
         let has_time = (1e-9..1e9).contains(&measurement.seconds) || measurement.seconds == f64::INFINITY;
-        if has_time && (1..=1 << 31).contains(&size) && iters <= u32::MAX.into() {
+        if has_time
+            && (1..=1 << 31).contains(&size)
+            && iters.checked_mul(size).is_some_and(|bytes| bytes < 1 << 62)
+        {
             return Ok(measurement);
         }
         Err(format!(
-            "the client reports {iters} messages of {size} bytes at {rate:e} a second, which cannot be"
+            "the peer reports {iters} messages of {size} bytes at {rate:e} a second, which cannot be"
         ))
     }
 }
@@ -243,7 +259,12 @@ mod tests {
         let long = Key::from_text(LONG.as_bytes()).unwrap();
         assert_eq!(long, Key { gid: Some(Gid::from(std::net::IpAddr::from([192, 0, 2, 1]))), ..short });
         assert_eq!([short.to_text(), long.to_text()], [SHORT, LONG]);
-        assert_eq!(Key::from_binary(&long.to_binary()), long);
+        let binary = long.to_binary();
+        let longer = [&binary[..32], &[0xff; 8], &binary[32..]].concat();
+        assert_eq!(
+            [&binary[..], &longer, &longer[..60]].map(Key::from_binary),
+            [Some(short), Some(short), None]
+        );
     }
 
     #[test]
@@ -261,11 +282,11 @@ mod tests {
     #[test]
     fn a_damaged_report_is_refused_or_has_finite_rates() {
         let sound = Measurement { size: 65536, iters: 1000, seconds: 0.5 };
-        assert_eq!(Measurement::from_report(sound.to_report()), Ok(sound));
+        assert_eq!(Measurement::from_report(sound.to_report(false)), Ok(sound));
         let untimed = Measurement { seconds: f64::INFINITY, ..sound };
-        assert_eq!(Measurement::from_report(untimed.to_report()), Ok(untimed));
+        assert_eq!(Measurement::from_report(untimed.to_report(true)), Ok(untimed));
         fuzz(|random| {
-            let mut report = sound.to_report();
+            let mut report = sound.to_report(false);
             damage(random, report.as_flattened_mut());
             if let Ok(measurement) = Measurement::from_report(report) {
                 assert!(measurement.bytes_per_second().is_finite() && measurement.seconds > 0.0);

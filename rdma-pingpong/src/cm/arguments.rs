@@ -6,7 +6,8 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 
 use super::wire::{Operation, Plan, WORD};
-use crate::arguments::{Common, size};
+use crate::arguments::size;
+use crate::common::Common;
 
 pub(super) const PROGRAM: &str = "cm-pingpong";
 

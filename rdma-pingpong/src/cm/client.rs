@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use rdma_async::{Access, Connection, Error, ErrorKind, Options, RemoteRegion};
+use rdma_async::{Access, Connection, Error, ErrorKind, RemoteRegion};
 use serde_json::json;
 
 use super::arguments::Arguments;
@@ -60,7 +60,10 @@ async fn connect(
     arguments: &Arguments,
 ) -> Result<(Connection, Option<RemoteRegion>)> {
     let timeout = arguments.common.timeout;
-    let mut options = Options::new()
+    let mut options = arguments
+        .common
+        .class
+        .options()
         .timeout(timeout)
         .private_data(&plan.encode())
         .receive_depth(1)

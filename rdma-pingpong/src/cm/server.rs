@@ -8,10 +8,11 @@ use std::time::Duration;
 use async_io::Timer;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt, future, select_biased};
-use rdma_async::{Access, ConnectRequest, Connection, Error, ErrorKind, Listener, Options};
+use rdma_async::{Access, ConnectRequest, Connection, Error, ErrorKind, Listener};
 
 use super::arguments::{Arguments, PROGRAM};
 use super::wire::{ECHO, GREETING, Operation, Plan};
+use crate::common::Common;
 use crate::failure::{During, Failure, Result, say};
 use crate::pattern;
 use crate::watchdog::within;
@@ -20,12 +21,12 @@ use crate::watchdog::within;
 const MOST_CLIENTS: usize = 256;
 
 pub(super) async fn run(address: &str, arguments: &Arguments) -> Result<()> {
-    let timeout = arguments.common.timeout;
-    let listener = Listener::bind(address).await.during("listening")?;
+    let listener =
+        Listener::bind_with(address, &arguments.common.class.options()).await.during("listening")?;
     say(format_args!("listening on {}", listener.local_addr()))?;
     if arguments.once {
         let request = listener.next_request().await.during("listening")?;
-        let serving = serve(request, timeout);
+        let serving = serve(request, &arguments.common);
         let refusing = async {
             loop {
                 match listener.next_request().await {
@@ -43,7 +44,7 @@ pub(super) async fn run(address: &str, arguments: &Arguments) -> Result<()> {
                 Result::unwrap_or_else(outcome, |failure: Failure| failure.print(PROGRAM));
             }
             request = listener.next_request().fuse() => match request.during("listening")? {
-                request if clients.len() < MOST_CLIENTS => clients.push(serve(request, timeout)),
+                request if clients.len() < MOST_CLIENTS => clients.push(serve(request, &arguments.common)),
                 request => refuse(request, &format!("the server has its {MOST_CLIENTS} clients")).print(PROGRAM),
             },
         }
@@ -57,14 +58,14 @@ fn refuse(request: ConnectRequest, reason: &str) -> Failure {
     failure
 }
 
-async fn serve(request: ConnectRequest, timeout: Duration) -> Result<()> {
-    let peer = request.peer_addr();
+async fn serve(request: ConnectRequest, common: &Common) -> Result<()> {
+    let (peer, timeout) = (request.peer_addr(), common.timeout);
     let plan = match Plan::decode(request.private_data()) {
         Ok(plan) => plan,
         Err(reason) => return Err(refuse(request, &reason)),
     };
     // New options open new resources, so no client can reach another's memory.
-    let options = Options::new().timeout(timeout).send_depth(1).receive_depth(1);
+    let options = common.class.options().timeout(timeout).send_depth(1).receive_depth(1);
     let options = match plan.operation {
         Operation::Send => options.receive_len(plan.size),
         _ => options.private_data(GREETING),

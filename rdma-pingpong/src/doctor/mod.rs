@@ -2,8 +2,8 @@
 
 mod checks;
 mod counters;
-mod loopback;
-mod self_test;
+mod network;
+mod ports;
 mod suite;
 mod survey;
 mod text;
@@ -11,9 +11,10 @@ mod text;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{ArgAction, Parser};
+use clap::{ArgAction, ArgGroup, Parser};
 
-use crate::arguments::seconds;
+use crate::arguments::{positive, seconds};
+use crate::class::Class;
 use crate::failure::{Failure, Result, exit_status, say};
 
 const PROGRAM: &str = "rdma-doctor";
@@ -21,18 +22,39 @@ const PROGRAM: &str = "rdma-doctor";
 /// Shows this machine's RDMA devices, tests them, and says how to fix what is wrong
 #[derive(Parser, Debug)]
 #[command(name = PROGRAM, version, args_override_self = true)]
+#[command(group = ArgGroup::new("mode").args(["counters", "self_test", "peer", "listen"]))]
+#[command(group = ArgGroup::new("timed").args(["self_test", "peer", "listen"]))]
+#[command(group = ArgGroup::new("network").args(["peer", "listen"]))]
+#[command(mut_group("Class", |class| class.requires("network")))]
 struct Arguments {
     /// Print the findings as one JSON object
     #[arg(long)]
     json: bool,
     /// Print the counters of each port, the hardware's own too, and send nothing
-    #[arg(long, conflicts_with = "self_test")]
+    #[arg(long)]
     counters: bool,
     /// Try every operation on each active port, and report pass, fail or unsupported for each
     #[arg(long)]
     self_test: bool,
-    /// The time limit of each check of the self-test
-    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds, requires = "self_test")]
+    /// Try the network between every NIC here and every NIC of this host, which runs --listen
+    #[arg(long, value_name = "HOST")]
+    peer: Option<String>,
+    /// Answer other hosts' --peer, until interrupted
+    #[arg(long, conflicts_with = "json")]
+    listen: bool,
+    /// Answer one of them, and exit
+    #[arg(long, requires = "listen")]
+    once: bool,
+    /// The TCP port of --peer and --listen
+    #[arg(short, long, default_value = "18516", value_parser = positive::<u16>, requires = "network")]
+    port: u16,
+    /// The devices for --peer or --listen, with commas between them [default: all]
+    #[arg(short = 'd', long, value_name = "DEVICES", value_delimiter = ',', requires = "network")]
+    ib_dev: Vec<String>,
+    #[command(flatten)]
+    class: Class,
+    /// The time limit of each check of the self-test, and of each pair of NICs
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds, requires = "timed")]
     timeout: Duration,
     /// The self-test starts this program with this option for each check. It is not for users.
     #[arg(long, hide = true, num_args = 3, value_names = ["CHECK", "DEVICE", "PORT"], action = ArgAction::Set)]
@@ -55,10 +77,18 @@ fn run(arguments: &Arguments) -> Result<()> {
     if arguments.self_test {
         return suite::run(arguments.json, arguments.timeout);
     }
-    let findings = survey::findings();
+    let Arguments { ref ib_dev, port, class, timeout, .. } = *arguments;
+    let settings = network::Settings { devices: ib_dev, port, class, timeout };
+    if let Some(host) = &arguments.peer {
+        return network::examine(host, &settings, arguments.json);
+    }
+    if arguments.listen {
+        return network::serve(&settings, arguments.once, |failure| failure.print(PROGRAM));
+    }
+    let findings = survey::findings(timeout);
     if arguments.json { say(&findings) } else { text::print(&findings) }?;
     match findings["problem"]["cause"].as_str() {
-        Some(cause) => Err(Failure::new("no usable device", cause)),
+        Some(cause) => Err(Failure::new("RDMA does not work", cause)),
         None => Ok(()),
     }
 }

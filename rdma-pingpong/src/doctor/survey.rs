@@ -1,17 +1,23 @@
 //! Gathers the findings, as the JSON from which the text is made too.
 
+use std::time::Duration;
+
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use rdma_core_safe::cm::EventChannel;
 use rdma_core_safe::{Context, LinkLayer, Port, PortState, SetupProblem, device_names, diagnose};
 use serde_json::{Value, json};
 
-use super::self_test;
+use super::{ports, suite};
 
-pub(super) fn findings() -> Value {
+/// The checks of the self-test that every run makes.
+const BASIC_CHECKS: [&str; 3] = ["async/send", "async/write", "async/read"];
+
+pub(super) fn findings(timeout: Duration) -> Value {
     let names = device_names();
-    let devices: Vec<_> = names.iter().flatten().map(|name| device(name)).collect();
+    let devices: Vec<_> = names.iter().flatten().map(|name| device(name, timeout)).collect();
     let ports = || devices.iter().flat_map(|device| device["ports"].as_array()).flatten();
-    let usable = ports().any(|port| port["self_test"]["passed"] == true);
-    let problem = (!usable).then(|| match diagnose() {
+    let has_passed = ports().any(|port| port["self_test"]["passed"] == true);
+    let problem = (!has_passed).then(|| match diagnose() {
         Some(problem) => json!({"kind": kind(problem), "cause": problem.to_string(), "remedy": problem.remedy()}),
         None => {
             let test = ports().find_map(|port| port["self_test"]["error"].as_str());
@@ -21,9 +27,14 @@ pub(super) fn findings() -> Value {
             json!({"kind": if test.is_some() { "self_test_failed" } else { "other" }, "cause": cause, "remedy": null})
         }
     });
+    // Queue pairs can be connected by hand without it, but nearly every program connects by address.
+    let problem = problem.or_else(|| {
+        let cause = format!("nothing can connect by address: {}", EventChannel::new().err()?);
+        Some(json!({"kind": "no_connection_manager", "cause": cause, "remedy": null}))
+    });
     let locked = getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(soft, _)| soft);
     json!({
-        "usable": usable,
+        "usable": problem.is_none(),
         "problem": problem,
         "locked_memory_limit": locked.filter(|&bytes| bytes != RLIM_INFINITY),
         "devices": devices,
@@ -39,18 +50,19 @@ fn kind(problem: SetupProblem) -> &'static str {
         SetupProblem::NoPermission => "no_permission",
         SetupProblem::PortDown => "port_down",
         SetupProblem::NoLibrary => "no_library",
+        SetupProblem::UnsupportedDevice => "unsupported_device",
         _ => "other",
     }
 }
 
-fn device(name: &str) -> Value {
+fn device(name: &str, timeout: Duration) -> Value {
     let context = match Context::open_named(name) {
         Ok(context) => context,
         Err(error) => return json!({"name": name, "error": error.to_string()}),
     };
     let attributes = context.attributes();
     let ports = (1..=attributes.ports).map(|number| match context.port(number) {
-        Ok(found) => port(&context, &found),
+        Ok(found) => port(&context, &found, timeout),
         Err(error) => json!({"number": number, "error": error.to_string()}),
     });
     json!({
@@ -75,13 +87,16 @@ fn device(name: &str) -> Value {
     })
 }
 
-fn port(context: &Context, port: &Port) -> Value {
+fn port(context: &Context, port: &Port, timeout: Duration) -> Value {
     let gids = port.gids().iter().map(|entry| {
         let default = port.gid().is_some_and(|chosen| chosen.index == entry.index);
         json!({"index": entry.index, "gid": entry.gid.to_string(), "kind": entry.kind.to_string(), "default": default})
     });
-    let self_test = (port.state() == PortState::Active).then(|| {
-        let error = self_test::run(context, port).err().map(|failure| failure.to_string());
+    let self_test = ports::can_send(port).then(|| {
+        let error = BASIC_CHECKS.iter().find_map(|name| {
+            let detail = suite::isolate(name, context, port.number(), timeout).detail?;
+            Some(format!("self-test of {port}, {name}: {detail}"))
+        });
         json!({"passed": error.is_none(), "error": error})
     });
     json!({

@@ -2,9 +2,10 @@
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches};
-use rdma_core_safe::{Mtu, ServiceLevel};
+use rdma_core_safe::{Mtu, Port};
 
-use crate::arguments::{Common, number, positive, size};
+use crate::arguments::{mtu, number, positive, size};
+use crate::common::Common;
 
 /// The memory for posted receives. The stock tools post one buffer many times, which is a data race.
 const RECEIVE_BUDGET: usize = 2 << 20;
@@ -29,15 +30,12 @@ pub(super) struct Arguments {
     /// The size of a message, such as 64 or 4K
     #[arg(short, long, required = false, value_parser = size)]
     pub(super) size: usize,
-    /// The path MTU
-    #[arg(short, long, default_value = "1024", value_parser = mtu)]
-    pub(super) mtu: Mtu,
+    /// The path MTU [default: 1024, or the port's if that is less]
+    #[arg(short, long, value_parser = mtu)]
+    mtu: Option<Mtu>,
     /// The most receives to keep posted
     #[arg(short, long, value_name = "DEPTH", default_value = "500", value_parser = positive::<u32>)]
     rx_depth: u32,
-    /// The service level
-    #[arg(short = 'l', long, value_name = "LEVEL", default_value = "0", value_parser = service_level)]
-    pub(super) sl: ServiceLevel,
     /// Sleep on completion events instead of polling
     #[arg(short, long)]
     pub(super) events: bool,
@@ -46,14 +44,6 @@ pub(super) struct Arguments {
     pub(super) chk: bool,
     #[command(flatten)]
     pub(super) common: Common,
-}
-
-fn mtu(text: &str) -> Result<Mtu, String> {
-    Mtu::new(size(text)?).map_err(|error| error.to_string())
-}
-
-fn service_level(text: &str) -> Result<ServiceLevel, String> {
-    ServiceLevel::new(number(text)?).map_err(|error| error.to_string())
 }
 
 /// The options of `ibv_rc_pingpong` that we lack.
@@ -84,7 +74,8 @@ impl Arguments {
         Self::read(command.name(program), &[('m', "mtu", "a path MTU; datagrams use the port's")])
     }
 
-    fn read(mut command: clap::Command, refused: &[(char, &str, &str)]) -> Self {
+    fn read(command: clap::Command, refused: &[(char, &str, &str)]) -> Self {
+        let mut command = command.mut_arg("sl", |level| level.short('l').visible_short_alias('S'));
         let matches = command.get_matches_mut();
         let given = |name| matches.value_source(name) == Some(clap::parser::ValueSource::CommandLine);
         if let Some((short, long, what)) = refused.iter().find(|(_, long, _)| given(long)) {
@@ -92,6 +83,10 @@ impl Arguments {
             command.error(ErrorKind::UnknownArgument, message).exit();
         }
         Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    }
+
+    pub(super) fn mtu(&self, port: &Port) -> Mtu {
+        self.mtu.unwrap_or_else(|| port.mtu().min(Mtu::new(1024).expect("it is an MTU")))
     }
 
     /// How many receives of `len` bytes to keep posted.

@@ -7,7 +7,8 @@ use std::time::Duration;
 use rdma_core_safe::{Endpoint, Gid, Lid, Path, QueuePairNumber, SequenceNumber};
 
 use crate::failure::{Failure, Result};
-use crate::tcp::Stream;
+use crate::hex::Fields;
+use crate::tcp::{Listener, Stream};
 
 const ADDRESS_LEN: usize = 52;
 const DONE: &[u8; 5] = b"done\0";
@@ -18,15 +19,11 @@ fn encode(endpoint: &Endpoint) -> String {
 }
 
 fn decode(bytes: &[u8; ADDRESS_LEN]) -> Option<Endpoint> {
-    let mut fields = str::from_utf8(bytes).ok()?.strip_suffix('\0')?.split(':');
-    let mut field = |digits: usize| {
-        let hex = |text: &&str| text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-        u128::from_str_radix(fields.next().filter(hex)?, 16).ok()
-    };
-    let (lid, number, sequence, gid) = (field(4)?, field(6)?, field(6)?, field(32)?);
-    let path = Path::new(Lid(lid as u16), Gid(gid.to_be_bytes()));
-    let mut endpoint = Endpoint::new(path, QueuePairNumber::new(number as u32).ok()?);
-    endpoint.sequence = SequenceNumber::new(sequence as u32).ok()?;
+    let mut fields = Fields::new(bytes, "\0")?;
+    let (lid, number, sequence) = (fields.take(4)?, fields.take(6)?, fields.take(6)?);
+    let path = Path::new(Lid(lid), Gid(u128::to_be_bytes(fields.take(32)?)));
+    let mut endpoint = Endpoint::new(path, QueuePairNumber::new(number).ok()?);
+    endpoint.sequence = SequenceNumber::new(sequence).ok()?;
     Some(endpoint)
 }
 
@@ -38,7 +35,7 @@ pub(super) struct Handshake {
 impl Handshake {
     /// Waits, without limit, for one client on any address.
     pub(super) fn accept(port: u16, timeout: Duration) -> Result<Self> {
-        Ok(Self { stream: Stream::accept(port, "see its output")?, timeout })
+        Ok(Self { stream: Listener::bind(port)?.accept(timeout, "see its output")?, timeout })
     }
 
     pub(super) fn connect(host: &str, port: u16, timeout: Duration) -> Result<Self> {

@@ -2,31 +2,31 @@
 
 use std::collections::VecDeque;
 
-use rdma_core_safe::state::{Init, Rts};
 use rdma_core_safe::transport::{Rc, Transport, Ud};
 use rdma_core_safe::{
-    Access, Buffer, BufferPool, Completion, CompletionQueue, Context, Destination, Endpoint, Mtu, Port,
-    ProtectionDomain, QueuePair, Request, Result, Transition,
+    Access, Buffer, BufferPool, Completion, CompletionQueue, Context, Destination, Endpoint, Port,
+    ProtectionDomain, Qos, QueuePair, Request, Result,
 };
 
 use super::arguments::Arguments;
 use super::link::{Link, QUEUE_KEY, Unconnected};
-use crate::spin::until_completion;
+use crate::spin::poll_for_a_while;
 use crate::watchdog::Progress;
+use crate::wiring::{self, End};
 
 const SEND: u64 = 0;
 const RECEIVE: u64 = 1;
 
 pub(super) struct Idle<T> {
-    queue_pair: QueuePair<T, Init>,
+    queue_pair: End<T>,
     pool: BufferPool,
     receive_len: usize,
     port: Port,
-    mtu: Mtu,
+    qos: Qos,
 }
 
 pub(super) struct Poller<T: Transport, R> {
-    queue_pair: QueuePair<T, Rts>,
+    queue_pair: End<T>,
     pool: BufferPool,
     receive_len: usize,
     route: R,
@@ -63,12 +63,13 @@ impl<T: Transport> Idle<T> {
         let (domain, depth) = (ProtectionDomain::new(device)?, arguments.receive_depth(receive_len));
         let completions = CompletionQueue::builder(device).capacity(depth + 1).build()?;
         let queue_pair = QueuePair::<T>::builder(&domain, &completions).send_depth(1).receive_depth(depth);
-        let queue_pair = queue_pair.build()?.modify(Transition::reset_to_init(port, admission))?;
+        let queue_pair = queue_pair.build()?.erase();
+        wiring::bind(&queue_pair, port, admission)?;
         let pool = BufferPool::new(&domain);
         for _ in 0..depth {
             queue_pair.post_receive(pool.with_capacity(receive_len)?, RECEIVE)?;
         }
-        Ok(Self { queue_pair, pool, receive_len, port: port.clone(), mtu: arguments.mtu })
+        Ok(Self { queue_pair, pool, receive_len, port: port.clone(), qos: arguments.common.class.qos() })
     }
 }
 
@@ -84,8 +85,8 @@ impl Unconnected for Idle<Rc> {
     }
 
     fn connect(self, peer: &Endpoint) -> Result<Self::Link> {
-        let queue_pair = self.queue_pair.modify(Transition::init_to_rtr(peer).mtu(self.mtu))?;
-        Ok(Poller::new(queue_pair.modify(Transition::rtr_to_rts())?, self.pool, self.receive_len, ()))
+        wiring::connect(&self.queue_pair, peer, self.qos)?;
+        Ok(Poller::new(self, ()))
     }
 }
 
@@ -102,21 +103,23 @@ impl Unconnected for Idle<Ud> {
     }
 
     fn connect(self, peer: &Endpoint) -> Result<Self::Link> {
-        let route = Destination::new(self.pool.domain(), &self.port, peer)?;
-        let queue_pair = self.queue_pair.modify(Transition::init_to_rtr_unconnected())?;
-        Ok(Poller::new(queue_pair.modify(Transition::rtr_to_rts())?, self.pool, self.receive_len, route))
+        let mut peer = *peer;
+        peer.path = peer.path.with_qos(self.qos);
+        let route = Destination::new(self.pool.domain(), &self.port, &peer)?;
+        wiring::start(&self.queue_pair)?;
+        Ok(Poller::new(self, route))
     }
 }
 
 impl<T: Transport, R> Poller<T, R> {
-    fn new(queue_pair: QueuePair<T, Rts>, pool: BufferPool, receive_len: usize, route: R) -> Self {
+    fn new(Idle { queue_pair, pool, receive_len, .. }: Idle<T>, route: R) -> Self {
         let (completions, arrived) = (Vec::with_capacity(CompletionQueue::BATCH), VecDeque::with_capacity(2));
         Self { queue_pair, pool, receive_len, route, completions, arrived, sending: false }
     }
 
-    /// Waits until something completes, and takes note of it.
+    /// Takes note of what completes in a while.
     async fn poll(&mut self, progress: &Progress) -> Result<()> {
-        until_completion(self.queue_pair.send_completions(), &mut self.completions, progress).await?;
+        poll_for_a_while(self.queue_pair.send_completions(), &mut self.completions, progress).await?;
         for completion in self.completions.drain(..) {
             completion.result()?;
             match completion.tag() {

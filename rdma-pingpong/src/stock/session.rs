@@ -75,16 +75,17 @@ impl<'a> Session<'a> {
 
     /// Refuses what could only fail after a peer has been kept waiting.
     fn check_port(&self) -> Result<()> {
-        let (port, Arguments { size, mtu, .. }) = (&self.port, self.arguments);
+        let (port, size) = (&self.port, self.arguments.size);
+        let mtu = self.arguments.mtu(port);
         let cause = match self.kind {
             _ if port.state() != PortState::Active => format!("{port} is not active; see rdma-doctor"),
-            Kind::Ud if *size > port.mtu().bytes() => {
+            Kind::Ud if size > port.mtu().bytes() => {
                 format!("--size is {size}, but a datagram is limited to the MTU of {port}, {}", port.mtu())
             }
-            Kind::Rc if *size > port.max_message_len() => {
+            Kind::Rc if size > port.max_message_len() => {
                 format!("--size is {size}, but the limit of {port} is {}", port.max_message_len())
             }
-            Kind::Rc if *mtu > port.mtu() => format!("--mtu is {mtu}, but that of {port} is {}", port.mtu()),
+            Kind::Rc if mtu > port.mtu() => format!("--mtu is {mtu}, but that of {port} is {}", port.mtu()),
             _ => return Ok(()),
         };
         Err(Failure::new(SET_UP, cause))
@@ -130,7 +131,7 @@ impl<'a> Session<'a> {
 
     fn connect<U: Unconnected>(&self, unconnected: U, mut remote: Endpoint) -> Result<U::Link> {
         self.show("remote address:", &remote, ',')?;
-        (remote.path.service_level, remote.queue_key) = (self.arguments.sl, QUEUE_KEY);
+        (remote.mtu, remote.queue_key) = (Some(self.arguments.mtu(&self.port)), QUEUE_KEY);
         unconnected.connect(&remote).during("connecting the queue pair")
     }
 

@@ -15,18 +15,19 @@ fn options(arguments: &Arguments, device: &Context, port: &Port) -> Options {
     if let Some(entry) = port.gid() {
         resources = resources.gid_index(entry.index);
     }
-    Options::new().resources_from(resources).send_depth(if arguments.size <= LARGEST_UNSIGNALLED {
-        32
-    } else {
-        1
-    })
+    arguments
+        .common
+        .class
+        .options()
+        .resources_from(resources)
+        .send_depth(if arguments.size <= LARGEST_UNSIGNALLED { 32 } else { 1 })
 }
 
 impl Unconnected for Connection {
     type Link = Self;
 
     fn open(arguments: &Arguments, device: &Context, port: &Port) -> Result<Self> {
-        let options = options(arguments, device, port).access(Access::empty()).mtu(arguments.mtu);
+        let options = options(arguments, device, port).access(Access::empty());
         let len = arguments.size.max(1);
         Self::unconnected(&options.receive_len(len).receive_depth(arguments.receive_depth(len)))
     }

@@ -47,6 +47,75 @@ pub fn against_perftest(operation: &str, options: &str, we_serve: bool, sizes: &
     }
 }
 
+/// Runs us against perftest with the same options, and returns the last row of our table and of its.
+#[track_caller]
+pub fn beside_perftest(operation: &str, options: &str, we_serve: bool) -> [Vec<f64>; 2] {
+    let options = format!("-F {options} -x {}", default_gid().index);
+    let (ours, stock) =
+        (format!("rdma-bandwidth --op {operation} {options}"), format!("ib_{operation}_bw {options}"));
+    let (ours, stock) = if we_serve { pair(&ours, &stock) } else { swap(pair(&stock, &ours)) };
+    [ours.succeeds(), stock.succeeds_with_warnings()].map(|output| rows(&output).pop().expect(&output))
+}
+
+fn swap<T>((a, b): (T, T)) -> (T, T) {
+    (b, a)
+}
+
+/// Each operation in turn, with the role and `-R` changing so that a soak's four rounds make every combination.
+fn variants(first: usize) -> impl Iterator<Item = (&'static str, bool, &'static str)> {
+    let rounds = if is_soak() { 4 } else { 1 };
+    let variant = move |index: usize| {
+        let turn = first + index % 3 + index / 3;
+        (OPERATIONS[index % 3], turn & 1 == 0, if turn & 2 == 0 { "" } else { "-R" })
+    };
+    (0..3 * rounds).map(variant)
+}
+
+fn is_soak() -> bool {
+    std::env::var("RDMA_TEST_SCALE").is_ok_and(|scale| scale != "1")
+}
+
+#[test]
+fn a_pasted_command_line_with_several_queue_pairs_counts_all_their_messages() {
+    for (operation, we_serve, manager) in variants(0) {
+        let options = format!("{manager} -c RC -m 1024 -q 3 -s 4096 -n 40 --report_gbit --tclass=104 -S 1");
+        let [ours, stock] = beside_perftest(operation, &options, we_serve);
+        assert_eq!(ours[..2], [4096.0, 120.0], "{operation} {options}");
+        assert!((ours[3] * 1000.0 - ours[4]).abs() <= 5.01, "{ours:?} is not in Gbit/sec");
+        assert!(operation == "send" || (ours[3] - stock[3]).abs() <= 0.011, "{ours:?} and {stock:?}");
+    }
+}
+
+#[test]
+fn both_directions_add_up_to_the_same_at_both_ends() {
+    for (operation, we_serve, manager) in variants(1) {
+        let [ours, stock] = beside_perftest(operation, &format!("{manager} -b -q 2 -s 4096 -n 40"), we_serve);
+        assert_eq!(ours[..2], [4096.0, 160.0], "{operation} {manager}");
+        assert!((ours[3] - stock[3]).abs() <= 0.011, "{operation} {manager}: {ours:?} and {stock:?}");
+    }
+}
+
+#[test]
+fn a_run_for_a_time_ends_at_both_ends() {
+    for (operation, we_serve, manager) in variants(2) {
+        let options = format!("{manager} -D 2 -s 1024 -t 8");
+        let [ours, stock] = beside_perftest(operation, &options, we_serve);
+        assert!(
+            ours[0] == 1024.0 && ours[1] > 0.0 && stock[0] == 1024.0,
+            "{options}: {ours:?} and {stock:?}"
+        );
+    }
+}
+
+#[test]
+fn two_of_ours_run_in_both_directions_for_a_time() {
+    for (operation, manager) in [("write", "-R"), ("read", ""), ("send", "")] {
+        let line = format!("rdma-bandwidth --op {operation} {manager} -b -q 2 -D 0.5 -s 1K -t 8");
+        let (server, client) = pair(&line, &line);
+        assert!([client, server].map(|end| rows(&end.succeeds())[0][1]).iter().all(|&iters| iters > 0.0));
+    }
+}
+
 #[test]
 fn we_serve_perftest() {
     // Messages this small move about in the server's page, and this many outlast any queue.
@@ -74,8 +143,7 @@ fn all_sizes_run_in_step_with_perftest() {
     // A send test has barriers around each size. The other two have none, and share their steps.
     // Each run moves 80 MiB, so only a soak tries both roles with both kinds of step.
     let runs = [("send", true), ("read", false), ("send", false), ("write", true)];
-    let is_soak = std::env::var("RDMA_TEST_SCALE").is_ok_and(|scale| scale != "1");
-    for (operation, we_serve) in runs.into_iter().take(if is_soak { 4 } else { 2 }) {
+    for (operation, we_serve) in runs.into_iter().take(if is_soak() { 4 } else { 2 }) {
         against_perftest(operation, "-a", we_serve, &sizes, 5);
     }
 }

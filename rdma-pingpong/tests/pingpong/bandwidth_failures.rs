@@ -41,6 +41,14 @@ fn bad_options_are_refused_at_once() {
         ("-n 0", "at least 1"),
         ("-t 65536", "65535"),
         ("-a -s 64", "cannot be used with"),
+        ("-a -D 5", "cannot be used with"),
+        ("-q 0", "at least 1"),
+        ("-m 1500", "1500"),
+        ("-S 16", "15"),
+        ("-c UD", "lacks every transport but RC"),
+        ("-F --use_cuda=0", "lacks the option --use_cuda"),
+        ("--run_infinitely", "lacks the option --run_infinitely"),
+        ("-aI 220", "lacks the option -I"),
     ] {
         Process::start(&format!("rdma-bandwidth {options}")).refuses(part);
     }
@@ -74,6 +82,34 @@ fn options_that_differ_fail_with_the_remedy() {
 }
 
 #[test]
+fn another_number_of_queue_pairs_is_named_at_both_ends() {
+    for operation in ["write", "send"] {
+        let line = format!("rdma-bandwidth --op {operation} -n 5");
+        let (server, client) = pair(&format!("{line} -q 2"), &format!("{line} -q 3"));
+        client.fails(&["the peer has -q 2, not -q 3"]);
+        server.fails(&["the peer has more queue pairs", "-q"]);
+    }
+    let (server, _stock) = pair("rdma-bandwidth", &format!("ib_write_bw -F -q 2 -x {}", default_gid().index));
+    server.fails(&["the peer has more queue pairs"]);
+    let (server, _client) = pair("rdma-bandwidth -R -q 2 --timeout 5", "rdma-bandwidth -R");
+    server.fails(&["the peer's next queue pair", "-q"]);
+}
+
+#[test]
+fn one_direction_against_two_is_never_a_success() {
+    for operation in ["write", "read"] {
+        let line = format!("rdma-bandwidth --op {operation} -n 5");
+        for (server, client) in [("-b", ""), ("", "-b")] {
+            let (server, client) = pair(&format!("{line} {server}"), &format!("{line} {client}"));
+            [client, server].into_iter().for_each(|end| end.fails(&["-q and -b"]));
+        }
+    }
+    let (server, _stock) =
+        pair("rdma-bandwidth -n 5", &format!("ib_write_bw -F -b -n 5 -x {}", default_gid().index));
+    server.fails(&["hung up instead of sending its report", "-q and -b"]);
+}
+
+#[test]
 fn a_damaged_handshake_is_refused_by_its_part() {
     let changed = |at: usize, bytes: &[u8]| [&OPENING[..at], bytes, &OPENING[at + bytes.len()..]].concat();
     let then = |key: &[u8]| [&OPENING[..], key].concat();
@@ -96,7 +132,7 @@ fn a_damaged_handshake_is_refused_by_its_part() {
 fn an_impossible_report_is_refused() {
     let (server, mut stream) = server_awaiting_traffic("");
     stream.write_all(&[&key(1)[..], &[0xff; 40]].concat()).unwrap();
-    server.fails(&["the client reports", "which cannot be"]);
+    server.fails(&["the peer reports", "which cannot be"]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::io::Write;
 use rdma_core_safe::Context;
 use serde_json::Value;
 
-use crate::bandwidth::{against_perftest, pair};
+use crate::bandwidth::{against_perftest, beside_perftest, pair};
 use crate::process::{Process, default_ip};
 
 /// Ends the test on any other device, with the line that `ci/test` counts.
@@ -60,6 +60,24 @@ fn credits_start_afresh_for_each_size() {
 }
 
 #[test]
+fn each_queue_pair_has_credits_in_both_directions() {
+    needs_iwarp!();
+    for we_serve in [true, false] {
+        let [ours, _] = beside_perftest("send", "-R -b -q 2 -s 100 -n 900", we_serve);
+        assert_eq!(ours[..2], [100.0, 3600.0]);
+    }
+}
+
+#[test]
+fn the_doctor_measures_the_network() {
+    needs_iwarp!();
+    let (listener, port) = Process::serve("rdma-doctor --listen --once --timeout 90");
+    let text = Process::start(&format!("rdma-doctor --peer localhost -p {port} --timeout 90")).succeeds();
+    assert!(text.ends_with("1 passed, 0 failed, 0 skipped\n"), "{text}");
+    listener.succeeds();
+}
+
+#[test]
 fn bandwidth_sends_to_itself_beyond_its_receives() {
     needs_iwarp!();
     for iters in [1, 2, 2000] {
@@ -75,6 +93,7 @@ fn bandwidth_sends_to_itself_beyond_its_receives() {
 fn what_cannot_use_the_connection_manager_says_so() {
     needs_iwarp!();
     Process::start("rdma-bandwidth").fails(&["add -R"]);
+    Process::start("rdma-bandwidth -R -T 104").fails(&["type of service"]);
     Process::start("ud-pingpong").fails(&["unsupported on iWARP"]);
     Process::start("rc-pingpong").fails(&["unsupported on iWARP; use the connection manager"]);
 }
@@ -92,8 +111,10 @@ fn the_doctor_passes_all_that_iwarp_has() {
     let checks = report["ports"][0]["checks"].as_array().unwrap().iter();
     let others =
         checks.filter(|check| check["result"] != "pass").map(|check| check["name"].as_str().unwrap());
-    let lacking = "verbs/immediates verbs/compare-and-swap verbs/fetch-and-add verbs/uc-send verbs/uc-write verbs/ud \
+    let lacking = "verbs/immediates verbs/compare-and-swap verbs/fetch-and-add verbs/single-owner verbs/uc-send verbs/uc-write verbs/ud \
         verbs/completion-queue-resize verbs/window-type-1 verbs/window-type-2 verbs/reset-and-reconnect \
-        verbs/send-queue-drain verbs/access-fence async/atomics async/uc-send async/uc-write async/ud cm/datagram-lookup";
+        verbs/send-queue-drain verbs/access-fence async/atomics async/uc-send async/uc-write async/ud \
+        extended/atomic-write extended/flush extended/timestamps extended/single-threaded extended/thread-domain \
+        cm/datagram-lookup cm/multicast";
     assert_eq!(Vec::from_iter(others).join(" "), lacking, "{report}");
 }

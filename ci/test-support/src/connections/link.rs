@@ -1,9 +1,12 @@
 //! Two devices in the guest, joined by a link that tests can damage.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::AsRawFd;
 use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, socket};
 use rdma_async::{Connection, Listener, Options};
 
 use super::{Program, alone, shell};
@@ -45,18 +48,22 @@ impl TwoDevices {
     }
 
     fn restore_devices(&self) {
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../two-devices");
-        Program::start(&[script]).succeeds();
+        Program::start(&[concat!(env!("CARGO_MANIFEST_DIR"), "/../two-devices")]).succeeds();
         // If its connection manager sent while the interface was down, Soft-RoCE has failed that for good.
         if WAS_CUT.swap(false, Relaxed) {
-            // librdmacm lets go of a device only if one of its ids hears of the removal.
-            let listener = super::run(Listener::bind((Self::B, 0))).unwrap();
-            let removal = self.remove("rxeb");
-            super::run(listener.accept()).unwrap_err();
-            drop(listener);
-            removal.succeeds();
-            Program::start(&[script]).succeeds();
+            super::run(self.replace("rxeb", Self::B));
         }
+    }
+
+    /// Removes the device with this address, which nothing may use, and makes a new one.
+    pub async fn replace(&self, device: &str, address: IpAddr) {
+        // librdmacm lets go of a device only if one of its ids hears of the removal.
+        let listener = Listener::bind((address, 0)).await.unwrap();
+        let removal = self.remove(device);
+        listener.accept().await.unwrap_err();
+        drop(listener);
+        removal.succeeds();
+        self.repair();
     }
 
     /// Applies settings such as "loss 5%" to both directions, instead of the earlier ones.
@@ -93,4 +100,22 @@ impl TwoDevices {
     pub async fn pair(&self, options: &Options) -> (Connection, Connection) {
         super::pair_at(Self::B, &options.clone().source(Self::A), options).await
     }
+}
+
+/// The types of service of the packets that queue pairs send over IPv4 during `work`, by their source.
+pub async fn sniff(work: impl Future<Output = ()>) -> BTreeSet<(IpAddr, u8)> {
+    let tap =
+        socket(AddressFamily::Packet, SockType::Datagram, SockFlag::SOCK_NONBLOCK, SockProtocol::EthAll)
+            .unwrap();
+    work.await;
+    let mut packet = [0; 36];
+    let packets =
+        std::iter::from_fn(|| recv(tap.as_raw_fd(), &mut packet, MsgFlags::empty()).ok().map(|_| packet));
+    // After the IP header come UDP's ports, and then the destination's number. The connection manager's is 1.
+    let of_programs = packets.filter(|packet| {
+        packet[0] == 0x45 && packet[22..24] == 4791_u16.to_be_bytes() && packet[33..] != [0, 0, 1]
+    });
+    of_programs
+        .map(|packet| (IpAddr::from([packet[12], packet[13], packet[14], packet[15]]), packet[1]))
+        .collect()
 }

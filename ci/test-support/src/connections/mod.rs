@@ -23,7 +23,7 @@ use rdma_async::{
 };
 
 pub use executors::Executor;
-pub use link::TwoDevices;
+pub use link::{TwoDevices, sniff};
 pub use log::Log;
 pub use system::{Program, Usage, alone, is_own_process, shell};
 

@@ -1,6 +1,7 @@
 //! The raw connections and datagram sockets of `rdma-async`, without and with the connection manager.
 
 use std::convert::identity;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use futures::try_join;
 use rdma_async::transport::{Connected, Uc};
@@ -9,17 +10,10 @@ use rdma_async::{
 };
 
 use super::data::{IMMEDIATE, LONG, expect, expect_bytes, expect_contents, sample};
-use super::target::Target;
-use crate::doctor::loopback;
+use super::target::{Target, connections};
 
 /// This fits the receives of a connection with the default options.
 const MESSAGE_LEN: usize = 4096;
-
-/// Two ends on the default resources, with the options that `adjust` makes of the default ones.
-async fn pair(target: &Target, adjust: fn(Options) -> Options) -> Result<(Connection, Connection)> {
-    let resources = target.resources().open()?;
-    loopback::connections(&resources, &adjust(Options::new().resources(&resources))).await
-}
 
 fn unreliable_pair(target: &Target) -> Result<(Connection<Uc>, Connection<Uc>)> {
     let options = target.options()?;
@@ -50,7 +44,7 @@ async fn exchange<T: Connected>(near: &Connection<T>, far: &Connection<T>) -> Re
 }
 
 pub(super) async fn send(target: &Target) -> Result<()> {
-    let (near, far) = pair(target, identity).await?;
+    let (near, far) = target.pair(identity).await?;
     exchange(&near, &far).await
 }
 
@@ -60,7 +54,7 @@ pub(super) async fn unreliable_send(target: &Target) -> Result<()> {
 }
 
 pub(super) async fn chains(target: &Target) -> Result<()> {
-    let (near, far) = pair(target, |options| options.send_segments(2)).await?;
+    let (near, far) = target.pair(|options| options.send_segments(2)).await?;
     for bytes in [24, MESSAGE_LEN].map(sample) {
         near.send(near.pool().copy_from(&bytes[..9])?.chain(near.pool().copy_from(&bytes[9..])?)).await?;
         expect_bytes("a message", &far.recv().await?, &bytes)?;
@@ -69,7 +63,7 @@ pub(super) async fn chains(target: &Target) -> Result<()> {
 }
 
 pub(super) async fn write(target: &Target) -> Result<()> {
-    write_between(pair(target, identity).await?).await
+    write_between(target.pair(identity).await?).await
 }
 
 pub(super) async fn unreliable_write(target: &Target) -> Result<()> {
@@ -103,12 +97,12 @@ async fn read_from(near: &Connection, far: &Connection) -> Result<()> {
 }
 
 pub(super) async fn read(target: &Target) -> Result<()> {
-    let (near, far) = pair(target, identity).await?;
+    let (near, far) = target.pair(identity).await?;
     read_from(&near, &far).await
 }
 
 pub(super) async fn atomics(target: &Target) -> Result<()> {
-    let (near, far) = pair(target, identity).await?;
+    let (near, far) = target.pair(identity).await?;
     let word = far.resources().expose(far.pool().zeroed(8)?, Access::REMOTE_ATOMIC)?;
     expect("the value before an addition", near.fetch_and_add(word.remote(), 300).await?, 0)?;
     expect("the value before a swap", near.compare_and_swap(word.remote(), 300, 7).await?, 300)?;
@@ -116,7 +110,7 @@ pub(super) async fn atomics(target: &Target) -> Result<()> {
 }
 
 pub(super) async fn unsignalled(target: &Target) -> Result<()> {
-    let (near, far) = pair(target, |options| options.send_depth(8)).await?;
+    let (near, far) = target.pair(|options| options.send_depth(8)).await?;
     // These go round both the send queue and the peer's receives more than once.
     for number in 0..100_u32 {
         near.send(&number.to_be_bytes()).unsignalled().await?;
@@ -127,14 +121,14 @@ pub(super) async fn unsignalled(target: &Target) -> Result<()> {
 
 pub(super) async fn shared_receives(target: &Target) -> Result<()> {
     let resources = target.resources().shared_receive_queue(8, MESSAGE_LEN).open()?;
-    let (near, far) = loopback::connections(&resources, &Options::new().resources(&resources)).await?;
+    let (near, far) = connections(&resources, &Options::new().resources(&resources)).await?;
     exchange(&near, &far).await?;
     exchange(&far, &near).await
 }
 
 /// The other checks sleep in the reactor. This one sleeps on the completion queue itself.
 pub(super) fn sleeping(target: &Target) -> Result<()> {
-    let (near, far) = async_io::block_on(pair(target, identity))?;
+    let (near, far) = async_io::block_on(target.pair(identity))?;
     near.resources().block_on(exchange(&near, &far))
 }
 
@@ -160,6 +154,19 @@ pub(super) async fn lookup(target: &Target) -> Result<()> {
     let far = DatagramSocket::bind_with((ip, 0), &options).await?;
     let address = far.local_addr().expect("a bound socket has an address");
     echo(&near, &far, &near.lookup(address).await?).await
+}
+
+pub(super) async fn multicast(target: &Target) -> Result<()> {
+    let (ip, options) = target.addressed()?;
+    // Both groups are of the site alone, and are registered to nobody.
+    let group: IpAddr = match ip {
+        IpAddr::V4(_) => Ipv4Addr::new(239, 255, 72, 84).into(),
+        IpAddr::V6(_) => Ipv6Addr::new(0xff15, 0, 0, 0, 0, 0, 0, 0x4854).into(),
+    };
+    let (near, far) = (DatagramSocket::unbound(&options)?, DatagramSocket::unbound(&options)?);
+    let (membership, _far) = try_join!(near.join_multicast(group), far.join_multicast(group))?;
+    near.send_to(&sample(64), membership.destination()).await?;
+    expect_bytes("the group's datagram", &far.recv_from().await?.0, &sample(64))
 }
 
 pub(super) async fn connection(target: &Target) -> Result<()> {

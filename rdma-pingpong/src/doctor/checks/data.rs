@@ -2,7 +2,7 @@
 
 use std::fmt::{Debug, Display};
 
-use rdma_core_safe::{Error, ErrorKind, Exposed, Result};
+use rdma_core_safe::{Error, ErrorKind, Exposed, Region, Result};
 
 /// This takes several packets at the largest MTU, and the last of them is not full.
 pub(super) const LONG: usize = 10_000;
@@ -39,6 +39,12 @@ pub(super) fn expect_contents(memory: &Exposed, expected: &[u8]) -> Result<()> {
     let mut found = vec![0; memory.len()];
     memory.read_at(&mut found, 0)?;
     expect_bytes("the exposed memory", &found, expected)
+}
+
+pub(super) fn expect_region(region: &Region, expected: &[u8]) -> Result<()> {
+    let mut found = vec![0; region.len()];
+    region.read_at(&mut found, 0)?;
+    expect_bytes("the region", &found, expected)
 }
 
 #[cfg(test)]

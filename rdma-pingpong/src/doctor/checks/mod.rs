@@ -3,8 +3,11 @@
 //! They wait without limit, because each runs in a process that is ended when its time is up.
 
 mod asynchronous;
+mod contract;
 mod data;
+mod extended;
 mod managed;
+mod memory;
 mod queues;
 mod rig;
 mod states;
@@ -41,6 +44,8 @@ pub(super) const ALL: &[Check] = &[
     check("verbs/fetch-and-add", verbs::fetch_and_add),
     check("verbs/unsignalled", verbs::unsignalled),
     check("verbs/batches", verbs::batches),
+    check("verbs/regions", memory::regions),
+    check("verbs/single-owner", extended::single_owner),
     check("verbs/uc-send", verbs::send::<Uc>),
     check("verbs/uc-write", verbs::write::<Uc>),
     check("verbs/ud", verbs::datagrams),
@@ -59,15 +64,25 @@ pub(super) const ALL: &[Check] = &[
     check("async/read", |target| block_on(asynchronous::read(target))),
     check("async/atomics", |target| block_on(asynchronous::atomics(target))),
     check("async/unsignalled", |target| block_on(asynchronous::unsignalled(target))),
+    check("async/pages", |target| block_on(memory::pages(target))),
     check("async/uc-send", |target| block_on(asynchronous::unreliable_send(target))),
     check("async/uc-write", |target| block_on(asynchronous::unreliable_write(target))),
     check("async/ud", |target| block_on(asynchronous::datagrams(target))),
     check("async/shared-receive-queue", |target| block_on(asynchronous::shared_receives(target))),
     check("async/sleeping", asynchronous::sleeping),
+    check("contract/revoked-descriptor", |target| block_on(contract::revoked_descriptor(target))),
+    check("contract/fence", |target| block_on(contract::fence(target))),
+    check("extended/atomic-write", |target| block_on(extended::atomic_write(target))),
+    check("extended/flush", |target| block_on(extended::flush(target))),
+    check("extended/timestamps", extended::timestamps),
+    check("extended/single-threaded", extended::single_threaded),
+    check("extended/thread-domain", extended::thread_domain),
     check("cm/connection", |target| block_on(asynchronous::connection(target))),
     check("cm/datagram-lookup", |target| block_on(asynchronous::lookup(target))),
+    check("cm/multicast", |target| block_on(asynchronous::multicast(target))),
     check("managed/small-messages", |target| block_on(managed::small_messages(target))),
     check("managed/large-messages", |target| block_on(managed::large_messages(target))),
     check("managed/leases", |target| block_on(managed::leases(target))),
     check("managed/byte-stream", |target| block_on(managed::byte_stream(target))),
+    check("rails/transfer", |target| block_on(memory::rails(target))),
 ];

@@ -1,29 +1,29 @@
 //! Queue pairs that are made, connected and polled by hand, for the checks of `rdma-core-safe`.
 
-use std::any;
 use std::cell::RefCell;
+use std::time::Duration;
+use std::{any, slice};
 
-use rdma_core_safe::cm::Id;
-use rdma_core_safe::state::Any;
-use rdma_core_safe::transport::{Connected, Rc, Transport};
+use rdma_core_safe::transport::{Connected, Transport};
 use rdma_core_safe::{
     Access, Buffer, BufferPool, Completion, CompletionQueue, Context, ErrorKind, Exposed, Port,
-    ProtectionDomain, QueuePair, QueuePairBuilder, RemoteRegion, Request, Result, Transition,
+    ProtectionDomain, Qos, QueuePair, QueuePairBuilder, RemoteRegion, Request, Result,
 };
 
 use super::data::{LONG, expect, expect_bytes, sample, wrong};
 use super::target::Target;
-use crate::doctor::loopback;
+use crate::doctor::ports;
+use crate::wiring::{self, End, Manager};
 
-/// A queue pair with a completion queue of its own.
-pub(super) type End<T = Rc> = QueuePair<T, Any>;
+/// Longer than any `--timeout`, which is the real limit.
+const PATIENCE: Duration = Duration::from_secs(1 << 20);
 
 pub(super) struct Rig {
     pub(super) port: Port,
     pub(super) domain: ProtectionDomain,
     pub(super) pool: BufferPool,
     /// What keeps its queue pairs connected, on a device that needs the connection manager.
-    ids: RefCell<Vec<Id>>,
+    managers: RefCell<Vec<Manager>>,
 }
 
 impl Rig {
@@ -34,7 +34,7 @@ impl Rig {
             port: context.port(target.port)?,
             pool: BufferPool::new(&domain),
             domain,
-            ids: RefCell::default(),
+            managers: RefCell::default(),
         })
     }
 
@@ -63,19 +63,22 @@ impl Rig {
         if self.domain.context().quirks().needs_connection_manager()
             && let (Some(near), Some(far)) = (reliable(near), reliable(far))
         {
-            self.ids.borrow_mut().extend(loopback::join(&self.port, near, far)?);
+            let mut manager = Manager::new(Access::REMOTE, Qos::default(), PATIENCE)?;
+            let address = manager.listen((ports::address(&self.port)?, 0).into(), 1)?;
+            manager.join((address, address), slice::from_ref(near), slice::from_ref(far))?;
+            self.managers.borrow_mut().push(manager);
             return Ok(());
         }
-        // A device without atomics refuses the right to them, which must not fail other checks.
+        [near, far].into_iter().try_for_each(|end| wiring::bind(end, &self.port, self.rights()))?;
+        wiring::connect(near, &far.endpoint()?, Qos::default())?;
+        wiring::connect(far, &near.endpoint()?, Qos::default())
+    }
+
+    /// A device without atomics refuses the right to them, which must not fail other checks.
+    pub(super) fn rights(&self) -> Access {
         let mut access = Access::REMOTE;
         access.set(Access::REMOTE_ATOMIC, self.domain.context().attributes().atomics);
-        for end in [near, far] {
-            end.modify(Transition::reset_to_init(&self.port, access))?;
-        }
-        for (end, peer) in [(near, far), (far, near)] {
-            end.modify(Transition::init_to_rtr(&peer.endpoint()?))?;
-        }
-        [near, far].into_iter().try_for_each(|end| end.modify(Transition::rtr_to_rts()))
+        access
     }
 
     pub(super) fn expose(&self, bytes: &[u8], access: Access) -> Result<Exposed> {

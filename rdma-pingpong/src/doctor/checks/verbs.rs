@@ -1,11 +1,12 @@
 //! The requests of `rdma-core-safe`.
 
 use rdma_core_safe::transport::{Connected, Rc, Ud};
-use rdma_core_safe::{Access, Destination, Error, ErrorKind, QueueKey, Request, Result, Transition};
+use rdma_core_safe::{Access, Destination, Error, ErrorKind, QueueKey, Request, Result};
 
 use super::data::{IMMEDIATE, LONG, expect, expect_contents, sample, wrong};
-use super::rig::{End, Rig, expect_payload, next, run, take};
+use super::rig::{Rig, expect_payload, next, run, take};
 use super::target::Target;
+use crate::wiring::{self, End};
 
 pub(super) fn send<T: Connected>(target: &Target) -> Result<()> {
     let rig = Rig::open(target)?;
@@ -149,9 +150,8 @@ pub(super) fn datagrams(target: &Target) -> Result<()> {
     let bytes = sample(rig.port.mtu().bytes());
     let ready = || -> Result<End<Ud>> {
         let end = rig.builder()?.build()?.erase();
-        end.modify(Transition::reset_to_init(&rig.port, KEY))?;
-        end.modify(Transition::init_to_rtr_unconnected())?;
-        end.modify(Transition::rtr_to_rts())?;
+        wiring::bind(&end, &rig.port, KEY)?;
+        wiring::start(&end)?;
         end.post_receive(rig.pool.zeroed(Ud::HEADER_LEN + bytes.len())?, 0)?;
         Ok(end)
     };

@@ -3,8 +3,9 @@
 use rdma_core_safe::{Access, Exposed, MemoryWindow, RemoteRegion, Request, Result, WindowKind};
 
 use super::data::{expect, expect_contents, sample};
-use super::rig::{End, Rig, next, run};
+use super::rig::{Rig, next, run};
 use super::target::Target;
+use crate::wiring::End;
 
 const LEN: usize = 64;
 

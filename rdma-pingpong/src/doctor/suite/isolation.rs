@@ -30,10 +30,10 @@ impl Verdict {
 }
 
 #[derive(Debug)]
-pub(super) struct Outcome {
+pub(in crate::doctor) struct Outcome {
     pub(super) result: Verdict,
     /// The reason, for any result but a pass.
-    pub(super) detail: Option<String>,
+    pub(in crate::doctor) detail: Option<String>,
 }
 
 impl From<Result<(), Error>> for Outcome {

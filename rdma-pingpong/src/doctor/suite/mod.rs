@@ -7,10 +7,11 @@ mod text;
 use std::process::Command;
 use std::time::Duration;
 
-use rdma_core_safe::{Context, PortState, device_names, diagnose};
+use rdma_core_safe::{Context, device_names, diagnose};
 use serde_json::{Value, json};
 
 use super::checks::{self, Target};
+use super::ports;
 use crate::failure::{During, Failure, Result, say};
 use isolation::Outcome;
 
@@ -23,6 +24,13 @@ pub(super) fn run(as_json: bool, timeout: Duration) -> Result<()> {
     let report = suite.into_report();
     if as_json { say(&report) } else { text::summary(&report) }?;
     report["problem"].as_str().map_or(Ok(()), |problem| Err(Failure::new("self-test", problem)))
+}
+
+/// Runs one check in a child process.
+pub(super) fn isolate(check: &str, context: &Context, port: u8, timeout: Duration) -> Outcome {
+    let mut child = Command::new("/proc/self/exe");
+    child.args(["--run-check", check, context.name(), &port.to_string()]);
+    isolation::run(child, timeout)
 }
 
 /// The part of a child process: runs the check that `words` name, and prints its outcome.
@@ -49,7 +57,7 @@ impl Suite {
         let Ok(context) = opened else { return Ok(()) };
         for number in 1..=context.attributes().ports {
             match context.port(number) {
-                Ok(port) => self.port(&context, number, port.state() == PortState::Active)?,
+                Ok(port) => self.port(&context, number, ports::can_send(&port))?,
                 Err(error) => self.errors.push(error.to_string()),
             }
         }
@@ -69,9 +77,7 @@ impl Suite {
         }
         let mut results = Vec::new();
         for check in checks::ALL.iter().filter(|_| active) {
-            let mut child = Command::new(std::env::current_exe().during("finding this program's file")?);
-            child.args(["--run-check", check.name, context.name(), &number.to_string()]);
-            let Outcome { result, detail } = isolation::run(child, self.timeout);
+            let Outcome { result, detail } = isolate(check.name, context, number, self.timeout);
             let result = json!({"name": check.name, "result": result.name(), "detail": detail});
             if self.prints_text {
                 text::check(&result)?;

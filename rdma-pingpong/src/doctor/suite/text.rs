@@ -8,7 +8,7 @@ use crate::failure::{Result, say};
 pub(super) fn port(port: &Value) -> Result<()> {
     let [device, number, firmware] = ["device", "port", "firmware"].map(|key| plain(&port[key]));
     let provider = port["provider"].as_str().unwrap_or("unknown");
-    let note = if port["active"] == true { "" } else { "; not active, so not tried" };
+    let note = if port["active"] == true { "" } else { "; not active or without a GID, so not tried" };
     say(format_args!("{device} port {number}: provider {provider}, firmware {firmware}{note}"))
 }
 

@@ -1,4 +1,10 @@
-//! `rdma-doctor` on a working machine, and on each kind of broken one.
+//! `rdma-doctor` on a working machine, and on each kind of broken one; and all that needs two devices.
+
+mod network;
+#[expect(dead_code)]
+#[path = "../pingpong/process.rs"]
+mod process;
+mod tools;
 
 use std::process::{Command, Output};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -49,6 +55,13 @@ impl Drop for Repair {
     }
 }
 
+/// Gives the guest `rxea` and `rxeb` for as long as the result lives.
+fn two_devices() -> Repair {
+    const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/two-devices");
+    assert!(shell(SCRIPT).status.success());
+    Repair(concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/two-devices --remove"))
+}
+
 #[test]
 fn a_working_device_is_described_and_passes() {
     let _guest = guest();
@@ -91,6 +104,16 @@ fn missing_device_nodes_are_named() {
 }
 
 #[test]
+fn a_missing_connection_manager_is_named_though_the_port_works() {
+    let _guest = guest();
+    let hide = "mount -t tmpfs none /run; cp -a /dev/infiniband /run; rm /run/infiniband/rdma_cm
+        mount --bind /run/infiniband /dev/infiniband;";
+    let json = expect_problem(hide, "no_connection_manager", "modprobe rdma_ucm");
+    assert!(json["problem"]["cause"].as_str().unwrap().starts_with("nothing can connect"), "{json}");
+    assert_eq!(json["devices"][0]["ports"][0]["self_test"]["passed"], true);
+}
+
+#[test]
 fn a_port_that_is_down_is_shown() {
     let _guest = guest();
     // Soft-RoCE leaves the connection manager's queue pair in ERR once its interface has been down.
@@ -121,7 +144,7 @@ fn self_test(prefix: &str, options: &str, status: i32) -> Value {
 fn checks(port: &Value) -> impl Iterator<Item = [&str; 3]> {
     let checks = port["checks"].as_array().unwrap();
     // The manual lists every check, so none can go missing from a report unnoticed.
-    let manual = include_str!("../../docs/binaries.md");
+    let manual = include_str!("../../../docs/doctor.md");
     let rows = manual.split_once("### The checks").unwrap().1.lines().filter(|line| line.starts_with("| `"));
     let listed = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
     assert_eq!(Vec::from_iter(checks.iter().map(|check| &check["name"])), Vec::from_iter(listed));
@@ -130,6 +153,9 @@ fn checks(port: &Value) -> impl Iterator<Item = [&str; 3]> {
 
 /// The guest's CPUs are emulated, and may be shared with a build.
 const PATIENT: &str = "--timeout 60";
+
+/// What Soft-RoCE lacks with Debian 12's rdma-core.
+const LACKING: [&str; 3] = ["extended/flush", "extended/timestamps", "extended/thread-domain"];
 
 #[test]
 fn the_self_test_passes_for_an_unprivileged_user_with_8_mib_and_no_checkout() {
@@ -146,11 +172,10 @@ fn the_self_test_passes_for_an_unprivileged_user_with_8_mib_and_no_checkout() {
     let lines = Vec::from_iter(text.lines());
     let [heading, results @ .., summary] = &lines[..] else { panic!("{text}") };
     assert!(heading.starts_with("rxe0 port 1: provider rdma_rxe, firmware 0."), "{text}");
-    assert!(
-        results.iter().all(|line| line.starts_with("  pass ")) && text.contains("managed/leases"),
-        "{text}"
-    );
-    assert_eq!(*summary, format!("{} passed, 0 failed, 0 unsupported", results.len()));
+    let others = results.iter().filter(|line| !line.starts_with("  pass "));
+    let others = others.map(|line| line.trim_start_matches("  unsupported  ").split(':').next().unwrap());
+    assert!(others.eq(LACKING) && text.contains("managed/leases"), "{text}");
+    assert_eq!(*summary, format!("{} passed, 0 failed, 3 unsupported", results.len() - 3));
 }
 
 #[test]
@@ -179,9 +204,12 @@ fn each_port_is_tried_and_one_without_an_address_lacks_only_what_needs_one() {
     let report = self_test(add, PATIENT, 0);
     let port =
         |name: &str| report["ports"].as_array().unwrap().iter().find(|port| port["device"] == name).unwrap();
-    assert!(checks(port("rxe0")).all(|[_, result, _]| result == "pass"), "{report}");
-    for [name, result, detail] in checks(port("bare")) {
-        let needs_address = name.starts_with("cm/") || name.starts_with("managed/");
+    assert!(
+        checks(port("rxe0")).all(|[name, result, _]| result == "pass" || LACKING.contains(&name)),
+        "{report}"
+    );
+    for [name, result, detail] in checks(port("bare")).filter(|[name, ..]| !LACKING.contains(name)) {
+        let needs_address = ["cm/", "managed/", "rails/"].iter().any(|layer| name.starts_with(layer));
         assert_eq!(result, if needs_address { "unsupported" } else { "pass" }, "{name}: {detail}");
         assert_eq!(detail.contains("no IP address"), needs_address, "{name}: {detail}");
     }
