@@ -113,7 +113,8 @@ impl Dialer {
         let (source, address) = self.addresses(ends);
         let connect =
             async |options: Options| Connection::connect_with(address, &options.source(source)).await;
-        unless(session.given_up(), Worker::new(session, hello, ends, connect)).await.ok_or(ENDED)?
+        let frames = Worker::frames(session, ends.ours).await?;
+        unless(session.given_up(), Worker::new(session, hello, ends, frames, connect)).await.ok_or(ENDED)?
     }
 
     /// Runs one rail after another between two NICs, until the peer ends.

@@ -23,6 +23,7 @@ use crate::{ConnectRequest, Error, ErrorKind, Result, ToSocketAddrs};
 const BACKLOG: usize = 1024;
 /// The most clients that are greeted at once, and the most rails that are accepted at once.
 const HANDSHAKES: usize = 64;
+const NO_MEMORY: &str = "the server cannot lock a rail's memory; see its `ulimit -l`";
 
 /// Accepts [`Peer`]s. They connect in the background, and up to 1,024 wait for [`accept`](Self::accept).
 ///
@@ -197,8 +198,12 @@ async fn accept_rail(sessions: &Sessions, request: Result<ConnectRequest>) -> Re
     let Some(session) = sessions.find(hello.session).filter(has_nics) else {
         return request.reject(NO_SESSION.as_bytes());
     };
+    let frames = match Worker::frames(&session, ours).await {
+        Ok(frames) => frames,
+        Err(error) => return request.reject(NO_MEMORY.as_bytes()).and(Err(error)),
+    };
     let accept = async |options| request.accept_async(&options).await;
-    let worker = Worker::new(&session, hello, Ends { ours, theirs }, accept).await?;
+    let worker = Worker::new(&session, hello, Ends { ours, theirs }, frames, accept).await?;
     spawn(async move { worker.run(&session, false).await }).detach();
     Ok(())
 }

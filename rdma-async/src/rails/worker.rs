@@ -25,17 +25,22 @@ pub(super) struct Worker {
 }
 
 impl Worker {
+    /// The memory of a rail on our NIC with this index.
+    pub(super) async fn frames(session: &Session, nic: usize) -> Result<Slow<Region>> {
+        let domain = session.nics.list[nic].resources.domain().clone();
+        let frames = move || Region::anonymous(&domain, FRAMES_UNDER_WAY * LONGEST_FRAME, Access::empty());
+        unblock(frames).await.map(Slow::new)
+    }
+
     /// `open` connects or accepts with the options that it is given.
     pub(super) async fn new<F: Future<Output = Result<Connection>>>(
         session: &Session,
         hello: Hello,
         ends: Ends,
+        frames: Slow<Region>,
         open: impl FnOnce(Options) -> F,
     ) -> Result<Self> {
         let nic = &session.nics.list[ends.ours];
-        let domain = nic.resources.domain().clone();
-        let frames = move || Region::anonymous(&domain, FRAMES_UNDER_WAY * LONGEST_FRAME, Access::empty());
-        let frames = Slow::new(unblock(frames).await?);
         let options = session.nics.raw_options(hello).resources(&nic.resources).device(nic.name());
         // Transfers have no order among themselves, so nothing need wait for a READ.
         let connection = Slow::new(open(options.overtake_reads(true).receive_depth(FRAMES_UNDER_WAY)).await?);

@@ -258,7 +258,8 @@ impl ConnectRequest {
     /// Accepts, without waiting for the client. Sends wait for the client's confirmation, and the connection fails
     /// if that takes longer than [`Options::timeout`].
     ///
-    /// If the client has already left, the error is [`Disconnected`](ErrorKind::Disconnected).
+    /// If the client has already left, the error is [`Disconnected`](ErrorKind::Disconnected). After any other error it is
+    /// rejected, and told if the cause was a shortage.
     pub fn accept(self, options: &Options) -> Result<Connection> {
         match Connection::accept(self.link.clone(), self.offer, options, &self.queues, self.class) {
             Ok(connection) => {
@@ -276,6 +277,13 @@ impl ConnectRequest {
             }
             Err(error) => {
                 self.accepts.errors.fetch_add(1, Relaxed);
+                if error.kind() == ErrorKind::OutOfResources {
+                    // Only the client may have anybody watching. This fails if it has left.
+                    let _ = self
+                        .link
+                        .id
+                        .reject(b"the server is short of locked memory (`ulimit -l`) or of another resource");
+                }
                 Err(error)
             }
         }

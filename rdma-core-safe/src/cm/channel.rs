@@ -114,8 +114,7 @@ impl EventChannel {
 
 /// librdmacm reports every failure to find or open its device node alike, so look for the cause.
 fn explain_absence() -> Error {
-    let node = std::fs::File::options().read(true).write(true).open("/dev/infiniband/rdma_cm");
-    match node.err().and_then(|error| error.raw_os_error()).map(Errno::from_raw) {
+    match sys::open_manager_node().err() {
         Some(errno) if errno != Errno::ENOENT => Error::os("open the connection manager", errno),
         _ => crate::device::check_any_device().err().unwrap_or(Error::from_static(
             ErrorKind::NoDevice,

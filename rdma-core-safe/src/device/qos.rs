@@ -110,6 +110,10 @@ fn socket_address(entry: GidEntry) -> SocketAddr {
 fn route_to_itself(address: SocketAddr, class: Option<u8>) -> Result<(u8, ServiceLevel), Errno> {
     const TIMEOUT: c_int = 2_000;
     sys::load(sys::Library::ConnectionManager).or(Err(Errno::ENOSYS))?;
+    // Without its node, librdmacm waits five seconds for one to appear, and then reports a lack of memory.
+    if !sys::is_simulated() {
+        sys::open_manager_node()?;
+    }
     let address = SockaddrStorage::from(address);
     let address = address.as_ptr().cast_mut();
     let mut id = ptr::null_mut();

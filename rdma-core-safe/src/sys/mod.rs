@@ -42,6 +42,12 @@ pub(crate) const OPTION_ACK_TIMEOUT: c_int = 3;
 /// Held to open a channel, since librdmacm lets a second thread past its one-time set-up while the first is still in it.
 pub(crate) static OPENING_CHANNEL: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
 
+/// Why the connection manager's device node cannot be opened, which librdmacm does not tell.
+pub(crate) fn open_manager_node() -> Result<(), Errno> {
+    let node = std::fs::File::options().read(true).write(true).open("/dev/infiniband/rdma_cm");
+    node.map(drop).map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(0)))
+}
+
 /// A C struct for which all zeros is a valid value.
 ///
 /// # Safety

@@ -145,7 +145,8 @@ fn checks(port: &Value) -> impl Iterator<Item = [&str; 3]> {
     let checks = port["checks"].as_array().unwrap();
     // The manual lists every check, so none can go missing from a report unnoticed.
     let manual = include_str!("../../../docs/doctor.md");
-    let rows = manual.split_once("### The checks").unwrap().1.lines().filter(|line| line.starts_with("| `"));
+    let section = manual.split_once("### The checks").unwrap().1.split("\n## ").next().unwrap();
+    let rows = section.lines().filter(|line| line.starts_with("| `"));
     let listed = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
     assert_eq!(Vec::from_iter(checks.iter().map(|check| &check["name"])), Vec::from_iter(listed));
     checks.iter().map(|check| ["name", "result", "detail"].map(|key| check[key].as_str().unwrap_or("")))

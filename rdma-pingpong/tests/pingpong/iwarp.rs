@@ -93,7 +93,7 @@ fn bandwidth_sends_to_itself_beyond_its_receives() {
 fn what_cannot_use_the_connection_manager_says_so() {
     needs_iwarp!();
     Process::start("rdma-bandwidth").fails(&["add -R"]);
-    Process::start("rdma-bandwidth -R -T 104").fails(&["type of service"]);
+    Process::start(&format!("rdma-bandwidth -R -T 104 {}", default_ip())).fails(&["type of service"]);
     Process::start("ud-pingpong").fails(&["unsupported on iWARP"]);
     Process::start("rc-pingpong").fails(&["unsupported on iWARP; use the connection manager"]);
 }

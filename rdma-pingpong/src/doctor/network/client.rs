@@ -1,7 +1,6 @@
 //! The client. It tries each of its NICs with each of the listener's.
 
 use std::net::IpAddr;
-use std::time::Duration;
 
 use rdma_async::{Connection, Endpoint, Error, ErrorKind, RemoteRegion};
 use rdma_core_safe::Gid;
@@ -14,9 +13,6 @@ use super::{causes, text};
 use crate::failure::{Failure, Result, say};
 use crate::tcp::Stream;
 use crate::watchdog::{progress_bar, within};
-
-/// How long a waiting client polls before it sleeps, so that waking is no part of a NIC's latency.
-const SPIN: Duration = Duration::from_micros(50);
 
 pub(in crate::doctor) fn examine(host: &str, settings: &Settings<'_>, as_json: bool) -> Result<()> {
     let ours = settings.nics()?;
@@ -127,7 +123,6 @@ impl Trial<'_> {
     ) -> Result<Result<(), Error>> {
         let prepare = || {
             let (resources, options) = self.settings.open(self.local)?;
-            let options = options.spin(SPIN);
             Ok(match route {
                 Some((source, address)) => {
                     (resources, options.source(source), None, Way::Address((address, 0).into()))

@@ -12,6 +12,9 @@ use crate::failure::{During, Failure, Result};
 
 const STAGE: &str = "finding the NICs";
 
+/// How long a waiting client polls before it sleeps, so that waking is no part of a NIC's latency.
+const SPIN: Duration = Duration::from_micros(50);
+
 /// Parts of the names that drivers give to counters of loss, of repetition and of congestion.
 const TROUBLE: [&str; 13] = [
     "_err",
@@ -64,7 +67,7 @@ impl Settings<'_> {
 
     /// Options for one trial. It has resources of its own, so nothing of it outlasts it.
     pub(super) fn open(&self, nic: &Nic) -> rdma_core_safe::Result<(Resources, Options)> {
-        let resources = Resources::builder().device(&nic.device).port(nic.port).open()?;
+        let resources = Resources::builder().device(&nic.device).port(nic.port).spin(SPIN).open()?;
         let options = self.class.options().resources(&resources).timeout(self.timeout).receive_depth(1);
         Ok((resources, options))
     }
