@@ -21,4 +21,5 @@ pages! {
     safety "docs/safety.md"
     sim "docs/sim.md"
     thread_per_core "docs/thread-per-core.md"
+    traffic_classes "docs/traffic-classes.md"
 }
