@@ -3,6 +3,7 @@
 #include "imitation.h"
 
 #include <semaphore.h>
+#include <unistd.h>
 
 static void show_id(struct rdma_cm_id *id) {
     if (!profile->infiniband || !id->verbs) return;
@@ -86,8 +87,20 @@ EXPORT int rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *parameters
     return is_outside_partition(id, parameters) ? minus_one_with(EINVAL) : REAL(rdma_accept)(id, parameters);
 }
 
+/* Set until librdmacm has asked the kernel for an event. */
+static _Thread_local bool wants_event;
+
+/* A thread that is preempted just after the kernel has given it an event, before librdmacm asks about that event's id. */
+EXPORT ssize_t write(int file, const void *bytes, size_t length) {
+    ssize_t result = REAL(write)(file, bytes, length);
+    if (wants_event && result > 0 && habit("SLOW_EVENTS")) usleep(200000);
+    wants_event = false;
+    return result;
+}
+
 EXPORT int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **out) {
     do {
+        wants_event = true;
         int result = REAL(rdma_get_cm_event)(channel, out);
         if (result) return result;
     } while (!survives_failover(*out));

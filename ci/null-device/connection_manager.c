@@ -74,7 +74,7 @@ static struct id *new_id(struct rdma_event_channel *channel, void *user)
 
 int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **out, void *user, enum rdma_port_space space)
 {
-	if (!channel || space != RDMA_PS_TCP)
+	if (space != RDMA_PS_TCP)
 		return refuse(EOPNOTSUPP);
 	*out = &new_id(channel, user)->cm;
 	return 0;

@@ -249,7 +249,7 @@ fn every_struct_is_as_large_as_that_of_rdma_sys_or_is_its_start() {
         ibv_global_route ibv_ah_attr ibv_ah ibv_pd ibv_mr ibv_mw ibv_mw_bind_info ibv_mw_bind ibv_comp_channel ibv_cq
         ibv_srq ibv_srq_attr ibv_srq_init_attr ibv_qp ibv_qp_cap ibv_qp_init_attr ibv_qp_attr ibv_sge ibv_recv_wr
         ibv_send_wr ibv_wc rdma_event_channel rdma_cm_id rdma_route rdma_addr rdma_ib_addr rdma_cm_event
-        rdma_conn_param rdma_ud_param ibv_ece ibv_sa_path_rec
+        rdma_conn_param rdma_ud_param ibv_ece
     };
     for ours in types::ALL.iter().filter(|ours| place_of_unnamed(ours.name).is_none()) {
         let found = theirs.iter().find(|(name, ..)| *name == ours.name);

@@ -14,6 +14,10 @@ impl Failure {
         Self(format!("{stage}: {cause}"))
     }
 
+    pub(crate) fn advising(self, advice: &str) -> Self {
+        Self(format!("{}; {advice}", self.0))
+    }
+
     /// Writes the line to standard error.
     pub(crate) fn print(&self, program: &str) {
         let line = format!("{program}: {self}\n");

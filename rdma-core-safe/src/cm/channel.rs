@@ -69,13 +69,16 @@ unsafe impl Send for Inner {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Inner {}
 
+/// Held to open a channel, since librdmacm lets a second thread past its one-time set-up while the first is still in it.
+static FIRST_USE: Mutex<()> = Mutex::new(());
+
 impl EventChannel {
     /// Creates a channel, which takes one file descriptor.
     #[doc(alias = "rdma_create_event_channel")]
     pub fn new() -> Result<Self> {
         crate::device::require(sys::Library::ConnectionManager, "open the connection manager")?;
         let created = {
-            let _alone = sys::OPENING_CHANNEL.lock();
+            let _alone = FIRST_USE.lock();
             // SAFETY: the call has no preconditions.
             sys::pointer(|| unsafe { sys::rdma_create_event_channel() })
         };

@@ -540,13 +540,15 @@ impl Drop for Id {
         if !self.channel.process().is_current() {
             return std::mem::forget(self.channel.clone());
         }
-        let _events = (!self.groups.get_mut().is_empty()).then(|| self.channel.lock_events());
+        // Reading a resolving id's event asks the kernel about it, by a handle that the next id gets once this one has gone.
+        let is_resolving = self.channel.lock().id(self.key.0).is_resolving;
+        let _events = (is_resolving || !self.groups.get_mut().is_empty()).then(|| self.channel.lock_events());
         for group in self.groups.get_mut() {
             // SAFETY: the id has joined it. Even a failed call frees what the group's unread events point
             // to, so this is done only here, where destroying the id discards them before any can be read.
             unsafe { sys::rdma_leave_multicast(self.raw.as_ptr(), pointer(group)) };
         }
-        // SAFETY: we own the id, and the call waits until an event of it that is being read has been acknowledged.
+        // SAFETY: we own the id. No event of it that asks the kernel is being read, and the call waits for any other.
         let result = sys::minus_one(|| unsafe { sys::rdma_destroy_id(self.raw.as_ptr()) });
         if !destroyed("connection-manager id", result) {
             std::mem::forget(self.channel.clone());

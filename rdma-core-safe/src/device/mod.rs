@@ -18,6 +18,7 @@ mod port;
 mod port_query;
 mod qos;
 mod quirks;
+mod route_probe;
 mod thread_domain;
 mod topology;
 

@@ -1,16 +1,12 @@
 //! The class that packets travel in, and the administrator's defaults for it.
 
-use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-use std::ptr;
-
-use nix::errno::Errno;
-use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
 use super::context::Context;
 use super::gid::GidEntry;
 use super::port::Port;
-use crate::error::{Error, ErrorKind, Result, destroyed};
+use super::route_probe::route_to_itself;
+use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
 use crate::values::{FlowLabel, ServiceLevel};
 
@@ -75,7 +71,8 @@ impl Context {
     /// context remembers each answer, so it does not notice a later change of the administrator's.
     pub fn complete_qos(&self, port: &Port, qos: Qos) -> Result<Qos> {
         self.process().check()?;
-        let is_complete = qos.class.is_some() && qos.service_level.is_some();
+        // The simulated device has no administrator.
+        let is_complete = qos.class.is_some() && qos.service_level.is_some() || sys::is_simulated();
         let Some(source) = port.gid().filter(|entry| port.is_roce() && !entry.is_foreign && !is_complete)
         else {
             return Ok(qos);
@@ -103,39 +100,4 @@ fn socket_address(entry: GidEntry) -> SocketAddr {
         IpAddr::V6(ip) if ip.is_unicast_link_local() => SocketAddrV6::new(ip, 0, 0, entry.interface).into(),
         ip => (ip, 0).into(),
     }
-}
-
-/// The kernel shows its default class only to root, and its map from classes to levels to nobody. But it applies both to
-/// any route, so this resolves one from `address` to itself. That sends no packet.
-fn route_to_itself(address: SocketAddr, class: Option<u8>) -> Result<(u8, ServiceLevel), Errno> {
-    const TIMEOUT: c_int = 2_000;
-    sys::load(sys::Library::ConnectionManager).or(Err(Errno::ENOSYS))?;
-    // Without its node, librdmacm waits five seconds for one to appear, and then reports a lack of memory.
-    if !sys::is_simulated() {
-        sys::open_manager_node()?;
-    }
-    let address = SockaddrStorage::from(address);
-    let address = address.as_ptr().cast_mut();
-    let mut id = ptr::null_mut();
-    // SAFETY: the output is valid for the call. With no channel, each later call waits for its own event.
-    sys::minus_one(|| unsafe {
-        let _alone = sys::OPENING_CHANNEL.lock();
-        sys::rdma_create_id(ptr::null_mut(), &mut id, ptr::null_mut(), sys::rdma_port_space::RDMA_PS_TCP)
-    })?;
-    // SAFETY: the id is ours alone, and the arguments are valid for the calls. A resolved address brings the device that
-    // resolving the route needs, and the route's record lives as long as the id.
-    let resolve = || unsafe {
-        if let Some(mut class) = class {
-            let (level, name) = (sys::OPTION_LEVEL_ID, sys::OPTION_TYPE_OF_SERVICE);
-            sys::minus_one(|| sys::rdma_set_option(id, level, name, (&raw mut class).cast(), 1))?;
-        }
-        sys::minus_one(|| sys::rdma_resolve_addr(id, address, address, TIMEOUT))?;
-        sys::minus_one(|| sys::rdma_resolve_route(id, TIMEOUT))?;
-        let record = (*id).route.path_rec.as_ref().ok_or(Errno::ENODATA)?;
-        Ok((record.traffic_class, ServiceLevel(record.sl & 15)))
-    };
-    let found = resolve();
-    // SAFETY: this is the id's last use.
-    destroyed("connection-manager id", sys::minus_one(|| unsafe { sys::rdma_destroy_id(id) }));
-    found
 }

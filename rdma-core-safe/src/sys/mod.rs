@@ -18,9 +18,12 @@ mod types;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
 
 pub(crate) use self::backend::*;
 pub(crate) use self::constants::*;
@@ -39,13 +42,9 @@ pub(crate) const OPTION_REUSE_ADDRESS: c_int = 1;
 pub(crate) const OPTION_ONE_FAMILY: c_int = 2;
 pub(crate) const OPTION_ACK_TIMEOUT: c_int = 3;
 
-/// Held to open a channel, since librdmacm lets a second thread past its one-time set-up while the first is still in it.
-pub(crate) static OPENING_CHANNEL: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-
-/// Why the connection manager's device node cannot be opened, which librdmacm does not tell.
-pub(crate) fn open_manager_node() -> Result<(), Errno> {
-    let node = std::fs::File::options().read(true).write(true).open("/dev/infiniband/rdma_cm");
-    node.map(drop).map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(0)))
+/// Opens the connection manager's device node, whose errors librdmacm does not tell apart.
+pub(crate) fn open_manager_node() -> Result<OwnedFd, Errno> {
+    nix::fcntl::open("/dev/infiniband/rdma_cm", OFlag::O_RDWR | OFlag::O_CLOEXEC, Mode::empty())
 }
 
 /// A C struct for which all zeros is a valid value.

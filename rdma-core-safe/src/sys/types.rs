@@ -300,21 +300,7 @@ super::declare::types! {
         ps: c_uint,
         port_num: u8,
     }
-    whole struct rdma_route { addr: rdma_addr, path_rec: *mut ibv_sa_path_rec, num_paths: c_int }
-    leading struct ibv_sa_path_rec {
-        dgid: ibv_gid,
-        sgid: ibv_gid,
-        dlid: u16,
-        slid: u16,
-        raw_traffic: c_int,
-        flow_label: u32,
-        hop_limit: u8,
-        traffic_class: u8,
-        reversible: c_int,
-        numb_path: u8,
-        pkey: u16,
-        sl: u8,
-    }
+    whole struct rdma_route { addr: rdma_addr, _path_records: *mut c_void, num_paths: c_int }
     whole struct rdma_addr {
         src_addr_union: sockaddr_storage,
         dst_addr_union: sockaddr_storage,

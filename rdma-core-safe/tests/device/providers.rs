@@ -217,7 +217,38 @@ fn a_first_device_whose_port_has_no_address_is_passed_over() {
 
 /// Whether this is a process in which the imitation has a further habit. If not, it runs the test in one.
 fn has_habit(setting: &str) -> bool {
-    !imitation::skips(&[Need::Imitation], true) && rerun_behind(|| format!("WITH_RDMA_{setting}"))
+    // The second process may have a device on which `skips` cannot make its trials.
+    let is_second = std::env::var_os("RDMA_TEST_RERUN").is_some();
+    (is_second || !imitation::skips(&[Need::Imitation], true))
+        && rerun_behind(|| format!("WITH_RDMA_{setting}"))
+}
+
+/// The kernel gives a destroyed id's handle to the next id at once. Before rdma-core 56, librdmacm crashes if it then asks
+/// about the old one's address, and hears of an id with no device.
+#[test]
+fn an_id_can_be_dropped_and_others_made_while_its_event_is_being_read() {
+    use std::os::fd::AsFd;
+
+    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+    use rdma_core_safe::cm::{EventChannel, EventKind, Id, Service};
+    if !has_habit("SLOW_EVENTS=1") {
+        return;
+    }
+    let channel = EventChannel::new().unwrap();
+    let new_id = || Id::new(&channel, Service::Connection).unwrap();
+    let has_event = |wait| poll(&mut [PollFd::new(channel.as_fd(), PollFlags::POLLIN)], wait).unwrap() == 1;
+    let id = new_id();
+    id.resolve_address(None, (Rig::new().port.ip().unwrap(), 1).into()).unwrap();
+    assert!(has_event(PollTimeout::NONE));
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| channel.wait(None).unwrap().unwrap().kind);
+        while has_event(PollTimeout::ZERO) {
+            std::thread::yield_now();
+        }
+        scope.spawn(|| drop(id));
+        let _others = Vec::from_iter((0..5000).take_while(|_| !reader.is_finished()).map(|_| new_id()));
+        assert!(matches!(reader.join().unwrap(), EventKind::AddressResolved));
+    });
 }
 
 #[test]
@@ -262,12 +293,11 @@ fn efa_is_not_taken_for_infiniband_and_is_diagnosed() {
     if !has_habit("EFA=1") {
         return;
     }
-    let rig = Rig::new();
-    assert_eq!(
-        (rig.port.link_layer(), diagnose()),
-        (LinkLayer::Unknown, Some(SetupProblem::UnsupportedDevice))
-    );
-    fails(rig.builder::<Rc>().build(), Unsupported, "EFA and usNIC are unsupported");
+    let context = Context::open_named(&device_names().unwrap()[0]).unwrap();
+    let found = (context.port(1).unwrap().link_layer(), diagnose());
+    assert_eq!(found, (LinkLayer::Unknown, Some(SetupProblem::UnsupportedDevice)));
+    let (domain, queue) = (ProtectionDomain::new(&context).unwrap(), CompletionQueue::new(&context).unwrap());
+    fails(QueuePair::<Rc>::builder(&domain, &queue).build(), Unsupported, "EFA and usNIC are unsupported");
 }
 
 #[test]

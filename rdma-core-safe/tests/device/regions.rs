@@ -147,7 +147,7 @@ fn a_failed_registration_gives_the_owner_back() {
     let unmapped = unsafe { Region::from_raw(&rig.domain, 4096 as *mut u8, 4096, "owner", Access::empty()) };
     let (error, owner) = unmapped.unwrap_err().into_parts();
     assert!(owner == "owner" && error.to_string().contains("nothing is mapped at 0x1000"), "{error}");
-    let no_dma_buf = memfd(&[0; 4096], SealFlag::empty()).into();
+    let no_dma_buf = std::fs::File::open("/dev/null").unwrap().into();
     // SAFETY: it is no dma-buf, so it cannot succeed.
     let refused = unsafe { Region::from_dma_buf(&rig.domain, no_dma_buf, 0, 4096, 7, Access::empty()) };
     assert_eq!(refused.unwrap_err().into_parts().1, 7);

@@ -102,7 +102,7 @@ pub(super) struct Arguments {
     /// The longest wait for a peer that is expected to answer, or for a completion
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     pub(super) timeout: Duration,
-    /// The longest that a write or read server, which sees no traffic, waits for its end
+    /// The longest wait for the peer to finish its traffic, which this end may not see
     #[arg(long, value_name = "SECONDS", default_value = "3600", value_parser = seconds)]
     pub(super) traffic_timeout: Duration,
     /// Show Gbit a second in place of MiB

@@ -15,6 +15,8 @@ use crate::failure::{During, Failure, Result};
 use crate::tcp::{self, Stream, without_brackets};
 use crate::watchdog::within;
 
+const BOTH_OR_NEITHER: &str = "give -R to both ends or to neither";
+
 enum Carrier {
     Tcp(Stream),
     /// With `-R`, each message is a SEND.
@@ -37,7 +39,8 @@ impl Control {
     /// A server waits for its client without limit.
     pub(super) fn over_tcp(arguments: &Arguments) -> Result<Self> {
         let stream = match &arguments.host {
-            Some(host) => Stream::connect(host, arguments.port, arguments.timeout, SAME_OPTIONS)?,
+            Some(host) => Stream::connect(host, arguments.port, arguments.timeout, SAME_OPTIONS)
+                .map_err(|failure| failure.advising(BOTH_OR_NEITHER))?,
             None => tcp::Listener::bind(arguments.port)?.accept(arguments.timeout, SAME_OPTIONS)?,
         };
         Ok(Self::new(Carrier::Tcp(stream), arguments))
@@ -53,7 +56,8 @@ impl Control {
                     options = options.source(source);
                 }
                 let address = (without_brackets(host), port);
-                block_on(Connection::connect_with(address, &options)).during("connecting")?
+                let connected = block_on(Connection::connect_with(address, &options));
+                connected.during("connecting").map_err(|failure| failure.advising(BOTH_OR_NEITHER))?
             }
             None => {
                 let wildcards: [SocketAddr; 2] =

@@ -121,9 +121,9 @@ impl Queues {
         })
     }
 
-    /// Lets the peer's WRITEs and READs in, or keeps them out. iWARP cannot, so there they always get in.
+    /// Lets the peer's WRITEs and READs in, or keeps them out. Where the device cannot, they always get in.
     pub(super) fn admit(&self, is_open: bool) -> Result<()> {
-        if self.device().quirks().needs_connection_manager() {
+        if !self.device().quirks().fences_by_access() {
             return Ok(());
         }
         let rights = if is_open { self.rights } else { Access::empty() };

@@ -15,7 +15,7 @@ pub(super) struct Receiver<'a> {
     depth: u64,
     total: u64,
     posted: u64,
-    finished: u64,
+    pub(super) finished: u64,
 }
 
 enum Memory {

@@ -26,7 +26,7 @@ pub(super) struct Sender<'a> {
     chain_len: u64,
     total: u64,
     posted: u64,
-    finished: u64,
+    pub(super) finished: u64,
 }
 
 enum Source {

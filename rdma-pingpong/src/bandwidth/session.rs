@@ -30,6 +30,8 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
 fn sends(arguments: &Arguments, link: &mut Link, results: &mut Results) -> Result<()> {
     for size in arguments.sizes() {
         let mut measurement = measure(arguments, link, size)?;
+        // A stock peer now looks for its peak, which takes quadratic time.
+        link.control.next_timeout = Some(arguments.traffic_timeout);
         if arguments.bidirectional && arguments.duration.is_none() {
             // Half of the messages were the peer's, and it reports those.
             measurement.iters /= 2;

@@ -1,8 +1,8 @@
 //! The timed loop.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use rdma_core_safe::Result;
+use rdma_core_safe::{Error, ErrorKind, Result};
 
 use super::arguments::{Arguments, Operation};
 use super::queue::{Queues, Work};
@@ -47,7 +47,7 @@ impl<'a> Traffic<'a> {
         self.arguments.duration.is_none().then(|| halves * self.arguments.iters())
     }
 
-    /// Keeps the queues full until all are done. The time runs from the start to the last completion.
+    /// Keeps the queues full until all are done, or the time is up.
     pub(super) async fn run(mut self, progress: &Progress) -> Result<Measurement> {
         let Arguments { op, duration, .. } = *self.arguments;
         // On iWARP the client must speak first.
@@ -55,14 +55,12 @@ impl<'a> Traffic<'a> {
         let mut completions = Vec::with_capacity(self.queues.completions.capacity());
         let mut total = self.count().unwrap_or(u64::MAX);
         let mut finished = 0;
-        let mut busy = Duration::ZERO;
         let start = Instant::now();
         while finished < total {
             if finished != 0 || !waits_for_client {
                 self.senders.iter_mut().try_for_each(Sender::fill)?;
             }
             poll_for_a_while(&self.queues.completions, &mut completions, progress).await?;
-            let was_idle = completions.is_empty();
             for completion in completions.drain(..) {
                 match Work::of(completion.tag()) {
                     (Work::Request, lane) => self.senders[lane].complete(completion)?,
@@ -77,16 +75,21 @@ impl<'a> Traffic<'a> {
             self.receivers.iter_mut().try_for_each(Receiver::fill)?;
             progress.set_finished(finished);
 
-            let Some(duration) = duration else { continue };
-            let elapsed = start.elapsed();
-            busy = if was_idle { busy } else { elapsed };
-            if elapsed >= duration {
+            if duration.is_some_and(|duration| start.elapsed() >= duration) {
                 // A peer whose own time is up takes no more SENDs, so those that are under way may never finish.
                 total =
                     if op == Operation::Send { 1 } else { self.senders.iter_mut().map(Sender::stop).sum() };
             }
         }
-        let time = if duration.is_some() { busy } else { start.elapsed() };
+        let time = start.elapsed();
+        if self.senders.iter().any(|lane| lane.finished == 0)
+            || self.receivers.iter().any(|lane| lane.finished == 0)
+        {
+            return Err(Error::from_static(
+                ErrorKind::TimedOut,
+                "the time is up, and a queue pair has moved nothing one way",
+            ));
+        }
         Ok(Measurement { size: self.size as u64, iters: finished, seconds: time.as_secs_f64() })
     }
 }

@@ -23,7 +23,6 @@ const PROGRAM: &str = "rdma-doctor";
 #[derive(Parser, Debug)]
 #[command(name = PROGRAM, version, args_override_self = true)]
 #[command(group = ArgGroup::new("mode").args(["counters", "self_test", "peer", "listen"]))]
-#[command(group = ArgGroup::new("timed").args(["self_test", "peer", "listen"]))]
 #[command(group = ArgGroup::new("network").args(["peer", "listen"]))]
 #[command(mut_group("Class", |class| class.requires("network")))]
 struct Arguments {
@@ -53,8 +52,8 @@ struct Arguments {
     ib_dev: Vec<String>,
     #[command(flatten)]
     class: Class,
-    /// The time limit of each check of the self-test, and of each pair of NICs
-    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds, requires = "timed")]
+    /// The time limit of each check, and of each pair of NICs
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds, conflicts_with = "counters")]
     timeout: Duration,
     /// The self-test starts this program with this option for each check. It is not for users.
     #[arg(long, hide = true, num_args = 3, value_names = ["CHECK", "DEVICE", "PORT"], action = ArgAction::Set)]

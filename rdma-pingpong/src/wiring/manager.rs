@@ -1,11 +1,11 @@
 //! Connections through the connection manager.
 
 use std::net::SocketAddr;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use rdma_core_safe::cm::{EventChannel, EventKind, Id, Offer, Parameters, Service};
-use rdma_core_safe::{Access, Error, ErrorKind, Qos, QueuePairState, Result};
+use rdma_core_safe::{Access, Error, ErrorKind, Qos, Result};
 
 use super::End;
 
@@ -49,6 +49,8 @@ impl Manager {
         let mut calling = None;
         for _ in 0..callers.len() + answerers.len() {
             let deadline = Instant::now() + self.timeout;
+            // A caller that is refused tries again with a new id.
+            let mut is_bound = false;
             loop {
                 if calling.is_none() && !callers.is_empty() {
                     calling = Some(self.resolve(local, server)?);
@@ -56,7 +58,9 @@ impl Manager {
                 match (self.next_event(deadline, "the peer's next queue pair")?, &calling) {
                     (EventKind::AddressResolved, Some(id)) => id.resolve_route()?,
                     (EventKind::RouteResolved, Some(id)) => {
-                        self.bind(id, &callers[0])?;
+                        if !mem::replace(&mut is_bound, true) {
+                            self.bind(id, &callers[0])?;
+                        }
                         id.connect(&Parameters::new(&callers[0]))?;
                     }
                     (EventKind::ConnectResponse(offer), Some(id)) => {
@@ -118,10 +122,7 @@ impl Manager {
     }
 
     fn bind(&self, id: &Id, end: &End) -> Result<()> {
-        match end.query()?.state {
-            QueuePairState::Reset => end.modify(id.reset_to_init(end.domain().context(), self.rights)?),
-            _ => Ok(()),
-        }
+        end.modify(id.reset_to_init(end.domain().context(), self.rights)?)
     }
 
     fn make_ready(&self, id: &Id, end: &End, offer: &Offer) -> Result<()> {

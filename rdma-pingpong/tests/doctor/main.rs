@@ -231,7 +231,11 @@ fn a_self_test_with_no_port_to_try_fails_with_the_remedy() {
     let report = self_test(HIDE_PROVIDERS, "", 1);
     let problem = report["problem"].as_str().unwrap();
     assert!(problem.contains("no port could be tried") && problem.contains("ibverbs-providers"), "{report}");
-    assert_eq!(shell("\"$0\" --timeout 1").status.code(), Some(2), "the limit belongs to the self-test");
+    assert_eq!(
+        shell("\"$0\" --counters --timeout 1").status.code(),
+        Some(2),
+        "the limit belongs to the checks"
+    );
 }
 
 #[test]

@@ -78,6 +78,14 @@ fn a_link_with_a_smaller_mtu_than_its_ports_is_found() {
 }
 
 #[test]
+fn ports_whose_mtus_differ_are_named() {
+    let (_guest, _devices) = (guest(), two_devices());
+    damage("ip link set va mtu 9000; until ibv_devinfo -d rxea | grep -q 'active_mtu.*4096'; do :; done");
+    let pair = only_pair("--timeout 60", 1);
+    assert!(cause(&pair).contains("MTUs are 4096 and 1024"), "{pair}");
+}
+
+#[test]
 fn lost_packets_show_in_the_counters_of_a_pair_that_passes() {
     let (_guest, _devices) = (guest(), two_devices());
     damage("tc qdisc add dev va root netem loss gemodel 0.5% 100% 100% 0%");

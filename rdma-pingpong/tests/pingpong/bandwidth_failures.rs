@@ -61,8 +61,9 @@ fn bad_options_are_refused_at_once() {
 #[test]
 fn a_missing_server_is_named() {
     let line = format!("rdma-bandwidth -p {}", free_port());
-    Process::start(&format!("{line} localhost")).fails(&["start the server first"]);
-    Process::start(&format!("{line} -R {}", default_gid().gid.to_ip())).fails(&["nothing listens"]);
+    Process::start(&format!("{line} localhost")).fails(&["start the server first", "-R to both ends"]);
+    Process::start(&format!("{line} -R {}", default_gid().gid.to_ip()))
+        .fails(&["nothing listens", "-R to both ends"]);
 }
 
 #[test]
@@ -97,6 +98,7 @@ fn another_number_of_queue_pairs_is_named_at_both_ends() {
 
 #[test]
 fn one_direction_against_two_is_never_a_success() {
+    test_support::needs!(AccessFence);
     for operation in ["write", "read"] {
         let line = format!("rdma-bandwidth --op {operation} -n 5");
         for (server, client) in [("-b", ""), ("", "-b")] {
@@ -104,6 +106,9 @@ fn one_direction_against_two_is_never_a_success() {
             [client, server].into_iter().for_each(|end| end.fails(&["-q and -b"]));
         }
     }
+    let (_server, client) =
+        pair("rdma-bandwidth --op send -s 8 -D 0.5", "rdma-bandwidth --op send -s 8 -D 0.5 -b");
+    client.fails(&["moved nothing one way", "-q and -b"]);
     let (server, _stock) =
         pair("rdma-bandwidth -n 5", &format!("ib_write_bw -F -b -n 5 -x {}", default_gid().index));
     server.fails(&["hung up instead of sending its report", "-q and -b"]);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::nics::{Counters, Settings};
 use super::probe::{Figures, Stage};
-use super::wire::{ADVICE, Channel, MOST_NICS, Moved, Nic, Offer, Request, Way, trial_limit};
+use super::wire::{ADVICE, Channel, MOST_NICS, Moved, Nic, Offer, Refusal, Request, Way, trial_limit};
 use super::{causes, text};
 use crate::failure::{Failure, Result, say};
 use crate::tcp::Stream;
@@ -92,7 +92,7 @@ impl Trial<'_> {
             match outcome {
                 Ok(()) => ("pass", None, causes::of_counters(moved.iter())),
                 Err(error) => {
-                    let cause = causes::of_failure(local.fabric, route, figures.stage, &error);
+                    let cause = causes::of_failure((local, remote), route, figures.stage, &error);
                     ("fail", Some(error.to_string()), Some(cause))
                 }
             }
@@ -140,11 +140,10 @@ impl Trial<'_> {
         };
         let timeout = self.settings.timeout;
         self.channel.send(&Request::Try { nic: self.index, way })?;
-        let offer = match self.channel.receive::<Result<Offer, String>>("its offer", timeout)? {
+        let offer = match self.channel.receive::<Result<Offer, Refusal>>("its offer", timeout)? {
             Ok(offer) => offer,
-            Err(cause) => {
-                // By hand, the listener is the first to look for the other end.
-                let kind = if route.is_none() { ErrorKind::Unreachable } else { ErrorKind::Other };
+            Err(Refusal { cause, is_unreachable }) => {
+                let kind = if is_unreachable { ErrorKind::Unreachable } else { ErrorKind::Other };
                 return Ok(Err(Error::new(
                     kind,
                     format_args!("the listener says: {}", cause.escape_debug()),
@@ -168,7 +167,13 @@ impl Trial<'_> {
                     ));
                 }
             };
-            figures.measure(&connection, RemoteRegion::from_bytes(&offer.memory)?).await
+            figures
+                .measure(
+                    &connection,
+                    RemoteRegion::from_bytes(&offer.memory)?,
+                    self.local.mtu.min(self.remote.mtu),
+                )
+                .await
         };
         let outcome = resources.block_on(within(trial_limit(timeout), "an answer", work));
         self.channel.send(&Request::End)?;

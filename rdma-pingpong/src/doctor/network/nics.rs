@@ -5,6 +5,7 @@ use std::time::Duration;
 use rdma_async::{Options, Resources};
 use rdma_core_safe::{Context, LinkLayer, Port, device_names, diagnose};
 
+use super::causes::Trouble;
 use super::wire::{Fabric, MOST_ADDRESSES, MOST_NICS, Moved, Nic};
 use crate::class::Class;
 use crate::doctor::ports;
@@ -14,23 +15,6 @@ const STAGE: &str = "finding the NICs";
 
 /// How long a waiting client polls before it sleeps, so that waking is no part of a NIC's latency.
 const SPIN: Duration = Duration::from_micros(50);
-
-/// Parts of the names that drivers give to counters of loss, of repetition and of congestion.
-const TROUBLE: [&str; 13] = [
-    "_err",
-    "retr",
-    "timeout",
-    "out_of",
-    "dup",
-    "discard",
-    "drop",
-    "slow_restart",
-    "downed",
-    "cnp",
-    "ecn",
-    "congestion",
-    "xmit_wait",
-];
 
 /// The options of both ends.
 pub(in crate::doctor) struct Settings<'a> {
@@ -97,8 +81,14 @@ impl<'a> Counters<'a> {
     pub(super) fn read(nic: &'a Nic) -> Self {
         let all = Context::open_named(&nic.device).and_then(|context| context.port(nic.port)?.counters());
         let all = all.unwrap_or_default();
-        let is_trouble = |name: &str| TROUBLE.iter().any(|part| name.to_ascii_lowercase().contains(part));
-        Self(nic, all.standard.into_iter().chain(all.hardware).filter(|(name, _)| is_trouble(name)).collect())
+        Self(
+            nic,
+            all.standard
+                .into_iter()
+                .chain(all.hardware)
+                .filter(|(name, _)| Trouble::of(name).is_some())
+                .collect(),
+        )
     }
 
     pub(super) fn moved(&self) -> Moved {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
-use rdma_async::{Access, Connection, Error, ErrorKind, Region, RemoteRegion, Result};
+use rdma_async::{Access, Connection, Error, ErrorKind, Mtu, Region, RemoteRegion, Result};
 use serde::Serialize;
 
 use super::wire::{MEASUREMENT, MEMORY_LEN};
@@ -38,12 +38,18 @@ pub(super) struct Figures {
 }
 
 impl Figures {
-    pub(super) async fn measure(&mut self, connection: &Connection, memory: RemoteRegion) -> Result<()> {
+    /// `port_mtu` is the smaller of the two ports', for a device that does not tell the path's.
+    pub(super) async fn measure(
+        &mut self,
+        connection: &Connection,
+        memory: RemoteRegion,
+        port_mtu: usize,
+    ) -> Result<()> {
         self.stage = Stage::SmallPackets;
         self.round_trip_usec = Some(round_trip(connection, memory).await?);
 
         // A message of up to the path's MTU is one packet.
-        let mtu = connection.query()?.mtu.unwrap_or(connection.resources().port().mtu()).bytes();
+        let mtu = connection.query().ok().and_then(|path| path.mtu).map_or(port_mtu, Mtu::bytes);
         for len in (8..=mtu.ilog2()).map(|power| 1 << power) {
             self.stage = Stage::Packets(len);
             write_and_read_back(connection, memory, len).await?;

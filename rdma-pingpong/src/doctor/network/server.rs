@@ -9,7 +9,7 @@ use futures::future;
 use rdma_async::{Access, Connection, Endpoint, Error, ErrorKind, Exposed, Listener};
 
 use super::nics::{Counters, Settings};
-use super::wire::{ADVICE, Channel, MEMORY_LEN, MOST_NICS, Nic, Offer, Request, Way, trial_limit};
+use super::wire::{ADVICE, Channel, MEMORY_LEN, MOST_NICS, Nic, Offer, Refusal, Request, Way, trial_limit};
 use crate::failure::{Failure, Result, say};
 use crate::tcp;
 
@@ -64,9 +64,12 @@ fn lend(channel: &mut Channel, settings: &Settings<'_>, nic: &Nic, way: &Way) ->
     let counters = Counters::read(nic);
     let (offer, loan) = match block_on(Loan::new(settings, nic, way)) {
         Ok(made) => made,
-        Err(error) => return channel.send(&Err::<Offer, _>(error.to_string())),
+        Err(error) => {
+            let is_unreachable = matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::TimedOut);
+            return channel.send(&Err::<Offer, _>(Refusal { cause: error.to_string(), is_unreachable }));
+        }
     };
-    channel.send(&Ok::<_, String>(offer))?;
+    channel.send(&Ok::<_, Refusal>(offer))?;
     let request = thread::scope(|scope| {
         let (_running, ended) = oneshot::channel::<()>();
         scope.spawn(|| drop(block_on(future::select(pin!(loan.hold()), ended))));

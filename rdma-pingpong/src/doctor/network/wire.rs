@@ -47,7 +47,7 @@ pub(super) struct Nic {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Request {
-    /// Starts a trial with the listener's NIC of this index. The answer is an [`Offer`], or why there is none.
+    /// Starts a trial with the listener's NIC of this index. The answer is an [`Offer`] or a [`Refusal`].
     Try {
         nic: usize,
         way: Way,
@@ -71,6 +71,13 @@ pub(super) struct Offer {
     pub(super) way: Way,
     /// The bytes of a `RemoteRegion`.
     pub(super) memory: Vec<u8>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Refusal {
+    pub(super) cause: String,
+    /// By hand, the listener is the first to look for the other end.
+    pub(super) is_unreachable: bool,
 }
 
 /// By how much the counters of trouble have risen.

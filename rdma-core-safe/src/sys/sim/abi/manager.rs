@@ -252,9 +252,7 @@ pub(crate) unsafe extern "C" fn rdma_create_id(
     context: *mut c_void,
     space: c_uint,
 ) -> c_int {
-    // There are no synchronous ids, which have no channel.
-    let is_known = !channel.is_null() && matches!(space, RDMA_PS_TCP | RDMA_PS_UDP);
-    let host = require(is_known).and(current_host().or(Err(Errno::EINVAL)));
+    let host = require(matches!(space, RDMA_PS_TCP | RDMA_PS_UDP)).and(current_host().or(Err(Errno::EINVAL)));
     or_minus_one(host.map(|host| {
         let world = &mut *host.fabric.lock();
         // SAFETY: C's contract, and every channel starts such an object. Nothing else has the new id yet.
