@@ -61,7 +61,11 @@ impl Manager {
                         if !mem::replace(&mut is_bound, true) {
                             self.bind(id, &callers[0])?;
                         }
-                        id.connect(&Parameters::new(&callers[0]))?;
+                        // On iWARP the call itself can be refused.
+                        if let Err(error) = id.connect(&Parameters::new(&callers[0])) {
+                            pause_if_refused(error)?;
+                            calling = None;
+                        }
                     }
                     (EventKind::ConnectResponse(offer), Some(id)) => {
                         self.make_ready(id, &callers[0], &offer)?;
@@ -78,10 +82,8 @@ impl Manager {
                         answerers = &answerers[1..];
                     }
                     (EventKind::Established, _) => break,
-                    // A stock server starts to listen only after it has told us to connect, and the protocol has no
-                    // message to say that it now does.
-                    (EventKind::Failed(error), Some(_)) if error.kind() == ErrorKind::Refused => {
-                        thread::sleep(PAUSE);
+                    (EventKind::Failed(error), Some(_)) => {
+                        pause_if_refused(error)?;
                         calling = None;
                     }
                     (EventKind::Failed(error), _) => return Err(error),
@@ -143,4 +145,13 @@ impl Manager {
         let message = format_args!("timed out after {:?} waiting for {awaited}", self.timeout);
         Err(Error::new(ErrorKind::TimedOut, message))
     }
+}
+
+/// A stock server starts to listen only after it has told us to connect, and the protocol has no message to say that it now does.
+fn pause_if_refused(error: Error) -> Result<()> {
+    if error.kind() != ErrorKind::Refused {
+        return Err(error);
+    }
+    thread::sleep(PAUSE);
+    Ok(())
 }
