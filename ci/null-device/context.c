@@ -1,9 +1,10 @@
 /*
- * The devices, each with one port. `null0` is InfiniBand. The others are RoCE, for rails: `null1` has
- * the address 10.0.1.1, and so on.
+ * The devices, each with one port. `null0` is InfiniBand, at 192.0.2.1. The others are RoCE, for rails:
+ * `null1` has the address 10.0.1.1, and so on.
  */
 #include <errno.h>
 #include <ifaddrs.h>
+#include <netinet/in.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -111,17 +112,36 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
 {
 	if (!room)
 		return -EINVAL;
-	*table = (struct ibv_gid_entry){ .gid = gid_of(device_of(context)), .port_num = 1 };
+	*table = (struct ibv_gid_entry){ .gid = gid_of(device_of(context)), .port_num = 1, .ndev_ifindex = 1 };
 	if (device_of(context))
 		table->gid_type = IBV_GID_TYPE_ROCE_V2;
 	return 1;
 }
 
-/* No interface has the devices' addresses. With none listed, the library does not take them for another namespace's. */
-int getifaddrs(struct ifaddrs **)
+/* The machine has the devices' addresses, all on its first interface, and no others. */
+int getifaddrs(struct ifaddrs **list)
 {
-	errno = EOPNOTSUPP;
-	return -1;
+	struct entry {
+		struct ifaddrs head;
+		struct sockaddr_in address;
+	} *entries = calloc(DEVICES, sizeof(*entries));
+
+	if (!entries)
+		return -1;
+	for (int i = 0; i < DEVICES; i++) {
+		entries[i].address.sin_family = AF_INET;
+		entries[i].address.sin_addr.s_addr = htonl(i ? 0x0a000001u | i << 8 : 0xc0000201);
+		entries[i].head.ifa_name = "lo";
+		entries[i].head.ifa_addr = (struct sockaddr *)&entries[i].address;
+		entries[i].head.ifa_next = i + 1 < DEVICES ? &entries[i + 1].head : NULL;
+	}
+	*list = &entries->head;
+	return 0;
+}
+
+void freeifaddrs(struct ifaddrs *list)
+{
+	free(list);
 }
 
 /* These are refused here, because libibverbs' own would look for a provider behind the context. */
