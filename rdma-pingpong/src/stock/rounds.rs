@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rdma_core_safe::{Error, Status};
+use rdma_core_safe::{Buffer, Error, Status};
 
 use super::arguments::Arguments;
 use super::contents::Contents;
@@ -23,7 +23,7 @@ pub(super) async fn ping(
     let mut lap = start;
     for round in 0..arguments.common.iters {
         contents.prepare(&mut message, round);
-        link.ask(message, progress).await.map_err(explain)?;
+        transmit(link, message, round + 1 == arguments.common.iters, progress).await?;
         message = link.receive(progress).await.map_err(explain)?;
         if message.len() != arguments.size {
             return Err(wrong_size(message.len(), arguments.size));
@@ -59,13 +59,23 @@ pub(super) async fn pong(
         if round != 0 {
             statistics.record(time);
         }
-        match round + 1 == arguments.common.iters {
-            true => link.send(message, progress).await.map_err(explain)?,
-            false => link.ask(message, progress).await.map_err(explain)?,
-        }
+        transmit(link, message, round + 1 == arguments.common.iters, progress).await?;
         progress.set_finished(round + 1);
     }
     Ok(start.elapsed())
+}
+
+/// The last message waits for its completion. The connection would otherwise end by asking with an empty WRITE, which
+/// fails the queue pair of a peer that allows no WRITEs, perhaps before that has seen its own last completion.
+#[inline]
+async fn transmit(
+    link: &mut impl Link,
+    message: Buffer,
+    is_last: bool,
+    progress: &Progress,
+) -> Result<(), String> {
+    let sent = if is_last { link.send(message, progress).await } else { link.ask(message, progress).await };
+    sent.map_err(explain)
 }
 
 #[inline]
