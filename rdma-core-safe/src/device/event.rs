@@ -5,7 +5,7 @@ use nix::errno::Errno;
 use crate::sys;
 use crate::values::QueuePairNumber;
 
-/// Tells the live completion queues and shared receive queues of one [`Context`] apart.
+/// Tells the live completion queues and shared receive queues of one [`Context`](crate::Context) apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct QueueId(pub(crate) u32);
 
