@@ -199,7 +199,7 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
         self.poll_slowly(waker).map(finish)
     }
 
-    /// Deals with a failure, a forked child, and a buffer of another domain.
+    /// Waits for a datagram's destination, if the pool is making that again.
     #[inline]
     fn poll_renewal(&mut self, waker: &Waker) -> Poll<Result<(), Failed<Option<Buffer>>>> {
         let Some(renewal) = &mut self.renewal else { return Poll::Ready(Ok(())) };
@@ -214,6 +214,7 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
         })
     }
 
+    /// Deals with a failure, a forked child, and a buffer of another domain.
     #[cold]
     #[inline(never)]
     fn poll_slowly(&mut self, waker: &Waker) -> Poll<Outcome> {
