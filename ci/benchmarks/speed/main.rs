@@ -3,6 +3,7 @@
 //! With plain `cargo bench -p benchmarks --features criterion` it measures only the library.
 
 mod c;
+mod chart;
 mod ends;
 mod harness;
 mod memory;
@@ -33,5 +34,8 @@ fn main() -> std::io::Result<()> {
         run(&mut harness);
     }
     table::print(&harness.figures);
+    if let Some(path) = std::env::var_os("RDMA_BENCH_CHART") {
+        chart::draw(&harness.figures, path.as_ref()).expect("the chart's file can be written");
+    }
     Ok(())
 }

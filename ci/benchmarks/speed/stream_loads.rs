@@ -1,4 +1,4 @@
-//! The loads under which byte streams are compared. `ci/rdma-io` includes this file, so both run the same loops.
+//! The loads under which byte streams are compared. `ci/peers` includes this file, so all run the same loops.
 
 use std::io;
 use std::time::Instant;
@@ -10,17 +10,19 @@ use tokio::runtime::Builder;
 #[derive(Clone, Copy)]
 pub struct Load {
     pub name: &'static str,
-    turns: usize,
-    writes: usize,
-    len: usize,
-    answer_len: usize,
+    pub turns: usize,
+    pub writes: usize,
+    pub len: usize,
+    pub answer_len: usize,
 }
 
-pub const LOADS: [Load; 4] = [
+pub const LOADS: [Load; 6] = [
     Load { name: "echo", turns: 500, writes: 1, len: 64, answer_len: 64 },
-    Load::one_way("8k", 8 << 10),
+    Load::one_way("4k", 4 << 10),
+    Load::one_way("16k", 16 << 10),
     Load::one_way("64k", 64 << 10),
-    Load::one_way("1m", 1 << 20),
+    Load::one_way("256k", 256 << 10),
+    Load::one_way("1024k", 1 << 20),
 ];
 
 impl Load {

@@ -20,7 +20,7 @@ enum Target {
 type Row = (&'static str, &'static str, &'static str, Target);
 
 #[rustfmt::skip]
-const SECTIONS: [(&str, &[Row]); 6] = [
+const SECTIONS: [(&str, &[Row]); 7] = [
     ("Posting one WRITE and polling its completion, against C", &[
         ("raw", "post_and_poll/raw", "post_and_poll/c", Unset),
         ("safe, single owner", "post_and_poll/owned", "post_and_poll/c", Unset),
@@ -61,10 +61,20 @@ const SECTIONS: [(&str, &[Row]); 6] = [
     ]),
     ("Under tokio, against the stream of `rdma-io`", &[
         ("a 64-byte echo through a stream", "managed/tokio/echo/ours", "managed/tokio/echo/rdma-io", Ratio(1.05)),
-        ("a write of 8 KiB", "managed/tokio/8k/ours", "managed/tokio/8k/rdma-io", Ratio(1.05)),
+        ("a write of 4 KiB", "managed/tokio/4k/ours", "managed/tokio/4k/rdma-io", Ratio(1.05)),
+        ("a write of 16 KiB", "managed/tokio/16k/ours", "managed/tokio/16k/rdma-io", Ratio(1.05)),
         ("a write of 64 KiB", "managed/tokio/64k/ours", "managed/tokio/64k/rdma-io", Ratio(1.05)),
-        ("a write of 1 MiB", "managed/tokio/1m/ours", "managed/tokio/1m/rdma-io", Ratio(1.05)),
+        ("a write of 256 KiB", "managed/tokio/256k/ours", "managed/tokio/256k/rdma-io", Ratio(1.05)),
+        ("a write of 1 MiB", "managed/tokio/1024k/ours", "managed/tokio/1024k/rdma-io", Ratio(1.05)),
         ("an echo, with 64 small messages in flight", "managed/tokio/in_flight", "", Absolute(15_000.0)),
+    ]),
+    ("The same stream, against whole calls of `ruapc`", &[
+        ("a 64-byte echo", "managed/tokio/echo/ours", "managed/tokio/echo/ruapc", Unset),
+        ("4 KiB", "managed/tokio/4k/ours", "managed/tokio/4k/ruapc", Unset),
+        ("16 KiB", "managed/tokio/16k/ours", "managed/tokio/16k/ruapc", Unset),
+        ("64 KiB", "managed/tokio/64k/ours", "managed/tokio/64k/ruapc", Unset),
+        ("256 KiB", "managed/tokio/256k/ours", "managed/tokio/256k/ruapc", Unset),
+        ("1 MiB", "managed/tokio/1024k/ours", "managed/tokio/1024k/ruapc", Unset),
     ]),
     ("What managed connections take", &[
         ("registrations for a warm message of 256 KiB", "managed/registrations", "", Absolute(0.0)),

@@ -1,7 +1,7 @@
-//! Managed connections with default options under tokio, between two processes, and the stream of `rdma-io`.
+//! Managed connections with default options under tokio, between two processes, and the same loads on other crates.
 
-use std::ffi::OsStr;
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, io};
 
@@ -17,8 +17,10 @@ use crate::stream_loads::{LOADS, Load, Rounds, as_task};
 pub fn run(harness: &mut Harness) {
     for load in LOADS {
         harness.other(&format!("managed/tokio/{}/ours", load.name), || ours(load));
-        if let Some(program) = env::var_os("RDMA_BENCH_RDMA_IO") {
-            harness.other(&format!("managed/tokio/{}/rdma-io", load.name), || rdma_io(&program, load));
+        let Some(programs) = env::var_os("RDMA_BENCH_PEERS").map(PathBuf::from) else { continue };
+        for peer in ["rdma-io", "ruapc"] {
+            harness
+                .other(&format!("managed/tokio/{}/{peer}", load.name), || theirs(&programs.join(peer), load));
         }
     }
     harness.other("managed/tokio/in_flight", echoes_in_flight);
@@ -29,8 +31,8 @@ fn ours(load: Load) -> f64 {
     as_task(async move { load.measure(ByteStream::new(Connection::connect(address).await.unwrap())).await })
 }
 
-/// `program` is `ci/rdma-io`.
-fn rdma_io(program: &OsStr, load: Load) -> f64 {
+/// `program` is one of `ci/peers`.
+fn theirs(program: &Path, load: Load) -> f64 {
     let start = |role, address: SocketAddr| {
         Peer::spawn(Command::new(program).args([role, load.name, &address.to_string()]))
     };

@@ -2,7 +2,7 @@
 //!
 //! `serve LOAD ADDRESS` prints where it listens. `measure LOAD ADDRESS` prints the nanoseconds for one write.
 
-#[path = "../../benchmarks/speed/stream_loads.rs"]
+#[path = "../../../benchmarks/speed/stream_loads.rs"]
 mod stream_loads;
 
 use std::net::SocketAddr;
