@@ -22,4 +22,5 @@ pages! {
     sim "docs/sim.md"
     thread_per_core "docs/thread-per-core.md"
     traffic_classes "docs/traffic-classes.md"
+    tutorial "docs/tutorial.md"
 }
