@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::device::{Context, Gid, Port, PortState, SetupProblem, check_any_device, device_names};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::sys;
 
 impl Context {
@@ -51,7 +51,7 @@ impl Context {
             || {
                 let problem = SetupProblem::PortDown;
                 let message = format_args!("cannot use {}: {problem}; {}", self.name(), problem.remedy());
-                Err(Error::new(ErrorKind::NoDevice, message).with_device(self))
+                Err(self.error(ErrorKind::NoDevice, message))
             },
         )
     }

@@ -156,12 +156,6 @@ impl Error {
         Self::new(kind, format_args!("cannot {step}: {cause}")).caused_by(errno)
     }
 
-    /// The device is known not to do `step`, so no call was made.
-    #[cold]
-    pub(crate) fn unsupported(step: impl fmt::Display) -> Self {
-        Self::os(step, Errno::EOPNOTSUPP).caused_by(Errno::UnknownErrno)
-    }
-
     /// As [`os`](Self::os), for a call that pins memory: a registration, or the creation of a queue.
     #[cold]
     pub(crate) fn pinning(step: impl fmt::Display, errno: Errno, limit: Option<usize>) -> Self {

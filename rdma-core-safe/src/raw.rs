@@ -208,9 +208,12 @@ impl<'a> ReceiveRequest<'a> {
     /// A receive into `segments`. Panics if `tag` is above [`MAX_TAG`].
     #[inline]
     pub fn new(tag: u64, segments: &'a [Segment]) -> Self {
-        let mut raw: sys::ibv_recv_wr = sys::zeroed();
-        raw.wr_id = checked(tag);
-        (raw.sg_list, raw.num_sge) = (segments.as_ptr().cast_mut().cast(), segments.len() as i32);
+        let raw = sys::ibv_recv_wr {
+            wr_id: checked(tag),
+            next: ptr::null_mut(),
+            sg_list: segments.as_ptr().cast_mut().cast(),
+            num_sge: segments.len() as i32,
+        };
         Self(raw, PhantomData)
     }
 }

@@ -53,19 +53,12 @@ impl<'de> Deserialize<'de> for Gid {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename = "RemoteRegion")]
 struct RegionFields {
     address: u64,
     len: u64,
     key: RemoteKey,
-}
-
-/// Its fields are `address`, `len` and `key`.
-impl Serialize for RemoteRegion {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        RegionFields { address: self.address, len: self.len, key: self.key }.serialize(serializer)
-    }
 }
 
 impl<'de> Deserialize<'de> for RemoteRegion {

@@ -77,7 +77,7 @@ impl Destination {
     pub fn new(domain: &ProtectionDomain, port: &Port, endpoint: &Endpoint) -> Result<Self> {
         let context = domain.context();
         let path = endpoint.path;
-        let checked_at = context.address_changes();
+        let checked_at = context.events().address_changes();
         let fresh = context.snapshot_like(port)?;
         let source = match path.asked_entry(&fresh) {
             None if fresh.has_lost_address_of(port) => return Err(port.lost_address()),
@@ -105,14 +105,14 @@ impl Destination {
     /// The handle to send by. A stale one would leave from whichever address has its slot now.
     #[inline]
     pub(crate) fn current(&self) -> Result<&Self> {
-        let changes = self.0.domain.context().address_changes();
+        let changes = self.0.domain.context().events().address_changes();
         if self.0.checked_at.load(Relaxed) == changes { Ok(self) } else { self.renew(changes) }
     }
 
     /// Whether [`current`](Self::current) would have to ask the device.
     #[inline]
     pub(crate) fn is_stale(&self) -> bool {
-        self.newest().0.checked_at.load(Relaxed) != self.0.domain.context().address_changes()
+        self.newest().0.checked_at.load(Relaxed) != self.0.domain.context().events().address_changes()
     }
 
     #[inline]
@@ -149,7 +149,7 @@ impl Destination {
     }
 
     /// Drops it, or returns it if it is the last clone.
-    pub(crate) fn leftover(self) -> Option<Leftover> {
+    pub(crate) fn recycle(self) -> Option<Leftover> {
         Arc::into_inner(self.0).map(Leftover::new)
     }
 

@@ -132,14 +132,21 @@ impl Path {
         path
     }
 
+    /// Gives an address vector its class, its service level and its flow label.
+    pub(crate) fn write_qos(&self, raw: &mut sys::ibv_ah_attr) {
+        raw.sl = self.service_level.0;
+        raw.grh.traffic_class = self.traffic_class;
+        raw.grh.flow_label = self.flow_label.0;
+    }
+
     /// The address vector for leaving `port` from its selected GID.
     pub(crate) fn to_raw(self, port: &Port) -> Result<sys::ibv_ah_attr> {
         let source = port.gid();
         let mut raw: sys::ibv_ah_attr = sys::zeroed();
         raw.port_num = port.number();
         raw.dlid = self.lid.0;
-        raw.sl = self.service_level.0;
         raw.src_path_bits = self.local.path_bits;
+        self.write_qos(&mut raw);
 
         // This covers multicast too, whose GIDs have a prefix of their own.
         let elsewhere = source.is_some_and(|source| source.gid.0[..8] != self.gid.0[..8]);
@@ -162,8 +169,6 @@ impl Path {
         raw.grh.dgid = self.gid.to_raw();
         raw.grh.sgid_index = source.index;
         raw.grh.hop_limit = self.hop_limit;
-        raw.grh.traffic_class = self.traffic_class;
-        raw.grh.flow_label = self.flow_label.0;
         Ok(raw)
     }
 }

@@ -41,35 +41,33 @@ impl Id {
     /// default, not the connection manager's 655 ms.
     pub fn init_to_rtr(&self) -> Result<Transition<Rc, Init, Rtr>> {
         let mut edge = self.negotiated(QueuePairState::Rtr)?;
-        edge.0.mask.0 &= !Mask::IBV_QP_MIN_RNR_TIMER.0;
+        edge.0.mask.remove(Mask::IBV_QP_MIN_RNR_TIMER);
         edge.0.peer_options = self.offered_options(Message::Response);
+        if let Some((_, responder)) = self.iwarp_depths() {
+            edge = edge.responder_depth(responder);
+        }
         Ok(edge)
     }
 
     /// The edge to RTS, with the ack timeout and retry counts that were negotiated. A client chooses
     /// those for its server, so a server may want to override them.
     pub fn rtr_to_rts(&self) -> Result<Transition<Rc, Rtr, Rts>> {
-        self.negotiated(QueuePairState::Rts)
+        let mut edge = self.negotiated(QueuePairState::Rts)?;
+        if let Some((initiator, _)) = self.iwarp_depths() {
+            edge = edge.initiator_depth(initiator);
+        }
+        Ok(edge)
+    }
+
+    /// The initiator and responder depths, on iWARP. They are all that its handshake settles.
+    fn iwarp_depths(&self) -> Option<(u8, u8)> {
+        if self.is_iwarp() { self.raw.handshake().offered_depths } else { None }
     }
 
     fn negotiated<From, To>(&self, state: QueuePairState) -> Result<Transition<Rc, From, To>> {
         let mut edge = Transition::new();
         edge.0.raw.qp_state = state as u32;
         if self.is_iwarp() {
-            // The handshake settles only the READ depths.
-            if let Some((initiator, responder)) = self.offered_depths() {
-                match state {
-                    QueuePairState::Rtr => {
-                        edge.0.raw.max_dest_rd_atomic = responder;
-                        edge.0.mask.0 |= Mask::IBV_QP_MAX_DEST_RD_ATOMIC.0;
-                    }
-                    QueuePairState::Rts => {
-                        edge.0.raw.max_rd_atomic = initiator;
-                        edge.0.mask.0 |= Mask::IBV_QP_MAX_QP_RD_ATOMIC.0;
-                    }
-                    _ => {}
-                }
-            }
             return Ok(edge);
         }
         let mut mask = 0;

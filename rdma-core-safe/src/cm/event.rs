@@ -8,8 +8,9 @@ use nix::errno::Errno;
 
 use super::addresses::usable_addresses;
 use super::channel::{EventChannel, Message, State};
-use super::id::{Id, IdKey, NOTHING_LISTENS, Service, local_addr, locate, peer_addr, service_of};
+use super::id::{Id, IdKey, NOTHING_LISTENS, Service, service_of};
 use super::parameters::{Offer, REJECTION_LEN, REQUEST_LEN};
+use super::raw_id::Fields;
 use crate::address::{Endpoint, Path};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{self, rdma_cm_event_type as code};
@@ -116,8 +117,8 @@ impl EventChannel {
         let (key, service) = unsafe { (IdKey((*subject).context.addr()), service_of(subject)) };
         let failed = |status, data| {
             // SAFETY: the caller's promise. No call writes to an id that is resolving or has got further than that.
-            let subject = unsafe { &*subject };
-            failure(raw.event, status, subject, data).map(|error| EventKind::Failed(locate(error, subject)))
+            let subject = unsafe { Fields::of(subject) };
+            failure(raw.event, status, subject, data).map(|error| EventKind::Failed(subject.locate(error)))
         };
         // SAFETY: both members of the union are plain data, zeroed where the event leaves them unset.
         // They start alike, with the private data, which is null or as long as they say.
@@ -198,8 +199,8 @@ impl EventChannel {
 }
 
 /// The error that an event stands for. A negative status is an error number, and others are the wire's.
-fn failure(event: u32, status: i32, id: &sys::rdma_cm_id, data: Vec<u8>) -> Option<Error> {
-    let peer = peer_addr(id).map_or("the peer".into(), |peer| peer.to_string());
+fn failure(event: u32, status: i32, id: &Fields, data: Vec<u8>) -> Option<Error> {
+    let peer = id.peer_addr().map_or("the peer".into(), |peer| peer.to_string());
     let errno = Errno::from_raw(status.wrapping_abs());
     let (kind, cause) = match (event, status) {
         (code::RDMA_CM_EVENT_REJECTED, REJECTED_BY_PROGRAM)
@@ -253,7 +254,7 @@ fn failure(event: u32, status: i32, id: &sys::rdma_cm_id, data: Vec<u8>) -> Opti
     };
     // Where nothing answers, the choice of our own address may be what is wrong.
     let is_silent = matches!(kind, ErrorKind::TimedOut | ErrorKind::Unreachable);
-    let source = local_addr(id).map(|local| local.ip()).filter(|ip| is_silent && !ip.is_unspecified());
+    let source = id.local_addr().map(|local| local.ip()).filter(|ip| is_silent && !ip.is_unspecified());
     let source = source.map(|ip| format!(" from {ip}")).unwrap_or_default();
     let error = Error::new(kind, format_args!("cannot connect to {peer}{source}: {cause}"));
     Some(if status < 0 { error.caused_by(errno) } else { error })

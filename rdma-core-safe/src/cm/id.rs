@@ -1,19 +1,19 @@
-//! Connection-manager ids.
+//! Connection-manager ids, and the calls on them. `raw_id.rs` has the locking.
 
 use std::ffi::{c_int, c_void};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::ptr::{self, NonNull};
+use std::ptr;
 
 use nix::errno::Errno;
-use nix::sys::socket::{SockaddrLike, SockaddrStorage};
-use parking_lot::Mutex;
+use nix::sys::socket::SockaddrStorage;
 
 use super::addresses::{address_error, check_not_loopback, in_use, scoped};
 use super::channel::{EventChannel, Message, State};
 use super::parameters::{Parameters, REJECTION_LEN, REQUEST_LEN, RESPONSE_LEN, check_private_data};
-use crate::device::{Context, Gid, LinkLayer, Port, Qos, interfaces, names};
-use crate::error::{DeviceName, Error, ErrorKind, Result, destroyed};
+use super::raw_id::{Fields, RawId, pointer};
+use crate::device::{Context, LinkLayer, Port, Qos, interfaces};
+use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::sys;
 use crate::values::AckTimeout;
 
@@ -49,19 +49,9 @@ pub struct IdKey(pub(super) usize);
 /// A call out of order gives an error. Dropping it disconnects, rejects or leaves, as applies.
 #[doc(alias = "rdma_cm_id")]
 pub struct Id {
-    raw: NonNull<sys::rdma_cm_id>,
-    key: IdKey,
+    pub(super) raw: RawId,
     service: Service,
-    /// Held for every use of `raw`, so that a call which waits holds up no other id.
-    calls: Mutex<()>,
-    groups: Mutex<Vec<SockaddrStorage>>,
-    channel: EventChannel,
 }
-
-// SAFETY: `with_raw` and `start_resolving` keep each use of the id apart from the others, and from the events that write to it.
-unsafe impl Send for Id {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Id {}
 
 impl Id {
     /// Creates an id whose events arrive on `channel`.
@@ -85,31 +75,19 @@ impl Id {
     ///
     /// `raw` is a live id of `channel` that nothing else owns.
     pub(super) unsafe fn adopt(raw: *mut sys::rdma_cm_id, channel: &EventChannel, state: &mut State) -> Self {
-        state.last_key += 1;
         // SAFETY: the caller's promise.
-        unsafe {
-            (*raw).context = ptr::without_provenance_mut(state.last_key);
-            let service = service_of(raw);
-            Self {
-                raw: NonNull::new_unchecked(raw),
-                key: IdKey(state.last_key),
-                service,
-                calls: Mutex::new(()),
-                groups: Mutex::default(),
-                channel: channel.clone(),
-            }
-        }
+        unsafe { Self { service: service_of(raw), raw: RawId::adopt(raw, channel, state) } }
     }
 
     /// The name by which events refer to it.
     pub fn key(&self) -> IdKey {
-        self.key
+        IdKey(self.raw.key())
     }
 
     /// Binds to a local address. A wildcard covers every device, and port 0 picks a free one.
     #[doc(alias = "rdma_bind_addr")]
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
-        self.channel.process().check()?;
+        self.raw.check_process()?;
         check_not_loopback(address.ip())?;
         let is_local =
             || address.ip().is_unspecified() || interfaces::owner(address.ip().to_canonical()).is_some();
@@ -128,38 +106,38 @@ impl Id {
     pub(super) fn bind_quietly(&self, address: SocketAddr) -> Result<(), Errno> {
         let storage = SockaddrStorage::from(scoped(address, None));
         // SAFETY: the address is valid for the call.
-        self.call(|raw| unsafe { sys::rdma_bind_addr(raw, pointer(&storage)) })
+        self.raw.call(|raw| unsafe { sys::rdma_bind_addr(raw, pointer(&storage)) })
     }
 
     /// Starts to deliver [`ConnectRequest`](super::EventKind::ConnectRequest)s. At most `backlog`
     /// wait in the channel, and clients beyond those retry.
     #[doc(alias = "rdma_listen")]
     pub fn listen(&self, backlog: usize) -> Result<()> {
-        self.channel.process().check()?;
+        self.raw.check_process()?;
         // SAFETY: the id is alive.
-        self.call(|raw| unsafe { sys::rdma_listen(raw, backlog.try_into().unwrap_or(c_int::MAX)) }).map_err(
-            |errno| match (errno, self.local_addr()) {
+        self.raw
+            .call(|raw| unsafe { sys::rdma_listen(raw, backlog.try_into().unwrap_or(c_int::MAX)) })
+            .map_err(|errno| match (errno, self.local_addr()) {
                 (Errno::EADDRNOTAVAIL, Some(address)) => {
                     in_use(format_args!("listen on {address}")).caused_by(errno)
                 }
                 _ => self.step_error("listen", errno),
-            },
-        )
+            })
     }
 
     /// Starts to find the device that reaches `peer`, from `source` if given.
     #[doc(alias = "rdma_resolve_addr")]
     pub fn resolve_address(&self, source: Option<SocketAddr>, peer: SocketAddr) -> Result<()> {
-        self.channel.process().check()?;
+        self.raw.check_process()?;
         source.iter().chain([&peer]).try_for_each(|address| check_not_loopback(address.ip()))?;
         let from = source.map(|source| scoped(source, Some(peer)));
         let to = SockaddrStorage::from(scoped(peer, from));
         let from = from.map(SockaddrStorage::from);
         let from = from.as_ref().map_or(ptr::null_mut(), pointer);
         let origin = source.map(|source| format!(" from {}", source.ip())).unwrap_or_default();
-        let started = self.start_resolving(|raw| {
+        let started = self.raw.start_resolving(|raw| {
             // The call does not wait, but it still writes to the id after its event may have come.
-            let _events = self.channel.lock_events();
+            let _events = self.raw.channel().lock_events();
             // SAFETY: the addresses are valid for the call.
             unsafe { sys::rdma_resolve_addr(raw, from, pointer(&to), RESOLVE_TIMEOUT) }
         });
@@ -176,7 +154,8 @@ impl Id {
         let step = "resolve a route";
         self.check_device(step)?;
         // SAFETY: the id has a device. The call has finished reading the id before its event can come.
-        self.start_resolving(|raw| unsafe { sys::rdma_resolve_route(raw, RESOLVE_TIMEOUT) })
+        self.raw
+            .start_resolving(|raw| unsafe { sys::rdma_resolve_route(raw, RESOLVE_TIMEOUT) })
             .map_err(|errno| self.step_error(step, errno))
     }
 
@@ -188,7 +167,7 @@ impl Id {
     pub fn connect(&self, parameters: &Parameters<'_>) -> Result<()> {
         let mut offered = parameters.to_raw("connect", self.limit(REQUEST_LEN, 180))?;
         if self.is_iwarp() {
-            self.channel.lock().id(self.key.0).asked.get_or_insert(parameters.without_private_data());
+            self.raw.handshake().asked.get_or_insert(parameters.without_private_data());
         }
         // SAFETY: the id has a device, and the private data is within the library's buffer.
         self.call_on_device("connect", |raw| unsafe {
@@ -223,7 +202,7 @@ impl Id {
     #[doc(alias = "rdma_reject")]
     pub fn reject(&self, reason: &[u8]) -> Result<()> {
         let len = check_private_data("reject", reason, self.limit(REJECTION_LEN, 136))?;
-        if self.is_iwarp() && self.unanswered() == Some(Message::Response) {
+        if self.is_iwarp() && self.raw.handshake().unanswered == Some(Message::Response) {
             // It is too late to reject an iWARP server's answer.
             // SAFETY: the id has a device.
             return self.answer("reject", &[Message::Response], |raw| unsafe { sys::rdma_disconnect(raw) });
@@ -252,7 +231,7 @@ impl Id {
         self.call_on_device(&format!("join {group}"), |raw| unsafe {
             sys::rdma_join_multicast(raw, pointer(&address), ptr::null_mut())
         })?;
-        self.groups.lock().push(address);
+        self.raw.leave_when_dropped(address);
         Ok(())
     }
 
@@ -290,33 +269,32 @@ impl Id {
     /// The local address, once bound or resolved.
     #[doc(alias = "rdma_get_local_addr")]
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.read(local_addr)
+        self.raw.read(Fields::local_addr)
     }
 
     /// The peer's address, once resolved or requested.
     #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.read(peer_addr)
+        self.raw.read(Fields::peer_addr)
     }
 
     /// The name of its device, once it has one. Make the queue pair on any [`Context`] of that name.
     pub fn device_name(&self) -> Option<String> {
-        self.read(device_name)
+        self.raw.read(Fields::device_name)
     }
 
     /// Its port on `context`, with the GID and the partition of its local address selected.
     pub fn port(&self, context: &Context) -> Result<Port> {
         let step = "use a connection-manager id";
         let device = self.device_name().ok_or_else(|| no_device(step))?;
-        if self.listed_name() != Some(context.listed_name()) {
+        let Some((_, number)) = self.place().filter(|&(name, _)| name == context.listed_name()) else {
             let message =
                 format!("cannot {step} on {}: its address is on {device}; open that device", context.name());
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        let mut port = context.port(self.port_number())?;
+            return Err(context.error(ErrorKind::InvalidInput, message));
+        };
+        let mut port = context.port(number)?;
         if port.link_layer() == LinkLayer::InfiniBand {
-            // SAFETY: the union has one member, which is plain data.
-            port.select(self.read(|raw| Gid::from_raw(unsafe { raw.route.addr.addr.ibaddr.sgid })), None);
+            port.select(self.raw.read(Fields::source_gid), None);
             port.partition_index = self.partition_index()?;
         } else if let Some(address) = self.local_addr().filter(|_| port.is_roce()) {
             let interface = match address {
@@ -330,42 +308,26 @@ impl Id {
 
     /// Whether its address is on `port`, and in that port's partition. It asks the device nothing.
     pub fn is_on(&self, port: &Port) -> bool {
-        self.listed_name() == Some(port.listed_name)
-            && self.port_number() == port.number()
+        self.place() == Some((port.listed_name, port.number()))
             && (port.link_layer() != LinkLayer::InfiniBand
                 || self.partition_index().ok() == Some(port.partition_index))
     }
 
     pub(super) fn is_iwarp(&self) -> bool {
-        // SAFETY: the id keeps librdmacm's own context alive, and that its device.
-        let transport =
-            self.read(|raw| unsafe { raw.verbs.as_ref().map(|verbs| (*verbs.device).transport_type) });
-        transport == Some(sys::ibv_transport_type::IBV_TRANSPORT_IWARP)
-    }
-
-    pub(super) fn offered_depths(&self) -> Option<(u8, u8)> {
-        self.channel.lock().id(self.key.0).offered_depths
-    }
-
-    pub(super) fn unanswered(&self) -> Option<Message> {
-        self.channel.lock().id(self.key.0).unanswered
+        self.raw.read(Fields::is_iwarp)
     }
 
     /// The vendor's options in the peer's message, if that is `message` and waits for its answer.
     pub(super) fn offered_options(&self, message: Message) -> Option<sys::ibv_ece> {
-        self.unanswered().filter(|&unanswered| unanswered == message)?;
+        self.raw.handshake().unanswered.filter(|&unanswered| unanswered == message)?;
         let mut options = sys::zeroed();
         // SAFETY: the one event that writes the options has been read, and the output is valid for the call.
-        self.call(|raw| unsafe { sys::rdma_get_remote_ece(raw, &mut options) }).ok().map(|()| options)
+        self.raw.call(|raw| unsafe { sys::rdma_get_remote_ece(raw, &mut options) }).ok().map(|()| options)
     }
 
-    pub(super) fn listed_name(&self) -> Option<DeviceName> {
-        // SAFETY: the id keeps librdmacm's own context alive, and that its device.
-        self.read(|raw| unsafe { raw.verbs.as_ref().map(|verbs| names::listed(verbs.device)) })
-    }
-
-    pub(super) fn port_number(&self) -> u8 {
-        self.read(|raw| raw.port_num)
+    /// The name under which its device was first listed, and the number of its port there.
+    pub(super) fn place(&self) -> Option<(DeviceName, u8)> {
+        self.raw.read(Fields::place)
     }
 
     /// The `rdma_cm_id` pointer, valid while this handle lives. Its `context` field is in use.
@@ -377,37 +339,10 @@ impl Id {
         if self.service == Service::Connection { connection } else { datagram }
     }
 
-    fn read<R>(&self, read: impl FnOnce(&sys::rdma_cm_id) -> R) -> R {
-        // SAFETY: the id is alive, and nothing writes to it meanwhile.
-        self.with_raw(|raw| read(unsafe { &*raw }))
-    }
-
-    fn call(&self, call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int) -> Result<(), Errno> {
-        self.with_raw(|raw| sys::minus_one(|| call(raw)))
-    }
-
-    /// Runs `work` while no other call and no event writes to the id. Only the events that end a resolution do.
-    fn with_raw<R>(&self, work: impl FnOnce(*mut sys::rdma_cm_id) -> R) -> R {
-        let _calls = self.calls.lock();
-        let is_resolving = self.channel.lock().id(self.key.0).is_resolving;
-        let _events = is_resolving.then(|| self.channel.lock_events());
-        work(self.raw.as_ptr())
-    }
-
-    /// Makes a call whose event will write to the id. It is out of order while an earlier one's event is unread.
-    fn start_resolving(&self, call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int) -> Result<(), Errno> {
-        let _calls = self.calls.lock();
-        if std::mem::replace(&mut self.channel.lock().id(self.key.0).is_resolving, true) {
-            return Err(Errno::EINVAL);
-        }
-        sys::minus_one(|| call(self.raw.as_ptr()))
-            .inspect_err(|_| self.channel.lock().id(self.key.0).is_resolving = false)
-    }
-
     /// Many calls would crash librdmacm on an id with no device. An id never loses its device.
     fn check_device(&self, step: &str) -> Result<()> {
-        self.channel.process().check()?;
-        if self.read(|raw| raw.verbs.is_null()) { Err(no_device(step)) } else { Ok(()) }
+        self.raw.check_process()?;
+        if self.place().is_none() { Err(no_device(step)) } else { Ok(()) }
     }
 
     pub(super) fn call_on_device(
@@ -416,7 +351,7 @@ impl Id {
         call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int,
     ) -> Result<()> {
         self.check_device(step)?;
-        self.call(call).map_err(|errno| self.step_error(step, errno))
+        self.raw.call(call).map_err(|errno| self.step_error(step, errno))
     }
 
     /// Answers the peer's message, once. Such an id has a device.
@@ -429,11 +364,11 @@ impl Id {
         to: &[Message],
         call: impl FnOnce(*mut sys::rdma_cm_id) -> c_int,
     ) -> Result<()> {
-        self.channel.process().check()?;
-        let result = self.with_raw(|raw| {
-            self.unanswered().filter(|message| to.contains(message)).ok_or(Errno::EINVAL)?;
+        self.raw.check_process()?;
+        let result = self.raw.with(|raw| {
+            self.raw.handshake().unanswered.filter(|message| to.contains(message)).ok_or(Errno::EINVAL)?;
             sys::minus_one(|| call(raw))?;
-            self.channel.lock().id(self.key.0).unanswered = None;
+            self.raw.handshake().unanswered = None;
             Ok(())
         });
         result.map_err(|errno| self.step_error(step, errno))
@@ -460,16 +395,17 @@ impl Id {
             }
             errno => Error::os(format_args!("{step}{place}"), errno),
         };
-        self.read(|raw| locate(error.caused_by(errno), raw))
+        self.raw.read(|fields| fields.locate(error.caused_by(errno)))
     }
 
     fn set_option<V>(&self, step: &str, name: c_int, mut value: V) -> Result<()> {
-        self.channel.process().check()?;
+        self.raw.check_process()?;
         // SAFETY: the value is valid for the call, and as long as we say.
-        self.call(|raw| unsafe {
-            sys::rdma_set_option(raw, sys::OPTION_LEVEL_ID, name, (&raw mut value).cast(), size_of::<V>())
-        })
-        .map_err(|errno| self.step_error(step, errno))
+        self.raw
+            .call(|raw| unsafe {
+                sys::rdma_set_option(raw, sys::OPTION_LEVEL_ID, name, (&raw mut value).cast(), size_of::<V>())
+            })
+            .map_err(|errno| self.step_error(step, errno))
     }
 }
 
@@ -485,43 +421,6 @@ pub(super) unsafe fn service_of(raw: *const sys::rdma_cm_id) -> Service {
     }
 }
 
-/// Gives `error` the id's device and peer, as far as it has them.
-pub(super) fn locate(error: Error, raw: &sys::rdma_cm_id) -> Error {
-    let error = error.on(device_name(raw).map_or(DeviceName::NONE, |name| DeviceName::new(&name)));
-    match peer_addr(raw) {
-        Some(peer) => error.with_peer(peer),
-        None => error,
-    }
-}
-
-fn device_name(raw: &sys::rdma_cm_id) -> Option<String> {
-    // SAFETY: the id keeps librdmacm's own context alive, and that its device.
-    unsafe { raw.verbs.as_ref().map(|verbs| names::current(verbs.device)) }
-}
-
-pub(super) fn local_addr(raw: &sys::rdma_cm_id) -> Option<SocketAddr> {
-    // SAFETY: the union is a zero-initialised socket-address storage.
-    unsafe { socket_addr((&raw const raw.route.addr.src_addr_union).cast()) }
-}
-
-pub(super) fn peer_addr(raw: &sys::rdma_cm_id) -> Option<SocketAddr> {
-    // SAFETY: as in `local_addr`.
-    unsafe { socket_addr((&raw const raw.route.addr.dst_addr_union).cast()) }
-}
-
-/// # Safety
-///
-/// `storage` must point to an initialised `sockaddr_storage`.
-unsafe fn socket_addr(storage: *const nix::libc::sockaddr) -> Option<SocketAddr> {
-    // SAFETY: the caller's promise.
-    let storage = unsafe { SockaddrStorage::from_raw(storage, None) }?;
-    storage.as_sockaddr_in().map(|&v4| v4.into()).or_else(|| storage.as_sockaddr_in6().map(|&v6| v6.into()))
-}
-
-fn pointer(address: &SockaddrStorage) -> *mut nix::libc::sockaddr {
-    address.as_ptr().cast_mut()
-}
-
 fn no_device(step: &str) -> Error {
     let message = format_args!(
         "cannot {step}: the id has no device yet; bind it to a device's address, or resolve one"
@@ -532,39 +431,5 @@ fn no_device(step: &str) -> Error {
 impl fmt::Debug for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Id").field("local", &self.local_addr()).field("peer", &self.peer_addr()).finish()
-    }
-}
-
-impl Drop for Id {
-    fn drop(&mut self) {
-        if !self.channel.process().is_current() {
-            return std::mem::forget(self.channel.clone());
-        }
-        // Reading a resolving id's event asks the kernel about it, by a handle that the next id gets once this one has gone.
-        let is_resolving = self.channel.lock().id(self.key.0).is_resolving;
-        let _events = (is_resolving || !self.groups.get_mut().is_empty()).then(|| self.channel.lock_events());
-        for group in self.groups.get_mut() {
-            // SAFETY: the id has joined it. Even a failed call frees what the group's unread events point
-            // to, so this is done only here, where destroying the id discards them before any can be read.
-            unsafe { sys::rdma_leave_multicast(self.raw.as_ptr(), pointer(group)) };
-        }
-        // SAFETY: we own the id. No event of it that asks the kernel is being read, and the call waits for any other.
-        let result = sys::minus_one(|| unsafe { sys::rdma_destroy_id(self.raw.as_ptr()) });
-        if !destroyed("connection-manager id", result) {
-            std::mem::forget(self.channel.clone());
-        }
-        let mut state = self.channel.lock();
-        state.ids.remove(&self.key.0);
-        let device_removed = state.device_removed;
-        drop(state);
-        if device_removed {
-            // librdmacm keeps a removed device open, which blocks its removal, until it lists them.
-            // SAFETY: the list is freed once, and only if there is one.
-            unsafe {
-                if let Some(list) = NonNull::new(sys::rdma_get_devices(ptr::null_mut())) {
-                    sys::rdma_free_devices(list.as_ptr());
-                }
-            }
-        }
     }
 }

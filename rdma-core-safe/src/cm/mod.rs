@@ -64,6 +64,7 @@ pub(crate) mod host;
 mod id;
 mod parameters;
 mod ports;
+mod raw_id;
 
 pub use channel::EventChannel;
 pub use event::{Event, EventKind};

@@ -40,7 +40,7 @@ impl Port {
         let partition = |address: IpAddr| {
             let id = Id::new(&channel, Service::Connection).ok()?;
             id.bind_quietly((address, 0).into()).ok()?;
-            let is_here = id.listed_name()? == self.listed_name && id.port_number() == self.number();
+            let is_here = id.place()? == (self.listed_name, self.number());
             id.partition_index().ok().filter(|_| is_here)
         };
         let local = interfaces::addresses().into_iter().map(|(address, _)| address);

@@ -1,8 +1,13 @@
 //! What a device says of itself.
 
+use nix::errno::Errno;
+
 use crate::sys::{self, ibv_device_cap_flags as capability};
 
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
+/// The default for both READ depths, where the device allows it.
+const READ_DEPTH: usize = 16;
 
 /// A device's identity and limits.
 ///
@@ -71,15 +76,31 @@ impl DeviceAttributes {
         self.vendor_id == sys::SIMULATED_VENDOR
     }
 
-    pub(super) fn from_raw(
-        raw: &sys::ibv_device_attr,
-        vectors: i32,
-        transport: sys::ibv_transport_type::Type,
-    ) -> Self {
+    /// How many READs and atomics a queue pair has outstanding by default, if its peer allows: 16, or the device's limit.
+    pub fn default_initiator_depth(&self) -> u8 {
+        READ_DEPTH.min(self.max_initiator_depth) as u8
+    }
+
+    /// How many READs and atomics a queue pair serves at once by default: 16, or the device's limit.
+    pub fn default_responder_depth(&self) -> u8 {
+        READ_DEPTH.min(self.max_responder_depth) as u8
+    }
+
+    /// # Safety
+    ///
+    /// The context is open.
+    pub(super) unsafe fn query(context: *mut sys::ibv_context) -> Result<Self, Errno> {
+        let mut raw: sys::ibv_device_attr = sys::zeroed();
+        // SAFETY: the caller's promise, and `raw` is valid for the call.
+        sys::returned(unsafe { sys::ibv_query_device(context, &mut raw) })?;
+        // SAFETY: the caller's promise, and this field never changes.
+        let vectors = unsafe { (*context).num_comp_vectors };
+        // SAFETY: the context keeps its device alive, and this field never changes.
+        let transport = unsafe { (*(*context).device).transport_type };
         let count = |value: i32| usize::try_from(value).unwrap_or(0);
         let limit = |value: i32| count(if value > 0 { value } else { i32::MAX });
         let has = |flags: capability| raw.device_cap_flags & flags.0 != 0;
-        Self {
+        Ok(Self {
             guid: u64::from_be(raw.node_guid),
             firmware: sys::text(&raw.fw_ver),
             vendor_id: raw.vendor_id,
@@ -113,6 +134,6 @@ impl DeviceAttributes {
             },
             max_shared_receive_segments: limit(raw.max_srq_sge),
             max_multicast_groups: count(raw.max_mcast_grp),
-        }
+        })
     }
 }

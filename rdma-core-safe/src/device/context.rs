@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 use std::{fmt, slice};
 
@@ -15,7 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::attributes::DeviceAttributes;
 use super::diagnosis::{SetupProblem, check_free_descriptor, no_devices, require};
-use super::event::{DeviceEvent, DeviceEventKind};
+use super::event::DeviceEvent;
 use super::event_queue::EventQueue;
 use super::extended::ExtendedAttributes;
 use super::filler::Filler;
@@ -24,7 +24,7 @@ use super::quirks::Quirks;
 use super::{memlock, names};
 use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::process::Process;
-use crate::values::{QueuePairNumber, ServiceLevel};
+use crate::values::ServiceLevel;
 use crate::{sys, wait};
 
 struct DeviceList {
@@ -53,8 +53,8 @@ impl DeviceList {
         let mut devices = unsafe { slice::from_raw_parts(self.list.as_ptr(), self.len) }.to_vec();
         // SAFETY: the list keeps each device alive.
         devices.sort_by_key(|&device| unsafe { sys::ibv_get_device_index(device) });
-        // SAFETY: as above.
-        devices.into_iter().map(|device| (unsafe { names::current(device) }, device))
+        // SAFETY: as above, and a listed device never changes.
+        devices.into_iter().map(|device| (names::current(unsafe { &*device }), device))
     }
 }
 
@@ -91,20 +91,23 @@ pub(crate) fn check_any_device() -> Result<()> {
 pub struct Context(Arc<Inner>);
 
 struct Inner {
-    raw: NonNull<sys::ibv_context>,
+    opened: Opened,
     name: Arc<str>,
     device: DeviceName,
     listed_name: DeviceName,
     attributes: DeviceAttributes,
     extended: ExtendedAttributes,
     quirks: Quirks,
-    process: Process,
-    filler: Option<Filler>,
     events: EventQueue,
     routes: Mutex<Routes>,
-    /// Counts the events that told of a change in a GID table.
-    address_changes: AtomicU32,
     has_sole_user: AtomicBool,
+}
+
+/// The provider's context. Dropping it closes that.
+struct Opened {
+    raw: NonNull<sys::ibv_context>,
+    process: Process,
+    filler: Option<Filler>,
 }
 
 /// The class and the level that the kernel gives traffic, by the source address and the class that was asked for.
@@ -131,7 +134,8 @@ impl Context {
         let list = DeviceList::new()?;
         let matches = list.iter().filter(|(candidate, _)| candidate.eq_ignore_ascii_case(name));
         if let Some((name, device)) = matches.min_by_key(|(candidate, _)| candidate != name) {
-            return Self::open_device(name, device);
+            // SAFETY: the list keeps the device alive.
+            return unsafe { Self::open_device(name, device) };
         }
         let names: Vec<_> = list.iter().map(|(name, _)| name).collect();
         if names.is_empty() {
@@ -141,55 +145,42 @@ impl Context {
         Err(Error::new(ErrorKind::NoDevice, message))
     }
 
-    fn open_device(name: String, device: *mut sys::ibv_device) -> Result<Self> {
+    /// # Safety
+    ///
+    /// The device is alive.
+    unsafe fn open_device(name: String, device: *mut sys::ibv_device) -> Result<Self> {
         let short_name = DeviceName::new(&name);
-        // SAFETY: the caller's list keeps the device alive.
+        let failed = |step, errno| Error::os(format_args!("{step} {name}"), errno).on(short_name);
+        // SAFETY: the caller's promise.
         let raw = sys::pointer(|| unsafe { sys::ibv_open_device(device) })
-            .map_err(|errno| Error::os(format_args!("open {name}"), errno).on(short_name))?;
-        // SAFETY: the context was just opened.
-        let kernels = unsafe { BorrowedFd::borrow_raw(raw.as_ref().async_fd) };
-        let events = EventQueue::new(kernels).map_err(|errno| {
-            // SAFETY: nothing else has the context.
-            unsafe { sys::ibv_close_device(raw.as_ptr()) };
-            Error::os(format_args!("open {name}"), errno).on(short_name)
-        })?;
-        let mut inner = Inner {
-            raw,
-            events,
-            routes: Mutex::default(),
-            // SAFETY: the device is alive.
-            listed_name: unsafe { names::listed(device) },
+            .map_err(|errno| failed("open", errno))?;
+        let mut opened = Opened { raw, process: Process::current(), filler: None };
+        // SAFETY: the context is open, and keeps its device alive.
+        let attributes =
+            unsafe { DeviceAttributes::query(raw.as_ptr()) }.map_err(|errno| failed("query", errno))?;
+        let quirks = Quirks::of(&attributes).in_environment(&attributes);
+        if quirks.refuses_one_mapping {
+            // SAFETY: `opened` destroys it before it closes the context.
+            opened.filler =
+                Some(unsafe { Filler::new(raw.as_ptr()) }.map_err(|errno| failed("open", errno))?);
+        }
+        // SAFETY: it is used only through the `Inner` that keeps the context open.
+        let events = unsafe { EventQueue::new(raw) }.map_err(|errno| failed("open", errno))?;
+        wait::set_nonblocking(events.kernels())?;
+        let context = Self(Arc::new(Inner {
+            opened,
             name: name.into(),
             device: short_name,
-            attributes: DeviceAttributes::default(),
-            // SAFETY: the context was just opened.
+            // SAFETY: the caller's promise, and a listed device never changes.
+            listed_name: names::listed(unsafe { &*device }),
+            attributes,
+            // SAFETY: the context is open.
             extended: unsafe { ExtendedAttributes::query(raw.as_ptr()) },
-            quirks: Quirks::of(&DeviceAttributes::default()),
-            process: Process::current(),
-            filler: None,
-            address_changes: 0.into(),
+            quirks,
+            events,
+            routes: Mutex::default(),
             has_sole_user: false.into(),
-        };
-        let mut attributes = sys::zeroed();
-        // SAFETY: the context is open, and `attributes` is valid for the call.
-        sys::returned(unsafe { sys::ibv_query_device(raw.as_ptr(), &mut attributes) })
-            .map_err(|errno| Error::os(format_args!("query {}", inner.name), errno).on(short_name))?;
-        // SAFETY: the context is open, and this field never changes.
-        let vectors = unsafe { (*raw.as_ptr()).num_comp_vectors };
-        // SAFETY: the device is alive, and this field never changes.
-        let transport = unsafe { (*device).transport_type };
-        inner.attributes = DeviceAttributes::from_raw(&attributes, vectors, transport);
-        inner.quirks = Quirks::of(&inner.attributes).in_environment(&inner.attributes);
-        if inner.quirks.refuses_one_mapping {
-            // SAFETY: `inner` destroys it before it closes the context.
-            let filler = unsafe { Filler::new(raw.as_ptr()) };
-            inner.filler = Some(
-                filler
-                    .map_err(|errno| Error::os(format_args!("open {}", inner.name), errno).on(short_name))?,
-            );
-        }
-        let context = Self(Arc::new(inner));
-        wait::set_nonblocking(context.kernel_events())?;
+        }));
         tracing::debug!(device = context.name(), firmware = context.attributes().firmware, "opened a device");
         Ok(context)
     }
@@ -201,8 +192,8 @@ impl Context {
 
     /// The name that it has now, by which the connection manager's ids know it.
     pub(crate) fn current_name(&self) -> String {
-        // SAFETY: the context keeps its device alive.
-        unsafe { names::current((*self.raw()).device) }
+        // SAFETY: the context keeps its device alive, and that never changes.
+        names::current(unsafe { &*(*self.raw()).device })
     }
 
     /// See [`names::listed`].
@@ -249,7 +240,7 @@ impl Context {
 
     /// The process that opened it, which alone may destroy what was made on it.
     pub(crate) fn process(&self) -> Process {
-        self.0.process
+        self.0.opened.process
     }
 
     /// Whether a completion queue uses the provider's common doorbells, where those have no locks.
@@ -266,12 +257,6 @@ impl Context {
         self.0.name.clone()
     }
 
-    /// A number that changes whenever an event tells that a GID may have moved to another slot.
-    #[inline]
-    pub(crate) fn address_changes(&self) -> u32 {
-        self.0.address_changes.load(Relaxed)
-    }
-
     pub(super) fn routes(&self) -> MutexGuard<'_, Routes> {
         self.0.routes.lock()
     }
@@ -283,32 +268,13 @@ impl Context {
     pub fn wait_event(&self, timeout: Option<Duration>) -> Result<Option<DeviceEvent>> {
         self.process().check()?;
         wait::until_taken(self.as_fd(), timeout, || {
-            let failed = |errno| Error::os(format_args!("read an event of {}", self.name()), errno);
-            self.0.events.take(&|| self.read_event()).map_err(|errno| failed(errno).with_device(self))
+            self.0.events.take().map_err(|errno| self.refused("read an event", errno))
         })
     }
 
-    /// Waits until a queue pair in ERR has finished with its shared receive queue. The program still gets every event.
-    pub(crate) fn await_last_receive(&self, number: QueuePairNumber, patience: Duration) {
-        self.0.events.await_last_receive(number, patience, self.kernel_events(), &|| self.read_event());
-    }
-
+    #[inline]
     pub(crate) fn events(&self) -> &EventQueue {
         &self.0.events
-    }
-
-    fn read_event(&self) -> Result<Option<DeviceEvent>, Errno> {
-        // SAFETY: the context is open.
-        let event = unsafe { DeviceEvent::read(self.raw()) }?;
-        if event.is_some_and(|event| event.kind == DeviceEventKind::GidsChanged) {
-            self.0.address_changes.fetch_add(1, Relaxed);
-        }
-        Ok(event)
-    }
-
-    fn kernel_events(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor stays open as long as the context.
-        unsafe { BorrowedFd::borrow_raw((*self.raw()).async_fd) }
     }
 
     /// The `ibv_context` pointer, valid while this handle lives.
@@ -317,7 +283,7 @@ impl Context {
     }
 
     pub(crate) fn raw(&self) -> *mut sys::ibv_context {
-        self.0.raw.as_ptr()
+        self.0.opened.raw.as_ptr()
     }
 
     pub(crate) fn extended_verbs(&self) -> sys::extended::verbs_context {
@@ -325,13 +291,23 @@ impl Context {
         unsafe { sys::extended_verbs(self.raw()) }
     }
 
-    /// The error for a step that this device is known not to do.
-    pub(crate) fn lacks(&self, step: &str) -> Error {
-        Error::unsupported(format_args!("{step} on {}", self.name())).with_device(self)
+    /// An error that concerns this device.
+    pub(crate) fn error(&self, kind: ErrorKind, message: impl fmt::Display) -> Error {
+        Error::new(kind, message).with_device(self)
+    }
+
+    /// The error for a step that this device is known not to do. No call was made, so it has no error number.
+    pub(crate) fn lacks(&self, step: impl fmt::Display) -> Error {
+        self.refused(step, Errno::EOPNOTSUPP).caused_by(Errno::UnknownErrno)
     }
 
     /// The error for a step that failed on this device.
-    pub(crate) fn refused(&self, step: &str, errno: Errno) -> Error {
+    pub(crate) fn refused(&self, step: impl fmt::Display, errno: Errno) -> Error {
+        Error::os(format_args!("{step} on {}", self.name()), errno).with_device(self)
+    }
+
+    /// As [`refused`](Self::refused), for a step that pins memory, as the creation of a queue does.
+    pub(crate) fn refused_to_pin(&self, step: impl fmt::Display, errno: Errno) -> Error {
         Error::pinning(format_args!("{step} on {}", self.name()), errno, self.locked_memory_limit())
             .with_device(self)
     }
@@ -342,7 +318,7 @@ impl Context {
             return Ok(());
         }
         let message = format!("cannot use {port} on {}: it is a port of another device", self.name());
-        Err(Error::new(ErrorKind::InvalidInput, message).with_device(self))
+        Err(self.error(ErrorKind::InvalidInput, message))
     }
 
     /// Checks a count against one of this device's limits.
@@ -351,7 +327,7 @@ impl Context {
             return Ok(());
         }
         let message = format!("cannot have {what} of {value} on {}: the limit is {limit}", self.name());
-        Err(Error::new(ErrorKind::LimitExceeded, message).on(self.device()))
+        Err(self.error(ErrorKind::LimitExceeded, message))
     }
 }
 
@@ -374,7 +350,7 @@ impl fmt::Debug for Context {
     }
 }
 
-impl Drop for Inner {
+impl Drop for Opened {
     fn drop(&mut self) {
         if let Some(filler) = self.filler.take() {
             self.process.destroys("completion queue", || filler.destroy());

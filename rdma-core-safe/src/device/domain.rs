@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::context::Context;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::sys;
 
 /// The scope of memory keys: a queue pair, and its peer, reach only memory of the same domain.
@@ -51,10 +51,8 @@ impl ProtectionDomain {
     fn allocate(context: &Context, is_deferred: bool) -> Result<Self> {
         context.process().check()?;
         // SAFETY: the context is open.
-        let raw = sys::pointer(|| unsafe { sys::ibv_alloc_pd(context.raw()) }).map_err(|errno| {
-            Error::os(format_args!("allocate a protection domain on {}", context.name()), errno)
-                .with_device(context)
-        })?;
+        let raw = sys::pointer(|| unsafe { sys::ibv_alloc_pd(context.raw()) })
+            .map_err(|errno| context.refused("allocate a protection domain", errno))?;
         Ok(Self(Arc::new(Inner { raw, context: context.clone(), claims: Mutex::default(), is_deferred })))
     }
 

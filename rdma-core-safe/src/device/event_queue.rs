@@ -5,6 +5,8 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -14,16 +16,20 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
 
 use super::event::{DeviceEvent, DeviceEventKind, EventSubject};
+use crate::sys;
 use crate::values::QueuePairNumber;
 
 /// The most events that are kept for a program which reads none. The oldest go first.
 const MOST_KEPT: usize = 1024;
 
 pub(crate) struct EventQueue {
+    context: NonNull<sys::ibv_context>,
     /// It holds the kernel's descriptor and `has_kept`.
     readiness: Epoll,
     has_kept: EventFd,
     state: Mutex<State>,
+    /// Counts the events that told of a change in a GID table.
+    address_changes: AtomicU32,
 }
 
 #[derive(Default)]
@@ -33,53 +39,68 @@ struct State {
     finished: HashSet<QueuePairNumber>,
 }
 
-/// Takes one of the kernel's events without waiting.
-type Read<'a> = &'a dyn Fn() -> Result<Option<DeviceEvent>, Errno>;
+impl EventQueue {
+    /// # Safety
+    ///
+    /// The context is open whenever a method of the result is called.
+    pub(super) unsafe fn new(context: NonNull<sys::ibv_context>) -> Result<Self, Errno> {
+        let this = Self {
+            context,
+            readiness: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            has_kept: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            state: Mutex::default(),
+            address_changes: 0.into(),
+        };
+        for descriptor in [this.kernels(), this.has_kept.as_fd()] {
+            this.readiness.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        }
+        Ok(this)
+    }
 
-impl State {
-    fn read(&mut self, read: Read<'_>) -> Result<Option<DeviceEvent>, Errno> {
-        let event = read()?;
-        if let Some(DeviceEvent { kind: DeviceEventKind::LastReceiveReached, subject }) = event
-            && let EventSubject::QueuePair(number) = subject
-        {
-            self.finished.insert(number);
+    /// The descriptor on which the kernel's events arrive.
+    pub(super) fn kernels(&self) -> BorrowedFd<'_> {
+        // SAFETY: the promise of `new`, and the descriptor stays open as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.context.as_ptr()).async_fd) }
+    }
+
+    /// A number that changes whenever an event tells that a GID may have moved to another slot.
+    #[inline]
+    pub(crate) fn address_changes(&self) -> u32 {
+        self.address_changes.load(Relaxed)
+    }
+
+    /// Takes one of the kernel's events without waiting, and notes what the library must know of it.
+    fn read(&self, state: &mut State) -> Result<Option<DeviceEvent>, Errno> {
+        // SAFETY: the promise of `new`.
+        let event = unsafe { DeviceEvent::read(self.context.as_ptr()) }?;
+        match event.map(|event| (event.kind, event.subject)) {
+            Some((DeviceEventKind::GidsChanged, _)) => _ = self.address_changes.fetch_add(1, Relaxed),
+            Some((DeviceEventKind::LastReceiveReached, EventSubject::QueuePair(number))) => {
+                _ = state.finished.insert(number)
+            }
+            _ => {}
         }
         Ok(event)
     }
-}
-
-impl EventQueue {
-    pub(super) fn new(kernels: BorrowedFd<'_>) -> Result<Self, Errno> {
-        let readiness = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        let has_kept = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        readiness.add(kernels, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-        readiness.add(&has_kept, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-        Ok(Self { readiness, has_kept, state: Mutex::default() })
-    }
 
     /// The next event for the program.
-    pub(super) fn take(&self, read: Read<'_>) -> Result<Option<DeviceEvent>, Errno> {
+    pub(super) fn take(&self) -> Result<Option<DeviceEvent>, Errno> {
         let mut state = self.state.lock();
-        let Some(event) = state.kept.pop_front() else { return state.read(read) };
+        let Some(event) = state.kept.pop_front() else { return self.read(&mut state) };
         self.show(&state);
         Ok(Some(event))
     }
 
     /// Waits until the queue pair has finished with its shared receive queue, the device has failed, or time is up.
-    pub(super) fn await_last_receive(
-        &self,
-        number: QueuePairNumber,
-        patience: Duration,
-        kernels: BorrowedFd<'_>,
-        read: Read<'_>,
-    ) {
+    /// The program still gets every event.
+    pub(crate) fn await_last_receive(&self, number: QueuePairNumber, patience: Duration) {
         let deadline = Instant::now() + patience;
         while Instant::now() < deadline {
             let mut state = self.state.lock();
             if state.finished.contains(&number) {
                 return;
             }
-            match state.read(read) {
+            match self.read(&mut state) {
                 Ok(Some(event)) => {
                     if state.kept.len() == MOST_KEPT {
                         state.kept.pop_front();
@@ -90,7 +111,7 @@ impl EventQueue {
                 Ok(None) => {
                     drop(state);
                     // The wait is short, since another thread may read the event before this one has seen it come.
-                    let _ = poll(&mut [PollFd::new(kernels, PollFlags::POLLIN)], 1_u8);
+                    let _ = poll(&mut [PollFd::new(self.kernels(), PollFlags::POLLIN)], 1_u8);
                 }
                 Err(_) => return,
             }

@@ -113,10 +113,10 @@ impl Port {
 
     /// Selects this GID, by its RoCE v2 entry if it has several.
     pub fn with_gid(mut self, gid: Gid) -> Result<Self> {
-        self.selected = gid::best(self.gids.iter().copied().filter(|entry| entry.gid == gid));
-        match self.selected {
-            Some(_) => Ok(self),
-            None => Err(self.no_gid(format_args!("it has no GID {}", gid.to_ip()))),
+        if self.select(gid, None) {
+            Ok(self)
+        } else {
+            Err(self.no_gid(format_args!("it has no GID {}", gid.to_ip())))
         }
     }
 

@@ -6,7 +6,7 @@ use super::context::Context;
 use super::gid::GidEntry;
 use super::interfaces;
 use super::port::{LinkLayer, Port, PortState};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::sys;
 
 impl Context {
@@ -27,7 +27,7 @@ impl Context {
         let ports = self.attributes().ports;
         if !(1..=ports).contains(&number) {
             let message = format_args!("cannot use {name} port {number}: its ports are 1 to {ports}");
-            return Err(Error::new(ErrorKind::InvalidInput, message).with_device(self));
+            return Err(self.error(ErrorKind::InvalidInput, message));
         }
         self.snapshot(number, &self.gid_table()?, &[])
     }
@@ -78,9 +78,8 @@ impl Context {
     fn query_port(&self, number: u8) -> Result<sys::ibv_port_attr> {
         let mut raw: sys::ibv_port_attr = sys::zeroed();
         // SAFETY: the call fills a prefix of `raw`, which reaches past the link layer and flags.
-        sys::returned(unsafe { sys::ibv_query_port(self.raw(), number, (&raw mut raw).cast()) }).map_err(
-            |errno| Error::os(format_args!("query {} port {number}", self.name()), errno).with_device(self),
-        )?;
+        sys::returned(unsafe { sys::ibv_query_port(self.raw(), number, (&raw mut raw).cast()) })
+            .map_err(|errno| self.refused(format_args!("query port {number}"), errno))?;
         Ok(raw)
     }
 
@@ -101,10 +100,7 @@ impl Context {
                 }
                 // That is how it says that they do not all fit.
                 Err(Errno::EINVAL) if room < most => room = most.min(8 * room),
-                Err(errno) => {
-                    let step = format_args!("read the GID table of {}", self.name());
-                    return Err(Error::os(step, errno).with_device(self));
-                }
+                Err(errno) => return Err(self.refused("read the GID table", errno)),
             }
         }
     }

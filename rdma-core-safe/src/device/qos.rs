@@ -6,7 +6,7 @@ use super::context::Context;
 use super::gid::GidEntry;
 use super::port::Port;
 use super::route_probe::route_to_itself;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::sys;
 use crate::values::{FlowLabel, ServiceLevel};
 
@@ -55,12 +55,6 @@ impl Qos {
         }
         Ok(())
     }
-
-    pub(crate) fn apply(self, vector: &mut sys::ibv_ah_attr) {
-        vector.grh.traffic_class = self.class.unwrap_or(vector.grh.traffic_class);
-        vector.sl = self.service_level.map_or(vector.sl, |level| level.0);
-        vector.grh.flow_label = self.flow_label.map_or(vector.grh.flow_label, |label| label.0);
-    }
 }
 
 impl Context {
@@ -85,8 +79,8 @@ impl Context {
                 Ok(qos.or(Qos { class: Some(class), service_level: Some(level), flow_label: None }))
             }
             Err(errno) => {
-                let error =
-                    Error::os(format_args!("find the class of traffic on {port}"), errno).with_device(self);
+                let error = self
+                    .refused(format_args!("find the class of traffic from port {}", port.number()), errno);
                 tracing::debug!("{error}");
                 // A shortage passes, and must not put a connection into another class for good.
                 if error.kind() == ErrorKind::OutOfResources { Err(error) } else { Ok(qos) }

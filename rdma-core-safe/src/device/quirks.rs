@@ -7,7 +7,8 @@ use super::attributes::DeviceAttributes;
 
 /// Where a device departs from the specification, from [`Context::quirks`](crate::Context::quirks).
 ///
-/// The library allows for all of it by itself. Ask in order to plan around what a device lacks.
+/// The library allows for all of it by itself. Ask in order to plan around what a device lacks. The default value
+/// describes a device that follows the specification.
 ///
 /// ```
 /// let context = rdma_core_safe::Context::open()?;
@@ -16,19 +17,19 @@ use super::attributes::DeviceAttributes;
 /// }
 /// # Ok::<(), rdma_core_safe::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Quirks {
-    resizes_completion_queues: bool,
-    reuses_queue_pairs: bool,
-    fences_by_access: bool,
+    has_fixed_completion_queues: bool,
+    lacks_reset: bool,
+    ignores_access: bool,
     reads_may_be_cut_short: bool,
     misses_late_receives: bool,
     /// All of that transport's rules follow from this.
     is_iwarp: bool,
     stalls_behind_reads: bool,
     shares_within_domain: bool,
-    locks_queues: bool,
-    marks_traffic_class: bool,
+    has_unlocked_queues: bool,
+    ignores_traffic_class: bool,
     receives_by_cpu: bool,
     /// Whether the device may read an unsignalled request's memory after a later request has completed,
     /// and may complete a SEND or WRITE before an earlier READ. Only a request's own completion counts then.
@@ -43,11 +44,11 @@ pub struct Quirks {
     pub(super) refuses_one_mapping: bool,
     /// Whether a completion queue holds fewer completions than it says, since the device adds its own.
     pub(crate) overstates_completion_queues: bool,
-    /// Whether it heeds the inline flag. If not, it would read a borrowed payload after the post.
-    pub(crate) copies_inline: bool,
-    /// Whether peers can address a registration by another number than its real address.
-    pub(crate) translates_addresses: bool,
-    /// The same, for memory that is paged in on demand.
+    /// Whether it ignores the inline flag, and so would read a borrowed payload after the post.
+    pub(crate) ignores_inline_flag: bool,
+    /// Whether peers can address a registration only by its real address.
+    pub(crate) needs_real_addresses: bool,
+    /// Whether they can use another address even for memory that is paged in on demand.
     pub(crate) translates_paged_addresses: bool,
     /// Whether the device may go on using memory's pages after their key is gone or their queue pair has stopped.
     pub(crate) outlasts_keys: bool,
@@ -65,47 +66,13 @@ pub struct Quirks {
     pub(crate) needs_post_to_resume: bool,
     /// Whether a queue pair that stops in the middle of a message keeps its shared receive.
     pub(crate) strands_shared_receives: bool,
-    /// Whether a queue pair in ERR always raises an event when it has finished with its shared receive queue.
-    pub(crate) reports_last_receive: bool,
-    /// The most bytes that a window can be bound to.
-    pub(crate) max_window_len: usize,
+    /// Whether a queue pair in ERR may raise no event when it has finished with its shared receive queue.
+    pub(crate) omits_last_receive: bool,
+    /// The most bytes that a window can be bound to, if there is a limit.
+    pub(crate) max_window_len: Option<usize>,
 }
 
 impl Quirks {
-    /// A device that follows the specification.
-    const NONE: Self = Self {
-        resizes_completion_queues: true,
-        reuses_queue_pairs: true,
-        fences_by_access: true,
-        reads_may_be_cut_short: false,
-        misses_late_receives: false,
-        is_iwarp: false,
-        stalls_behind_reads: false,
-        completes_out_of_order: false,
-        abandons_requests_in_error: false,
-        swaps_answered_depths: false,
-        misses_solicited_events: false,
-        refuses_one_mapping: false,
-        overstates_completion_queues: false,
-        copies_inline: true,
-        receives_by_cpu: false,
-        translates_addresses: true,
-        translates_paged_addresses: false,
-        outlasts_keys: false,
-        ignores_window_bounds: false,
-        lacks_locks: false,
-        needs_flush_to_stop: false,
-        needs_second_reset: false,
-        needs_fixed_responder_depth: false,
-        needs_post_to_resume: false,
-        shares_within_domain: false,
-        locks_queues: true,
-        strands_shared_receives: false,
-        reports_last_receive: true,
-        max_window_len: usize::MAX,
-        marks_traffic_class: true,
-    };
-
     pub(super) fn of(device: &DeviceAttributes) -> Self {
         let quirks = Self::of_vendor(device);
         if device.iwarp_transport { quirks.on_iwarp(device) } else { quirks }
@@ -114,18 +81,12 @@ impl Quirks {
     /// Adds what follows from the transport. Some vendors' NICs speak either iWARP or RoCE.
     fn on_iwarp(self, device: &DeviceAttributes) -> Self {
         // Only irdma and cxgb4 read an id's type of service.
-        let marks_traffic_class = matches!(device.vendor_id, 0x8086 | 0x1425);
-        Self {
-            is_iwarp: true,
-            reuses_queue_pairs: false,
-            fences_by_access: false,
-            marks_traffic_class,
-            ..self
-        }
+        let ignores_traffic_class = !matches!(device.vendor_id, 0x8086 | 0x1425);
+        Self { is_iwarp: true, lacks_reset: true, ignores_access: true, ignores_traffic_class, ..self }
     }
 
     fn of_vendor(device: &DeviceAttributes) -> Self {
-        let fixed_queues = Self { resizes_completion_queues: false, ..Self::NONE };
+        let fixed_queues = Self { has_fixed_completion_queues: true, ..Self::default() };
         match device.vendor_id {
             _ if device.is_soft_roce() => Self {
                 reads_may_be_cut_short: true,
@@ -134,53 +95,55 @@ impl Quirks {
                 needs_fixed_responder_depth: true,
                 needs_post_to_resume: true,
                 shares_within_domain: true,
-                locks_queues: false,
+                has_unlocked_queues: true,
                 strands_shared_receives: true,
                 ignores_window_bounds: true,
-                reports_last_receive: false,
-                ..Self::NONE
+                omits_last_receive: true,
+                ..Self::default()
             },
-            _ if device.is_simulated() => Self { max_window_len: 1 << 31, ..Self::NONE },
+            _ if device.is_simulated() => Self { max_window_len: Some(1 << 31), ..Self::default() },
             // irdma
-            0x8086 => Self { reuses_queue_pairs: false, fences_by_access: false, ..Self::NONE },
+            0x8086 => Self { lacks_reset: true, ignores_access: true, ..Self::default() },
             // bnxt_re. Some versions can resize, but free the live queue if that fails.
-            0x14e4 => Self { fences_by_access: false, overstates_completion_queues: true, ..fixed_queues },
+            0x14e4 => Self { ignores_access: true, overstates_completion_queues: true, ..fixed_queues },
             // mlx4 and mlx5
             0x02c9 | 0x15b3 => Self {
                 receives_by_cpu: true,
                 translates_paged_addresses: true,
-                max_window_len: 1 << 31,
-                ..Self::NONE
+                max_window_len: Some(1 << 31),
+                ..Self::default()
             },
             // hns
             0x19e5 => Self { receives_by_cpu: true, ..fixed_queues },
             // ionic
             0x1dd8 => fixed_queues,
             // qedr
-            0x1077 => Self { needs_flush_to_stop: true, reports_last_receive: false, ..fixed_queues },
+            0x1077 => Self { needs_flush_to_stop: true, omits_last_receive: true, ..fixed_queues },
             // ocrdma
-            0x10df | 0x19a2 => Self { needs_flush_to_stop: true, copies_inline: false, ..Self::NONE },
+            0x10df | 0x19a2 => {
+                Self { needs_flush_to_stop: true, ignores_inline_flag: true, ..Self::default() }
+            }
             // erdma
-            0x1ded => Self { reuses_queue_pairs: false, ..fixed_queues },
+            0x1ded => Self { lacks_reset: true, ..fixed_queues },
             // mana, whose older drivers name no vendor
-            0 | 0x1414 => Self { copies_inline: false, ..fixed_queues },
+            0 | 0x1414 => Self { ignores_inline_flag: true, ..fixed_queues },
             // vmw_pvrdma
-            0x15ad => Self { translates_addresses: false, ..fixed_queues },
+            0x15ad => Self { needs_real_addresses: true, ..fixed_queues },
             // siw
             0x62_6d74 => Self {
-                translates_addresses: false,
+                needs_real_addresses: true,
                 outlasts_keys: true,
-                locks_queues: false,
+                has_unlocked_queues: true,
                 stalls_behind_reads: true,
                 completes_out_of_order: true,
                 abandons_requests_in_error: true,
                 swaps_answered_depths: true,
                 misses_solicited_events: true,
                 refuses_one_mapping: true,
-                reports_last_receive: false,
+                omits_last_receive: true,
                 ..fixed_queues
             },
-            _ => Self::NONE,
+            _ => Self::default(),
         }
     }
 
@@ -197,20 +160,20 @@ impl Quirks {
     /// Whether a [`CompletionQueue`](crate::CompletionQueue) may be able to grow. If not, give it its
     /// whole capacity at the start.
     pub fn resizes_completion_queues(&self) -> bool {
-        self.resizes_completion_queues
+        !self.has_fixed_completion_queues
     }
 
     /// Whether a queue pair can go back to RESET. If not, [that edge](crate::Transition::to_reset)
     /// flushes it, leaves it in ERR and is [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn reuses_queue_pairs(&self) -> bool {
-        self.reuses_queue_pairs
+        !self.lacks_reset
     }
 
     /// Whether a queue pair's [access rights](crate::Transition::access) hold a peer back. If not, only
     /// the memory's rights do. Taking a right away is then [`Unsupported`](crate::ErrorKind::Unsupported), and so is
     /// a domain in which a queue pair withholds a right that some memory grants.
     pub fn fences_by_access(&self) -> bool {
-        self.fences_by_access
+        !self.ignores_access
     }
 
     /// Whether a READ that overlaps other requests can fail or stall when packets are repeated.
@@ -282,7 +245,7 @@ impl Quirks {
     /// Whether it can put its packets in a [class](crate::Qos::class). If not, asking for one is
     /// [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn marks_traffic_class(&self) -> bool {
-        self.marks_traffic_class
+        !self.ignores_traffic_class
     }
 
     /// Whether the provider copies small messages to their receives with the CPU. If so, receiving into memory that the CPU
@@ -293,7 +256,7 @@ impl Quirks {
 
     /// Whether its queues count against the limit on locked memory, as they do on a NIC.
     pub fn locks_queues(&self) -> bool {
-        self.locks_queues
+        !self.has_unlocked_queues
     }
 }
 

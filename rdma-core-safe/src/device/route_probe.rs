@@ -32,12 +32,15 @@ pub(super) fn route_to_itself(address: SocketAddr, class: Option<u8>) -> Result<
     let manager = Manager(sys::open_manager_node()?);
     let space = (sys::rdma_port_space::RDMA_PS_TCP as u16).to_ne_bytes();
     // An id whose tag is 0 gets no events.
-    let id = manager.ask(CREATE_ID, &[1; 8], &[&space[..], &[0; 6]].concat())?;
+    // SAFETY: `rdma_ucm_create_id` has the address of its answer after the tag, and no other.
+    let id = unsafe { manager.ask(CREATE_ID, &[1; 8], &[&space[..], &[0; 6]].concat()) }?;
     let id = &id[..4];
     if let Some(class) = class {
         let value = (&raw const class).expose_provenance() as u64;
         let option = [sys::OPTION_LEVEL_ID, sys::OPTION_TYPE_OF_SERVICE, 1].map(i32::to_ne_bytes);
-        manager.tell(SET_OPTION, &[&value.to_ne_bytes(), id, option.as_flattened()])?;
+        // SAFETY: the only address in `rdma_ucm_set_option` is the value's, and the kernel reads the one byte
+        // of `class` there.
+        unsafe { manager.tell(SET_OPTION, &[&value.to_ne_bytes(), id, option.as_flattened()]) }?;
     }
 
     let storage = SockaddrStorage::from(address);
@@ -45,21 +48,30 @@ pub(super) fn route_to_itself(address: SocketAddr, class: Option<u8>) -> Result<
     let mut address =
         unsafe { slice::from_raw_parts(storage.as_ptr().cast::<u8>(), storage.len() as usize) }.to_vec();
     address.resize(size_of::<nix::libc::sockaddr_in6>(), 0);
-    manager.tell(RESOLVE_IP, &[&address, &address, id, &MILLISECONDS])?;
+    // SAFETY: `rdma_ucm_resolve_ip` names no memory.
+    unsafe { manager.tell(RESOLVE_IP, &[&address, &address, id, &MILLISECONDS]) }?;
     manager.expect(event::RDMA_CM_EVENT_ADDR_RESOLVED)?;
-    manager.tell(RESOLVE_ROUTE, &[id, &MILLISECONDS])?;
+    // SAFETY: `rdma_ucm_resolve_route` names no memory.
+    unsafe { manager.tell(RESOLVE_ROUTE, &[id, &MILLISECONDS]) }?;
     manager.expect(event::RDMA_CM_EVENT_ROUTE_RESOLVED)?;
 
+    // SAFETY: `rdma_ucm_query` starts with the address of its answer, and has no other.
+    let answer = unsafe { manager.ask(QUERY_ROUTE, &[], &[id, &[0; 4]].concat()) }?;
     // The first `ib_user_path_rec` follows the device's GUID.
-    let path = &manager.ask(QUERY_ROUTE, &[], &[id, &[0; 4]].concat())?[8..];
+    let path = &answer[8..];
     Ok((path[55], ServiceLevel(path[57] & 15)))
 }
 
 struct Manager(OwnedFd);
 
 impl Manager {
-    /// Gives a command that has these fields. The kernel writes at most an [`Answer`].
-    fn tell(&self, command: u32, fields: &[&[u8]]) -> Result<(), Errno> {
+    /// Gives a command that has these fields.
+    ///
+    /// # Safety
+    ///
+    /// The kernel follows each address that the command has among them. One for an answer must have room for an
+    /// [`Answer`], and any other must be valid for what the command does there.
+    unsafe fn tell(&self, command: u32, fields: &[&[u8]]) -> Result<(), Errno> {
         let fields = fields.concat();
         let lens = [fields.len() as u16, size_of::<Answer>() as u16].map(u16::to_ne_bytes);
         let message = [&command.to_ne_bytes(), lens.as_flattened(), &fields].concat();
@@ -72,17 +84,22 @@ impl Manager {
     }
 
     /// Gives a command that has the address for its answer between these fields.
-    fn ask(&self, command: u32, before: &[u8], after: &[u8]) -> Result<Answer, Errno> {
+    ///
+    /// # Safety
+    ///
+    /// That is where the command has it, and the command has no other address.
+    unsafe fn ask(&self, command: u32, before: &[u8], after: &[u8]) -> Result<Answer, Errno> {
         let mut answer = [0; size_of::<Answer>()];
-        // The kernel writes there during the call, as it may once the address is exposed.
         let address = answer.as_mut_ptr().expose_provenance() as u64;
-        self.tell(command, &[before, &address.to_ne_bytes(), after]).map(|()| answer)
+        // SAFETY: the caller's promise. The address is exposed, and nothing else uses `answer` during the call.
+        unsafe { self.tell(command, &[before, &address.to_ne_bytes(), after]) }.map(|()| answer)
     }
 
     /// Waits for the outcome of a step.
     fn expect(&self, wanted: u32) -> Result<(), Errno> {
         loop {
-            let answer = self.ask(GET_EVENT, &[], &[])?;
+            // SAFETY: `rdma_ucm_get_event` is only the address of its answer.
+            let answer = unsafe { self.ask(GET_EVENT, &[], &[]) }?;
             let words = answer.as_chunks().0;
             match (u32::from_ne_bytes(words[3]), i32::from_ne_bytes(words[4])) {
                 (event::RDMA_CM_EVENT_ADDR_CHANGE, _) => {}

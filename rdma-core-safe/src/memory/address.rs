@@ -19,7 +19,7 @@ pub(super) fn choose(domain: &ProtectionDomain, real: u64, len: usize, access: A
     let quirks = domain.context().quirks();
     let translates = match access.contains(Access::ON_DEMAND) {
         true => quirks.translates_paged_addresses,
-        false => quirks.translates_addresses,
+        false => !quirks.needs_real_addresses,
     };
     if !translates || !access.intersects(Access::OF_PEERS | Access::BIND_WINDOW) {
         return real;

@@ -15,6 +15,7 @@ struct Shared<T> {
 pub(super) struct Aliases<T>(OnceLock<Arc<Shared<T>>>);
 
 /// Dropping it removes one registration, unless that has gone with its region.
+#[derive(Debug)]
 pub struct Alias<T>(Weak<Shared<T>>, usize);
 
 impl<T> Default for Aliases<T> {
@@ -62,11 +63,5 @@ impl<T> Drop for Alias<T> {
         let _removal = shared.removal.lock();
         let removed = shared.places.lock().get_mut(self.1).and_then(Option::take);
         drop(removed);
-    }
-}
-
-impl<T> std::fmt::Debug for Alias<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Alias").finish_non_exhaustive()
     }
 }

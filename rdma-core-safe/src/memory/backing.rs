@@ -11,7 +11,7 @@ use super::access::Access;
 use super::address;
 use super::cells::Cells;
 use super::mapping::{Mapping, page_len};
-use super::registration::{LocalKey, MemoryRegion, keep_in_children};
+use super::registration::{LocalKey, MemoryRegion, Pages, keep_in_children};
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -44,14 +44,6 @@ unsafe impl Sync for Backing {}
 impl Backing {
     fn new(location: Location, len: usize, is_writable: bool, owner: Box<dyn Any + Send>) -> Self {
         Self { location, len, is_writable, original: None, owner }
-    }
-
-    /// `locate` gives the memory's location and length, and whether it is writable.
-    fn around<T: Any + Send>(owner: T, locate: impl FnOnce(&mut T) -> (Location, usize, bool)) -> Self {
-        // It is boxed first, since moving a boxed slice would invalidate pointers into it.
-        let mut owner = Box::new(owner);
-        let (location, len, is_writable) = locate(&mut owner);
-        Self::new(location, len, is_writable, owner)
     }
 
     /// Where the device outlasts its keys, puts a copy of the memory in its place. The heap and the pools use
@@ -87,21 +79,20 @@ impl Backing {
         }
         access.set(Access::LOCAL_WRITE, self.is_writable);
         let len = range.len();
-        let address = |real| address::choose(domain, real, len, access);
-        let registration = match self.location {
+        let (pages, real) = match self.location {
             Location::Host(start) | Location::Foreign(start) => {
                 let start = start.wrapping_add(range.start);
-                let address = address(start.expose_provenance() as u64);
-                // SAFETY: a region keeps its backing until its keys are gone, and yields no reference to it.
-                unsafe { MemoryRegion::of_pages(domain, start, len, address, access) }
+                (Pages::At(start), start.expose_provenance() as u64)
             }
             Location::DmaBuf { ref file, offset } => {
                 let offset = offset + range.start as u64;
-                let address = address(offset % page_len() as u64);
-                // SAFETY: as above, and the address has the same place in its page as the offset.
-                unsafe { MemoryRegion::of_dma_buf(domain, file.as_fd(), offset, len, address, access) }
+                (Pages::InDmaBuf(file.as_fd(), offset), offset % page_len() as u64)
             }
-        }?;
+        };
+        let address = address::choose(domain, real, len, access);
+        // SAFETY: a region keeps its backing until its keys are gone, and yields no reference to it. The address has
+        // the same place in its page as the first byte.
+        let registration = unsafe { MemoryRegion::create(domain, pages, len, address, access) }?;
         if let Location::Host(start) = self.location {
             keep_in_children(start.wrapping_add(range.start), len);
         }

@@ -1,13 +1,14 @@
 //! Local registered buffers.
 
 use std::mem::ManuallyDrop;
-use std::ops::{Bound, Deref, DerefMut, Range, RangeBounds};
+use std::ops::{Deref, DerefMut, Range, RangeBounds};
 use std::sync::Arc;
 use std::{fmt, io, slice};
 
 use super::Leftover;
 use super::cache::{Cache, Cached};
 use super::free_lists::Item;
+use super::range::expect_within;
 use super::registration::LocalKey;
 use super::slab::{Chunk, Slab};
 use crate::device::ProtectionDomain;
@@ -247,12 +248,13 @@ impl Buffer {
     /// Deregisters a buffer made by [`from_vec`](Self::from_vec), and gives the whole vector back.
     pub fn into_vec(mut self) -> Result<Vec<u8>, Failed<Self>> {
         let is_chain = self.is_chain();
+        let is_vector = matches!(self.0.origin, Origin::Vector);
         let taken = match Arc::get_mut(&mut self.0.chunk.slab) {
             _ if is_chain => {
                 Err(Error::invalid("cannot turn a chain of buffers into a vector; unchain it first"))
             }
-            Some(slab) => slab.take_vec(),
-            None => Err(Error::invalid("the buffer is from a pool or is a part, not a whole vector")),
+            Some(slab) if is_vector => slab.take_vec(),
+            _ => Err(Error::invalid("the buffer is from a pool or is a part, not a whole vector")),
         };
         taken.map_err(|error| Failed::new(error, self))
     }
@@ -291,7 +293,7 @@ impl Buffer {
     #[inline]
     #[track_caller]
     pub fn select(&mut self, range: impl RangeBounds<usize>) {
-        let range = resolve(range, self.capacity());
+        let range = expect_within(range, self.capacity());
         self.0.clean_to(range.end);
         let data = self.0.base.wrapping_add(range.start);
         self.0.select(data, range.end - range.start);
@@ -493,22 +495,4 @@ impl Drop for Buffer {
         // SAFETY: the buffer is never used again.
         drop(unsafe { ManuallyDrop::take(&mut self.0) }.recycle());
     }
-}
-
-/// Resolves bounds against a length, and panics unless they are within it.
-#[inline]
-#[track_caller]
-fn resolve(range: impl RangeBounds<usize>, len: usize) -> Range<usize> {
-    let start = match range.start_bound() {
-        Bound::Included(&start) => start,
-        Bound::Excluded(start) => start.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let range = match range.end_bound() {
-        Bound::Included(end) => start..end.saturating_add(1),
-        Bound::Excluded(&end) => start..end,
-        Bound::Unbounded => start..len,
-    };
-    assert!(range.start <= range.end && range.end <= len, "cannot select {range:?} of {len} bytes");
-    range
 }

@@ -1,12 +1,8 @@
 //! Copying in and out of memory that a device may write at any moment.
 
-use std::ops::Bound;
 use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64, fence};
-
-use super::remote::within;
-use crate::error::Result;
 
 /// Memory that is only ever accessed atomically.
 pub(super) struct Cells<'a>(&'a [AtomicU8]);
@@ -50,7 +46,7 @@ impl Cells<'_> {
         Self(unsafe { slice::from_raw_parts(start.cast(), len) })
     }
 
-    pub(super) fn read_at(&self, out: &mut [u8], offset: usize) -> Result<()> {
+    pub(super) fn read_at(&self, out: &mut [u8], offset: usize) {
         self.visit(offset, out.len(), |cell, at| match cell {
             Cell::Byte(byte) => out[at] = byte.load(Relaxed),
             Cell::Words(words) => {
@@ -61,12 +57,11 @@ impl Cells<'_> {
             Cell::Part(word, skip, len) => {
                 out[at..][..len].copy_from_slice(&word.load(Relaxed).to_ne_bytes()[skip..][..len]);
             }
-        })?;
+        });
         after_reading();
-        Ok(())
     }
 
-    pub(super) fn write_at(&self, bytes: &[u8], offset: usize) -> Result<()> {
+    pub(super) fn write_at(&self, bytes: &[u8], offset: usize) {
         before_writing();
         self.visit(offset, bytes.len(), |cell, at| match cell {
             Cell::Byte(byte) => byte.store(bytes[at], Relaxed),
@@ -85,14 +80,13 @@ impl Cells<'_> {
         })
     }
 
-    /// Calls `each` with the cells that hold a range, and their positions in that range.
+    /// Calls `each` with the cells that hold a range, and their positions in that range. It panics
+    /// unless the range is within the memory.
     ///
     /// Racing atomic accesses must be of one size, so a given byte is always reached the same way:
     /// by its word if that word is wholly within the memory, and singly otherwise.
-    fn visit(&self, offset: usize, len: usize, mut each: impl FnMut(Cell<'_>, usize)) -> Result<()> {
-        let total = self.0.len() as u64;
-        let end = offset.saturating_add(len);
-        within(Bound::Included(offset as u64), Bound::Excluded(end as u64), total)?;
+    fn visit(&self, offset: usize, len: usize, mut each: impl FnMut(Cell<'_>, usize)) {
+        let end = offset + len;
         let bytes = self.0;
         // SAFETY: any 8 aligned bytes are a valid `AtomicU64`; see above for the sizes.
         let (head, words, _) = unsafe { bytes.align_to::<AtomicU64>() };
@@ -114,6 +108,5 @@ impl Cells<'_> {
             each(cell, at - offset);
             at += step;
         }
-        Ok(())
     }
 }

@@ -27,6 +27,21 @@ pub(super) trait Item {
     fn slab(&self) -> (usize, usize, usize);
 }
 
+/// The state of a [`BufferPool`](crate::BufferPool), from its [`stats`](crate::BufferPool::stats).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// The bytes that it holds registered.
+    pub registered_bytes: usize,
+    /// Those of them that are ready to be handed out.
+    pub idle_bytes: usize,
+    /// How often it has registered more memory. In a warm pool this stands still.
+    pub registrations: u64,
+    /// How often it could not give a buffer.
+    pub errors: u64,
+}
+
 /// Why a slab is added.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Growth {
@@ -48,23 +63,15 @@ struct FreeList<T> {
 
 pub(super) struct FreeLists<T> {
     lists: Vec<FreeList<T>>,
-    /// The length of all slabs, and of those being made.
-    pub(super) registered: usize,
-    /// How often a slab has been made, and how often that has failed.
-    pub(super) registrations: u64,
-    pub(super) errors: u64,
-    idle: usize,
+    /// Its registered bytes include those of the slabs that are being made.
+    pub(super) stats: PoolStats,
     /// The least that has been idle since the last trim.
     low_water: usize,
 }
 
 impl<T: Item> FreeLists<T> {
     pub(super) fn new() -> Self {
-        Self { lists: Vec::new(), registered: 0, registrations: 0, errors: 0, idle: 0, low_water: 0 }
-    }
-
-    pub(super) fn idle(&self) -> usize {
-        self.idle
+        Self { lists: Vec::new(), stats: PoolStats::default(), low_water: 0 }
     }
 
     pub(super) fn grown(&self, class: usize) -> usize {
@@ -76,17 +83,17 @@ impl<T: Item> FreeLists<T> {
         let list = self.lists.get_mut(class)?;
         let item = list.free.pop()?;
         list.unused = list.unused.min(list.free.len());
-        self.idle -= item.size();
-        self.low_water = self.low_water.min(self.idle);
+        self.stats.idle_bytes -= item.size();
+        self.low_water = self.low_water.min(self.stats.idle_bytes);
         Some(item)
     }
 
     /// Puts an item back without allocating, and tells whether it is time to [`trim`](Self::trim).
     #[inline]
     pub(super) fn put(&mut self, item: Box<T>) -> bool {
-        self.idle += item.size();
+        self.stats.idle_bytes += item.size();
         self.lists[class(item.size()).0].free.push(item);
-        self.idle - self.low_water > TRIM_STEP
+        self.stats.idle_bytes - self.low_water > TRIM_STEP
     }
 
     /// Counts `count` new items of a class, and makes room for all of them to be put.
@@ -126,20 +133,20 @@ impl<T: Item> FreeLists<T> {
                 let idle = idle_items.entry(slab).or_insert(0);
                 *idle += 1;
                 if *idle == items {
-                    self.registered -= len;
+                    self.stats.registered_bytes -= len;
                 }
             }
             for item in
                 list.free.extract_if(.., |item| idle_items.get(&item.slab().0) == Some(&item.slab().1))
             {
-                self.idle -= item.size();
+                self.stats.idle_bytes -= item.size();
                 list.total -= 1;
                 removed.push(item);
             }
             list.unused = list.free.len();
             list.grown = list.grown.min(list.total);
         }
-        self.low_water = self.idle;
+        self.low_water = self.stats.idle_bytes;
         removed
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::access::Access;
 use super::buffer::{Buffer, Header, Origin};
 use super::cache::Cache;
-use super::free_lists::{ALIGNMENT, Growth, class};
+use super::free_lists::{ALIGNMENT, Growth, PoolStats, class};
 use super::mapping::HUGE_PAGE;
 use super::slab::{Chunk, Slab};
 use crate::device::ProtectionDomain;
@@ -46,21 +46,6 @@ impl Drop for Inner {
     fn drop(&mut self) {
         self.cache.close(self.process);
     }
-}
-
-/// The state of a [`BufferPool`], from its [`stats`](BufferPool::stats).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
-#[non_exhaustive]
-pub struct PoolStats {
-    /// The bytes that it holds registered.
-    pub registered_bytes: usize,
-    /// Those of them that are ready to be handed out.
-    pub idle_bytes: usize,
-    /// How often it has registered more memory. In a warm pool this stands still.
-    pub registrations: u64,
-    /// How often it could not give a buffer.
-    pub errors: u64,
 }
 
 /// The settings of a [`BufferPool`].
@@ -217,23 +202,17 @@ impl BufferPool {
 
     /// The bytes that the pool holds registered.
     pub fn registered_bytes(&self) -> usize {
-        self.0.cache.lock().registered
+        self.stats().registered_bytes
     }
 
     /// The bytes that are ready to be handed out.
     pub fn idle_bytes(&self) -> usize {
-        self.0.cache.lock().idle()
+        self.stats().idle_bytes
     }
 
     /// Its sizes, and how often it has had to grow.
     pub fn stats(&self) -> PoolStats {
-        let free_lists = self.0.cache.lock();
-        PoolStats {
-            registered_bytes: free_lists.registered,
-            idle_bytes: free_lists.idle(),
-            registrations: free_lists.registrations,
-            errors: free_lists.errors,
-        }
+        self.0.cache.lock().stats
     }
 
     /// The domain that the buffers belong to.
@@ -261,7 +240,8 @@ impl BufferPool {
             .clamp(SMALLEST_SLAB.min(64 * size.min(PAGE)), LARGEST_SHARED_SLAB);
         self.add_slab(class, size, doubled.max(size), Growth::Demand).or_else(|_| {
             self.trim();
-            self.add_slab(class, size, size, Growth::Demand).inspect_err(|_| self.0.cache.lock().errors += 1)
+            self.add_slab(class, size, size, Growth::Demand)
+                .inspect_err(|_| self.0.cache.lock().stats.errors += 1)
         })
     }
 
@@ -271,7 +251,7 @@ impl BufferPool {
         let len = (len / size * size).next_multiple_of(if *huge_pages { HUGE_PAGE } else { PAGE });
         {
             let mut free_lists = self.0.cache.lock();
-            if len > limit.saturating_sub(free_lists.registered) {
+            if len > limit.saturating_sub(free_lists.stats.registered_bytes) {
                 let len = Size(len as u64);
                 let limit = Size(*limit as u64);
                 let message = format_args!(
@@ -279,7 +259,7 @@ impl BufferPool {
                 );
                 return Err(Error::new(ErrorKind::OutOfResources, message));
             }
-            free_lists.registered += len;
+            free_lists.stats.registered_bytes += len;
         }
         // Registering is slow, so the lock is not held.
         let slab_len = NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN);
@@ -289,13 +269,13 @@ impl BufferPool {
             Slab::unregistered(slab_len)
         };
         let mut free_lists = self.0.cache.lock();
-        let slab = Arc::new(slab.inspect_err(|_| free_lists.registered -= len)?);
+        let slab = Arc::new(slab.inspect_err(|_| free_lists.stats.registered_bytes -= len)?);
         let header = |index: usize| {
             let chunk = Chunk { slab: slab.clone(), offset: index * size, len: size };
             // SAFETY: each index below `len / size` is used once.
             unsafe { Header::new(chunk, Origin::Pool { cache: self.0.cache.clone(), class }) }
         };
-        free_lists.registrations += 1;
+        free_lists.stats.registrations += 1;
         free_lists.expect(class, len / size, growth);
         for index in (1..len / size).rev() {
             free_lists.put(header(index));

@@ -30,7 +30,8 @@ pub(super) fn explain(
     };
     let step = format!("register {}{manner} on {}", Size(len as u64), context.name());
     let range = start.map(|start| start..start.saturating_add(len));
-    let (largest, lock_limit) = (context.attributes().max_region_len, context.locked_memory_limit());
+    let largest = context.attributes().max_region_len;
+    let lock_limit = context.locked_memory_limit();
     let is_absent =
         matches!(errno, Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT | Errno::ENOSYS | Errno::ENOTTY);
     let because = |kind, cause: &str| Error::new(kind, format_args!("cannot {step}: {cause}"));
@@ -90,7 +91,8 @@ fn obstacle(range: Range<usize>, access: Access, errno: Errno) -> Option<String>
     // Whether the kernel can pin a file's pages depends on its version, so one is blamed only if nothing else is wrong.
     let mut file = None;
     for area in mappings::overlapping(&range)? {
-        let (low, permissions) = (area.range.start, &area.permissions[..]);
+        let low = area.range.start;
+        let permissions = &area.permissions;
         if next < low {
             break;
         }

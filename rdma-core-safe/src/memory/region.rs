@@ -13,8 +13,9 @@ use super::Leftover;
 use super::access::Access;
 use super::aliases::{Alias, Aliases};
 use super::backing::Backing;
+use super::range::within_len;
 use super::registration::{LocalKey, MemoryRegion};
-use super::remote::{RemoteRegion, within};
+use super::remote::RemoteRegion;
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::sys;
@@ -221,7 +222,8 @@ impl Region {
     ///
     /// A concurrent write may be seen in part, but each aligned 8 bytes are read at once.
     pub fn read_at(&self, out: &mut [u8], offset: usize) -> Result<()> {
-        self.backing().cells(false)?.read_at(out, self.start_of(offset, out.len())?)
+        self.backing().cells(false)?.read_at(out, self.start_of(offset, out.len())?);
+        Ok(())
     }
 
     /// Copies bytes in, at `offset`, after all earlier writes. For a region that an `unsafe` call made, this is
@@ -229,7 +231,8 @@ impl Region {
     ///
     /// A concurrent read may see a part of them, but each aligned 8 bytes are written at once.
     pub fn write_at(&self, bytes: &[u8], offset: usize) -> Result<()> {
-        self.backing().cells(true)?.write_at(bytes, self.start_of(offset, bytes.len())?)
+        self.backing().cells(true)?.write_at(bytes, self.start_of(offset, bytes.len())?);
+        Ok(())
     }
 
     /// Removes the keys, and then gives back the vector, boxed slice or owner that it was made from.
@@ -334,12 +337,6 @@ impl Region {
     pub(crate) fn recycle(self) -> Option<Leftover> {
         Arc::into_inner(self.0).map(Leftover::new)
     }
-}
-
-#[inline]
-pub(super) fn within_len(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
-    let [start, end] = [range.start_bound(), range.end_bound()].map(|bound| bound.map(|&at| at as u64));
-    within(start, end, len as u64).map(|range| range.start as usize..range.end as usize)
 }
 
 /// Two regions are equal if one is a clone of the other.

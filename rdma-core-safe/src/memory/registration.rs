@@ -109,6 +109,14 @@ impl LocalKey {
     }
 }
 
+/// Where the memory of a registration starts.
+#[derive(Clone, Copy)]
+pub(super) enum Pages<'a> {
+    At(*mut u8),
+    /// At this offset.
+    InDmaBuf(BorrowedFd<'a>, u64),
+}
+
 /// A registration of memory that the caller manages, for the [`raw`](crate::raw) path.
 ///
 /// Safe code uses [`Buffer`](crate::Buffer) and [`Exposed`](crate::Exposed), which own their memory.
@@ -173,25 +181,7 @@ impl MemoryRegion {
         access: Access,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::of_pages(domain, start, len, address, access) }?.granting(access)
-    }
-
-    /// As `register_at`, with no [`Claim`].
-    ///
-    /// # Safety
-    ///
-    /// As for [`register`](Self::register).
-    pub(super) unsafe fn of_pages(
-        domain: &ProtectionDomain,
-        start: *mut u8,
-        len: usize,
-        address: u64,
-        access: Access,
-    ) -> Result<Self> {
-        Self::create(domain, address, Some(start.addr()), len, access, |flags| {
-            // SAFETY: the caller vouches for the memory.
-            unsafe { sys::ibv_reg_mr_iova2(domain.raw(), start.cast(), len, address, flags) }
-        })
+        unsafe { Self::create(domain, Pages::At(start), len, address, access) }?.granting(access)
     }
 
     /// Records its rights in its domain. This fails if a queue pair there withholds one of them on a device that
@@ -216,7 +206,8 @@ impl MemoryRegion {
         }
         let access = access.for_registration().difference(Access::OF_PEERS | Access::BIND_WINDOW);
         // SAFETY: it is the same memory with fewer rights, and `release` removes this key first.
-        let local = unsafe { Self::of_pages(&self.domain, start, self.remote.len as usize, real, access) }?;
+        let local =
+            unsafe { Self::create(&self.domain, Pages::At(start), self.remote.len as usize, real, access) }?;
         Ok(self.local.get_or_init(|| local.into()).local_key)
     }
 
@@ -237,39 +228,24 @@ impl MemoryRegion {
         access: Access,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::of_dma_buf(domain, dma_buf, offset, len, address, access) }?.granting(access)
+        unsafe { Self::create(domain, Pages::InDmaBuf(dma_buf, offset), len, address, access) }?
+            .granting(access)
     }
 
-    /// As `register_dma_buf`, with no [`Claim`].
+    /// Registers memory at `address`, with no [`Claim`].
     ///
     /// # Safety
     ///
-    /// As for [`register_dma_buf`](Self::register_dma_buf).
-    pub(super) unsafe fn of_dma_buf(
+    /// As for [`register`](Self::register) or [`register_dma_buf`](Self::register_dma_buf).
+    pub(super) unsafe fn create(
         domain: &ProtectionDomain,
-        dma_buf: BorrowedFd<'_>,
-        offset: u64,
+        pages: Pages<'_>,
         len: usize,
         address: u64,
         access: Access,
     ) -> Result<Self> {
-        Self::create(domain, address, None, len, access, |flags| {
-            // SAFETY: the caller vouches for the memory, and the kernel takes its own reference.
-            unsafe {
-                sys::ibv_reg_dmabuf_mr(domain.raw(), offset, len, address, dma_buf.as_raw_fd(), flags as i32)
-            }
-        })
-    }
-
-    fn create(
-        domain: &ProtectionDomain,
-        address: u64,
-        mapped_at: Option<usize>,
-        len: usize,
-        access: Access,
-        register: impl Fn(u32) -> *mut sys::ibv_mr,
-    ) -> Result<Self> {
-        domain.context().process().check()?;
+        let context = domain.context();
+        context.process().check()?;
         if len == 0 {
             return Err(Error::invalid("cannot register 0 bytes; give it at least one"));
         }
@@ -284,21 +260,32 @@ impl MemoryRegion {
         if domain.is_deferred() {
             return Ok(region);
         }
-        let access = access.for_registration().within(domain.context().attributes());
-        if access.flushes_beyond(domain.context().extended_attributes()) {
-            return Err(domain.context().lacks("allow flushes"));
+        let access = access.for_registration().within(context.attributes());
+        if access.flushes_beyond(context.extended_attributes()) {
+            return Err(context.lacks("allow flushes"));
         }
+        let flags = access.bits();
+        // SAFETY: the caller vouches for the memory, and the kernel takes its own reference to a dma-buf.
+        let register = || unsafe {
+            match pages {
+                Pages::At(start) => sys::ibv_reg_mr_iova2(domain.raw(), start.cast(), len, address, flags),
+                Pages::InDmaBuf(file, offset) => {
+                    sys::ibv_reg_dmabuf_mr(domain.raw(), offset, len, address, file.as_raw_fd(), flags as i32)
+                }
+            }
+        };
         let raw = with_locked_memory(|| {
             let _shared = FORK_STATE.read();
-            sys::pointer(|| register(access.bits()))
+            sys::pointer(register)
         });
+        let mapped_at = if let Pages::At(start) = pages { Some(start.addr()) } else { None };
         let raw = match (raw, mapped_at) {
             (Err(Errno::EINVAL), Some(start)) => {
-                within_huge_pages(start..start.saturating_add(len), || register(access.bits()))
+                within_huge_pages(start..start.saturating_add(len), register)
             }
             (raw, _) => raw,
         };
-        let raw = raw.map_err(|errno| refusal::explain(domain.context(), mapped_at, len, access, errno))?;
+        let raw = raw.map_err(|errno| refusal::explain(context, mapped_at, len, access, errno))?;
         // SAFETY: the region was just created, and nobody else has it.
         let created = unsafe { raw.as_ref() };
         region.raw = Some(raw);
@@ -344,11 +331,7 @@ impl MemoryRegion {
         let _shared = FORK_STATE.read();
         // SAFETY: we own the region, and forget the pointer once it is freed.
         sys::returned(unsafe { sys::ibv_dereg_mr(raw.as_ptr()) }).map_err(|errno| {
-            Error::os(
-                format_args!("deregister {} on {}", Size(self.remote.len), self.domain.context().name()),
-                errno,
-            )
-            .with_device(self.domain.context())
+            self.domain.context().refused(format_args!("deregister {}", Size(self.remote.len)), errno)
         })?;
         self.raw = None;
         self.claim = None;

@@ -1,7 +1,8 @@
 //! Descriptions of a peer's memory.
 
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::{Range, RangeBounds};
 
+use super::range::within;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The key that a peer presents to reach memory.
@@ -11,6 +12,8 @@ use crate::error::{Error, ErrorKind, Result};
 pub struct RemoteKey(pub u32);
 
 /// Where some of a peer's memory is, and its key. It is plain data, and owns nothing.
+///
+/// To serde, its fields are `address`, `len` and `key`.
 ///
 /// ```
 /// use rdma_core_safe::{RemoteKey, RemoteRegion};
@@ -22,6 +25,7 @@ pub struct RemoteKey(pub u32);
 /// # Ok::<(), rdma_core_safe::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct RemoteRegion {
     pub(crate) address: u64,
     pub(crate) len: u64,
@@ -66,8 +70,7 @@ impl RemoteRegion {
     /// A part of the region, under the same key.
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self> {
-        let Range { start, end } =
-            within(range.start_bound().cloned(), range.end_bound().cloned(), self.len)?;
+        let Range { start, end } = within(range, self.len)?;
         Ok(Self { address: self.address + start, len: end - start, key: self.key })
     }
 
@@ -89,27 +92,4 @@ impl RemoteRegion {
         let number = |bytes: &[u8]| bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte));
         Self::new(number(&bytes[..8]), number(&bytes[8..16]), RemoteKey(number(&bytes[16..]) as u32))
     }
-}
-
-/// Resolves bounds against a length.
-#[inline]
-pub(super) fn within(start: Bound<u64>, end: Bound<u64>, len: u64) -> Result<Range<u64>> {
-    let overflow = || Error::invalid("the range overflows");
-    let start = match start {
-        Bound::Included(start) => start,
-        Bound::Excluded(start) => start.checked_add(1).ok_or_else(overflow)?,
-        Bound::Unbounded => 0,
-    };
-    let end = match end {
-        Bound::Included(end) => end.checked_add(1).ok_or_else(overflow)?,
-        Bound::Excluded(end) => end,
-        Bound::Unbounded => len,
-    };
-    if end > len {
-        return Err(Error::limit(&"the end of the range", end, len));
-    }
-    if start > end {
-        return Err(Error::limit(&"the start of the range", start, end));
-    }
-    Ok(start..end)
 }

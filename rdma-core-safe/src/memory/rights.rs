@@ -5,7 +5,7 @@
 
 use super::access::Access;
 use crate::device::ProtectionDomain;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 
 /// The rights, in the order in which a domain counts them.
 const RIGHTS: [(Access, &str); 3] = [
@@ -48,7 +48,7 @@ impl Claim {
                 RIGHTS[place].1,
                 context.name()
             );
-            return Err(Error::new(ErrorKind::Unsupported, message).with_device(context));
+            return Err(context.error(ErrorKind::Unsupported, message));
         }
         for place in places(rights) {
             counts[place] += weight;

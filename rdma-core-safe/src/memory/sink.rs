@@ -10,16 +10,19 @@ use super::access::Access;
 use super::address;
 use super::mapping::Mapping;
 use super::region::Region;
-use super::registration::MemoryRegion;
+use super::registration::{MemoryRegion, Pages};
 use crate::device::ProtectionDomain;
 use crate::error::Result;
 use crate::sys;
 
 /// A registration of exactly one READ's destination, with the right to write it.
 pub(crate) enum Sink {
-    InBuffer(MemoryRegion),
-    /// Pages of its own, whose bytes go to the buffer at this address in the end.
-    BesideBuffer((MemoryRegion, Mapping), usize),
+    InBuffer {
+        part: MemoryRegion,
+        /// The pages that it covers in the buffer's stead, if any. Their bytes go to `destination` in the end.
+        stand_in: Option<Mapping>,
+        destination: *mut u8,
+    },
     /// This keeps its memory alive by itself.
     InRegion(Region),
 }
@@ -32,25 +35,19 @@ impl Sink {
     /// The caller owns those bytes. It must keep them alive, and make no reference to them, until
     /// [`close`](Self::close) has returned true.
     pub(crate) unsafe fn in_buffer(domain: &ProtectionDomain, segment: &sys::ibv_sge) -> Result<Self> {
-        let start = ptr::with_exposed_provenance_mut(segment.addr as usize);
-        let len = segment.length as usize;
+        let destination = ptr::with_exposed_provenance_mut(segment.addr as usize);
+        let len = NonZeroUsize::new(segment.length as usize).expect("an empty READ has no sink");
         // A device that outlasts its keys may still be placing a packet when the key is gone, so it gets pages that
         // are never used again.
-        if domain.context().quirks().outlasts_keys {
-            return Ok(Self::BesideBuffer(Self::stand_in(domain, len)?, segment.addr as usize));
-        }
-        let address = address::choose(domain, segment.addr, len, Access::REMOTE_WRITE);
-        // SAFETY: the caller's promise covers all the time for which the key exists.
-        unsafe { MemoryRegion::of_pages(domain, start, len, address, Access::REMOTE_WRITE) }
-            .map(Self::InBuffer)
-    }
-
-    fn stand_in(domain: &ProtectionDomain, len: usize) -> Result<(MemoryRegion, Mapping)> {
-        let mapping = Mapping::anonymous(NonZeroUsize::new(len).expect("an empty READ has no sink"), false)?;
-        let start = mapping.start.as_ptr();
-        let address = start.expose_provenance() as u64;
-        // SAFETY: the mapping outlives the key, and no reference to it is ever made.
-        Ok((unsafe { MemoryRegion::of_pages(domain, start, len, address, Access::REMOTE_WRITE) }?, mapping))
+        let stand_in =
+            domain.context().quirks().outlasts_keys.then(|| Mapping::anonymous(len, false)).transpose()?;
+        let start = stand_in.as_ref().map_or(destination, |mapping| mapping.start.as_ptr());
+        let access = Access::REMOTE_WRITE;
+        let address = address::choose(domain, start.expose_provenance() as u64, len.get(), access);
+        // SAFETY: the caller's promise covers all the time for which the key exists. A stand-in outlives the key, and
+        // no reference to it is ever made.
+        let part = unsafe { MemoryRegion::create(domain, Pages::At(start), len.get(), address, access) }?;
+        Ok(Self::InBuffer { part, stand_in, destination })
     }
 
     /// Opens the part of `region` that `segment` names. There is no need if peers may write to it anyway.
@@ -67,7 +64,7 @@ impl Sink {
     /// The destination, by this key.
     pub(crate) fn segment(&self) -> sys::ibv_sge {
         let (remote, key) = match self {
-            Self::InBuffer(part) | Self::BesideBuffer((part, _), _) => (part.remote(), part.local_key()),
+            Self::InBuffer { part, .. } => (part.remote(), part.local_key()),
             Self::InRegion(part) => (part.remote(), part.local_key()),
         };
         sys::ibv_sge { addr: remote.address, length: remote.len as u32, lkey: key.0 }
@@ -76,16 +73,13 @@ impl Sink {
     /// Removes the key. If this returns false, the buffer must be leaked.
     #[must_use]
     pub(crate) fn close(self) -> bool {
-        match self {
-            Self::InBuffer(mut part) => part.release_or_leak(),
-            Self::BesideBuffer((mut part, mapping), address) => {
-                part.release_or_leak();
-                let target = ptr::with_exposed_provenance_mut::<u8>(address);
-                // SAFETY: the promise of `in_buffer`, and the mapping is as long.
-                unsafe { target.copy_from_nonoverlapping(mapping.start.as_ptr(), mapping.len) };
-                true
-            }
-            Self::InRegion(_) => true,
+        let Self::InBuffer { mut part, stand_in, destination } = self else { return true };
+        let is_released = part.release_or_leak();
+        if let Some(mapping) = &stand_in {
+            // SAFETY: the promise of `in_buffer`, and the mapping is as long.
+            unsafe { destination.copy_from_nonoverlapping(mapping.start.as_ptr(), mapping.len) };
         }
+        // With a stand-in, the key has never covered the buffer.
+        is_released || stand_in.is_some()
     }
 }

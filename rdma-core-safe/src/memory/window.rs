@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::Leftover;
 use super::access::Access;
 use super::region::Region;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::sys;
 
 /// The two kinds of [`MemoryWindow`].
@@ -140,23 +140,20 @@ impl MemoryWindow {
             return Err(Error::invalid("cannot make a window: register the memory with Access::BIND_WINDOW"));
         }
         let domain = memory.domain();
-        domain.context().process().check()?;
-        let name = domain.context().name();
-        let device = domain.context().attributes();
+        let context = domain.context();
+        context.process().check()?;
+        let device = context.attributes();
         let (code, supported) = match kind {
             WindowKind::Type1 => (sys::ibv_mw_type::IBV_MW_TYPE_1, device.type_1_windows),
             WindowKind::Type2 => (sys::ibv_mw_type::IBV_MW_TYPE_2, device.type_2_windows),
         };
+        let step = format_args!("allocate a type {code} window");
         if !supported {
-            let message = format_args!("cannot allocate a type {code} window: unsupported by {name}");
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            return Err(context.lacks(step));
         }
         // SAFETY: the domain is alive.
-        let raw =
-            sys::pointer(|| unsafe { sys::operation!(domain.raw(), alloc_mw(code)) }).map_err(|errno| {
-                Error::os(format_args!("allocate a type {code} window on {name}"), errno)
-                    .with_device(domain.context())
-            })?;
+        let raw = sys::pointer(|| unsafe { sys::operation!(domain.raw(), alloc_mw(code)) })
+            .map_err(|errno| context.refused(step, errno))?;
         let binding =
             Binding { raw: Some(raw), owner: None, posted: 0, key: None, registrations: VecDeque::new() }
                 .into();

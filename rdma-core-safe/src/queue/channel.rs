@@ -61,11 +61,8 @@ impl CompletionChannel {
     pub fn new(context: &Context) -> Result<Self> {
         context.process().check()?;
         // SAFETY: the context is open.
-        let raw =
-            sys::pointer(|| unsafe { sys::ibv_create_comp_channel(context.raw()) }).map_err(|errno| {
-                Error::os(format_args!("create a completion channel on {}", context.name()), errno)
-                    .with_device(context)
-            })?;
+        let raw = sys::pointer(|| unsafe { sys::ibv_create_comp_channel(context.raw()) })
+            .map_err(|errno| context.refused("create a completion channel", errno))?;
         let channel = Self(Arc::new(Inner { raw, context: context.clone() }));
         wait::set_nonblocking(channel.as_fd())?;
         Ok(channel)
@@ -81,9 +78,11 @@ impl CompletionChannel {
     }
 
     fn take_event(&self) -> Result<Option<QueueId>> {
-        let (mut queue, mut unused) = (ptr::null_mut(), ptr::null_mut());
+        let mut queue = ptr::null_mut();
         // SAFETY: the channel is alive, and both outputs are valid for the call.
-        match sys::minus_one(|| unsafe { sys::ibv_get_cq_event(self.raw(), &mut queue, &mut unused) }) {
+        match sys::minus_one(|| unsafe {
+            sys::ibv_get_cq_event(self.raw(), &mut queue, &mut ptr::null_mut())
+        }) {
             // SAFETY: the queue is alive, because its destroy call blocks until we acknowledge.
             Ok(()) => unsafe {
                 let id = QueueId((*queue).handle);

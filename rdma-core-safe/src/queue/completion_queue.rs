@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::channel::CompletionChannel;
@@ -80,7 +81,7 @@ impl SoleUse {
         if context.has_sole_user().swap(true, AcqRel) {
             let message = "cannot create a second completion queue on a context: MLX5_SINGLE_THREADED has taken the \
                            provider's locks away; unset it, give the queue a thread domain, or open the device again";
-            return Err(Error::from_static(ErrorKind::Unsupported, message).with_device(context));
+            return Err(context.error(ErrorKind::Unsupported, message));
         }
         Ok(Self(context.clone()))
     }
@@ -168,7 +169,7 @@ impl CompletionQueueBuilder {
         if self.context.quirks().lacks_locks {
             let message = "cannot share a completion queue: MLX5_SINGLE_THREADED has taken the provider's locks away; \
                            unset it, or use `build_owned`";
-            return Err(Error::from_static(ErrorKind::Unsupported, message).with_device(&self.context));
+            return Err(self.context.error(ErrorKind::Unsupported, message));
         }
         // SAFETY: the provider keeps its locks, so any thread may use it.
         unsafe { self.build_for_owner() }
@@ -212,7 +213,7 @@ impl CompletionQueueBuilder {
                     sys::ibv_create_cq(context.raw(), entries, ptr::null_mut(), raw_channel, vector as i32)
                 };
                 crate::memory::with_locked_memory(|| sys::pointer(create))
-                    .map_err(|errno| context.refused("create a completion queue", errno))?
+                    .map_err(|errno| context.refused_to_pin("create a completion queue", errno))?
             }
         };
         // SAFETY: the queue was just created. Some providers leave this field at 0.
@@ -387,20 +388,19 @@ impl CompletionQueue {
     fn resize_alone(&self, _sizing: &MutexGuard<'_, ()>, entries: usize) -> Result<()> {
         let context = self.context();
         context.check_limit("a completion-queue capacity", entries, context.attributes().max_completions)?;
-        let step = format_args!("resize a completion queue on {} to {entries}", context.name());
+        let step = format_args!("resize a completion queue to {entries}");
         let reserved = self.reserved();
         if entries < reserved {
             let message = format!("cannot {step}: its queue pairs have reserved {reserved}");
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            return Err(context.error(ErrorKind::InvalidInput, message));
         }
         if !context.quirks().resizes_completion_queues() {
-            return Err(Error::unsupported(step).with_device(context));
+            return Err(context.lacks(step));
         }
         // SAFETY: the queue is alive, and `sizing` keeps other resizes from its `cqe` field.
         unsafe {
-            sys::returned(sys::ibv_resize_cq(self.raw(), entries.max(1) as i32)).map_err(|errno| {
-                Error::pinning(step, errno, context.locked_memory_limit()).with_device(context)
-            })?;
+            sys::returned(sys::ibv_resize_cq(self.raw(), entries.max(1) as i32))
+                .map_err(|errno| context.refused_to_pin(step, errno))?;
             self.lock().capacity = (*self.raw()).cqe as usize;
         }
         Ok(())
@@ -472,12 +472,14 @@ impl CompletionQueue {
         if needed > capacity {
             let entries = (2 * capacity).min(self.context().attributes().max_completions).max(needed);
             self.resize_alone(&sizing, entries).map_err(|error| {
-                let kind = if error.kind() == ErrorKind::Unsupported {
-                    ErrorKind::LimitExceeded
-                } else {
-                    error.kind()
+                let kind = match error.kind() {
+                    ErrorKind::Unsupported => ErrorKind::LimitExceeded,
+                    kind => kind,
                 };
-                Error::new(kind, format_args!("{error}; use another completion queue, or shallower queues"))
+                let message = format_args!("{error}; use another completion queue, or shallower queues");
+                self.context()
+                    .error(kind, message)
+                    .caused_by(Errno::from_raw(error.raw_os_error().unwrap_or(0)))
             })?;
         }
         self.lock().insert(ring)

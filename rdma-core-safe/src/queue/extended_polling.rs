@@ -78,7 +78,7 @@ impl Extensions {
             Ok(queue) => Ok(queue.cast()),
             // The size and the vector have been checked, so this is about a flag.
             Err(Errno::EINVAL) => Err(context.lacks(self.step())),
-            Err(errno) => Err(context.refused(self.step(), errno)),
+            Err(errno) => Err(context.refused_to_pin(self.step(), errno)),
         }
     }
 }

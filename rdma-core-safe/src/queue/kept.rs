@@ -20,8 +20,8 @@ pub(crate) struct Kept {
 impl Kept {
     /// Lets go of it all. The caller may hold a lock, so what it was the last to hold is left over.
     pub(super) fn release(self, succeeded: bool, leftovers: &mut Vec<Leftover>) {
-        leftovers.extend(self.shared.and_then(SharedBuffer::recycle_if_last));
-        leftovers.extend(self.destination.and_then(Destination::leftover));
+        leftovers.extend(self.shared.and_then(SharedBuffer::recycle));
+        leftovers.extend(self.destination.and_then(Destination::recycle));
         leftovers.extend(self.region.and_then(HeldRegion::recycle));
         leftovers.extend(self.bind.finish(succeeded));
     }

@@ -146,7 +146,8 @@ impl<Raw: Post> Chain<'_, Raw> {
     /// Those that the device refuses come back as cancelled completions.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn post(&mut self) -> Result<()> {
-        let (first, end) = (self.first, std::mem::replace(&mut self.end, self.first));
+        let first = self.first;
+        let end = std::mem::replace(&mut self.end, first);
         if first == end {
             return Ok(());
         }
@@ -321,5 +322,7 @@ pub(super) unsafe fn cancel<Raw: Link>(
         // SAFETY: the caller's promise.
         newest_first.push(ring.withdraw(unsafe { (*Raw::of(end)).id() }));
     }
-    newest_first.into_iter().rev().for_each(|completion| backlog.push(completion));
+    for completion in newest_first.into_iter().rev() {
+        backlog.push(completion);
+    }
 }

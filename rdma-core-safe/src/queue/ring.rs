@@ -21,6 +21,7 @@ mod detour;
 mod release;
 
 pub(super) use release::Proof;
+pub(crate) use release::Stop;
 
 /// A request's id is its ring's key, then 32 bits of sequence number. From the top, the key is a 1,
 /// which no raw id has, an epoch of 11 bits, and the ring's index in the table.

@@ -66,9 +66,9 @@ impl<T: Transport> SharedReceiveQueue<T> {
         let context = domain.context();
         let segments = segments.max(1);
         let device = context.attributes();
-        let step = format_args!("create a shared receive queue on {}", context.name());
+        let step = "create a shared receive queue";
         if device.max_shared_receive_depth == 0 {
-            return Err(Error::unsupported(step).with_device(context));
+            return Err(context.lacks(step));
         }
         if depth == 0 || completions.context().raw() != context.raw() {
             return Err(Error::invalid(
@@ -89,9 +89,8 @@ impl<T: Transport> SharedReceiveQueue<T> {
         attributes.attr.max_sge = segments as u32;
         // SAFETY: the domain is alive, and `attributes` is valid for the call.
         let create = || sys::pointer(|| unsafe { sys::ibv_create_srq(raw_domain, &mut attributes) });
-        let raw = crate::memory::with_locked_memory(create).map_err(|errno| {
-            Error::pinning(step, errno, context.locked_memory_limit()).with_device(context)
-        })?;
+        let raw =
+            crate::memory::with_locked_memory(create).map_err(|errno| context.refused_to_pin(step, errno))?;
         ring.start(raw.as_ptr().cast());
         ring.fit(attributes.attr.max_wr);
         ring.with_ring(|ring| {
@@ -144,10 +143,8 @@ impl<T: Transport> SharedReceiveQueue<T> {
         attributes.srq_limit = limit as u32;
         let mask = sys::ibv_srq_attr_mask::IBV_SRQ_LIMIT.0 as i32;
         // SAFETY: the queue is alive, and `attributes` is valid for the call.
-        sys::returned(unsafe { sys::ibv_modify_srq(self.raw(), &mut attributes, mask) }).map_err(|errno| {
-            Error::os(format_args!("arm a shared receive queue on {}", context.name()), errno)
-                .with_device(context)
-        })
+        sys::returned(unsafe { sys::ibv_modify_srq(self.raw(), &mut attributes, mask) })
+            .map_err(|errno| context.refused("arm a shared receive queue", errno))
     }
 }
 

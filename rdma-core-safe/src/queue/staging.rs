@@ -9,6 +9,11 @@ use crate::work::Segments;
 
 pub(crate) const SIGNALLED: u32 = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
 
+/// A request that names no memory, and so needs no entry.
+pub(crate) fn signalled_request(id: u64, opcode: u32) -> sys::ibv_send_wr {
+    sys::ibv_send_wr { wr_id: id, opcode, send_flags: SIGNALLED, ..sys::zeroed() }
+}
+
 /// The most requests in one call to the device.
 pub(super) const CHAIN: usize = 32;
 

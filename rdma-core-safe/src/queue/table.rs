@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::backlog::Backlog;
 use super::extended_polling::{BATCH, Poller};
 use super::posting::{Post, Posting, SpareStagings};
-use super::ring::{Fault, INDEX_BITS, Kind, Proof, Ring};
+use super::ring::{Fault, INDEX_BITS, Kind, Proof, Ring, Stop};
 use super::staging::Staging;
 use crate::device::Timestamp;
 use crate::error::{Error, ErrorKind, Result};
@@ -148,28 +148,17 @@ impl Table {
         ring
     }
 
-    /// Delivers what a ring completed before a reset, and cancels the rest.
+    /// Delivers what a ring completed before its queue pair stopped, and ends the rest in the device's stead.
     ///
     /// # Safety
     ///
-    /// The ring is not shared, and its queue pair has been reset since the last post.
-    pub(crate) unsafe fn reset(&mut self, index: u32) {
+    /// As for [`Ring::release_all`].
+    pub(crate) unsafe fn release_all(&mut self, index: u32, stop: Stop) {
         self.drain();
+        let ring = &mut self.rings[index as usize];
         // SAFETY: the caller's promise.
-        unsafe { self.rings[index as usize].cancel_all(|completion| self.backlog.push(completion)) };
-        self.leftovers.append(&mut self.rings[index as usize].leftovers);
-    }
-
-    /// Delivers what a ring's device has completed, and flushes the rest in its stead.
-    ///
-    /// # Safety
-    ///
-    /// The ring is not shared, and its queue pair has stopped for good since the last post.
-    pub(crate) unsafe fn flush(&mut self, index: u32) {
-        self.drain();
-        // SAFETY: the caller's promise.
-        unsafe { self.rings[index as usize].flush_all(|completion| self.backlog.push(completion)) };
-        self.leftovers.append(&mut self.rings[index as usize].leftovers);
+        unsafe { ring.release_all(stop, |completion| self.backlog.push(completion)) };
+        self.leftovers.append(&mut ring.leftovers);
     }
 
     /// Moves all that the device has completed to the backlog.

@@ -162,16 +162,19 @@ impl<T: Transport> QueuePairBuilder<T> {
         }
         let queues = [completions, self.receive_completions.as_ref().unwrap_or(completions)];
         self.check(queues).map_err(|error| error.with_device(self.domain.context()))?;
-        let (mut capacities, fault) = (self.capacities, Fault::default());
+        let mut capacities = self.capacities;
+        let fault = Fault::default();
         let ring = |kind, depth: usize| Ring::new(kind, depth as u32, fault.clone());
         let mut sends = ring(Kind::Send, capacities.send_depth);
         sends.places_each = self.places_for_each_send();
         let mut sends = Attached::new(queues[0], sends)?;
         let mut receives = Attached::new(queues[1], ring(Kind::Receive, capacities.receive_depth))?;
 
-        let (context, mut created) = (self.domain.context(), Err(Errno::EINVAL));
-        let (device, quirks) = (context.attributes(), context.quirks());
-        let defaults = if quirks.copies_inline { &INLINE_LENS[..] } else { &[0] };
+        let context = self.domain.context();
+        let device = context.attributes();
+        let quirks = context.quirks();
+        let mut created = Err(Errno::EINVAL);
+        let defaults = if quirks.ignores_inline_flag { &[0] } else { &INLINE_LENS[..] };
         for &inline_len in self.inline_len.as_ref().map_or(defaults, std::slice::from_ref) {
             capacities.inline_len = inline_len;
             created = self.create(queues, &capacities);
@@ -185,7 +188,7 @@ impl<T: Transport> QueuePairBuilder<T> {
 
         // A device may grant less than was asked, and still succeed.
         let at_most = |asked: usize, granted: u32| asked.min(granted as usize);
-        let inline_len = if quirks.copies_inline { granted.max_inline_data } else { 0 };
+        let inline_len = if quirks.ignores_inline_flag { 0 } else { granted.max_inline_data };
         capacities.inline_len = at_most(self.inline_len.unwrap_or(INLINE_LENS[0]), inline_len);
         capacities.send_depth = sends.fit(granted.max_send_wr);
         capacities.send_segments = at_most(capacities.send_segments, granted.max_send_sge.max(1));
@@ -252,7 +255,8 @@ impl<T: Transport> QueuePairBuilder<T> {
 
     fn check(&self, queues: [&CompletionQueue; 2]) -> Result<()> {
         let context = self.domain.context();
-        let (device, capacities) = (context.attributes(), &self.capacities);
+        let device = context.attributes();
+        let capacities = &self.capacities;
         check_family(T::NAME, context.name(), device)?;
         if self.domain.is_deferred() {
             return Err(Error::invalid(
@@ -293,7 +297,8 @@ impl<T: Transport> QueuePairBuilder<T> {
     ) -> Result<(ptr::NonNull<sys::ibv_qp>, sys::ibv_qp_cap), Errno> {
         let mut raw: sys::ibv_qp_init_attr = sys::zeroed();
         raw.qp_type = T::CODE;
-        (raw.send_cq, raw.recv_cq) = (queues[0].raw(), queues[1].raw());
+        raw.send_cq = queues[0].raw();
+        raw.recv_cq = queues[1].raw();
         raw.srq = self.shared.as_ref().map_or(ptr::null_mut(), SharedReceiveQueue::raw);
         // Some providers cannot make an empty queue. Our ring still admits nothing.
         raw.cap.max_send_wr = capacities.send_depth.max(1) as u32 * u32::from(self.places_for_each_send());
@@ -336,23 +341,23 @@ impl<T: Transport> QueuePairBuilder<T> {
             })
         };
         let context = self.domain.context();
-        let step = format!("create a queue pair with transport {} on {}", T::NAME, context.name());
-        let error = if !matches!(errno, Errno::EINVAL | Errno::UnknownErrno) {
-            Error::pinning(step, errno, context.locked_memory_limit())
-        } else if !fits(&smallest) {
-            Error::os(step, Errno::EOPNOTSUPP)
-        } else {
-            let Capacities { send_depth, send_segments, inline_len, .. } = *capacities;
-            let mut depths = (0..send_depth.next_power_of_two().ilog2()).rev().map(|power| 1 << power);
-            let deepest = depths.find(|&send_depth| fits(&Capacities { send_depth, ..*capacities }));
-            let message = format_args!(
-                "cannot {step}: it cannot hold {send_depth} sends of {send_segments} segments and {inline_len} inline \
-                 bytes; ask for less{}",
-                deepest.map(|depth| format!(", such as a send depth of {depth}")).unwrap_or_default()
-            );
-            Error::new(ErrorKind::LimitExceeded, message)
-        };
-        error.caused_by(errno).with_device(context)
+        let step = format_args!("create a queue pair with transport {}", T::NAME);
+        if !matches!(errno, Errno::EINVAL | Errno::UnknownErrno) {
+            return context.refused_to_pin(step, errno);
+        }
+        if !fits(&smallest) {
+            return context.lacks(step).caused_by(errno);
+        }
+        let Capacities { send_depth, send_segments, inline_len, .. } = *capacities;
+        let mut depths = (0..send_depth.next_power_of_two().ilog2()).rev().map(|power| 1 << power);
+        let deepest = depths.find(|&send_depth| fits(&Capacities { send_depth, ..*capacities }));
+        let message = format_args!(
+            "cannot {step} on {}: it cannot hold {send_depth} sends of {send_segments} segments and {inline_len} \
+             inline bytes; ask for less{}",
+            context.name(),
+            deepest.map(|depth| format!(", such as a send depth of {depth}")).unwrap_or_default()
+        );
+        context.error(ErrorKind::LimitExceeded, message).caused_by(errno)
     }
 }
 
@@ -370,7 +375,8 @@ fn check_family(transport: &str, name: &str, device: &DeviceAttributes) -> Resul
 
 fn lacking_opcodes(context: &Context) -> u16 {
     use sys::ibv_wr_opcode::{IBV_WR_LOCAL_INV, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND_WITH_IMM};
-    let (device, no_immediates) = (context.attributes(), u16::from(!context.quirks().carries_immediates()));
+    let device = context.attributes();
+    let no_immediates = u16::from(!context.quirks().carries_immediates());
     // Soft-iWARP's provider would drop such a request from the middle of a chain, and report success.
     let no_invalidation = u16::from(device.iwarp_transport && !device.type_2_windows);
     no_immediates << IBV_WR_SEND_WITH_IMM

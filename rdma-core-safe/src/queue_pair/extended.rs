@@ -33,7 +33,7 @@ impl ExtendedVerbs {
              {version} or newer",
             context.name()
         );
-        Error::new(ErrorKind::Unsupported, message).with_device(context)
+        context.error(ErrorKind::Unsupported, message)
     }
 
     /// Does what `ibv_create_qp` does.
@@ -49,9 +49,12 @@ impl ExtendedVerbs {
     ) -> Result<NonNull<sys::ibv_qp>, Errno> {
         let create = context.extended_verbs().create_qp_ex.ok_or(Errno::EOPNOTSUPP)?;
         let mut settings: raw::ibv_qp_init_attr_ex = sys::zeroed();
-        (settings.send_cq, settings.recv_cq, settings.srq) = (classic.send_cq, classic.recv_cq, classic.srq);
+        settings.send_cq = classic.send_cq;
+        settings.recv_cq = classic.recv_cq;
+        settings.srq = classic.srq;
         settings.cap = classic.cap;
-        (settings.qp_type, settings.pd) = (classic.qp_type, domain);
+        settings.qp_type = classic.qp_type;
+        settings.pd = domain;
         settings.comp_mask = raw::IBV_QP_INIT_ATTR_PD | raw::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         let flag = |is_wanted, bit| if is_wanted { u64::from(bit) } else { 0 };
         settings.send_ops_flags = flag(self.atomic_writes, raw::IBV_QP_EX_WITH_ATOMIC_WRITE)

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::address::{Endpoint, Path};
-use crate::device::{Gid, Port, ProtectionDomain};
-use crate::error::{Error, ErrorKind, Result, destroyed};
+use crate::device::{Context, Gid, Port, ProtectionDomain};
+use crate::error::{ErrorKind, Result, destroyed};
 use crate::memory::{Claim, OwnedWindow};
 use crate::queue::ring::Fault;
 use crate::queue::{Attached, CompletionQueue, QueuePairKey, ReceiveKey, SharedReceiveQueue};
@@ -118,16 +118,9 @@ pub(super) struct Control {
 
 pub(super) const BY_HAND: &str = "connecting by hand is unsupported on iWARP; use the connection manager";
 
-/// The default for both READ depths, where the device allows it.
-const READ_DEPTH: usize = 16;
-
 impl<T> Inner<T> {
-    pub(super) fn default_responder_depth(&self) -> u8 {
-        READ_DEPTH.min(self.domain.context().attributes().max_responder_depth) as u8
-    }
-
-    pub(super) fn default_initiator_depth(&self) -> u8 {
-        READ_DEPTH.min(self.domain.context().attributes().max_initiator_depth) as u8
+    pub(super) fn context(&self) -> &Context {
+        self.domain.context()
     }
 
     #[inline]
@@ -136,13 +129,14 @@ impl<T> Inner<T> {
     }
 
     /// The ring that its receives are posted to.
+    #[inline]
     pub(super) fn receive_ring(&self) -> &Attached {
         self.shared.as_ref().map_or(&self.receives, SharedReceiveQueue::ring)
     }
 
     /// "QP 0x11 on rxe0".
     pub(super) fn name(&self) -> String {
-        format!("QP {} on {}", self.number, self.domain.context().name())
+        format!("QP {} on {}", self.number, self.context().name())
     }
 }
 
@@ -157,12 +151,12 @@ impl<T: Transport, S> QueuePair<T, S> {
     pub fn endpoint(&self) -> Result<Endpoint> {
         if self.0.is_iwarp() {
             let message = format_args!("{} has no endpoint: {BY_HAND}", self.0.name());
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            return Err(self.0.context().error(ErrorKind::Unsupported, message));
         }
         let control = self.0.control.lock();
         let Some(port) = &control.port else {
             let message = format!("{} has no endpoint in RESET; move it to INIT first", self.0.name());
-            return Err(Error::new(ErrorKind::InvalidState, message));
+            return Err(self.0.context().error(ErrorKind::InvalidState, message));
         };
         Ok(Endpoint {
             path: Path::new(port.lid(), port.gid().map(|entry| entry.gid).unwrap_or_default()),
@@ -170,8 +164,9 @@ impl<T: Transport, S> QueuePair<T, S> {
             sequence: SequenceNumber(control.sequence),
             queue_key: control.queue_key,
             mtu: Some(port.mtu()),
-            responder_depth: T::RELIABLE
-                .then(|| control.responder_depth.unwrap_or(self.0.default_responder_depth())),
+            responder_depth: T::RELIABLE.then(|| {
+                control.responder_depth.unwrap_or(self.0.context().attributes().default_responder_depth())
+            }),
         })
     }
 
@@ -183,8 +178,8 @@ impl<T: Transport, S> QueuePair<T, S> {
 
     /// The name by which [`Queues`](crate::Queues) knows it.
     pub fn key(&self) -> QueuePairKey<T> {
-        let (sends, receives) = (self.0.sends.identity, ReceiveKey(self.0.receive_ring().identity));
-        QueuePairKey { sends, receives, number: self.number(), transport: PhantomData }
+        let receives = ReceiveKey(self.0.receive_ring().identity);
+        QueuePairKey { sends: self.0.sends.identity, receives, number: self.number(), transport: PhantomData }
     }
 
     /// Its protection domain.
@@ -240,7 +235,7 @@ impl<T: Transport, S> fmt::Debug for QueuePair<T, S> {
 
 impl<T> Drop for Inner<T> {
     fn drop(&mut self) {
-        if !self.domain.context().process().is_current() {
+        if !self.context().process().is_current() {
             return self.leak();
         }
         self.sends.withdraw_keys();
@@ -260,8 +255,9 @@ impl<T> Drop for Inner<T> {
         }
         // SAFETY: this is the last handle, and we acknowledge each event at once.
         if destroyed("queue pair", sys::returned(unsafe { sys::ibv_destroy_qp(raw) })) {
-            (self.sends.in_use, self.receives.in_use) = (false, false);
-            self.domain.context().events().forget(self.number);
+            self.sends.in_use = false;
+            self.receives.in_use = false;
+            self.context().events().forget(self.number);
         } else {
             self.leak();
         }

@@ -15,11 +15,11 @@ use crate::sys::{self, ibv_qp_attr_mask as Mask};
 
 /// Why iWARP cannot take an edge, if it cannot.
 pub(super) fn refusal(changes: &Changes, to: QueuePairState) -> Option<&'static str> {
-    if changes.path.is_some() || changes.has(Mask::IBV_QP_DEST_QPN) {
+    if changes.path.is_some() || changes.mask.contains(Mask::IBV_QP_DEST_QPN) {
         Some(BY_HAND)
     } else if changes.qos != Qos::default() {
         Some("an edge cannot set the class of traffic on iWARP; set the type of service on the id")
-    } else if changes.alternate.is_some() || changes.has(Mask::IBV_QP_PATH_MIG_STATE) {
+    } else if changes.alternate.is_some() || changes.mask.contains(Mask::IBV_QP_PATH_MIG_STATE) {
         Some("alternate paths are unsupported on iWARP")
     } else {
         (to == Sqd).then_some("draining is unsupported on iWARP; stop posting, and wait for the completions")
@@ -28,7 +28,7 @@ pub(super) fn refusal(changes: &Changes, to: QueuePairState) -> Option<&'static 
 
 impl<T> Inner<T> {
     pub(super) fn is_iwarp(&self) -> bool {
-        self.domain.context().quirks().needs_connection_manager()
+        self.context().quirks().needs_connection_manager()
     }
 
     /// Tells the device of the two edges that mean something to it, and remembers the rest.

@@ -6,10 +6,11 @@ use super::handle::{Control, Inner, QueuePair};
 use super::iwarp;
 use super::query::QueuePairAttributes;
 use super::transition::{Changes, Transition};
+use crate::address::Path;
 use crate::device::{LinkLayer, Port};
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::memory::{Access, Claim};
-use crate::queue::ring::Gate;
+use crate::queue::ring::{Gate, Stop};
 use crate::soft;
 use crate::state::{Any, Known, QueuePairState, Starts, State};
 use crate::sys::{self, ibv_qp_attr_mask as Mask};
@@ -54,7 +55,7 @@ impl<T: Transport> QueuePair<T, Any> {
     /// Soft-iWARP goes on sending the pages that a READ has asked for. So there it stops the queue pair, but is
     /// [`Unsupported`](ErrorKind::Unsupported) while any memory of the domain can be read.
     pub fn fence(&self) -> Result<()> {
-        let context = self.0.domain.context();
+        let context = self.0.context();
         match self.modify(Transition::to_reset()) {
             Err(error)
                 if error.kind() == ErrorKind::Unsupported && !context.quirks().reuses_queue_pairs() => {}
@@ -66,7 +67,7 @@ impl<T: Transport> QueuePair<T, Any> {
                  revoke the readable memory first",
                 self.0.name()
             );
-            return Err(Error::new(ErrorKind::Unsupported, message).with_device(context));
+            return Err(context.error(ErrorKind::Unsupported, message));
         }
         Ok(())
     }
@@ -76,7 +77,7 @@ impl<T: Transport> QueuePair<T, Any> {
         let real = self.0.check_process().and_then(|()| self.0.query_or_recall(&self.0.control.lock()));
         let error = match real {
             Ok(real) if real.state == value::<S>() => return Ok(self.cast()),
-            Ok(real) => Error::new(
+            Ok(real) => self.0.context().error(
                 ErrorKind::InvalidState,
                 format!("{} is in {}, not {}", self.0.name(), real.state, value::<S>()),
             ),
@@ -119,9 +120,10 @@ impl<T: Transport> Inner<T> {
             self.reset(&mut control)?;
             real = self.query_or_recall(&control)?;
         }
+        let context = self.context();
         let refuse = |kind, cause: &dyn std::fmt::Display| {
-            Error::new(kind, format_args!("cannot move {} from {} to {to}: {cause}", self.name(), real.state))
-                .with_device(self.domain.context())
+            context
+                .error(kind, format_args!("cannot move {} from {} to {to}: {cause}", self.name(), real.state))
         };
         match from {
             Some(from) if from != real.state => {
@@ -148,9 +150,8 @@ impl<T: Transport> Inner<T> {
         if let Some(cause) = self.is_iwarp().then(|| iwarp::refusal(&changes, to)).flatten() {
             return Err(refuse(ErrorKind::Unsupported, &cause));
         }
-        let context = self.domain.context();
         let mut withheld = None;
-        if changes.has(Mask::IBV_QP_ACCESS_FLAGS) {
+        if changes.mask.contains(Mask::IBV_QP_ACCESS_FLAGS) {
             let access = Access::from_bits_retain(changes.raw.qp_access_flags).within(context.attributes());
             changes.raw.qp_access_flags = access.bits();
             if access.flushes_beyond(context.extended_attributes()) {
@@ -167,7 +168,7 @@ impl<T: Transport> Inner<T> {
         }
         if let Some(mut port) = changes.port.clone().or_else(|| control.port.clone()) {
             // The port's MTU and the slot of its address may have changed since the snapshot.
-            if changes.port.is_some() || changes.path.is_some() || changes.has(Mask::IBV_QP_AV) {
+            if changes.port.is_some() || changes.path.is_some() || changes.mask.contains(Mask::IBV_QP_AV) {
                 port = context.refresh_port(&port).map_err(|error| refuse(error.kind(), &error))?;
                 changes.port = Some(port.clone());
             }
@@ -192,9 +193,9 @@ impl<T: Transport> Inner<T> {
                 None => Error::os(format_args!("move {} from {} to {to}", self.name(), real.state), errno),
             }
             .caused_by(errno)
-            .with_device(self.domain.context())
+            .with_device(context)
         })?;
-        if changes.has(Mask::IBV_QP_ACCESS_FLAGS) || to == QueuePairState::Error {
+        if changes.mask.contains(Mask::IBV_QP_ACCESS_FLAGS) || to == QueuePairState::Error {
             control.withheld = withheld;
         }
         self.record(changes, &mut control, real.state, to);
@@ -215,9 +216,10 @@ impl<T: Transport> Inner<T> {
             // The source GID is a part of the path.
             changes.path.get_or_insert(real.path.exactly());
         }
+        let device = self.context().attributes();
         let mtu = changes.peer_mtu.map_or(port.mtu(), |peer| peer.min(port.mtu()));
         let mut default = |bit: Mask, set: &dyn Fn(&mut sys::ibv_qp_attr)| {
-            if !changes.has(bit) {
+            if !changes.mask.contains(bit) {
                 changes.mask |= bit;
                 set(&mut changes.raw);
             }
@@ -228,14 +230,14 @@ impl<T: Transport> Inner<T> {
         if to == Rtr && T::RELIABLE {
             default(Mask::IBV_QP_MIN_RNR_TIMER, &|raw| raw.min_rnr_timer = 12);
             default(Mask::IBV_QP_MAX_DEST_RD_ATOMIC, &|raw| {
-                raw.max_dest_rd_atomic = self.default_responder_depth()
+                raw.max_dest_rd_atomic = device.default_responder_depth()
             });
         }
         if (from, to) == (Rtr, Rts) {
             default(Mask::IBV_QP_SQ_PSN, &|raw| raw.sq_psn = control.sequence);
         }
         if (from, to) == (Rtr, Rts) && T::RELIABLE {
-            let depth = control.peer_responder_depth.unwrap_or(1).min(self.default_initiator_depth());
+            let depth = control.peer_responder_depth.unwrap_or(1).min(device.default_initiator_depth());
             default(Mask::IBV_QP_MAX_QP_RD_ATOMIC, &|raw| raw.max_rd_atomic = depth);
             default(Mask::IBV_QP_TIMEOUT, &|raw| raw.timeout = 14);
             default(Mask::IBV_QP_RETRY_CNT, &|raw| raw.retry_cnt = 6);
@@ -245,8 +247,9 @@ impl<T: Transport> Inner<T> {
 
     /// Checks the attributes against the device, and encodes those that depend on the port.
     fn encode(&self, changes: &mut Changes, port: &Port) -> Result<()> {
-        let context = self.domain.context();
-        let (device, raw) = (context.attributes(), &mut changes.raw);
+        let context = self.context();
+        let device = context.attributes();
+        let raw = &mut changes.raw;
         context.check_port(port)?;
         let depths = [
             ("an initiator depth", raw.max_rd_atomic, device.max_initiator_depth),
@@ -278,11 +281,14 @@ impl<T: Transport> Inner<T> {
         if let Some(path) = changes.path {
             raw.ah_attr = path.with_qos(changes.qos).completed(context, port)?.to_raw(port)?;
             changes.mask |= Mask::IBV_QP_AV;
-        } else if changes.qos.class.is_some() {
-            // The connection manager derived its level from another class.
-            context.complete_qos(port, changes.qos)?.apply(&mut raw.ah_attr);
         } else {
-            changes.qos.apply(&mut raw.ah_attr);
+            // The route is the connection manager's, if there is one. Its level was derived from another class.
+            let qos = if changes.qos.class.is_some() {
+                context.complete_qos(port, changes.qos)?
+            } else {
+                changes.qos
+            };
+            Path::from_raw(&raw.ah_attr).with_qos(qos).write_qos(&mut raw.ah_attr);
         }
         if let Some((port, path)) = &changes.alternate {
             context.check_port(port)?;
@@ -293,19 +299,19 @@ impl<T: Transport> Inner<T> {
 
     /// Remembers what an edge chose, and lets the rings take what the new state allows.
     fn record(&self, changes: Changes, control: &mut Control, from: QueuePairState, to: QueuePairState) {
-        if changes.has(Mask::IBV_QP_QKEY) {
+        if changes.mask.contains(Mask::IBV_QP_QKEY) {
             control.queue_key = QueueKey(changes.raw.qkey);
         }
-        if changes.has(Mask::IBV_QP_ACCESS_FLAGS) {
+        if changes.mask.contains(Mask::IBV_QP_ACCESS_FLAGS) {
             control.access = changes.raw.qp_access_flags;
         }
-        if changes.has(Mask::IBV_QP_SQ_PSN) {
+        if changes.mask.contains(Mask::IBV_QP_SQ_PSN) {
             control.sequence = changes.raw.sq_psn;
         }
-        if changes.has(Mask::IBV_QP_MAX_DEST_RD_ATOMIC) {
+        if changes.mask.contains(Mask::IBV_QP_MAX_DEST_RD_ATOMIC) {
             control.responder_depth = Some(changes.raw.max_dest_rd_atomic);
         }
-        if changes.has(Mask::IBV_QP_MAX_QP_RD_ATOMIC) {
+        if changes.mask.contains(Mask::IBV_QP_MAX_QP_RD_ATOMIC) {
             control.initiator_depth = Some(changes.raw.max_rd_atomic);
         }
         if let Some(port) = changes.port {
@@ -328,7 +334,7 @@ impl<T: Transport> Inner<T> {
                 *self.fault.lock() = None;
                 self.sends.with_ring(|ring| ring.set_gate(Gate::Open));
             }
-            (Sqd, Rts) if self.domain.context().quirks().needs_post_to_resume => {
+            (Sqd, Rts) if self.context().quirks().needs_post_to_resume => {
                 // SAFETY: the queue pair is alive, and only Soft-RoCE has that quirk.
                 unsafe { soft::resume_held_sends(self.raw.as_ptr()) }
             }
@@ -343,24 +349,27 @@ impl<T: Transport> Inner<T> {
             self.close_gates(Gate::Failed);
             control.withheld.take_if(|_| errno == Errno::EOPNOTSUPP);
             control.recalled_state = control.recalled_state.and(Some(QueuePairState::Error));
-            return Err(match errno {
-                Errno::EOPNOTSUPP => Error::new(
-                    ErrorKind::Unsupported,
-                    format_args!(
-                        "cannot move {} to RESET: unsupported by this device; it is in ERR, so make a new one",
-                        self.name()
-                    ),
-                ),
+            let error = match errno {
+                Errno::EOPNOTSUPP => {
+                    let cause = "unsupported by this device; it is in ERR, so make a new one";
+                    Error::new(
+                        ErrorKind::Unsupported,
+                        format_args!("cannot move {} to RESET: {cause}", self.name()),
+                    )
+                }
                 errno => Error::os(format_args!("move {} to RESET", self.name()), errno),
-            }.caused_by(errno).with_device(self.domain.context()));
+            };
+            return Err(error.caused_by(errno).with_device(self.context()));
         }
         for attached in [&self.sends, &self.receives] {
             // SAFETY: the verb succeeded, and nothing was posted since: the gates were closed
             // before it, and only a holder of `control` opens them.
-            unsafe { attached.queue.lock().reset(attached.index) };
+            unsafe { attached.queue.lock().release_all(attached.index, Stop::Reset) };
         }
         *self.fault.lock() = None;
-        (control.port, control.responder_depth, control.access) = (None, None, 0);
+        control.port = None;
+        control.responder_depth = None;
+        control.access = 0;
         control.withheld = None;
         control.initiator_depth = None;
         Ok(())

@@ -1,8 +1,8 @@
 //! Attaching UD queue pairs to multicast groups.
 
 use super::handle::QueuePair;
-use crate::address::Endpoint;
-use crate::error::{Error, Result};
+use crate::address::{Endpoint, Path};
+use crate::error::Result;
 use crate::sys;
 use crate::transport::Ud;
 
@@ -14,14 +14,15 @@ impl<S> QueuePair<Ud, S> {
     #[doc(alias = "ibv_attach_mcast")]
     pub fn attach_multicast(&self, group: &Endpoint) -> Result<()> {
         self.0.check_process()?;
-        let (gid, lid) = (group.path.gid, group.path.lid);
+        let Path { gid, lid, .. } = group.path;
         let mut control = self.0.control.lock();
         if !control.groups.contains(&(gid, lid)) {
             // SAFETY: the queue pair is alive, and the GID is valid for the call.
             sys::returned(unsafe { sys::ibv_attach_mcast(self.raw(), &gid.to_raw(), lid.0) }).map_err(
                 |errno| {
-                    Error::os(format_args!("attach {} to group {gid}", self.0.name()), errno)
-                        .with_device(self.0.domain.context())
+                    self.0
+                        .context()
+                        .refused(format_args!("attach QP {} to group {gid}", self.0.number), errno)
                 },
             )?;
             control.groups.push((gid, lid));
@@ -33,13 +34,12 @@ impl<S> QueuePair<Ud, S> {
     #[doc(alias = "ibv_detach_mcast")]
     pub fn detach_multicast(&self, group: &Endpoint) -> Result<()> {
         self.0.check_process()?;
-        let (gid, lid) = (group.path.gid, group.path.lid);
+        let Path { gid, lid, .. } = group.path;
         let mut control = self.0.control.lock();
         // SAFETY: the queue pair is alive, and the GID is valid for the call.
         sys::returned(unsafe { sys::ibv_detach_mcast(self.raw(), &gid.to_raw(), lid.0) }).map_err(
             |errno| {
-                Error::os(format_args!("detach {} from group {gid}", self.0.name()), errno)
-                    .with_device(self.0.domain.context())
+                self.0.context().refused(format_args!("detach QP {} from group {gid}", self.0.number), errno)
             },
         )?;
         control.groups.retain(|&attached| attached != (gid, lid));

@@ -10,7 +10,7 @@ use crate::memory::{
 };
 use crate::queue::posting::{post_error, refuse_one};
 use crate::queue::ring::Kind;
-use crate::queue::staging::{Link, SIGNALLED};
+use crate::queue::staging::{Link, SIGNALLED, signalled_request};
 use crate::state::{CanReceive, CanSend};
 use crate::status::Operation;
 use crate::transport::{Connected, Transport};
@@ -92,11 +92,8 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
     #[inline]
     #[doc(alias = "ibv_post_recv")]
     pub fn post_receive(&self, buffer: Buffer, tag: u64) -> Result<(), Failed<Option<Buffer>>> {
-        if let Some(shared) = &self.0.shared {
-            return shared.post_receive(buffer, tag);
-        }
         // SAFETY: this is a receive ring.
-        unsafe { self.0.receives.post(buffer, tag) }
+        unsafe { self.0.receive_ring().post(buffer, tag) }
     }
 
     /// Posts `(buffer, tag)` pairs, as [`post_send_batch`](Self::post_send_batch) does requests.
@@ -105,11 +102,8 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
         &self,
         buffers: &mut impl Iterator<Item = (Buffer, u64)>,
     ) -> Result<usize, Failed<Option<Buffer>>> {
-        if let Some(shared) = &self.0.shared {
-            return shared.post_receive_batch(buffers);
-        }
         // SAFETY: this is a receive ring.
-        unsafe { self.0.receives.post_all(buffers) }
+        unsafe { self.0.receive_ring().post_all(buffers) }
     }
 
     /// Posts a [`Span`] or a whole [`Region`](crate::Region) for one incoming message, on RC or UC.
@@ -128,10 +122,7 @@ impl<T: Transport, S: CanReceive> QueuePair<T, S> {
 
     /// How many more receives it takes now.
     pub fn receive_room(&self) -> usize {
-        match &self.0.shared {
-            Some(shared) => shared.receive_room(),
-            None => self.0.receives.with_ring(|ring| ring.room() as usize),
-        }
+        self.0.receive_ring().with_ring(|ring| ring.room() as usize)
     }
 
     /// Posts receives as one chain, unchecked.
@@ -169,7 +160,9 @@ impl<T: Transport, S> QueuePair<T, S> {
         let Some(last) = len.checked_sub(1) else { return Ok(()) };
         // SAFETY: the caller's promise.
         unsafe {
-            (0..last).for_each(|index| (*first.add(index)).set_next(first.add(index + 1)));
+            for index in 0..last {
+                (*first.add(index)).set_next(first.add(index + 1));
+            }
             (*first.add(last)).set_next(ptr::null_mut());
         }
         let mut bad = ptr::null_mut();
@@ -178,7 +171,7 @@ impl<T: Transport, S> QueuePair<T, S> {
             code => {
                 let queued = (0..len).find(|&index| first.wrapping_add(index) == bad);
                 Err(Failed::new(
-                    post_error::<Raw>(self.0.number.0, code).with_device(self.0.domain.context()),
+                    post_error::<Raw>(self.0.number.0, code).with_device(self.0.context()),
                     queued,
                 ))
             }
@@ -216,9 +209,11 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
         if context.quirks().ignores_window_bounds && len != 0 && len != window.memory().len() as u64 {
             let message = "cannot bind a window to a part of its memory: Soft-RoCE would open all of it; \
                            register that part with `Span::register_at_fresh_address`";
-            return Err(Error::from_static(ErrorKind::Unsupported, message).with_device(context));
+            return Err(context.error(ErrorKind::Unsupported, message));
         }
-        context.check_limit("a window length", len as usize, context.quirks().max_window_len)?;
+        if let Some(limit) = context.quirks().max_window_len {
+            context.check_limit("a window length", len as usize, limit)?;
+        }
 
         let mut binding = window.lock();
         let Some(raw_window) = binding.raw.filter(|_| binding.owner.is_none_or(|owner| owner == self.0.raw))
@@ -260,15 +255,13 @@ impl<T: Connected, S: CanSend> QueuePair<T, S> {
         // the window keeps that registered. We hold the lock of its key.
         let (code, named, new_key) = unsafe {
             if window.kind() == WindowKind::Type1 {
-                let mut bind: sys::ibv_mw_bind = sys::zeroed();
-                (bind.wr_id, bind.send_flags, bind.bind_info) = (id, SIGNALLED, info);
+                let mut bind = sys::ibv_mw_bind { wr_id: id, send_flags: SIGNALLED, bind_info: info };
                 // This call cannot name the request. Only Soft-RoCE fails one that it has queued.
                 let named = !context.attributes().is_soft_roce();
                 (sys::operation!(self.raw(), bind_mw(raw_window, &mut bind)), named, (*raw_window).rkey)
             } else {
-                let (mut request, mut bad): (sys::ibv_send_wr, _) = (sys::zeroed(), ptr::null_mut());
-                (request.wr_id, request.send_flags, request.opcode) =
-                    (id, SIGNALLED, sys::ibv_wr_opcode::IBV_WR_BIND_MW);
+                let mut request = signalled_request(id, sys::ibv_wr_opcode::IBV_WR_BIND_MW);
+                let mut bad = ptr::null_mut();
                 request.bind_mw_tso_union.bind_mw = sys::bind_mw_t { mw: raw_window, rkey, bind_info: info };
                 (sys::operation!(self.raw(), post_send(&mut request, &mut bad)), !bad.is_null(), rkey)
             }

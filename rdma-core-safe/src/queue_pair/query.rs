@@ -3,7 +3,7 @@
 use super::handle::{Control, Inner, QueuePair};
 use super::transition::Migration;
 use crate::address::Path;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::memory::Access;
 use crate::soft;
 use crate::state::QueuePairState;
@@ -69,7 +69,8 @@ impl<T: Transport, S> QueuePair<T, S> {
     /// be rounded up, even from 0.
     pub(crate) fn read_depths(&self) -> (u8, u8) {
         let control = self.0.control.lock();
-        let defaults = (self.0.default_initiator_depth(), self.0.default_responder_depth());
+        let device = self.0.context().attributes();
+        let defaults = (device.default_initiator_depth(), device.default_responder_depth());
         control.initiator_depth.zip(control.responder_depth).unwrap_or(defaults)
     }
 }
@@ -77,16 +78,14 @@ impl<T: Transport, S> QueuePair<T, S> {
 impl<T: Transport> Inner<T> {
     /// The caller holds `control`, because libibverbs stores the state that it reads.
     fn query(&self, control: &Control) -> Result<QueuePairAttributes> {
-        let (mut raw, mut creation): (sys::ibv_qp_attr, _) = (sys::zeroed(), sys::zeroed());
+        let mut raw: sys::ibv_qp_attr = sys::zeroed();
         let mask = Mask((Mask::IBV_QP_DEST_QPN.0 << 1) - 1);
         // SAFETY: the queue pair is alive, and both outputs are valid for the call.
         sys::returned(unsafe {
-            sys::ibv_query_qp(self.raw.as_ptr(), &mut raw, mask.0 as i32, &mut creation)
+            sys::ibv_query_qp(self.raw.as_ptr(), &mut raw, mask.0 as i32, &mut sys::zeroed())
         })
-        .map_err(|errno| {
-            Error::os(format_args!("query {}", self.name()), errno).with_device(self.domain.context())
-        })?;
-        if self.domain.context().quirks().needs_fixed_responder_depth {
+        .map_err(|errno| self.context().refused(format_args!("query QP {}", self.number), errno))?;
+        if self.context().quirks().needs_fixed_responder_depth {
             raw.max_dest_rd_atomic = soft::granted_responder_depth(control.responder_depth);
         }
         let real = QueuePairAttributes::from_raw(&raw);

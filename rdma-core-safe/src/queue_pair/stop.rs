@@ -9,8 +9,8 @@ use super::handle::Inner;
 use crate::device::Port;
 use crate::error::log_leak;
 use crate::memory::OwnedWindow;
-use crate::queue::ring::Gate;
-use crate::queue::staging::SIGNALLED;
+use crate::queue::ring::{Gate, Stop};
+use crate::queue::staging::signalled_request;
 use crate::queue::table::marker_id;
 use crate::soft;
 use crate::state::QueuePairState::{self, Error, Reset};
@@ -30,7 +30,7 @@ impl<T> Inner<T> {
     ///
     /// `port` is the one that it was given, so there is none if it is in RESET already.
     pub(super) fn stop(&self, port: Option<&Port>) -> Result<(), Errno> {
-        let quirks = self.domain.context().quirks();
+        let quirks = self.context().quirks();
         if let Some(port) = port
             && (self.shared.is_some() || quirks.needs_flush_to_stop || !quirks.reuses_queue_pairs())
         {
@@ -38,8 +38,8 @@ impl<T> Inner<T> {
             let may_have_receive = self.shared.is_some() && self.has_been_connected();
             let flushed = self.move_to_error().is_ok() && {
                 // The marker is behind the flush of that receive only if it is posted after this event.
-                if may_have_receive && quirks.reports_last_receive {
-                    self.domain.context().await_last_receive(self.number, PATIENCE);
+                if may_have_receive && !quirks.omits_last_receive {
+                    self.context().events().await_last_receive(self.number, PATIENCE);
                 }
                 quirks.abandons_requests_in_error || self.await_flush()
             };
@@ -61,7 +61,7 @@ impl<T> Inner<T> {
 
     /// Takes what a destroy would purge, and tells whether it is safe to go on.
     pub(super) fn prepare_to_destroy(&self, port: Option<&Port>, windows: Vec<OwnedWindow>) -> bool {
-        let needs_flush = self.domain.context().quirks().needs_flush_to_stop;
+        let needs_flush = self.context().quirks().needs_flush_to_stop;
         if self.shared.is_none() && windows.is_empty() && !needs_flush {
             self.take_completions();
             return true;
@@ -81,7 +81,7 @@ impl<T> Inner<T> {
 
     /// Moves it to ERR. Where that leaves requests behind for ever, the rings flush those themselves.
     pub(super) fn move_to_error(&self) -> Result<(), Errno> {
-        if !self.domain.context().quirks().abandons_requests_in_error {
+        if !self.context().quirks().abandons_requests_in_error {
             return self.move_to(Error);
         }
         self.close_gates(Gate::Failed);
@@ -90,7 +90,7 @@ impl<T> Inner<T> {
             // SAFETY: on this device the verb waits for the code that sends and receives, which runs only in
             // RTS, and no edge leaves ERR. Nothing was posted since: the gates were closed before the verb,
             // and only a holder of `control` opens them.
-            unsafe { attached.queue.lock().flush(attached.index) };
+            unsafe { attached.queue.lock().release_all(attached.index, Stop::Error) };
         }
         Ok(())
     }
@@ -109,25 +109,22 @@ impl<T> Inner<T> {
     }
 
     fn may_strand(&self) -> bool {
-        let strands = self.domain.context().quirks().strands_shared_receives;
+        let strands = self.context().quirks().strands_shared_receives;
         strands && self.shared.is_some() && self.transport == IBV_QPT_RC
     }
 
     fn reset_device(&self) -> Result<(), Errno> {
         // While it drains, Soft-RoCE leaves SQD only for ERR.
         self.move_to(Reset).or_else(|_| self.move_to(Error).and_then(|()| self.move_to(Reset)))?;
-        self.domain.context().events().forget_last_receive(self.number);
-        if self.domain.context().quirks().needs_second_reset { self.move_to(Reset) } else { Ok(()) }
+        self.context().events().forget_last_receive(self.number);
+        if self.context().quirks().needs_second_reset { self.move_to(Reset) } else { Ok(()) }
     }
 
     /// Makes Soft-RoCE give back the shared receive of a message that was cut off, and leaves it in ERR.
     fn recover_shared_receive(&self, port: &Port) {
         let Some(shared) = self.shared.as_ref().filter(|_| self.may_strand()) else { return };
-        let connect = || {
-            soft::connect_to_itself(self.domain.context(), port, self.number.0, |raw, mask| {
-                self.verb(raw, mask)
-            })
-        };
+        let connect =
+            || soft::connect_to_itself(self.context(), port, self.number.0, |raw, mask| self.verb(raw, mask));
         if self.reset_device().is_ok() && connect().is_some() {
             shared.ring().with_ring(|ring| ring.recovering.push(self.number.0));
             self.await_flush();
@@ -142,7 +139,8 @@ impl<T> Inner<T> {
     /// Unsignalled sends that succeeded leave no completion, so an empty WRITE marks the end of the send
     /// queue. UD has no request that needs no destination, so there only the receives are awaited.
     fn await_flush(&self) -> bool {
-        let (deadline, number) = (Instant::now() + PATIENCE, self.number.0);
+        let deadline = Instant::now() + PATIENCE;
+        let number = self.number.0;
         let mut awaited = self.transport != IBV_QPT_UD;
         let mut posted = !awaited;
         self.sends.queue.lock().markers.retain(|&marked| marked != number);
@@ -170,11 +168,11 @@ impl<T> Inner<T> {
     }
 
     fn post_marker(&self) -> Result<(), Errno> {
-        let (mut request, mut bad): (sys::ibv_send_wr, _) = (sys::zeroed(), ptr::null_mut());
-        (request.wr_id, request.opcode, request.send_flags) =
-            (marker_id(self.number.0), sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE, SIGNALLED);
+        let mut request = signalled_request(marker_id(self.number.0), sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE);
         // SAFETY: the queue pair is alive, and the request names no memory.
-        sys::returned(unsafe { sys::operation!(self.raw.as_ptr(), post_send(&mut request, &mut bad)) })
+        sys::returned(unsafe {
+            sys::operation!(self.raw.as_ptr(), post_send(&mut request, &mut ptr::null_mut()))
+        })
     }
 
     /// Sets the completions of both queues aside for the next poll.
@@ -191,8 +189,8 @@ impl<T> Inner<T> {
 
     pub(super) fn verb(&self, raw: &mut sys::ibv_qp_attr, mask: Mask) -> Result<(), Errno> {
         let asked = raw.max_dest_rd_atomic;
-        if self.domain.context().quirks().needs_fixed_responder_depth {
-            raw.max_dest_rd_atomic = soft::fixed_responder_depth(self.domain.context());
+        if self.context().quirks().needs_fixed_responder_depth {
+            raw.max_dest_rd_atomic = soft::fixed_responder_depth(self.context());
         }
         // SAFETY: the queue pair is alive, and `raw` is valid for the call.
         let returned = unsafe { sys::ibv_modify_qp(self.raw.as_ptr(), raw, mask.0 as i32) };

@@ -61,12 +61,6 @@ pub(crate) struct Changes {
     pub(super) qos: Qos,
 }
 
-impl Changes {
-    pub(crate) fn has(&self, bit: Mask) -> bool {
-        self.mask.0 & bit.0 != 0
-    }
-}
-
 impl<T: Transport> Transition<T, Reset, Init> {
     /// Binds the queue pair to a port and its selected GID.
     ///
@@ -92,7 +86,8 @@ impl<T: Connected> Transition<T, Init, Rtr> {
             .with(Mask::IBV_QP_DEST_QPN, |raw| raw.dest_qp_num = peer.queue_pair.0)
             .with(Mask::IBV_QP_RQ_PSN, |raw| raw.rq_psn = peer.sequence.0);
         edge.0.path = Some(peer.path);
-        (edge.0.peer_mtu, edge.0.peer_responder_depth) = (peer.mtu, peer.responder_depth);
+        edge.0.peer_mtu = peer.mtu;
+        edge.0.peer_responder_depth = peer.responder_depth;
         edge
     }
 
@@ -235,7 +230,8 @@ impl<T: Transport, From, To> Transition<T, From, To> {
     {
         self.0.alternate = Some((port.clone(), path));
         self.with(Mask::IBV_QP_ALT_PATH, |raw| {
-            (raw.alt_port_num, raw.alt_timeout) = (port.number(), timeout.0)
+            raw.alt_port_num = port.number();
+            raw.alt_timeout = timeout.0;
         })
     }
 

@@ -34,27 +34,9 @@ macro_rules! constants {
             #[allow(non_camel_case_types)]
             pub(crate) struct $set(pub(crate) u32);
 
-            impl $set {
-                $(pub(crate) const $flag: Self = Self($bits);)*
-            }
-
-            impl std::ops::BitOr for $set {
-                type Output = Self;
-                fn bitor(self, other: Self) -> Self {
-                    Self(self.0 | other.0)
-                }
-            }
-
-            impl std::ops::BitOrAssign for $set {
-                fn bitor_assign(&mut self, other: Self) {
-                    self.0 |= other.0;
-                }
-            }
-
-            impl std::ops::BitAnd for $set {
-                type Output = Self;
-                fn bitand(self, other: Self) -> Self {
-                    Self(self.0 & other.0)
+            bitflags::bitflags! {
+                impl $set: u32 {
+                    $(const $flag = $bits;)*
                 }
             }
         )*

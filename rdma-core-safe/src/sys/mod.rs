@@ -16,7 +16,7 @@ mod loader;
 pub(crate) mod sim;
 mod types;
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
@@ -60,7 +60,7 @@ macro_rules! plain {
         $(unsafe impl Plain for $name {})*
     };
 }
-plain!(ibv_ah_attr, ibv_device_attr, ibv_gid_entry, ibv_mw_bind, ibv_port_attr, ibv_qp_attr);
+plain!(ibv_ah_attr, ibv_device_attr, ibv_gid_entry, ibv_port_attr, ibv_qp_attr);
 plain!(ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_srq_attr, ibv_srq_init_attr, ibv_wc);
 plain!(ibv_ece, ibv_sge, rdma_conn_param, ibv_context, extended::verbs_context, extended::ibv_device_attr_ex);
 plain!(extended::ibv_cq_init_attr_ex, extended::ibv_qp_init_attr_ex, extended::ibv_values_ex);
@@ -120,10 +120,8 @@ pub(crate) fn returned(code: c_int) -> Result<(), Errno> {
 /// Reads a NUL-terminated text field.
 pub(crate) fn text(field: &[c_char]) -> String {
     // `c_char` is signed on x86-64, and unsigned on aarch64.
-    let bytes: Vec<u8> = field.iter().flat_map(|byte| byte.to_ne_bytes()).collect();
-    CStr::from_bytes_until_nul(&bytes)
-        .map_or_else(|_| String::from_utf8_lossy(&bytes), CStr::to_string_lossy)
-        .into_owned()
+    let bytes = field.iter().flat_map(|byte| byte.to_ne_bytes()).take_while(|&byte| byte != 0);
+    String::from_utf8_lossy(&Vec::from_iter(bytes)).into_owned()
 }
 
 /// Calls one of the data-path operations in a context's table, as libibverbs' inline functions do.

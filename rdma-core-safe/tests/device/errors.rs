@@ -56,6 +56,21 @@ fn a_refused_call_gives_its_error_number_and_device() {
 }
 
 #[test]
+fn a_call_that_the_library_refuses_gives_its_device() {
+    let rig = Rig::new();
+    let queue = rig.queue();
+    let fresh = QueuePair::<Rc>::builder(&rig.domain, &queue).build().unwrap();
+    let errors = [
+        fresh.endpoint().unwrap_err(),
+        queue.resize(1).unwrap_err(),
+        fresh.erase().try_into_state::<state::Rts>().unwrap_err().into(),
+    ];
+    for error in errors {
+        assert_eq!(error.device(), Some(rig.context.name()), "{error}");
+    }
+}
+
+#[test]
 fn the_connection_manager_gives_the_error_number_the_peer_and_the_device() {
     let rig = Rig::new();
     let deaf = Side::bound(Service::Connection, rig.port.ip().unwrap());

@@ -129,6 +129,7 @@ fn a_completion_queue_that_cannot_grow_refuses_the_queue_pair() {
     let depth = most.min(rig.context.attributes().max_queue_depth);
     let builder = QueuePair::<Rc>::builder(&rig.domain, &queue).send_depth(1).receive_depth(depth);
     let fitting = Vec::from_iter((0..most / (depth + 1)).map(|_| end(builder.clone())));
+    assert_eq!(builder.clone().build().unwrap_err().device(), Some(rig.context.name()));
     fails(builder.build(), LimitExceeded, "use another completion queue");
     assert_eq!(queue.reserved(), fitting.len() * (depth + 1));
 }

@@ -13,7 +13,7 @@ pub(crate) type End<T = Rc> = QueuePair<T, Any>;
 /// How many READs a queue pair with the library's defaults both starts and serves at once.
 pub(crate) fn reads_at_once(device: &Context) -> u8 {
     let limits = device.attributes();
-    limits.max_initiator_depth.min(limits.max_responder_depth).min(16) as u8
+    limits.default_initiator_depth().min(limits.default_responder_depth())
 }
 
 /// After this it has an endpoint, and takes receives.

@@ -16,7 +16,8 @@ use crate::error::{Error, Failed, Result};
 use crate::memory::access::Access;
 use crate::memory::buffer::Buffer;
 use crate::memory::mapping::{HUGE_PAGE, Mapping};
-use crate::memory::region::{Region, within_len};
+use crate::memory::range::within_len;
+use crate::memory::region::Region;
 use crate::memory::registration::keep_in_children;
 
 /// Every way to make one registers memory, which is slow, and counts against the locked-memory limit.
@@ -76,13 +77,13 @@ impl Region {
 
     /// Maps and registers `len` zeros, aligned to a page.
     pub fn anonymous(domain: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
-        Self::mapped(domain, Mapping::anonymous(nonzero(len)?, false)?, len, access)
+        Self::mapped(domain, Mapping::anonymous(nonzero(len)?, false)?, len, true, access)
     }
 
     /// As [`anonymous`](Self::anonymous), in 2 MiB pages, which must be reserved in `/sys/kernel/mm/hugepages/hugepages-2048kB`.
     pub fn huge_pages(domain: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
         let whole_pages = nonzero(len.min(isize::MAX as usize).next_multiple_of(HUGE_PAGE))?;
-        Self::mapped(domain, Mapping::anonymous(whole_pages, true)?, len, access)
+        Self::mapped(domain, Mapping::anonymous(whole_pages, true)?, len, true, access)
     }
 
     /// Maps and registers the whole of a memfd, which other processes may share.
@@ -104,9 +105,8 @@ impl Region {
         let is_writable = !seals.intersects(SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_FUTURE_WRITE)
             && fcntl(memfd, FcntlArg::F_GETFL).is_ok_and(|flags| flags & OFlag::O_RDWR.bits() != 0);
         let mapping = map_whole(memfd, is_writable)?;
-        let locate =
-            |mapping: &mut Mapping| (Location::Host(mapping.start.as_ptr()), mapping.len, is_writable);
-        Ok(Self::owning(domain, mapping, access, locate)?)
+        let len = mapping.len;
+        Self::mapped(domain, mapping, len, is_writable, access)
     }
 
     /// Maps and registers the whole of any file. It is read-only unless `access` has a right to write.
@@ -118,9 +118,8 @@ impl Region {
     /// reference where a request or a peer can write.
     pub unsafe fn from_file(domain: &ProtectionDomain, file: impl AsFd, access: Access) -> Result<Self> {
         let mapping = map_whole(file.as_fd(), writes(access))?;
-        let locate =
-            |mapping: &mut Mapping| (Location::Foreign(mapping.start.as_ptr()), mapping.len, writes(access));
-        Ok(Self::owning(domain, mapping, access, locate)?)
+        // SAFETY: the mapping keeps its bytes in place, and the caller answers for all other uses of the file.
+        Ok(unsafe { Self::from_raw(domain, mapping.start.as_ptr(), mapping.len, mapping, access) }?)
     }
 
     /// Registers `len` bytes at `start`, such as a GPU's, and keeps `owner` until the keys are gone.
@@ -140,7 +139,11 @@ impl Region {
         owner: T,
         access: Access,
     ) -> Result<Self, Failed<T>> {
-        Self::owning(domain, owner, access, |_| (Location::Foreign(start), len, writes(access)))
+        Self::of_backing(
+            domain,
+            Backing::new(Location::Foreign(start), len, writes(access), Box::new(owner)),
+            access,
+        )
     }
 
     /// As [`from_raw`](Self::from_raw), for `len` bytes at `offset` in a dma-buf.
@@ -157,15 +160,21 @@ impl Region {
         owner: T,
         access: Access,
     ) -> Result<Self, Failed<T>> {
-        Self::owning(domain, owner, access, |_| {
-            (Location::DmaBuf { file: dma_buf, offset }, len, writes(access))
-        })
+        let location = Location::DmaBuf { file: dma_buf, offset };
+        Self::of_backing(domain, Backing::new(location, len, writes(access), Box::new(owner)), access)
     }
 
-    fn mapped(domain: &ProtectionDomain, mapping: Mapping, len: usize, access: Access) -> Result<Self> {
-        Ok(Self::owning(domain, mapping, access, |mapping| {
-            (Location::Host(mapping.start.as_ptr()), len, true)
-        })?)
+    /// Registers the first `len` bytes of a mapping that nothing else in this process reaches.
+    fn mapped(
+        domain: &ProtectionDomain,
+        mapping: Mapping,
+        len: usize,
+        is_writable: bool,
+        access: Access,
+    ) -> Result<Self> {
+        let backing =
+            Backing::new(Location::Host(mapping.start.as_ptr()), len, is_writable, Box::new(mapping));
+        Self::register(domain, Arc::new(backing), 0..len, access)
     }
 
     /// `locate` gives the start and length of initialised bytes that `owner` alone has.
@@ -175,10 +184,10 @@ impl Region {
         access: Access,
         locate: fn(&mut T) -> (*mut u8, usize),
     ) -> Result<Self, Failed<T>> {
-        let mut backing = Backing::around(owner, |owner| {
-            let (start, len) = locate(owner);
-            (Location::Host(start), len, true)
-        });
+        // It is boxed first, since moving a boxed slice would invalidate pointers into it.
+        let mut owner = Box::new(owner);
+        let (start, len) = locate(&mut owner);
+        let mut backing = Backing::new(Location::Host(start), len, true, owner);
         // SAFETY: the backing is new, and has the owner.
         match unsafe { backing.keep_from_device(domain) } {
             Ok(()) => Self::of_backing(domain, backing, access),
@@ -186,15 +195,7 @@ impl Region {
         }
     }
 
-    fn owning<T: Any + Send>(
-        domain: &ProtectionDomain,
-        owner: T,
-        access: Access,
-        locate: impl FnOnce(&mut T) -> (Location, usize, bool),
-    ) -> Result<Self, Failed<T>> {
-        Self::of_backing(domain, Backing::around(owner, locate), access)
-    }
-
+    /// After a failure it gives the owner back, which must be a `T`.
     fn of_backing<T: Any>(
         domain: &ProtectionDomain,
         backing: Backing,

@@ -3,9 +3,10 @@
 use std::ops::{Deref, RangeBounds};
 use std::sync::Arc;
 
-use super::{Buffer, Origin, resolve};
+use super::{Buffer, Origin};
 use crate::error::{Error, ErrorKind, Failed};
 use crate::memory::Leftover;
+use crate::memory::range::expect_within;
 
 /// A read-only [`Buffer`] that many sends can use at once. Clones share it.
 #[derive(Clone, Debug)]
@@ -27,7 +28,7 @@ impl SharedBuffer {
     /// If the range is not within the selection.
     #[track_caller]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
-        let range = resolve(range, self.len());
+        let range = expect_within(range, self.len());
         let skipped = self.selection().start;
         let whole = match &self.0.0.origin {
             Origin::View(whole) => whole,
@@ -56,7 +57,7 @@ impl SharedBuffer {
     }
 
     /// As [`Buffer::recycle`], if this is the last holder.
-    pub(crate) fn recycle_if_last(self) -> Option<Leftover> {
+    pub(crate) fn recycle(self) -> Option<Leftover> {
         Arc::into_inner(self.0)?.recycle()
     }
 }

@@ -13,8 +13,7 @@ use crate::queue::staging::{Entry, Link, SIGNALLED};
 use crate::raw;
 use crate::status::Operation;
 use crate::sys;
-use crate::sys::ibv_wc_status::{IBV_WC_BAD_RESP_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
-use crate::work::{Completion, Outcome};
+use crate::sys::ibv_wc_status::{IBV_WC_BAD_RESP_ERR, IBV_WC_SUCCESS};
 
 impl Ring {
     /// Gives a send ring the detour that its device and its verbs need, if they need one.
@@ -80,7 +79,9 @@ impl Ring {
             };
             if opened.is_err() {
                 // The sink of a region keeps that alive by itself, so there is nothing to leak.
-                (0..index).for_each(|earlier| _ = sinks.close(self.head.wrapping_add(earlier)));
+                for earlier in 0..index {
+                    _ = sinks.close(self.head.wrapping_add(earlier));
+                }
                 return opened;
             }
         }
@@ -147,36 +148,9 @@ impl Ring {
     }
 
     /// The status of the oldest request, if the device has completed it out of order.
-    fn take_status(&mut self) -> Option<u32> {
+    pub(super) fn take_status(&mut self) -> Option<u32> {
         let followers = (self.outstanding() != 0).then(|| self.followers())?;
         self.detour.as_mut()?.statuses.as_mut()?.take(self.tail, followers)
-    }
-
-    /// Releases the oldest request, with which the device has finished.
-    fn release_oldest(&mut self, status: u32) -> Completion {
-        let position = self.pop_oldest();
-        if status == IBV_WC_SUCCESS {
-            return self.release(position, self.number, Outcome::Sent);
-        }
-        if status != IBV_WC_WR_FLUSH_ERR {
-            self.record_failure(position, status, 0);
-        }
-        self.release_failed(position, status, 0)
-    }
-
-    /// Flushes what the device has not, and disowns any completion that may still surface for it.
-    ///
-    /// # Safety
-    ///
-    /// The ring is not shared, and its queue pair has stopped for good since the last post.
-    pub(in crate::queue) unsafe fn flush_all(&mut self, mut each: impl FnMut(Completion)) {
-        while self.tail != self.head {
-            let status = self.take_status().unwrap_or(IBV_WC_WR_FLUSH_ERR);
-            each(self.release_oldest(status));
-        }
-        self.advance_epoch();
-        self.gate = Gate::Failed;
-        self.set_gathered(0);
     }
 }
 

@@ -38,6 +38,14 @@ fn with_message(mut completion: Completion, raw: &raw::Completion) -> Completion
     completion
 }
 
+/// A way to stop a queue pair that proves that the device has finished with all of its requests.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stop {
+    Reset,
+    /// A move to ERR, on a device where that is for good and flushes nothing.
+    Error,
+}
+
 /// What one of the device's completions proves of a ring's oldest request.
 pub(in crate::queue) enum Proof {
     /// Nothing: it is stale.
@@ -71,7 +79,7 @@ impl Ring {
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn release(&mut self, position: u32, queue_pair: u32, outcome: Outcome) -> Completion {
+    fn release(&mut self, position: u32, queue_pair: u32, outcome: Outcome) -> Completion {
         if !self.slot(position).is_plain || self.id(position) == self.latest_id {
             self.release_kept(position, matches!(outcome, Outcome::Sent));
         }
@@ -104,7 +112,7 @@ impl Ring {
 
     /// Gives a flushed request its cause, and a failed receive no length.
     #[cold]
-    pub(super) fn release_failed(&mut self, position: u32, status: u32, vendor_code: u32) -> Completion {
+    fn release_failed(&mut self, position: u32, status: u32, vendor_code: u32) -> Completion {
         let earlier = self.fault.lock().filter(|_| matches!(status, IBV_WC_WR_FLUSH_ERR | CANCELLED));
         let own = Cause { operation: self.slot(position).operation, status: status as u16, vendor_code };
         let moved = self.kept.get((position & self.mask) as usize).map_or(0, |kept| kept.moved);
@@ -223,7 +231,7 @@ impl Ring {
 
     /// Moves past the oldest request, and returns its position, for it to be released.
     #[inline]
-    pub(super) fn pop_oldest(&mut self) -> u32 {
+    fn pop_oldest(&mut self) -> u32 {
         let next = self.tail.wrapping_add(1 + self.followers());
         mem::replace(&mut self.tail, next)
     }
@@ -232,16 +240,15 @@ impl Ring {
     /// unsignalled send that succeeded; behind a flush, we do not claim even that.
     #[inline(never)]
     fn pass_over(&mut self, status: u32) -> Completion {
-        let position = self.pop_oldest();
-        match (self.kind, status) {
-            (Kind::Send, IBV_WC_WR_FLUSH_ERR) => self.release_failed(position, status, 0),
-            (Kind::Send, _) => self.release(position, self.number, Outcome::Sent),
-            _ => self.release_failed(position, CANCELLED, 0),
-        }
+        self.release_oldest(match (self.kind, status) {
+            (Kind::Send, IBV_WC_WR_FLUSH_ERR) => IBV_WC_WR_FLUSH_ERR,
+            (Kind::Send, _) => IBV_WC_SUCCESS,
+            _ => CANCELLED,
+        })
     }
 
     #[cold]
-    pub(super) fn record_failure(&mut self, position: u32, status: u32, vendor_code: u32) {
+    fn record_failure(&mut self, position: u32, status: u32, vendor_code: u32) {
         let flushed = status == IBV_WC_WR_FLUSH_ERR;
         // A shared queue outlives its queue pairs' failures, and UD may survive a bad receive.
         if self.kind == Kind::Shared || (self.kind == Kind::Receive && self.limits.is_datagram() && !flushed)
@@ -256,18 +263,34 @@ impl Ring {
         }
     }
 
-    /// Cancels all that is outstanding, and disowns any completion that may still surface for it.
+    /// Ends all that is outstanding, and disowns any completion that may still surface for it.
     ///
     /// # Safety
     ///
-    /// The ring is not shared, and its queue pair has been reset since the last post.
-    pub(in crate::queue) unsafe fn cancel_all(&mut self, mut each: impl FnMut(Completion)) {
+    /// The ring is not shared, and its queue pair has stopped in that way since the last post.
+    pub(in crate::queue) unsafe fn release_all(&mut self, stop: Stop, mut each: impl FnMut(Completion)) {
         while self.tail != self.head {
-            let position = self.pop_oldest();
-            each(self.release_failed(position, CANCELLED, 0));
+            let status = match stop {
+                Stop::Reset => CANCELLED,
+                Stop::Error => self.take_status().unwrap_or(IBV_WC_WR_FLUSH_ERR),
+            };
+            each(self.release_oldest(status));
         }
         self.advance_epoch();
-        self.gate = Gate::NotReady;
+        self.gate = if stop == Stop::Reset { Gate::NotReady } else { Gate::Failed };
         self.set_gathered(0);
+    }
+
+    /// Releases the oldest request, with which the device has finished.
+    #[inline]
+    pub(super) fn release_oldest(&mut self, status: u32) -> Completion {
+        let position = self.pop_oldest();
+        if status == IBV_WC_SUCCESS {
+            return self.release(position, self.number, Outcome::Sent);
+        }
+        if !matches!(status, IBV_WC_WR_FLUSH_ERR | CANCELLED) {
+            self.record_failure(position, status, 0);
+        }
+        self.release_failed(position, status, 0)
     }
 }

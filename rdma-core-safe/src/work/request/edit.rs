@@ -177,11 +177,11 @@ impl<'a, T> Request<'a, T> {
     pub(crate) fn recycle(self) -> (Option<Buffer>, Option<Leftover>) {
         let (buffer, memory) = match self.data {
             Data::Owned(buffer) => (Some(buffer), None),
-            Data::Shared(shared) => (None, shared.recycle_if_last()),
+            Data::Shared(shared) => (None, shared.recycle()),
             Data::Span(Cow::Owned(region), ..) => (None, region.recycle()),
             _ => (None, None),
         };
-        let rest = (memory, self.destination.and_then(Destination::leftover));
+        let rest = (memory, self.destination.and_then(Destination::recycle));
         (buffer, (rest.0.is_some() || rest.1.is_some()).then(|| Leftover::new(rest)))
     }
 }
