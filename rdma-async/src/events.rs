@@ -28,13 +28,13 @@ pub(crate) struct Watcher {
     context: Context,
     source: Source<Context>,
     waker: Waker,
-    state: Mutex<State>,
+    state: Mutex<WatcherState>,
     /// For all the resources on the context.
     clock: Arc<Clock>,
 }
 
 #[derive(Default)]
-struct State {
+struct WatcherState {
     drivers: Vec<Weak<Driver>>,
     streams: Vec<Weak<Mailbox<DeviceEvent>>>,
     failure: Option<Error>,
@@ -110,10 +110,6 @@ impl Watcher {
 
     pub(crate) fn context(&self) -> &Context {
         &self.context
-    }
-
-    pub(crate) fn check_process(&self) -> Result<()> {
-        self.source.check_process()
     }
 
     pub(crate) fn add(&self, driver: &Arc<Driver>) {

@@ -19,7 +19,7 @@ pub(crate) trait Debtor: Send + Sync {
 
 static DEBTORS: Mutex<Slab<Weak<dyn Debtor>>> = Mutex::new(Slab::new());
 
-/// How many such waits in a row the exit makes for one look at its debtors. That takes locks, which the exiting thread holds for
+/// How many such waits in a row the exit makes for one poll of its debtors. That takes locks, which the exiting thread holds for
 /// good if a signal handler has interrupted it. One long wait would also run out while the process is stopped.
 const WAITS: u32 = 50;
 const WAIT: Duration = Duration::from_millis(100);
@@ -56,21 +56,21 @@ extern "C" fn on_exit() {
     if !is_hooked() || DEBTORS.try_lock().is_some_and(|debtors| debtors.is_empty()) {
         return;
     }
-    let (has_looked, looks) = mpsc::channel();
+    let (has_polled, polls) = mpsc::channel();
     // The exiting thread has lost its thread-local values by now. If no thread can be had, the process just exits.
-    let _ = thread::Builder::new().spawn(move || settle(&has_looked));
-    let next_look =
-        || (0..WAITS).map(|_| looks.recv_timeout(WAIT)).find(|look| *look != Err(RecvTimeoutError::Timeout));
-    while next_look() == Some(Ok(())) {}
+    let _ = thread::Builder::new().spawn(move || settle(&has_polled));
+    let next_poll =
+        || (0..WAITS).map(|_| polls.recv_timeout(WAIT)).find(|poll| *poll != Err(RecvTimeoutError::Timeout));
+    while next_poll() == Some(Ok(())) {}
 }
 
 /// The exiting thread may be the very one that should run a reactor, so this polls and counts on no wake-up.
-fn settle(has_looked: &mpsc::Sender<()>) {
+fn settle(has_polled: &mpsc::Sender<()>) {
     let debtors = Vec::from_iter(DEBTORS.lock().iter().map(|(_, debtor)| debtor.clone()));
     let mut debts = Vec::from_iter(debtors.iter().filter_map(Weak::upgrade).map(Debtor::settle));
     loop {
         debts.retain_mut(|debt| debt.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
-        if debts.is_empty() || has_looked.send(()).is_err() {
+        if debts.is_empty() || has_polled.send(()).is_err() {
             return;
         }
         thread::sleep(Duration::from_millis(1));

@@ -18,11 +18,11 @@ use rdma_core_safe::{Error, Result};
 use crate::wake::Wakeups;
 
 pub(crate) struct Mailbox<T> {
-    state: Mutex<State<T>>,
+    state: Mutex<MailboxState<T>>,
     process: Process,
 }
 
-struct State<T> {
+struct MailboxState<T> {
     items: VecDeque<T>,
     /// It comes after the items, and is repeated to all who ask.
     failure: Option<Error>,
@@ -33,7 +33,8 @@ struct State<T> {
 
 impl<T> Mailbox<T> {
     pub(crate) fn new() -> Arc<Self> {
-        let state = State { items: VecDeque::new(), failure: None, sleepers: Vec::new(), observer: None };
+        let state =
+            MailboxState { items: VecDeque::new(), failure: None, sleepers: Vec::new(), observer: None };
         Arc::new(Self { state: Mutex::new(state), process: Process::current() })
     }
 
@@ -110,7 +111,7 @@ impl<T> Mailbox<T> {
         Self::wake_all(state);
     }
 
-    fn wake_all(mut state: MutexGuard<'_, State<T>>) {
+    fn wake_all(mut state: MutexGuard<'_, MailboxState<T>>) {
         let sleepers = mem::take(&mut state.sleepers);
         drop(state);
         let mut wakeups = Wakeups::default();

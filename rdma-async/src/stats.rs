@@ -1,7 +1,5 @@
 //! Counts of what a connection, socket or listener has done.
 
-use std::sync::atomic::AtomicU64;
-
 use rdma_core_safe::Operation;
 
 /// A number of operations, and their bytes.
@@ -118,11 +116,4 @@ pub struct ListenerStats {
     pub dropped: u64,
     /// Those that wait for the program now.
     pub waiting: usize,
-}
-
-/// How a listener's accepts have ended.
-#[derive(Debug, Default)]
-pub(crate) struct Accepts {
-    pub(crate) accepted: AtomicU64,
-    pub(crate) errors: AtomicU64,
 }

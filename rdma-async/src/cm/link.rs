@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
+use futures::TryFutureExt;
 use parking_lot::Mutex;
 use rdma_core_safe::cm::{Event, EventChannel, EventKind, Id, IdKey, Offer, Service};
 use rdma_core_safe::internal::ErrorExt;
@@ -68,15 +69,11 @@ impl Hub {
         Ok(hub)
     }
 
-    /// Makes a link with a new id, which `destroyer` will destroy.
-    fn create(self: &Arc<Self>, service: Service, destroyer: Runner) -> Result<Arc<Link>> {
-        Ok(self.adopt(Id::new(&self.channel, service)?, destroyer))
-    }
-
     fn adopt(self: &Arc<Self>, id: Id, destroyer: Runner) -> Arc<Link> {
         let link = Arc::new(Link {
             id: destroyer.guard(id),
             hub: self.clone(),
+            device: OnceLock::new(),
             mailbox: Mailbox::new(),
             has_disconnected: false.into(),
             awaits_server: false.into(),
@@ -105,10 +102,15 @@ impl Hub {
             EventKind::ConnectRequest { id, offer, .. } => {
                 Ok(Notice::Request(self.adopt(id, Runner::Background), offer))
             }
-            EventKind::DeviceRemoved => Err(removed(&link.id.device_name().unwrap_or_default())),
+            EventKind::DeviceRemoved => Err(removed(link.device().unwrap_or_default())),
             EventKind::Failed(error) => Err(error),
             EventKind::Disconnected => Err(link.disconnected()),
             EventKind::TimeWaitEnded | EventKind::Unknown => return,
+            EventKind::AddressResolved => {
+                // The name is read on this thread, so that the task which goes on from here need not.
+                link.device();
+                Ok(Notice::Progress(EventKind::AddressResolved))
+            }
             kind => Ok(Notice::Progress(kind)),
         };
         // An observer that drops the link must be able to count on its id being gone.
@@ -131,20 +133,33 @@ pub(crate) struct Link {
     pub(crate) id: Guard<Id>,
     pub(crate) mailbox: Arc<Mailbox<Notice>>,
     hub: Arc<Hub>,
+    device: OnceLock<String>,
     has_disconnected: AtomicBool,
     /// Set while destroying the id would wait for a server, so that whoever drops the link does that on a thread of its choice.
     pub(crate) awaits_server: AtomicBool,
 }
 
 impl Link {
-    /// A new id on the process's one event channel, which is destroyed in the background. This is slow.
-    pub(crate) fn new(service: Service) -> Result<Arc<Self>> {
-        Hub::shared()?.create(service, Runner::Background)
+    /// A new id on the process's one event channel, which `destroyer` will destroy. This is slow.
+    pub(super) fn new(service: Service, destroyer: Runner) -> Result<Arc<Self>> {
+        let hub = Hub::shared()?;
+        Ok(hub.adopt(Id::new(&hub.channel, service)?, destroyer))
     }
 
-    /// As `new`, for an id whose port must be free as soon as it has been dropped.
-    pub(super) fn for_listening(service: Service) -> Result<Arc<Self>> {
-        Hub::shared()?.create(service, Runner::Caller)
+    /// Makes a link on the device that has `address`. A wildcard decides no device, and gives none. This is slow.
+    pub(crate) fn bound(service: Service, address: IpAddr) -> Result<Option<Arc<Self>>> {
+        let link = Self::new(service, Runner::Background)?;
+        link.id.bind((address, 0).into())?;
+        Ok(link.device().is_some().then_some(link))
+    }
+
+    /// The name of its device, once it has one. Only the first call that finds one reads sysfs, and for a link that is
+    /// [bound](Self::bound) or [resolved](Self::resolved), that call has been made.
+    pub(crate) fn device(&self) -> Option<&str> {
+        match self.device.get() {
+            Some(name) => Some(name),
+            None => self.id.device_name().map(|name| self.device.get_or_init(|| name).as_str()),
+        }
     }
 
     /// Makes a link, and finds the device that reaches `peer`.
@@ -155,7 +170,7 @@ impl Link {
         deadline: Deadline,
     ) -> Result<Arc<Self>> {
         let start = move || {
-            let link = Self::new(service)?;
+            let link = Self::new(service, Runner::Background)?;
             link.id.resolve_address(source.map(|source| (source, 0).into()), peer).map(|()| link)
         };
         let link = Runner::Background.run(start).await?;
@@ -192,13 +207,23 @@ impl Link {
             Runner::Pool.run(start).await?;
             self.progress().await.map(drop)
         };
-        self.limit(deadline, format!("find a route to {peer}")).on(resolve).await
+        self.limit(deadline, format!("find a route to {peer}"), resolve).await
     }
 
-    /// The limit on a step that follows the resolving of its address.
-    pub(crate) fn limit(&self, deadline: Deadline, step: String) -> Limit {
+    /// Limits a step that follows the resolving of its address. An error says where the step started from.
+    ///
+    /// That is read beforehand, since a call that waits keeps the id to itself. The result does not hold the link.
+    pub(crate) fn limit<T, Work: Future<Output = Result<T>>>(
+        &self,
+        deadline: Deadline,
+        step: String,
+        work: Work,
+    ) -> impl Future<Output = Result<T>> + use<T, Work> {
         let source = self.id.local_addr().map(|source| format!(" from {}", source.ip())).unwrap_or_default();
-        Limit { deadline, step: step + &source, device: self.id.device_name() }
+        let device = self.device().map(String::from);
+        deadline
+            .limit(step + &source, work)
+            .map_err(move |error| maybe(error, device.as_deref(), Error::with_device_named))
     }
 
     /// Ends the connection, or answers the peer's ending it.
@@ -230,20 +255,5 @@ impl Drop for Link {
         if *self.awaits_server.get_mut() {
             self.id.runner = Runner::Caller;
         }
-    }
-}
-
-/// A deadline, whose error says where the step started from. That is read beforehand, since a call that waits keeps the id
-/// to itself.
-pub(crate) struct Limit {
-    deadline: Deadline,
-    step: String,
-    device: Option<String>,
-}
-
-impl Limit {
-    pub(crate) async fn on<T>(self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let limited = self.deadline.limit(self.step, work).await;
-        limited.map_err(|error| maybe(error, self.device.as_deref(), Error::with_device_named))
     }
 }

@@ -3,8 +3,6 @@
 use std::fs;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use rdma_core_safe::Result;
@@ -12,6 +10,7 @@ use rdma_core_safe::cm::{EventKind, Offer, Service};
 
 use super::link::{Link, Notice};
 use crate::mailbox::Mailbox;
+use crate::slow::Runner;
 use crate::stats::ListenerStats;
 use crate::wake::in_background;
 
@@ -35,20 +34,19 @@ pub(crate) struct Listening {
 /// The requests that wait. Whoever delivers one holds only this, and so never keeps a dropped listener's port in use.
 struct Backlog {
     requests: Arc<Mailbox<Request>>,
-    /// How many requests have come, and how many of those found it full.
-    arrived: AtomicU64,
-    dropped: AtomicU64,
+    /// All the counts but that of the requests that wait.
+    counts: Arc<Mutex<ListenerStats>>,
 }
 
 impl Backlog {
     fn on_notice(&self, notice: Result<Notice>) {
         match notice {
             Ok(Notice::Request(link, offer)) => {
-                self.arrived.fetch_add(1, SeqCst);
+                self.counts.lock().requests += 1;
                 if self.requests.len() < BACKLOG {
                     self.requests.deliver(Ok((link, offer)));
                 } else {
-                    self.dropped.fetch_add(1, SeqCst);
+                    self.counts.lock().dropped += 1;
                 }
             }
             Ok(Notice::Progress(_)) => {}
@@ -69,7 +67,7 @@ impl Listening {
         let address = link.id.local_addr().unwrap_or(address);
         let twin =
             has_twin.then(|| listen(service, (Ipv4Addr::UNSPECIFIED, address.port()).into(), false, class));
-        let backlog = Arc::new(Backlog { requests: Mailbox::new(), arrived: 0.into(), dropped: 0.into() });
+        let backlog = Arc::new(Backlog { requests: Mailbox::new(), counts: Arc::default() });
         let this =
             Arc::new(Self { address, backlog, link: None.into(), twin: twin.transpose()?, service, class });
         this.adopt(link.clone());
@@ -85,13 +83,9 @@ impl Listening {
         &self.backlog.requests
     }
 
-    pub(crate) fn stats(&self) -> ListenerStats {
-        ListenerStats {
-            requests: self.backlog.arrived.load(SeqCst),
-            dropped: self.backlog.dropped.load(SeqCst),
-            waiting: self.requests().len(),
-            ..ListenerStats::default()
-        }
+    /// Where each request counts how its accept has ended. That may be after the listener has gone.
+    pub(crate) fn counts(&self) -> &Arc<Mutex<ListenerStats>> {
+        &self.backlog.counts
     }
 
     fn adopt(self: &Arc<Self>, link: Arc<Link>) {
@@ -132,7 +126,8 @@ fn needs_ipv4_twin(service: Service, address: SocketAddr) -> bool {
 }
 
 fn listen(service: Service, address: SocketAddr, only_v6: bool, class: Option<u8>) -> Result<Arc<Link>> {
-    let link = Link::for_listening(service)?;
+    // Its port must be free as soon as it has been dropped.
+    let link = Link::new(service, Runner::Caller)?;
     if only_v6 {
         link.id.set_only_v6(true)?;
     }

@@ -9,13 +9,13 @@ use rdma_core_safe::{Error, ErrorKind, Gid, Result};
 
 use super::link::Link;
 use crate::events::is_link_local;
-use crate::resources::Source;
+use crate::resources::ResourceOptions;
 use crate::slow::Runner;
 use crate::time::Deadline;
 
 /// Where a connection or a lookup starts from.
 pub(crate) struct Origin<'a> {
-    pub(crate) resources: &'a Source,
+    pub(crate) resources: &'a ResourceOptions,
     pub(crate) source: Option<IpAddr>,
 }
 
@@ -34,10 +34,13 @@ impl Origin<'_> {
         };
         // The routing table knows best which of a device's addresses reaches the peer. But it may choose another device.
         let routed = Link::resolved(service, None, peer, deadline.share(2)).await;
+        let is_on_device = |link: &Link| {
+            // Resources whose device has been renamed since they were opened are known by their port.
+            link.device().is_some_and(|name| name.eq_ignore_ascii_case(device))
+                || self.resources.given.as_ref().is_some_and(|given| link.id.is_on(given.port()))
+        };
         let resolved = match &routed {
-            Ok(link) if link.id.device_name().is_some_and(|name| name.eq_ignore_ascii_case(&device)) => {
-                routed
-            }
+            Ok(link) if is_on_device(link) => routed,
             _ => {
                 // Of a device that exists, this fails with `NoDevice` only if its ports are down.
                 let own = match self.own_addresses().await {
@@ -58,7 +61,7 @@ impl Origin<'_> {
             }
         };
         resolved
-            .map_err(|error| if error.device().is_none() { error.with_device_named(&device) } else { error })
+            .map_err(|error| if error.device().is_none() { error.with_device_named(device) } else { error })
     }
 
     async fn own_addresses(&self) -> Result<Vec<IpAddr>> {

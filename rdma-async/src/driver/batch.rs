@@ -162,7 +162,8 @@ impl Batch {
         let mut batch = spares.take(operation, list.size_hint().0);
         batch.totals.reserve_exact(list.size_hint().0);
         for (index, (span, remote)) in list.enumerate() {
-            let (range, limit) = (span.range(), remote.len());
+            let range = span.range();
+            let limit = remote.len();
             if range.len() as u64 > limit {
                 let message = format_args!(
                     "cannot start a batch: entry {index} has {} bytes, but its remote region has {limit}",
@@ -190,7 +191,8 @@ impl Batch {
         let mut batch = spares.take(operation, local_pages.len());
         batch.page_len = Some(page_len);
         let ends = batch.use_ends(local.region(), remote.key());
-        let (offset, address) = (local.range().start, remote.address());
+        let offset = local.range().start;
+        let address = remote.address();
         let starts = local_pages.iter().zip(remote_pages).map(move |(&ours, &theirs)| {
             (offset + ours as usize * local_stride, address + u64::from(theirs) * remote_stride)
         });
@@ -325,13 +327,10 @@ impl Batch {
     }
 
     /// A request on each of its regions, and that of `immediate`, by which the queue can tell whether it would take them all.
-    pub(super) fn samples(&self, immediate: Option<u32>) -> impl Iterator<Item = Request<'_, Rc>> {
+    pub(super) fn samples(&self, immediate: Option<u32>) -> impl Iterator<Item = Request<'_, Erased>> {
         let spans = self.ends.iter().filter_map(|(region, _)| region.span(..0).ok());
-        let samples = spans.map(|span| match self.operation {
-            Operation::Read => Request::read_into(span, RemoteRegion::default()),
-            _ => Request::write(span, RemoteRegion::default()),
-        });
-        samples.chain(immediate.map(|value| Request::write(b"", RemoteRegion::default()).immediate(value)))
+        let samples = spans.map(|span| span_request(self.operation, span, RemoteRegion::default()));
+        samples.chain(immediate.map(|value| immediate_request(value).erase_transport()))
     }
 
     /// Posts the next `count` pieces as one chain. They count as posted even if that fails.
@@ -364,7 +363,7 @@ impl Batch {
     /// This happens under the lock, so that a task that is told of the end finds its region free.
     pub(super) fn finish(&mut self, wakeups: &mut Wakeups) -> Option<Request<'static, Erased>> {
         self.release(wakeups);
-        let request = Request::<Rc>::write(b"", RemoteRegion::default()).immediate(self.immediate?);
+        let request = immediate_request(self.immediate?);
         // A WRITE never passes an earlier one, but it does pass a READ.
         Some(if self.operation == Operation::Read { request.fenced() } else { request }.erase_transport())
     }
@@ -372,6 +371,25 @@ impl Batch {
     pub(super) fn release(&mut self, wakeups: &mut Wakeups) {
         self.ends.drain(..).for_each(|(region, _)| wakeups.drop_slowly(region.recycle()));
     }
+}
+
+/// The SEND, WRITE or READ of a span.
+#[inline]
+pub(crate) fn span_request(
+    operation: Operation,
+    span: Span<'_>,
+    remote: RemoteRegion,
+) -> Request<'_, Erased> {
+    let request = match operation {
+        Operation::Read => Request::read_into(span, remote),
+        Operation::Send => Request::send(span),
+        _ => Request::write(span, remote),
+    };
+    request.erase_transport()
+}
+
+fn immediate_request(value: u32) -> Request<'static, Rc> {
+    Request::write(b"", RemoteRegion::default()).immediate(value)
 }
 
 fn check_pages(side: &str, pages: &[u32], page_len: usize, stride: u64, len: u64) -> Result<()> {

@@ -21,12 +21,12 @@ const CHANNEL: u64 = 0;
 const BELL: u64 = 1;
 
 /// The future's waker. It makes a system call only while the thread sleeps.
-struct Signal {
+struct ThreadWaker {
     state: AtomicU8,
     bell: EventFd,
 }
 
-impl Wake for Signal {
+impl Wake for ThreadWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
@@ -43,7 +43,7 @@ impl Wake for Signal {
 struct BlockedThread<'a> {
     driver: &'a Driver,
     epoll: Epoll,
-    signal: Arc<Signal>,
+    signal: Arc<ThreadWaker>,
 }
 
 impl<'a> BlockedThread<'a> {
@@ -54,13 +54,13 @@ impl<'a> BlockedThread<'a> {
         epoll.add(&driver.channel, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, CHANNEL))?;
         epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
         driver.with(|locked| locked.guard.sleep.add_blocked_thread());
-        Ok(Self { driver, epoll, signal: Arc::new(Signal { state: RUNNING.into(), bell }) })
+        Ok(Self { driver, epoll, signal: Arc::new(ThreadWaker { state: RUNNING.into(), bell }) })
     }
 
     /// Handles the channel's events until the future is woken. It looks at the channel even if that
     /// has already happened, so that a future which keeps yielding cannot starve those that sleep.
     fn wait(&self) {
-        let Signal { state, bell } = &*self.signal;
+        let ThreadWaker { state, bell } = &*self.signal;
         loop {
             // A waker that comes after this finds `SLEEPING`, and rings. One that came before has left `WOKEN`.
             let sleeps = state.compare_exchange(RUNNING, SLEEPING, SeqCst, SeqCst).is_ok();
@@ -107,7 +107,8 @@ impl Driver {
     pub(crate) fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
         // With no descriptors to spare, the reactor keeps its job.
         let Ok(thread) = BlockedThread::new(self) else { return async_io::block_on(future) };
-        let (waker, mut future) = (Waker::from(thread.signal.clone()), pin!(future));
+        let waker = Waker::from(thread.signal.clone());
+        let mut future = pin!(future);
         loop {
             if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
                 return output;

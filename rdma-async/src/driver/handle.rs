@@ -9,6 +9,7 @@ use rdma_core_safe::{Buffer, BufferPool, Failed, Result};
 
 use super::batch::Batch;
 use super::pair::Pair;
+use super::readers::Reader;
 use super::scope::Scope;
 use super::table::{Key, Outcome, Request, Topic};
 use super::tag::Kind;
@@ -109,6 +110,14 @@ impl Handle {
             let (pair, mut scope) = locked.pair(self.index);
             work(pair, &mut scope)
         })
+    }
+
+    /// Gives up the place of a reader that is dropped, if it has one.
+    #[inline]
+    pub(crate) fn drop_reader(&self, reader: &mut Reader) {
+        if reader.key().is_some() && self.driver.is_ours() {
+            self.driver.with(|locked| locked.leave_readers(self.index, reader, true));
+        }
     }
 
     /// Forgets its pair's failure, and fills its receive queue. This is slow.
@@ -310,7 +319,7 @@ impl<'a> Pending<'a> {
         let Progress::Submitted(key) = mem::replace(&mut self.progress, Progress::Finished) else {
             unreachable!("it has failed")
         };
-        self.handle.with(|pair, scope| pair.collect(scope, key)).and_then(Result::err).expect("it has failed")
+        self.handle.with(|pair, scope| pair.take_failure(scope, key))
     }
 
     /// Makes sure that no more of it is posted. It then ends with what was. If anything had not been posted, this returns

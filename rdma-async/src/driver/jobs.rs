@@ -71,6 +71,7 @@ struct Shortfall {
     pool: BufferPool,
     len: usize,
     count: usize,
+    extra: usize,
 }
 
 impl Driver {
@@ -87,8 +88,12 @@ impl Driver {
                 let withheld = refill.withheld;
                 refill.withheld = if ignores_unread { 0 } else { withheld };
                 let posted = refill.post(queues, &mut fresh, tag, wakeups);
-                let shortfall =
-                    Shortfall { pool: refill.pool.clone(), len: refill.len, count: refill.missing(queues) };
+                let shortfall = Shortfall {
+                    pool: refill.pool.clone(),
+                    len: refill.len,
+                    count: refill.missing(queues),
+                    extra: refill.extra,
+                };
                 refill.withheld = withheld;
                 posted.map(|_| shortfall)
             })
@@ -98,12 +103,11 @@ impl Driver {
 
     /// Fills a receive queue that is new or was reset.
     pub(super) fn fill(&self, pair: Option<PairId>, ignores_unread: bool) -> Result<()> {
-        let spares = pair.and_then(|pair| self.with(|locked| Some(locked.find(pair)?.0.spares())));
-        if let Some(Shortfall { pool, len, count: count @ 1.. }) =
+        if let Some(Shortfall { pool, len, count: count @ 1.., extra }) =
             self.post_missing(pair, None, ignores_unread)?
         {
             // One registration fills it. If that is refused, smaller ones may still do.
-            let _ = pool.reserve(len, count + spares.unwrap_or(0));
+            let _ = pool.reserve(len, count + extra);
         }
         self.fill_singly(pair, ignores_unread).map(drop)
     }
@@ -114,7 +118,7 @@ impl Driver {
         loop {
             match self.post_missing(pair, fresh, ignores_unread)? {
                 // The new buffer is kept in hand, so each round posts at least one.
-                Some(Shortfall { pool, len, count: 1.. }) => fresh = Some(pool.with_capacity(len)?),
+                Some(Shortfall { pool, len, count: 1.., .. }) => fresh = Some(pool.with_capacity(len)?),
                 full => return Ok(full),
             }
         }

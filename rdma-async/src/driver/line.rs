@@ -8,6 +8,7 @@ use rdma_core_safe::internal::{QueuesExt, RequestExt};
 use rdma_core_safe::transport::{Connected, Rc};
 use rdma_core_safe::{Buffer, Error, Failed, Queues, RemoteRegion, Result};
 
+use super::batch::Batch;
 use super::order::verb_of_batch;
 use super::scope::Scope;
 use super::send_queue::{Flow, SendQueue};
@@ -149,26 +150,18 @@ impl SendQueue {
         let Scope { queues, common, wakeups } = scope;
         let entry = &mut common.table[key];
         let batch = entry.batch.as_mut().expect("its entry keeps it while it waits");
-        let verb = verb_of_batch(batch.operation());
         let count = batch.remaining().min(batch.chain_len);
         if count != 0 {
-            let outstanding = self.outstanding(queues);
-            // Waiting for a whole chain's room is what keeps doorbells and completions few.
-            if queues.send_room(self.key) < count || !self.order.admits_unfenced(verb, outstanding) {
-                return Ok(false);
-            }
-            let bytes = batch.bytes_of_next(count);
-            let tag = Tag::new(Kind::Transfer, self.index, key.0);
-            if let Err(error) = batch.post(queues, self.key, count, tag) {
-                if queues.send_room(self.key) == 0 {
+            match self.post_chain(queues, batch, count, Tag::new(Kind::Transfer, self.index, key.0)) {
+                Ok(Some(_)) => {}
+                Ok(None) => return Ok(false),
+                Err(error) if queues.send_room(self.key) == 0 => {
                     // The ring has kept the chain, so it comes back in a completion.
                     entry.count_post();
                     return Err(error);
                 }
-                return self.fail_alone(scope, key, Failed::new(error, None)).map(|()| true);
+                Err(error) => return self.fail_alone(scope, key, Failed::new(error, None)).map(|()| true),
             }
-            self.order.note(verb, count, false, || outstanding);
-            self.stats.count(verb.operation, count, bytes);
         }
         let end = (batch.remaining() == 0).then(|| batch.finish(wakeups));
         if count != 0 {
@@ -182,6 +175,28 @@ impl SendQueue {
             None => {}
         }
         Ok(true)
+    }
+
+    /// Posts the next `count` pieces of a batch under one doorbell. Returns their length, unless they must wait.
+    #[inline]
+    pub(super) fn post_chain(
+        &mut self,
+        queues: &mut Queues,
+        batch: &mut Batch,
+        count: usize,
+        tag: Tag,
+    ) -> Result<Option<usize>> {
+        let verb = verb_of_batch(batch.operation());
+        let outstanding = self.outstanding(queues);
+        // Waiting for a whole chain's room is what keeps doorbells and completions few.
+        if queues.send_room(self.key) < count || !self.order.admits_unfenced(verb, outstanding) {
+            return Ok(None);
+        }
+        let len = batch.bytes_of_next(count);
+        batch.post(queues, self.key, count, tag)?;
+        self.order.note(verb, count, false, || outstanding);
+        self.stats.count(verb.operation, count, len);
+        Ok(Some(len))
     }
 
     /// Fails just the entry that the ring would not take. It has been checked, so this is a READ on iWARP whose

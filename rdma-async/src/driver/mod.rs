@@ -56,10 +56,10 @@ use rdma_core_safe::{
 use slab::Slab;
 
 pub use batch::PageLayout;
-pub(crate) use batch::{Batch, Spares};
+pub(crate) use batch::{Batch, Spares, span_request};
 pub(crate) use counters::BARE_IMMEDIATES;
 pub(crate) use handle::{Handle, Parked, Pending};
-pub(crate) use pair::{Conduct, Owner, Pair};
+pub(crate) use pair::{Owner, Pair};
 pub(crate) use protocol::{Io, Protocol, Signal, Terms};
 pub(crate) use readers::{PATIENCE, Reader};
 pub(crate) use receive_queue::{Receives, SPARE_DATAGRAMS};

@@ -35,17 +35,6 @@ pub(crate) trait Owner: Send + Sync {
     fn abort(&self, error: Error);
 }
 
-/// How one kind of connection or socket wants its pair to behave.
-#[derive(Clone, Copy)]
-pub(crate) struct Conduct {
-    /// Whether other requests wait for the READs before them.
-    pub(crate) waits_for_reads: bool,
-    /// Whether it holds a failure back while its cause is in [doubt](super::doubt).
-    pub(crate) has_doubts: bool,
-    /// How many buffers of a receive's size its pool starts with, beyond its own receives.
-    pub(crate) spares: usize,
-}
-
 pub(crate) struct Pair {
     pub(super) index: usize,
     pub(crate) sends: SendQueue,
@@ -53,7 +42,6 @@ pub(crate) struct Pair {
     pub(crate) health: Health,
     pub(super) protocol: Option<Box<dyn Protocol>>,
     owner: Weak<dyn Owner>,
-    pub(super) conduct: Conduct,
     pub(super) is_reliable: bool,
     /// Whether the connection manager would tell of the peer's death.
     hears_of_death: bool,
@@ -74,16 +62,15 @@ impl Pair {
         queue_pair: &QueuePair<T, S>,
         receives: Receives,
         owner: Weak<dyn Owner>,
-        conduct: Conduct,
+        waits_for_reads: bool,
     ) -> Self {
         Self {
             index,
-            sends: SendQueue::new(index, queue_pair, conduct.waits_for_reads),
+            sends: SendQueue::new(index, queue_pair, waits_for_reads),
             receives: ReceiveQueue::new(index, queue_pair, receives),
             health: Health::new(queue_pair.domain().context().quirks().needs_connection_manager()),
             protocol: None,
             owner,
-            conduct,
             is_reliable: T::RELIABLE,
             hears_of_death: false,
             is_pinning: false,
@@ -106,11 +93,6 @@ impl Pair {
             unread: self.receives.unread(),
             ..self.sends.stats
         }
-    }
-
-    /// How many buffers its pool should start with, beyond its receives.
-    pub(super) fn spares(&self) -> usize {
-        if matches!(self.receives.receives, Receives::Own(_)) { self.conduct.spares } else { 0 }
     }
 
     #[inline]
@@ -190,7 +172,7 @@ impl Pair {
     /// Posts a receive into the program's memory.
     pub(crate) fn post_receive(&mut self, scope: &mut Scope<'_>, span: Span<'_>, tag: u32) -> Result<()> {
         self.health.cause().cloned().map_or(Ok(()), Err)?;
-        self.receives.post_into(scope, span, tag)
+        scope.queues.post_receive_into(self.receives.key, span, Tag::new(Kind::Receive, self.index, tag).0)
     }
 
     /// Wakes `waker` for a message, or for its end.
@@ -362,7 +344,7 @@ impl Pair {
     }
 
     fn is_doubtful(&self, error: &Error) -> bool {
-        self.conduct.has_doubts
+        !self.receives.is_datagram()
             && Doubt::is_raised_by(error, self.hears_of_death && self.sends.has_reached_memory)
     }
 

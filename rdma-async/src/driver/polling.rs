@@ -7,7 +7,7 @@ use rdma_core_safe::internal::QueuesExt;
 use rdma_core_safe::{Completion, CompletionQueue, Error, Queues};
 
 use super::pair::Pair;
-use super::readers::PATIENCE;
+use super::readers::{PATIENCE, Reader};
 use super::scope::{Job, Scope};
 use super::tag::{Kind, Tag};
 use super::{Driver, Locked, State};
@@ -82,8 +82,18 @@ impl Locked<'_> {
         pair.post_line(&mut scope);
     }
 
+    /// Gives up a reader's place. With `passes_on`, a message that it was woken for wakes another reader.
+    #[inline(never)]
+    pub(crate) fn leave_readers(&mut self, index: usize, reader: &mut Reader, passes_on: bool) {
+        let (pair, mut scope) = self.pair(index);
+        if pair.receives.readers.leave(&mut scope, reader) && passes_on && pair.is_readable() {
+            pair.receives.readers.wake_one(&mut scope);
+        }
+        self.set_reader_alarm();
+    }
+
     /// See `readers.rs`.
-    pub(crate) fn set_reader_alarm(&mut self) {
+    fn set_reader_alarm(&mut self) {
         if !self.guard.common.unclaimed.is_empty() && self.guard.reader_alarm.is_none() {
             let Driver { clock, on_reader_alarm, .. } = self.driver;
             self.guard.reader_alarm = Some(clock.alarm(Instant::now() + PATIENCE, on_reader_alarm));

@@ -10,7 +10,6 @@ use rdma_core_safe::{Buffer, Completion, Error, ErrorKind, Failed, Operation, Re
 
 use super::batch::Batch;
 use super::health::Health;
-use super::order::verb_of_batch;
 use super::receive_queue::ReceiveQueue;
 use super::scope::Scope;
 use super::send_queue::{Flow, SendQueue};
@@ -88,7 +87,8 @@ impl Io<'_> {
         let tag = Tag::new(Kind::Detached, self.sends.index, 0);
         match self.scope.queues.post_send_in_place(self.sends.key, request, tag.0) {
             Ok(Some(len)) => {
-                let (queues, key) = (&*self.scope.queues, self.sends.key);
+                let queues = &*self.scope.queues;
+                let key = self.sends.key;
                 self.sends.note(request, len, Kind::Detached, false, || queues.outstanding_sends(key) - 1);
                 Ok(())
             }
@@ -104,21 +104,12 @@ impl Io<'_> {
     /// Posts the next pieces of an entry's batch, which come to `bytes` at most. Returns their number and length, unless they
     /// must wait for a completion.
     pub(crate) fn post_pieces(&mut self, key: Key, bytes: usize) -> Result<Option<(usize, usize)>> {
-        let outstanding = self.sends.outstanding(self.scope.queues);
         let batch = self.scope.common.table[key].batch.as_mut().expect("its entry keeps it while it waits");
-        let verb = verb_of_batch(batch.operation());
+        let operation = batch.operation();
         let count = batch.cut_chain(bytes);
-        let is_admitted = self.sends.order.admits_unfenced(verb, outstanding);
-        if self.scope.queues.send_room(self.sends.key) < count || !is_admitted {
-            return Ok(None);
-        }
-        let len = batch.bytes_of_next(count);
         let tag = Tag::new(Kind::Detached, self.sends.index, 0);
-        let posted = batch.post(self.scope.queues, self.sends.key, count, tag);
-        posted.map_err(|error| self.on_refused(error, verb.operation))?;
-        self.sends.order.note(verb, count, false, || outstanding);
-        self.sends.stats.count(verb.operation, count, len);
-        Ok(Some((count, len)))
+        let posted = self.sends.post_chain(self.scope.queues, batch, count, tag);
+        Ok(posted.map_err(|error| self.on_refused(error, operation))?.map(|len| (count, len)))
     }
 
     /// Returns the error to report. On iWARP a READ can fail by itself, for want of a key to its destination.

@@ -5,7 +5,7 @@ use std::{iter, mem};
 
 use rdma_core_safe::internal::{CompletionExt, QueuePairKeyExt};
 use rdma_core_safe::transport::Transport;
-use rdma_core_safe::{Buffer, Completion, Error, Operation, QueuePair, ReceiveKey, Result, Span};
+use rdma_core_safe::{Buffer, Completion, Error, Operation, QueuePair, ReceiveKey, Result};
 
 use super::readers::{Reader, Readers};
 use super::refill::Refill;
@@ -127,11 +127,6 @@ impl ReceiveQueue {
         self.inbox = VecDeque::new();
         // A protocol answers before its receives run out, and so finds that the queue pair has failed.
         self.silent_failure = None;
-    }
-
-    /// Posts a receive into the program's memory.
-    pub(super) fn post_into(&mut self, scope: &mut Scope<'_>, span: Span<'_>, tag: u32) -> Result<()> {
-        scope.queues.post_receive_into(self.key, span, Tag::new(Kind::Receive, self.id.index, tag).0)
     }
 
     /// Takes in a message.
@@ -302,13 +297,6 @@ impl ReceiveQueue {
     fn note_read(&mut self) {
         self.readers.note_progress();
         self.note_taken();
-    }
-
-    /// Gives up a reader's place. With `passes_on`, a message that it was woken for wakes another.
-    pub(crate) fn leave(&mut self, scope: &mut Scope<'_>, reader: &mut Reader, passes_on: bool) {
-        if self.readers.leave(scope, reader) && passes_on && !self.inbox.is_empty() {
-            self.readers.wake_one(scope);
-        }
     }
 
     /// Drops the unread messages, whose buffers may be all that a shared queue's pool has.

@@ -18,6 +18,8 @@ pub(crate) struct Refill {
     pub(super) withheld: usize,
     /// The room that it leaves empty, for a protocol to post longer receives in.
     pub(crate) reserved: usize,
+    /// How many buffers of its length the pool starts with, beyond its receives.
+    pub(crate) extra: usize,
     /// Set once its pair has ended, after which nothing is missing.
     pub(super) has_ended: bool,
     is_growing: bool,
@@ -39,6 +41,7 @@ impl Refill {
             depth,
             withheld: 0,
             reserved: 0,
+            extra: 0,
             has_ended: false,
             is_growing: false,
             spare: None,

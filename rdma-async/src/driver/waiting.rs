@@ -11,7 +11,7 @@ use super::order::{verb_of, verb_of_batch};
 use super::pair::Pair;
 use super::scope::{Job, Scope};
 use super::send_queue::Flow;
-use super::table::{Key, Line, Outcome, Request, Topic, Work};
+use super::table::{Key, Line, Request, Topic, Work};
 use super::tag::Kind;
 use super::{Locked, State};
 
@@ -178,8 +178,7 @@ impl Pair {
         let has_protocol = self.protocol.is_some();
         // A protocol carries the immediate by its own means.
         let immediate = batch.immediate.filter(|_| !has_protocol);
-        let mut checked =
-            batch.samples(immediate).try_for_each(|sample| self.check(scope, &sample.erase_transport()));
+        let mut checked = batch.samples(immediate).try_for_each(|sample| self.check(scope, &sample));
         if self.sends.flow() == Flow::Stopped {
             checked = Err(self.health.refusal());
         }
@@ -219,14 +218,13 @@ impl Pair {
         }
     }
 
-    /// Takes an entry's outcome if it has one, after which its key is void.
-    pub(super) fn collect(&mut self, scope: &mut Scope<'_>, key: Key) -> Option<Outcome> {
-        let outcome = scope.common.table.collect(key)?;
-        let outcome = outcome.map_err(|()| scope.common.table.take_failure(key, scope.wakeups));
+    /// Takes the outcome of an entry that has failed, after which its key is void.
+    pub(super) fn take_failure(&mut self, scope: &mut Scope<'_>, key: Key) -> Failed<Option<Buffer>> {
+        let failed = scope.common.table.take_failure(key, scope.wakeups);
         if self.sends.on_collected() {
             self.post_line(scope);
         }
-        Some(outcome)
+        failed
     }
 
     /// Takes what waits of a transfer out of the line. It then ends with what was posted. If anything did wait, this returns

@@ -2,14 +2,15 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::{fmt, future};
 
 use futures::stream::{self, Stream};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{BufferPool, Error, ErrorKind, Result};
 
+use super::closer::Closer;
 use super::engine::Unread;
-use super::handle::Handle;
 use super::options::Options;
 use super::receive::{Receive, Receiver};
 use super::session::{Core, Session};
@@ -17,17 +18,6 @@ use super::wire::Hello;
 use crate::driver::Pending;
 use crate::slow::Runner;
 use crate::{Data, Message, Resources, Stats, ToSocketAddrs, Transfer};
-
-/// A message on its way, from [`Connection::send`]. It yields `R`.
-///
-/// It finishes once the peer has room for it and it has been copied. A span, and a buffer of more than 256 KiB, are not copied,
-/// and finish once the device has sent them. What has finished is delivered, unless the peer or the link fails.
-///
-/// # Cancel safety
-///
-/// The message arrives whole or not at all. Dropping this withdraws it, unless all of it has been posted. To learn which it
-/// was, [`cancel`](Transfer::cancel) it. Forgetting this holds up nobody.
-pub type Sending<'a, R> = Transfer<'a, Rc, R>;
 
 /// A connection to another user of this library: messages of any size, and memory lent both ways.
 ///
@@ -40,7 +30,7 @@ pub type Sending<'a, R> = Transfer<'a, Rc, R>;
 /// See the [module](super) for an example.
 #[derive(Clone)]
 pub struct Connection {
-    pub(super) handle: Handle,
+    pub(super) handle: Arc<Closer>,
 }
 
 impl Connection {
@@ -54,38 +44,39 @@ impl Connection {
 
     /// As [`connect`](Self::connect), with these options.
     pub async fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
-        let own = options.hello()?;
-        let raw = crate::Connection::connect_with(address, &options.for_raw(&own)?).await?;
+        let raw = crate::Connection::connect_with(address, &options.for_raw()?).await?;
         let raw = Runner::Background.guard(raw);
         let peer = Hello::decode(raw.peer_private_data()).map_err(|error| {
             let peer = raw.peer_addr().map_or("the server".into(), |peer| peer.to_string());
             raw.queue.locate(Error::new(error.kind(), format_args!("cannot connect to {peer}: {error}")))
         })?;
-        Ok(Self::start(raw.into_inner(), options, (own, peer), true))
+        Ok(Self::start(raw.into_inner(), options, peer, true))
     }
 
-    pub(super) fn start(
-        raw: crate::Connection,
-        options: &Options,
-        (own, peer): (Hello, Hello),
-        is_client: bool,
-    ) -> Self {
-        Self {
-            handle: Handle::new(Core::start(raw, options.settings(own, peer), is_client), options.clone()),
-        }
+    pub(super) fn start(raw: crate::Connection, options: &Options, peer: Hello, is_client: bool) -> Self {
+        let core = Core::start(raw, options.settings(peer), is_client);
+        Self { handle: Arc::new(Closer { core, options: options.clone() }) }
     }
 
     /// Options for further connections that share this one's device, completion queue, domain and pool.
     ///
     /// Pass them to [`connect_with`](Self::connect_with) or [`ConnectRequest::accept`](super::ConnectRequest::accept).
     pub fn options(&self) -> Options {
-        self.handle.options().clone().raw(|raw| raw.resources(self.resources())).own_domain(false)
+        self.handle.options.clone().raw(|raw| raw.resources(self.resources())).own_domain(false)
     }
 
     /// Sends a message, from 0 bytes to [`peer_max_message_len`](Self::peer_max_message_len). It waits while the
-    /// peer's [window](Options::window) is full. See [`Sending`] for when it finishes, and for cancel safety.
+    /// peer's [window](Options::window) is full.
+    ///
+    /// It finishes once the peer has room for it and it has been copied. A span, and a buffer of more than 256 KiB, are not copied,
+    /// and finish once the device has sent them. What has finished is delivered, unless the peer or the link fails.
+    ///
+    /// # Cancel safety
+    ///
+    /// The message arrives whole or not at all. Dropping the future withdraws it, unless all of it has been posted. To learn
+    /// which it was, [`cancel`](Transfer::cancel) it. Forgetting the future holds up nobody.
     #[inline]
-    pub fn send<'a, D: Data<'a>>(&'a self, data: D) -> Sending<'a, D::Returned> {
+    pub fn send<'a, D: Data<'a>>(&'a self, data: D) -> Transfer<'a, Rc, D::Returned> {
         self.handle.raw.send(data)
     }
 
@@ -117,10 +108,8 @@ impl Connection {
 
     /// As [`crate::Connection::drain`]: waits until all that was started before it has finished, and the peer has it.
     pub async fn drain(&self) -> Result<()> {
-        let queue = &self.handle.raw.queue;
-        queue.driver().check_process()?;
-        if let Some(barrier) = self.handle.update(Session::start_drain)
-            && Pending::of(&queue.handle, barrier).await.is_ok()
+        if let Some(barrier) = self.handle.try_update(Session::start_drain)?
+            && Pending::of(&self.handle.raw.queue.handle, barrier).await.is_ok()
         {
             return Ok(());
         }
@@ -139,8 +128,7 @@ impl Connection {
     /// peer closed first, it fails only if messages had yet to reach it. If it is cancelled, closing goes
     /// on in the background.
     pub async fn close(&self) -> Result<()> {
-        self.handle.raw.queue.driver().check_process()?;
-        self.handle.update(Session::close);
+        self.handle.try_update(Session::close)?;
         self.handle.news(|session| session.closed()).await
     }
 
@@ -154,11 +142,8 @@ impl Connection {
 
     /// What [`closed`](Self::closed) would return now, if the connection has ended.
     pub fn close_reason(&self) -> Option<Error> {
-        let queue = &self.handle.raw.queue;
-        let reason = queue.driver().check_process().err();
-        reason
-            .or_else(|| self.handle.update(|session, _| session.failure().cloned()))
-            .map(|error| queue.locate(error))
+        let reason = self.handle.try_update(|session, _| session.failure().cloned()).unwrap_or_else(Some);
+        reason.map(|error| self.handle.raw.queue.locate(error))
     }
 
     /// What it has done so far, and what it is doing.
@@ -166,8 +151,7 @@ impl Connection {
     /// This counts the program's messages and operations, and not the protocol's own frames. A stream's
     /// writes count as sends, and what it takes in at once counts as a receive.
     pub fn stats(&self) -> Stats {
-        let mut stats = Stats::default();
-        self.handle.update_on_drop(|session, io| stats = session.stats(io));
+        let stats = self.handle.try_update(|session, io| session.stats(io)).unwrap_or_default();
         Stats { registered_bytes: self.pool().registered_bytes(), ..stats }
     }
 

@@ -9,7 +9,7 @@ use super::connection::Connection;
 use super::options::Options;
 use super::wire::Hello;
 use crate::raw::Acceptor;
-use crate::{Incoming, ListenerStats, ToSocketAddrs, unblock};
+use crate::{Incoming, ListenerStats, ToSocketAddrs};
 
 /// Accepts managed connections, as the [raw listener](crate::Listener) does raw ones.
 ///
@@ -30,8 +30,7 @@ impl Listener {
 
     /// As [`bind`](Self::bind). [`accept`](Self::accept) gives each connection these options.
     pub async fn bind_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
-        let raw = options.for_raw(&options.hello()?)?;
-        let raw = crate::Listener::bind_with(address, &raw).await?;
+        let raw = crate::Listener::bind_with(address, &options.for_raw()?).await?;
         Ok(Self { raw, options: options.clone(), acceptor: Acceptor::new() })
     }
 
@@ -101,15 +100,8 @@ impl ConnectRequest {
 
     /// Accepts, as [`crate::ConnectRequest::accept`] does.
     pub fn accept(self, options: &Options) -> Result<Connection> {
-        let own = options.hello()?;
-        let raw = self.raw.accept(&options.for_raw(&own)?)?;
-        Ok(Connection::start(raw, options, (own, self.peer), false))
-    }
-
-    /// As [`accept`](Self::accept), on a thread pool. Dropping the future rejects the client, or closes its connection.
-    pub async fn accept_async(self, options: &Options) -> Result<Connection> {
-        let options = options.clone();
-        unblock(move || self.accept(&options)).await
+        let raw = self.raw.accept(&options.for_raw()?)?;
+        Ok(Connection::start(raw, options, self.peer, false))
     }
 
     /// Rejects with up to 148 bytes of reason.

@@ -1,12 +1,13 @@
 //! Lending our memory to the peer.
 
 use std::fmt;
+use std::sync::Arc;
 
 use rdma_core_safe::{Access, Buffer, Error, ErrorKind, Failed, Result, Span};
 
+use super::closer::Closer;
 use super::connection::Connection;
 use super::engine::End;
-use super::handle::Handle;
 use super::session::{Contents, Lent, LoanEnd, Offer, Stage};
 use crate::budget;
 
@@ -50,7 +51,7 @@ impl Connection {
         self.handle.news(|session| session.take_handed_back()).await?.take_buffer()
     }
 
-    fn start_lease(&self, memory: &Lent, access: Access, buffer_len: Option<usize>) -> Result<Lease> {
+    fn start_lease(&self, memory: &Lent, access: Access, buffer_len: Option<usize>) -> Result<OwnerHold> {
         let access = access & (Access::REMOTE | Access::RELAXED_ORDERING);
         if !self.handle.settings.access.contains(access & Access::REMOTE) {
             let message = "cannot lend with rights that the connection's access lacks";
@@ -62,24 +63,23 @@ impl Connection {
                 "cannot lend: the peer holds no leases",
             ));
         }
-        self.handle.raw.queue.driver().check_process()?;
-        let number = self.handle.update(|session, io| {
+        let number = self.handle.try_update(|session, io| {
             session.check_before(io, End::Closed)?;
             session.lender.lend(memory, access, buffer_len)
-        })?;
-        Ok(Lease { handle: self.handle.clone(), number, memory: memory.clone(), has_taken_buffer: false })
+        })??;
+        Ok(OwnerHold { handle: self.handle.clone(), number, memory: memory.clone(), has_taken_buffer: false })
     }
 }
 
 /// The owner's hold on a lease.
-struct Lease {
-    handle: Handle,
+struct OwnerHold {
+    handle: Arc<Closer>,
     number: u32,
     memory: Lent,
     has_taken_buffer: bool,
 }
 
-impl Lease {
+impl OwnerHold {
     /// Offers it to the peer, once it has its key and the peer has room. After a failure it has no key.
     async fn offer(&self) -> Result<()> {
         for has_yielded in [false, true] {
@@ -114,29 +114,29 @@ impl Lease {
     }
 
     fn start_recall(&self) {
-        self.handle.update_on_drop(|session, io| {
+        let _ = self.handle.try_update(|session, io| {
             session.with_lender(io, |lender, around| lender.recall(around, self.number))
         });
     }
 
     /// Runs a future on this thread, which watches the connection's completions itself meanwhile.
-    fn block_on<T>(handle: Handle, future: impl Future<Output = Result<T>>) -> Result<T> {
+    fn block_on<T>(handle: Arc<Closer>, future: impl Future<Output = Result<T>>) -> Result<T> {
         let driver = handle.raw.queue.driver();
         driver.check_process()?;
         driver.block_on(future)
     }
 }
 
-impl Drop for Lease {
+impl Drop for OwnerHold {
     fn drop(&mut self) {
-        self.handle.update_on_drop(|session, io| {
+        let _ = self.handle.try_update(|session, io| {
             session.lender.let_go(io, self.number, self.has_taken_buffer);
             session.news.notify(io);
         });
     }
 }
 
-impl fmt::Debug for Lease {
+impl fmt::Debug for OwnerHold {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.memory.fmt(f)
     }
@@ -166,7 +166,7 @@ impl fmt::Debug for Lease {
 /// # Ok::<(), rdma_async::Error>(()) }).unwrap();
 /// ```
 #[derive(Debug)]
-pub struct Loan(Lease);
+pub struct Loan(OwnerHold);
 
 impl Loan {
     /// Copies bytes out, as [`Region::read_at`](crate::Region::read_at) does. It works after the lease has
@@ -208,7 +208,7 @@ impl Loan {
 
     /// As [`recall`](Self::recall), for code that is not async. It blocks until the peer has answered.
     pub fn revoke(self) -> Result<Buffer> {
-        Lease::block_on(self.0.handle.clone(), self.recall())
+        OwnerHold::block_on(self.0.handle.clone(), self.recall())
     }
 }
 
@@ -219,7 +219,7 @@ impl Loan {
 #[derive(Debug)]
 #[must_use = "dropping it recalls the lease"]
 pub struct RegionLoan {
-    lease: Lease,
+    lease: OwnerHold,
     is_detached: bool,
 }
 
@@ -237,7 +237,7 @@ impl RegionLoan {
 
     /// As [`recall`](Self::recall), for code that is not async. It blocks until the peer has answered.
     pub fn revoke(self) -> Result<()> {
-        Lease::block_on(self.lease.handle.clone(), self.recall())
+        OwnerHold::block_on(self.lease.handle.clone(), self.recall())
     }
 
     /// Leaves the lease running, until the peer releases it, its term runs out or the connection ends.

@@ -25,9 +25,9 @@
 //! # }).unwrap();
 //! ```
 
+mod closer;
 mod connection;
 mod engine;
-mod handle;
 mod listener;
 mod loan;
 mod options;
@@ -40,14 +40,10 @@ mod tokio_io;
 mod verbs;
 mod wire;
 
-pub use connection::{Connection, Sending};
+pub use connection::Connection;
 pub use listener::{ConnectRequest, Listener};
 pub use loan::{Loan, RegionLoan};
 pub use options::Options;
 pub use remote::RemoteMemory;
 pub use session::LoanEnd;
 pub use stream::ByteStream;
-pub use verbs::Writing;
-
-#[doc(no_inline)]
-pub use crate::Batch;

@@ -23,12 +23,9 @@ pub struct Options {
     pub(super) raw: crate::Options,
     own_domain: Option<bool>,
     shared_receives: Option<usize>,
-    max_message_len: usize,
-    small_message_len: usize,
-    window: usize,
-    prefetch: usize,
+    /// The limits that this end announces. One that is too large for its field is kept as the largest, which `for_raw` refuses.
+    hello: Hello,
     lease_term: Duration,
-    max_leases: usize,
     max_requested_bytes: usize,
     max_requested_access: Access,
     keep_alive: Option<Duration>,
@@ -47,12 +44,14 @@ impl Options {
             raw: crate::Options::new(),
             own_domain: None,
             shared_receives: None,
-            max_message_len: 64 << 20,
-            small_message_len: 4096,
-            window: 1024,
-            prefetch: 4 << 20,
+            hello: Hello {
+                small_len: 4096,
+                max_message_len: 64 << 20,
+                message_window: 1024,
+                max_leases: 256,
+                byte_window: 4 << 20,
+            },
             lease_term: Duration::MAX,
-            max_leases: 256,
             max_requested_bytes: 64 << 20,
             max_requested_access: Access::REMOTE,
             keep_alive: Some(Duration::from_secs(10)),
@@ -105,14 +104,14 @@ impl Options {
 
     /// The longest message to receive, up to 1 GiB. The default is 64 MiB.
     pub fn max_message_len(mut self, bytes: usize) -> Self {
-        self.max_message_len = bytes;
+        self.hello.max_message_len = bytes.try_into().unwrap_or(u32::MAX);
         self
     }
 
     /// The longest message that fits the receives which an idle connection has, from 64 bytes to 1 MiB. The default is 4 KiB.
     /// The connection keeps 24 buffers of this size.
     pub fn small_message_len(mut self, bytes: usize) -> Self {
-        self.small_message_len = bytes;
+        self.hello.small_len = bytes.try_into().unwrap_or(u32::MAX);
         self
     }
 
@@ -120,7 +119,7 @@ impl Options {
     /// least 8. The default is 1,024, and the smaller of the two ends' values applies. Room is given back half a window at
     /// a time, so a sender may wait once more than half a window is unread.
     pub fn window(mut self, messages: usize) -> Self {
-        self.window = messages;
+        self.hello.message_window = messages.try_into().unwrap_or(u16::MAX);
         self
     }
 
@@ -128,7 +127,7 @@ impl Options {
     /// window of a stream, which is at least 64 KiB, and no receive is longer. The default is 4 MiB, and the smaller of the
     /// two ends' values applies.
     pub fn prefetch(mut self, bytes: usize) -> Self {
-        self.prefetch = bytes;
+        self.hello.byte_window = bytes.min(Hello::LARGEST as usize) as u32;
         self
     }
 
@@ -140,7 +139,7 @@ impl Options {
 
     /// The most leases to hold, and the most to grant on request, up to 4,096. The default is 256.
     pub fn max_leases(mut self, count: usize) -> Self {
-        self.max_leases = count;
+        self.hello.max_leases = count.try_into().unwrap_or(u16::MAX);
         self
     }
 
@@ -163,14 +162,8 @@ impl Options {
         self
     }
 
-    pub(super) fn hello(&self) -> Result<Hello> {
-        let hello = Hello {
-            small_len: self.small_message_len.try_into().unwrap_or(u32::MAX),
-            max_message_len: self.max_message_len.try_into().unwrap_or(u32::MAX),
-            message_window: self.window.try_into().unwrap_or(u16::MAX),
-            max_leases: self.max_leases.try_into().unwrap_or(u16::MAX),
-            byte_window: self.prefetch.min(Hello::LARGEST as usize) as u32,
-        };
+    /// Checks them, and returns the options of the raw connection beneath.
+    pub(super) fn for_raw(&self) -> Result<crate::Options> {
         let invalid = |cause| Error::from_static(ErrorKind::InvalidInput, cause);
         if self.keep_alive.unwrap_or(Duration::MAX).min(self.lease_term) < Duration::from_millis(1) {
             return Err(invalid("the lease term and the keep-alive period must be at least 1 ms"));
@@ -178,32 +171,28 @@ impl Options {
         if self.shared_receives == Some(0) {
             return Err(invalid("a shared receive queue's depth must be at least 1"));
         }
-        hello.check().map(|()| hello).map_err(invalid)
-    }
-
-    /// The raw connection's options, for an end that announces `hello`.
-    pub(super) fn for_raw(&self, hello: &Hello) -> Result<crate::Options> {
+        self.hello.check().map_err(invalid)?;
         if self.own_domain == Some(false) && self.raw.resources.given.is_none() {
             let message = "cannot apply `own_domain(false)`: only `Resources` share a domain; pass some to the raw options";
-            return Err(Error::from_static(ErrorKind::InvalidInput, message));
+            return Err(invalid(message));
         }
         let managed = Managed {
             // Long receives are posted behind the small ones.
             receive_depth: 2 * FIRST_CREDITS,
-            receive_len: self.small_message_len + SLACK,
+            receive_len: self.hello.small_len as usize + SLACK,
             first_receives: FIRST_CREDITS,
             frames: Settings::FRAMES,
             tiny_frame_len: Settings::TINY_FRAME_LEN,
             shared_depth: self.shared_receives,
         };
-        let mut raw = self.raw.for_managed(&hello.encode(), managed)?;
+        let mut raw = self.raw.for_managed(&self.hello.encode(), managed)?;
         raw.resources.keeps_apart = self.own_domain == Some(true);
         Ok(raw)
     }
 
-    pub(super) fn settings(&self, own: Hello, peer: Hello) -> Settings {
+    pub(super) fn settings(&self, peer: Hello) -> Settings {
         Settings {
-            own,
+            own: self.hello,
             peer,
             access: self.raw.access,
             max_requested_bytes: self.max_requested_bytes,

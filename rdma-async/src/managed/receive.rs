@@ -81,23 +81,7 @@ impl Receiver {
     /// Gives up its place. A message that it was woken for wakes another reader.
     #[inline]
     pub(super) fn leave(&mut self, core: &Core) {
-        if self.taking.reader.key().is_some() {
-            self.leave_line(core);
-        }
-    }
-
-    #[inline(never)]
-    fn leave_line(&mut self, core: &Core) {
-        let driver = core.raw.queue.driver();
-        if driver.is_ours() {
-            driver.with(|locked| {
-                let (pair, mut scope) = locked.pair(self.taking.pair);
-                if pair.receives.readers.leave(&mut scope, &mut self.taking.reader) && pair.is_readable() {
-                    pair.receives.readers.wake_one(&mut scope);
-                }
-                locked.set_reader_alarm();
-            });
-        }
+        core.raw.queue.handle.drop_reader(&mut self.taking.reader);
     }
 }
 

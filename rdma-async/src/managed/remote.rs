@@ -2,16 +2,16 @@
 
 use std::alloc::Layout;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Access, Buffer, Error, ErrorKind, RemoteRegion, Result, Span};
 
+use super::closer::Closer;
 use super::connection::Connection;
 use super::engine::End;
-use super::handle::Handle;
 use super::session::Question;
-use super::verbs::Writing;
 use crate::driver::Pending;
 use crate::time::Deadline;
 use crate::{Data, Transfer};
@@ -24,7 +24,7 @@ impl Connection {
     /// Dropping it loses no lease.
     pub async fn recv_lent(&self) -> Result<RemoteMemory> {
         let slot = self.handle.news(|session| session.take_offered()).await?;
-        Ok(RemoteMemory::new(Lease { handle: self.handle.clone(), slot, handed_back: false }))
+        Ok(RemoteMemory::new(BorrowerHold { handle: self.handle.clone(), slot, handed_back: false }))
     }
 
     /// Asks the peer to allocate `len` zeroed bytes, aligned to 64, and to lend them with these rights.
@@ -48,9 +48,8 @@ impl Connection {
         if len == 0 {
             return Err(Error::from_static(ErrorKind::InvalidInput, "cannot ask for 0 bytes of memory"));
         }
-        self.handle.raw.queue.driver().check_process()?;
-        let slot = self.handle.update(|session, _| session.borrower.add_slot());
-        let lease = Lease { handle: self.handle.clone(), slot, handed_back: false };
+        let slot = self.handle.try_update(|session, _| session.borrower.add_slot())?;
+        let lease = BorrowerHold { handle: self.handle.clone(), slot, handed_back: false };
         let question = Question::Memory {
             len: len as u64,
             align_log2: align.ilog2() as u8,
@@ -62,31 +61,30 @@ impl Connection {
 }
 
 /// The borrower's hold on a lease, which it may not have been granted yet. Dropping it releases that.
-struct Lease {
-    handle: Handle,
+struct BorrowerHold {
+    handle: Arc<Closer>,
     slot: u32,
     handed_back: bool,
 }
 
-impl Lease {
+impl BorrowerHold {
     /// Puts a question to the owner, and waits for its answer up to the connection's timeout.
     async fn ask(&self, step: &'static str, question: Question) -> Result<()> {
         let queue = &self.handle.raw.queue;
         let answer = async {
-            queue.driver().check_process()?;
-            let key = self.handle.update(|session, io| {
+            let key = self.handle.try_update(|session, io| {
                 session.check_before(io, End::Closed).map(|()| session.borrower.ask(io, self.slot, question))
-            });
-            Pending::of(&queue.handle, key?).await?;
+            })??;
+            Pending::of(&queue.handle, key).await?;
             Ok(())
         };
         Deadline::after(queue.timeout).limit(step, answer).await.map_err(|error| queue.locate(error))
     }
 }
 
-impl Drop for Lease {
+impl Drop for BorrowerHold {
     fn drop(&mut self) {
-        self.handle.update_on_drop(|session, _| session.release(self.slot, self.handed_back));
+        let _ = self.handle.try_update(|session, _| session.release(self.slot, self.handed_back));
     }
 }
 
@@ -99,13 +97,13 @@ impl Drop for Lease {
 /// If the owner has set a [term](super::Options::lease_term), it removes the key when that runs out. An operation that reaches
 /// it after that fails the whole connection, so [`renew`](Self::renew) in good time.
 pub struct RemoteMemory {
-    lease: Lease,
+    lease: BorrowerHold,
     region: RemoteRegion,
     access: Access,
 }
 
 impl RemoteMemory {
-    fn new(lease: Lease) -> Self {
+    fn new(lease: BorrowerHold) -> Self {
         let grant = lease.handle.update(|session, _| session.borrower.grant(lease.slot));
         Self { lease, region: grant.region, access: grant.access }
     }
@@ -128,11 +126,10 @@ impl RemoteMemory {
     /// How much longer we may use it, which is `Duration::MAX` if it has no term. A term ends an eighth early, or a second if
     /// that is less, to leave time for operations under way.
     pub fn remaining(&self) -> Duration {
-        let mut remaining = Duration::ZERO;
         self.lease
             .handle
-            .update_on_drop(|session, _| remaining = session.borrower.remaining(self.lease.slot));
-        remaining
+            .try_update(|session, _| session.borrower.remaining(self.lease.slot))
+            .unwrap_or_default()
     }
 
     /// Fills the selected bytes of `buffer`.
@@ -145,8 +142,8 @@ impl RemoteMemory {
         self.at(offset, Access::REMOTE_READ, |raw, remote| raw.read_into(span, remote))
     }
 
-    /// Writes `data`. See [`Writing`] for telling the peer.
-    pub fn write<'a, D: Data<'a>>(&'a self, data: D, offset: u64) -> Writing<'a, D::Returned> {
+    /// Writes `data`. See [`Connection::write`] for telling the peer.
+    pub fn write<'a, D: Data<'a>>(&'a self, data: D, offset: u64) -> Transfer<'a, Rc, D::Returned> {
         self.at(offset, Access::REMOTE_WRITE, |raw, remote| raw.write(data, remote))
     }
 
@@ -173,11 +170,10 @@ impl RemoteMemory {
     /// If the lease or the connection has ended, this fails and only releases it. It does not wait for
     /// the owner; [`close`](Connection::close) does.
     pub fn hand_back(mut self) -> Result<()> {
-        let Lease { handle, slot, handed_back } = &mut self.lease;
-        handle.raw.queue.driver().check_process()?;
-        handle.update(|session, io| {
+        let BorrowerHold { handle, slot, handed_back } = &mut self.lease;
+        handle.try_update(|session, io| {
             session.check_before(io, End::Closed).and(session.borrower.check_term(*slot))
-        })?;
+        })??;
         *handed_back = true;
         Ok(())
     }

@@ -127,7 +127,7 @@ impl AsyncBufRead for ByteStream {
         // A receive that it came in goes back to the pool, to replace the next.
         this.current.take_if(|unread| unread.buffer.len() == this.consumed);
         if is_counted {
-            this.connection.handle.update_on_drop(|session, _| session.consume(count));
+            let _ = this.connection.handle.try_update(|session, _| session.consume(count));
         }
     }
 }

@@ -7,13 +7,6 @@ use super::connection::Connection;
 use crate::raw::AnyConnection;
 use crate::{Batch, Data, ImmediateCounter, PageLayout, Transfer, driver};
 
-/// A WRITE, from [`RemoteMemory::write`](super::RemoteMemory::write) or [`Connection::write`]. It yields `R` once the peer's
-/// device has the data, on iWARP too.
-///
-/// Its [`immediate`](Transfer::immediate) reaches [`recv_immediate`](Connection::recv_immediate) or a counter once the data is
-/// in place. While the peer has a [window](super::Options::window) of those unread, the WRITE waits, and so does all behind it.
-pub type Writing<'a, R> = Transfer<'a, Rc, R>;
-
 /// WRITEs, READs and atomics on memory that the peer has [exposed](crate::Resources::expose) or registered by itself, with
 /// no lease. They are as for a [raw connection](crate::Connection), and an access that the peer's device refuses
 /// fails the connection likewise.
@@ -21,9 +14,12 @@ pub type Writing<'a, R> = Transfer<'a, Rc, R>;
 /// A long operation is posted a piece at a time, so that it never holds up the connection's own traffic. If it is dropped
 /// half way, the rest and its immediate are withdrawn.
 impl Connection {
-    /// Writes to the start of `remote`. See [`Writing`] for telling the peer.
+    /// Writes to the start of `remote`. It finishes once the peer's device has the data, on iWARP too.
+    ///
+    /// Its [`immediate`](Transfer::immediate) reaches [`recv_immediate`](Self::recv_immediate) or a counter once the data is
+    /// in place. While the peer has a [window](super::Options::window) of those unread, the WRITE waits, and so does all behind it.
     #[inline]
-    pub fn write<'a, D: Data<'a>>(&'a self, data: D, remote: RemoteRegion) -> Writing<'a, D::Returned> {
+    pub fn write<'a, D: Data<'a>>(&'a self, data: D, remote: RemoteRegion) -> Transfer<'a, Rc, D::Returned> {
         self.handle.raw.write(data, remote)
     }
 
@@ -101,8 +97,7 @@ impl Connection {
     /// As [`crate::Connection::count_immediates`], for those that [`recv_immediate`](Self::recv_immediate) would give. It works on
     /// iWARP too.
     pub fn count_immediates(&self, immediate: u32) -> Result<ImmediateCounter> {
-        self.handle.raw.queue.driver().check_process()?;
-        self.handle.update(|session, io| session.add_counter(io, immediate))?;
+        self.handle.try_update(|session, io| session.add_counter(io, immediate))??;
         Ok(ImmediateCounter::new(Box::new(self.clone()), immediate))
     }
 }

@@ -149,7 +149,8 @@ impl Plan {
             let piece = pieces.get(index).filter(|_| at < slice.end)?;
             let local = self.local.start() + piece.local + (at - piece.place.start);
             let remote = self.remote.range.start + piece.remote + (at - piece.place.start) as u64;
-            let (region, start) = (&ours[local / ours[0].len()], local % ours[0].len());
+            let region = &ours[local / ours[0].len()];
+            let start = local % ours[0].len();
             let target =
                 theirs[(remote / theirs[0].len()) as usize].slice(remote % theirs[0].len()..).expect(CHECKED);
             let len = (piece.place.end.min(slice.end) - at).min(region.len() - start);

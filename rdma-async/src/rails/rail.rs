@@ -245,7 +245,9 @@ pub(super) fn share(
     backlog: usize,
     stall_timeout: Duration,
 ) -> Option<(&mut Rail, usize)> {
-    let (mut fastest, mut rates, mut work) = (0.0, 0.0, backlog);
+    let mut fastest = 0.0;
+    let mut rates = 0.0;
+    let mut work = backlog;
     for rail in rails.iter().filter(|rail| rail.is_live()) {
         fastest = rail.rate().max(fastest);
         rates += rail.rate();

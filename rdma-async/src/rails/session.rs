@@ -96,7 +96,8 @@ impl Sessions {
             Error::new(ErrorKind::OutOfResources, format_args!("cannot make a timer for rails: {error}"))
         })?;
         let this = Self { nics: nics.into(), by_key: Arc::default() };
-        let (nics, by_key) = (Arc::downgrade(&this.nics), this.by_key.clone());
+        let nics = Arc::downgrade(&this.nics);
+        let by_key = this.by_key.clone();
         let ticks = async move {
             let mut live = Vec::new();
             while timer.read_with(|timer| Ok(timer.wait()?)).await.is_ok() && nics.strong_count() > 0 {

@@ -141,7 +141,8 @@ impl State {
 
     pub(super) fn tick(&mut self) {
         let options = &self.nics.options;
-        let (timeout, stall_timeout) = (options.timeout, options.stall_timeout);
+        let timeout = options.timeout;
+        let stall_timeout = options.stall_timeout;
         let (most_ticks, greeting_ticks) =
             (options.ticks_in(timeout), options.ticks_in(options.attempt_timeout()));
         let stalled = self.rails.iter_mut().filter_map(|rail| rail.tick(greeting_ticks).then_some(rail.id));
@@ -279,7 +280,8 @@ impl State {
     pub(super) fn on_frame(&mut self, id: u64, mut bytes: &[u8]) -> Result<()> {
         let frame = Frame::decode(&mut bytes).ok_or_else(|| violation("a frame is cut short"))?;
         let (rail, ..) = self.rail(id);
-        let (ends, was_live) = (rail.ends, rail.is_live());
+        let ends = rail.ends;
+        let was_live = rail.is_live();
         rail.on_frame(&frame)?;
         if !was_live {
             self.stats_of(ends).state = RailState::Up;

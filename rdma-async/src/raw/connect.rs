@@ -16,8 +16,8 @@ use super::options::{Options, Tuning};
 use super::queue::Queue;
 use crate::clock::Alarm;
 use crate::cm::{Link, Notice, ToSocketAddrs, try_each};
-use crate::driver::Flow;
-use crate::resources::Queues;
+use crate::driver::{Flow, Pair};
+use crate::resources::QueueCache;
 use crate::slow::{Guard, Runner};
 use crate::time::Deadline;
 use crate::wake::{callback, in_background};
@@ -64,7 +64,7 @@ impl Connection<Rc> {
                 let link = link.clone();
                 let options = options.clone();
                 move || {
-                    let (queue, tuning) = prepare(&link, &options, Queues::of_process())?;
+                    let (queue, tuning) = prepare(&link, &options, QueueCache::of_process())?;
                     let parameters = tuning.announce(Parameters::new(queue.queue_pair()));
                     Ok::<_, Error>((queue, tuning, parameters))
                 }
@@ -75,9 +75,11 @@ impl Connection<Rc> {
             link.id.set_ack_timeout(timeout)?;
         }
         link.resolve_route(options.qos.class, peer, deadline).await?;
-        let limit = link.limit(deadline, format!("connect to {peer}"));
-        let request = request(link, queue, parameters, options.private_data.clone());
-        let (link, queue, EventKind::ConnectResponse(offer)) = limit.on(request).await? else {
+        let request = request(link.clone(), queue, parameters, options.private_data.clone());
+        let answer = link.limit(deadline, format!("connect to {peer}"), request);
+        // The request must hold the link alone, since it chooses the thread that destroys it.
+        drop(link);
+        let (link, queue, EventKind::ConnectResponse(offer)) = answer.await? else {
             return Err(Error::new(
                 ErrorKind::Protocol,
                 format_args!("cannot connect to {peer}: its answer was out of order"),
@@ -103,7 +105,7 @@ impl Connection<Rc> {
         link: Arc<Link>,
         offer: Offer,
         options: &Options,
-        queues: &Queues,
+        queues: &QueueCache,
         listeners_class: Option<u8>,
     ) -> Result<Self> {
         let (queue, tuning) = prepare(&link, options, queues)?;
@@ -216,7 +218,7 @@ impl Monitor {
 
 fn on_confirmed(queue: &Queue<Rc>, link: &Link) {
     queue.trace("connection confirmed");
-    queue.on_confirmed();
+    queue.handle.with(Pair::release);
     link.on_confirmed();
 }
 
@@ -225,16 +227,17 @@ fn on_failure(queue: &Queue<Rc>, link: &Link, error: Error) {
     if error.kind() == ErrorKind::Rejected {
         return queue.shut_down(link.disconnected());
     }
-    // A message is as good as the confirmation.
-    if error.kind() != ErrorKind::TimedOut || queue.is_held() {
+    // A message is as good as the confirmation, and taking it in releases the sends.
+    let is_held = || queue.handle.with_current(|pair, _| pair.sends.flow() == Flow::Held);
+    if error.kind() != ErrorKind::TimedOut || is_held() {
         queue.shut_down(error);
         link.disconnect();
     }
 }
 
 /// Makes the queue pair on the link's device, in INIT with its receives posted.
-fn prepare(link: &Link, options: &Options, queues: &Queues) -> Result<(Arc<Queue<Rc>>, Tuning)> {
-    let resources = options.resources_for::<Rc>(link.id.device_name().as_deref(), queues)?;
+fn prepare(link: &Link, options: &Options, queues: &QueueCache) -> Result<(Arc<Queue<Rc>>, Tuning)> {
+    let resources = options.resources_for::<Rc>(link.device(), queues)?;
     let tuning = options.tuning.with_defaults(&resources)?;
     let queue = Connection::new_queue(resources, options)?;
     queue.modify(link.id.reset_to_init(queue.resources.context(), options.access)?)?;
@@ -253,6 +256,6 @@ fn prepare(link: &Link, options: &Options, queues: &Queues) -> Result<(Arc<Queue
 fn agree(mut tuning: Tuning, offer: &Offer, queue: &Queue<Rc>) -> Tuning {
     tuning.initiator_depth = tuning.initiator_depth.min(Some(offer.initiator_depth));
     tuning.responder_depth = tuning.responder_depth.min(Some(offer.responder_depth));
-    queue.on_handshake(tuning.initiator_depth.unwrap_or(0));
+    queue.handle.with(|pair, _| pair.on_handshake(tuning.initiator_depth.unwrap_or(0)));
     tuning
 }

@@ -5,7 +5,6 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use futures::channel::oneshot;
 use futures::stream::{self, Stream};
 use rdma_core_safe::internal::RcRequestExt;
 use rdma_core_safe::state::{Known, State};
@@ -16,7 +15,7 @@ use rdma_core_safe::{
 };
 
 use super::data::Data;
-use super::keep_alive::KeepAlive;
+use super::keep_alive::Prober;
 use super::message::Message;
 use super::options::{Options, Tuning};
 use super::placement::place;
@@ -30,7 +29,6 @@ use crate::resources::Resources;
 use crate::slow::Runner;
 use crate::stats::Stats;
 use crate::time::Deadline;
-use crate::wake::in_background;
 
 /// A connected queue pair, RC by default. Clones share it, and any number of tasks may use it at once.
 ///
@@ -73,7 +71,7 @@ pub(super) struct Details<T: Connected> {
     private_data: Vec<u8>,
     tuning: Tuning,
     qos: Qos,
-    _keep_alive: Option<Arc<KeepAlive<T>>>,
+    _keep_alive: Option<Arc<Prober<T>>>,
 }
 
 impl<T: Connected> Drop for Details<T> {
@@ -113,7 +111,7 @@ impl<T: Connected> Connection<T> {
             private_data,
             tuning: options.tuning,
             qos: options.qos,
-            _keep_alive: options.keep_alive.map(|period| KeepAlive::start(&queue, period)),
+            _keep_alive: options.keep_alive.map(|period| Prober::start(&queue, period)),
         };
         Self { queue, details: details.into() }
     }
@@ -129,12 +127,6 @@ impl<T: Connected> Connection<T> {
         let queue = Self::new_queue(resources, options)?;
         queue.modify(Transition::reset_to_init(&port, options.access))?;
         Ok(Self::new(queue, options, None, Vec::new()))
-    }
-
-    /// As [`unconnected`](Self::unconnected), on a thread pool, so that the executor is not held up.
-    pub async fn unconnected_async(options: &Options) -> Result<Self> {
-        let options = options.clone();
-        Runner::Background.run(move || Self::unconnected(&options)).await
     }
 
     /// Moves an [`unconnected`](Self::unconnected) queue pair from INIT to RTS, with its options.
@@ -269,15 +261,12 @@ impl<T: Connected> Connection<T> {
     pub async fn fence(&self) -> Result<()> {
         self.queue.driver().check_process()?;
         self.queue.stop_posting(FENCED);
-        let (this, (done, result)) = (self.clone(), oneshot::channel());
-        in_background(move || {
+        let fence = |this: &Self| {
             let fenced = this.queue.fence(FENCED);
             this.disconnect();
-            // The caller may expect its own handle to be the last.
-            drop(this);
-            let _ = done.send(fenced);
-        });
-        result.await.expect("fencing does not panic").map_err(|error| self.queue.locate(error))
+            fenced
+        };
+        self.run_on(Runner::Background, fence).await?.map_err(|error| self.queue.locate(error))
     }
 
     /// What [`closed`](Self::closed) would return now, if the connection has ended.
@@ -303,8 +292,7 @@ impl<T: Connected> Connection<T> {
     /// The messages that [`recv`](Self::recv) would return. It ends when either end disconnects, and after any
     /// other error that has ended the connection. It keeps the connection open, and cancelling `next` loses nothing.
     pub fn messages(&self) -> impl Stream<Item = Result<Message>> + Send + Unpin + use<T> {
-        let state = Some(Self { queue: self.queue.clone(), details: self.details.clone() });
-        Box::pin(stream::unfold(state, |connection| async move {
+        Box::pin(stream::unfold(Some(self.clone()), |connection| async move {
             let connection = connection?;
             match connection.recv().await {
                 Err(error) if matches!(error.kind(), ErrorKind::Closed | ErrorKind::Disconnected) => None,
@@ -336,15 +324,6 @@ impl<T: Connected> Connection<T> {
     /// wait. The move from RESET to INIT posts new receives, and `connect_to` can follow it.
     pub fn modify<From: State, To: Known>(&self, edge: Transition<T, From, To>) -> Result<()> {
         self.queue.modify(edge)
-    }
-
-    /// As [`modify`](Self::modify), on a thread pool, so that the executor is not held up.
-    ///
-    /// # Cancel safety
-    ///
-    /// Once it has been polled, the edge is taken even if this is dropped.
-    pub async fn modify_async<From: State, To: Known>(&self, edge: Transition<T, From, To>) -> Result<()> {
-        self.run_on(Runner::Pool, move |this| this.modify(edge)).await?
     }
 
     /// The queue pair's real state and attributes.

@@ -26,8 +26,7 @@ impl<T: Connected> Connection<T> {
             return Err(Error::from_static(ErrorKind::Unsupported, message));
         }
         self.queue.handle.with(|pair, scope| pair.receives.add_counter(scope, immediate))?;
-        let connection = Self { queue: self.queue.clone(), details: self.details.clone() };
-        Ok(ImmediateCounter::new(Box::new(connection), immediate))
+        Ok(ImmediateCounter::new(Box::new(self.clone()), immediate))
     }
 }
 

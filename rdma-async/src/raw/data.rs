@@ -52,7 +52,7 @@ impl Data<'_> for Buffer {
 
 macro_rules! borrowed {
     ($([$($generics:tt)*] $source:ty, |$this:ident| $payload:expr;)*) => {$(
-        impl<'a, $($generics)*> sealed::Data<'a> for &'a $source {
+        impl<'a, $($generics)*> sealed::Data<'a> for $source {
             #[inline]
             fn into_payload(self) -> Payload<'a> {
                 let $this = self;
@@ -60,43 +60,28 @@ macro_rules! borrowed {
             }
         }
 
-        impl<'a, $($generics)*> Data<'a> for &'a $source {
+        impl<'a, $($generics)*> Data<'a> for $source {
             type Returned = ();
         }
     )*};
 }
 
 borrowed! {
-    [] SharedBuffer, |shared| shared;
-    [] [u8], |bytes| bytes;
-    [const N: usize] [u8; N], |bytes| bytes;
-    [] Vec<u8>, |bytes| bytes.as_slice();
-    [] str, |text| text.as_bytes();
-    [] String, |text| text.as_bytes();
-    [] Message, |message| &message[..];
+    [] &'a SharedBuffer, |shared| shared;
+    [] &'a [u8], |bytes| bytes;
+    [const N: usize] &'a [u8; N], |bytes| bytes;
+    [] &'a Vec<u8>, |bytes| bytes.as_slice();
+    [] &'a str, |text| text.as_bytes();
+    [] &'a String, |text| text.as_bytes();
+    [] &'a Message, |message| &message[..];
+    [] &'a Region, |region| region;
+    [] Span<'a>, |span| span;
 }
 
 #[cfg(feature = "bytes")]
 borrowed! {
-    [] bytes::Bytes, |bytes| &bytes[..];
+    [] &'a bytes::Bytes, |bytes| &bytes[..];
 }
-
-macro_rules! in_place {
-    ($($source:ty),*) => {$(
-        impl<'a> sealed::Data<'a> for $source {
-            #[inline]
-            fn into_payload(self) -> Payload<'a> {
-                self.into()
-            }
-        }
-
-        impl<'a> Data<'a> for $source {
-            type Returned = ();
-        }
-    )*};
-}
-
-in_place!(Span<'a>, &'a Region);
 
 #[cold]
 #[inline(never)]

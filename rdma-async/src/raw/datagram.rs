@@ -25,7 +25,7 @@ use super::queue::Queue;
 use super::receive::Receive;
 use super::transfer::Transfer;
 use crate::cm::{Link, Listening, Origin, ToSocketAddrs, nearest, try_each};
-use crate::resources::{Resources, Source};
+use crate::resources::{ResourceOptions, Resources};
 use crate::slow::{Runner, unblock};
 use crate::time::Deadline;
 use crate::wake::in_background;
@@ -202,16 +202,18 @@ impl DatagramSocket {
         let options = &self.details.options;
         let deadline = Deadline::after(options.timeout);
         try_each(address, deadline, |peer, deadline| async move {
-            let resources = Source { given: Some(self.resources().clone()), ..Source::default() };
+            let resources =
+                ResourceOptions { given: Some(self.resources().clone()), ..ResourceOptions::default() };
             let origin = Origin { resources: &resources, source: self.source_towards(peer.ip()) };
             let link = origin.resolve(Service::Datagram, peer, deadline).await?;
             check_port(&link, self.port())?;
             link.resolve_route(options.qos.class, peer, deadline).await?;
-            let (asking, private_data) = (link.clone(), options.private_data.clone());
+            let asking = link.clone();
+            let private_data = options.private_data.clone();
             Runner::Background
                 .run(move || asking.id.connect(&Parameters::lookup().private_data(&private_data)))
                 .await?;
-            match link.limit(deadline, format!("look up {peer}")).on(link.progress()).await? {
+            match link.limit(deadline, format!("look up {peer}"), link.progress()).await? {
                 EventKind::ServiceFound { endpoint, .. } => self.resolve(Some(link), &endpoint).await,
                 _ => Err(Error::new(
                     ErrorKind::Protocol,
@@ -244,7 +246,7 @@ impl DatagramSocket {
         let joining = link.clone();
         Runner::Background.run(move || joining.id.join_multicast(group)).await?;
         let EventKind::MulticastJoined(endpoint) =
-            link.limit(deadline, format!("join {group}")).on(link.progress()).await?
+            link.limit(deadline, format!("join {group}"), link.progress()).await?
         else {
             return Err(Error::new(
                 ErrorKind::Protocol,
@@ -259,10 +261,7 @@ impl DatagramSocket {
     /// A link that is bound to the local address for `group`, if there is one.
     fn bind_towards(&self, group: IpAddr) -> Result<Option<Arc<Link>>> {
         let source = self.source_towards(group).or_else(|| nearest(self.resources().addresses(), group));
-        let Some(source) = source else { return Ok(None) };
-        let link = Link::new(Service::Datagram)?;
-        link.id.bind((source, 0).into())?;
-        Ok(Some(link))
+        source.map_or(Ok(None), |source| Link::bound(Service::Datagram, source))
     }
 
     /// Attaches the queue pair to a group that `link` has joined.
@@ -358,7 +357,7 @@ fn check_port(link: &Link, own: &Port) -> Result<()> {
     if link.id.is_on(own) {
         return Ok(());
     }
-    let device = link.id.device_name().unwrap_or_default();
+    let device = link.device().unwrap_or_default();
     let message = format_args!(
         "cannot use a socket on {own}: the address is on {device}, in another port or partition; bind it to an address there"
     );

@@ -12,13 +12,13 @@ use crate::driver::Pair;
 use crate::wake::{callback, release};
 
 /// It probes until it is dropped.
-pub(super) struct KeepAlive<T> {
+pub(super) struct Prober<T> {
     queue: Weak<Queue<T>>,
     period: Duration,
     alarm: Mutex<Option<Alarm>>,
 }
 
-impl<T: Connected> KeepAlive<T> {
+impl<T: Connected> Prober<T> {
     pub(super) fn start(queue: &Arc<Queue<T>>, period: Duration) -> Arc<Self> {
         let this = Arc::new(Self { queue: Arc::downgrade(queue), period, alarm: None.into() });
         this.set_alarm(queue);

@@ -4,11 +4,11 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use futures::future::{Either, select};
 use futures::stream::{self, BoxStream, Stream, StreamExt};
+use parking_lot::Mutex;
 use rdma_core_safe::cm::{Offer, Service};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Error, ErrorKind, Result};
@@ -18,9 +18,9 @@ use super::options::Options;
 use crate::budget;
 use crate::cm::{Link, Listening, ToSocketAddrs, try_each};
 use crate::mailbox::Mailbox;
-use crate::resources::Queues;
+use crate::resources::QueueCache;
 use crate::slow::{Runner, unblock};
-use crate::stats::{Accepts, ListenerStats};
+use crate::stats::ListenerStats;
 use crate::time::Deadline;
 
 /// Accepts RC connections through the connection manager.
@@ -48,8 +48,7 @@ use crate::time::Deadline;
 pub struct Listener {
     listening: Arc<Listening>,
     options: Options,
-    accepts: Arc<Accepts>,
-    queues: Arc<Queues>,
+    queues: Arc<QueueCache>,
     acceptor: Acceptor<Connection>,
 }
 
@@ -67,8 +66,7 @@ impl Listener {
         Ok(Self {
             listening,
             options: options.clone(),
-            accepts: Arc::default(),
-            queues: Queues::of_listener().into(),
+            queues: QueueCache::of_listener().into(),
             acceptor: Acceptor::new(),
         })
     }
@@ -106,9 +104,7 @@ impl Listener {
 
     /// What it has done so far.
     pub fn stats(&self) -> ListenerStats {
-        let accepted = self.accepts.accepted.load(Relaxed);
-        let errors = self.accepts.errors.load(Relaxed);
-        ListenerStats { accepted, errors, ..self.listening.stats() }
+        ListenerStats { waiting: self.listening.requests().len(), ..*self.listening.counts().lock() }
     }
 
     /// The next request, to look at before accepting or rejecting it.
@@ -122,15 +118,13 @@ impl Listener {
             if let (Some(local), Some(peer)) = (link.id.local_addr(), link.id.peer_addr())
                 && !has_left(&link)
             {
-                let accepts = self.accepts.clone();
-                let queues = self.queues.clone();
                 return Ok(ConnectRequest {
                     link,
                     offer,
                     local,
                     peer,
-                    accepts,
-                    queues,
+                    counts: self.listening.counts().clone(),
+                    queues: self.queues.clone(),
                     class: self.listening.class,
                 });
             }
@@ -233,8 +227,8 @@ pub struct ConnectRequest {
     offer: Offer,
     local: SocketAddr,
     peer: SocketAddr,
-    accepts: Arc<Accepts>,
-    queues: Arc<Queues>,
+    counts: Arc<Mutex<ListenerStats>>,
+    queues: Arc<QueueCache>,
     /// The listener's type of service.
     class: Option<u8>,
 }
@@ -260,10 +254,12 @@ impl ConnectRequest {
     ///
     /// If the client has already left, the error is [`Disconnected`](ErrorKind::Disconnected). After any other error it is
     /// rejected, and told if the cause was a shortage.
+    ///
+    /// This blocks, so in async code use [`unblock`].
     pub fn accept(self, options: &Options) -> Result<Connection> {
         match Connection::accept(self.link.clone(), self.offer, options, &self.queues, self.class) {
             Ok(connection) => {
-                self.accepts.accepted.fetch_add(1, Relaxed);
+                self.counts.lock().accepted += 1;
                 Ok(connection)
             }
             Err(error)
@@ -276,7 +272,7 @@ impl ConnectRequest {
                 ))
             }
             Err(error) => {
-                self.accepts.errors.fetch_add(1, Relaxed);
+                self.counts.lock().errors += 1;
                 if error.kind() == ErrorKind::OutOfResources {
                     // Only the client may have anybody watching. This fails if it has left.
                     let _ = self
@@ -287,16 +283,6 @@ impl ConnectRequest {
                 Err(error)
             }
         }
-    }
-
-    /// As [`accept`](Self::accept), on a thread pool, so that the executor is not held up.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping it rejects the client, or disconnects it.
-    pub async fn accept_async(self, options: &Options) -> Result<Connection> {
-        let options = options.clone();
-        unblock(move || self.accept(&options)).await
     }
 
     /// Rejects with up to 148 bytes of reason, which the client finds in [`Error::rejection`].

@@ -14,7 +14,7 @@ use rdma_core_safe::{
 use crate::cm::Origin;
 use crate::maybe;
 use crate::reactor::Reactor;
-use crate::resources::{Queues, Receives, Resources, ResourcesBuilder, Source};
+use crate::resources::{QueueCache, ReceiveSharing, ResourceOptions, Resources, ResourcesBuilder};
 
 /// The settings of a [`Connection`](crate::Connection), [`Listener`](crate::Listener) or
 /// [`DatagramSocket`](crate::DatagramSocket).
@@ -36,7 +36,7 @@ use crate::resources::{Queues, Receives, Resources, ResourcesBuilder, Source};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
-    pub(crate) resources: Source,
+    pub(crate) resources: ResourceOptions,
     pub(crate) timeout: Duration,
     pub(super) source: Option<IpAddr>,
     pub(super) private_data: Vec<u8>,
@@ -95,7 +95,7 @@ impl Options {
     /// The default settings.
     pub fn new() -> Self {
         Self {
-            resources: Source::default(),
+            resources: ResourceOptions::default(),
             timeout: Duration::from_secs(10),
             source: None,
             private_data: Vec::new(),
@@ -361,14 +361,14 @@ impl Options {
         self.receive_len.unwrap_or(4096)
     }
 
-    pub(super) fn receives<T: Transport>(&self) -> Receives {
+    pub(super) fn receives<T: Transport>(&self) -> ReceiveSharing {
         let may_share = T::RELIABLE && !self.receives_into_regions;
         match self.managed {
             Some(Managed { shared_depth: Some(depth), receive_len, .. }) => {
-                Receives::Shared(depth, receive_len)
+                ReceiveSharing::Shared(depth, receive_len)
             }
-            None if may_share => Receives::AsResources,
-            _ => Receives::Own,
+            None if may_share => ReceiveSharing::AsResources,
+            _ => ReceiveSharing::Own,
         }
     }
 
@@ -376,7 +376,7 @@ impl Options {
     pub(super) fn resources_for<T: Transport>(
         &self,
         device: Option<&str>,
-        queues: &Queues,
+        queues: &QueueCache,
     ) -> Result<Resources> {
         self.check::<T>()?;
         let resources = self.resources.get(device, self.receives::<T>(), queues)?;
@@ -393,7 +393,7 @@ impl Options {
             return invalid("the keep-alive period must be at least 1 ms");
         }
         let shared_len =
-            self.resources.shared_receives().filter(|_| self.receives::<T>() == Receives::AsResources);
+            self.resources.shared_receives().filter(|_| self.receives::<T>() == ReceiveSharing::AsResources);
         if self.receive_len.zip(shared_len).is_some_and(|(asked, (_, len))| asked > len) {
             return invalid(
                 "cannot apply the option `receive_len`: the shared receive queue's receives are shorter",

@@ -59,8 +59,9 @@ impl<T: Connected> Connection<T> {
     pub async fn recv_placed(&self) -> Result<Placed> {
         self.check_receives(true)?;
         let completion = Receive::new(&self.queue).await?;
-        let (tag, immediate, len) =
-            (completion.tag() as u32, completion.immediate(), completion.received_len());
+        let tag = completion.tag() as u32;
+        let immediate = completion.immediate();
+        let len = completion.received_len();
         Ok(match completion.operation() {
             Operation::ReceiveWrite => Placed { tag, len: 0, immediate, written_len: len },
             _ => Placed { tag, len: len.unwrap_or(0), immediate, written_len: None },

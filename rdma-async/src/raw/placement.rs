@@ -1,6 +1,5 @@
 //! Finding the resources and the port of a queue pair that the connection manager does not connect.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use rdma_core_safe::cm::Service;
@@ -9,21 +8,19 @@ use rdma_core_safe::{LinkLayer, Port, Result};
 
 use super::options::Options;
 use crate::cm::Link;
-use crate::resources::{Queues, Resources};
+use crate::resources::{QueueCache, Resources};
 
 /// An address decides them: the one that `bound` has, or the options' source, or for a datagram socket on InfiniBand
 /// the port's own, which brings its partition.
 pub(super) fn place<T: Transport>(bound: Option<Arc<Link>>, options: &Options) -> Result<(Resources, Port)> {
-    let mut link = bound.filter(|link| link.id.device_name().is_some());
-    let bind = |address: IpAddr| {
-        let link = Link::new(if T::DATAGRAM { Service::Datagram } else { Service::Connection })?;
-        link.id.bind((address, 0).into()).map(|()| Some(link).filter(|link| link.id.device_name().is_some()))
-    };
+    let mut link = bound.filter(|link| link.device().is_some());
+    let service = if T::DATAGRAM { Service::Datagram } else { Service::Connection };
+    let bind = |address| Link::bound(service, address);
     if let (None, Some(source)) = (&link, options.source) {
         link = bind(source)?;
     }
-    let device = link.as_ref().and_then(|link| link.id.device_name());
-    let resources = options.resources_for::<T>(device.as_deref(), Queues::of_process())?;
+    let device = link.as_ref().and_then(|link| link.device());
+    let resources = options.resources_for::<T>(device, QueueCache::of_process())?;
     let port = resources.port();
     if T::DATAGRAM
         && link.is_none()

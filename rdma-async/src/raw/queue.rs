@@ -13,10 +13,10 @@ use rdma_core_safe::{
 };
 
 use super::options::Options;
-use crate::driver::{self, Conduct, Driver, Flow, Handle, Owner, Pair, Refill, SPARE_DATAGRAMS};
+use crate::driver::{self, Driver, Flow, Handle, Owner, Pair, Refill, SPARE_DATAGRAMS};
 use crate::exit;
 use crate::maybe;
-use crate::resources::{Receives, Resources};
+use crate::resources::{ReceiveSharing, Resources};
 
 /// The largest datagram on any port.
 const LARGEST_MTU: usize = 4096;
@@ -45,7 +45,7 @@ impl<T: Transport> Queue<T> {
         let context = resources.context();
         let unread = options.receive_depth_on::<T>();
         let receives_into_regions = options.receives_into_regions && !T::DATAGRAM;
-        let shares = options.receives::<T>() != Receives::Own && resources.shared_receives().is_some();
+        let shares = options.receives::<T>() != ReceiveSharing::Own && resources.shared_receives().is_some();
         let receive_depth = match T::DATAGRAM {
             true => {
                 unread.saturating_add(SPARE_DATAGRAMS).min(context.attributes().max_queue_depth.max(unread))
@@ -76,16 +76,13 @@ impl<T: Transport> Queue<T> {
             let depth = queue_pair.capacities().receive_depth;
             let mut refill = Refill::new(queue_pair.key().into(), pool.clone(), len, depth);
             refill.reserved = options.managed.map_or(0, |managed| depth - managed.first_receives);
+            // A raw connection needs one buffer more, to replace the receive of its first message.
+            refill.extra = options.managed.map_or(1, |managed| managed.frames);
             driver::Receives::Own(refill)
         };
-        let conduct = Conduct {
-            waits_for_reads: !T::DATAGRAM && options.managed.is_none() && !options.overtakes_reads,
-            has_doubts: !T::DATAGRAM,
-            // One replaces the first message's.
-            spares: options.managed.map_or(1, |managed| managed.frames),
-        };
+        let waits_for_reads = !T::DATAGRAM && options.managed.is_none() && !options.overtakes_reads;
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
-            let make = |index| Pair::new(index, &queue_pair, receives, this.clone(), conduct);
+            let make = |index| Pair::new(index, &queue_pair, receives, this.clone(), waits_for_reads);
             Self {
                 handle: Handle::new(driver, pool, resources.totals(), make),
                 queue_pair,
@@ -163,21 +160,6 @@ impl<T: Transport> Queue<T> {
         // A RESET's cancellations raise no event, so nobody else would poll for them.
         self.handle.with_current(Pair::end);
         result
-    }
-
-    /// Notes that the connection manager connects it, with this initiator depth.
-    pub(super) fn on_handshake(&self, depth: u8) {
-        self.handle.with(|pair, _| pair.on_handshake(depth));
-    }
-
-    /// Lets the sends go that waited for the client's confirmation.
-    pub(super) fn on_confirmed(&self) {
-        self.handle.with(Pair::release);
-    }
-
-    /// Whether its sends still wait, after all that has arrived has been taken in.
-    pub(super) fn is_held(&self) -> bool {
-        self.handle.with_current(|pair, _| pair.sends.flow() == Flow::Held)
     }
 
     /// Refuses all further requests with `error`, and posts none of those that wait.

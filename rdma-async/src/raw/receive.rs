@@ -18,11 +18,11 @@ pub(super) const RESET: Error =
 /// It dequeues only in the poll that returns `Ready`, so cancelling it loses nothing.
 pub(super) struct Receive<'a, T: Transport> {
     queue: &'a Queue<T>,
-    message: Message,
+    message: NextMessage,
     spin: Spin,
 }
 
-struct Message {
+struct NextMessage {
     pair: usize,
     reader: Reader,
     /// The pair's epoch at the first poll.
@@ -30,7 +30,7 @@ struct Message {
     found: Option<Result<Completion>>,
 }
 
-impl Wait for Message {
+impl Wait for NextMessage {
     /// The result is left in `found`, so that it is not copied from call to call.
     type Output = ();
 
@@ -48,7 +48,7 @@ impl Wait for Message {
         // There is nothing to drop: a result is taken in the poll that finds it.
         mem::forget(self.found.replace(found));
         if self.reader.key().is_some() {
-            self.leave(locked, false);
+            locked.leave_readers(self.pair, &mut self.reader, false);
         }
         Some(())
     }
@@ -64,22 +64,14 @@ impl Wait for Message {
     }
 }
 
-impl Message {
+impl NextMessage {
     /// With `is_stale`, the queue pair has been reset since the first poll.
     #[inline(never)]
     fn check_slowly(&mut self, locked: &mut Locked<'_>, is_stale: bool) -> Option<()> {
         let (pair, mut scope) = locked.pair(self.pair);
         self.found = Some(if is_stale { Err(RESET) } else { pair.receive(&mut scope, &mut self.reader)? });
-        self.leave(locked, is_stale);
+        locked.leave_readers(self.pair, &mut self.reader, is_stale);
         Some(())
-    }
-
-    /// Gives up its place. With `passes_on`, a message that it was woken for wakes another reader.
-    #[inline(never)]
-    fn leave(&mut self, locked: &mut Locked<'_>, passes_on: bool) {
-        let (pair, mut scope) = locked.pair(self.pair);
-        pair.receives.leave(&mut scope, &mut self.reader, passes_on);
-        locked.set_reader_alarm();
     }
 }
 
@@ -87,7 +79,7 @@ impl<'a, T: Transport> Receive<'a, T> {
     #[inline]
     pub(super) fn new(queue: &'a Queue<T>) -> Self {
         let message =
-            Message { pair: queue.handle.index(), reader: Reader::default(), epoch: None, found: None };
+            NextMessage { pair: queue.handle.index(), reader: Reader::default(), epoch: None, found: None };
         Self { queue, message, spin: Spin::default() }
     }
 }
@@ -110,15 +102,13 @@ impl<T: Transport> Future for Receive<'_, T> {
 }
 
 /// One copy serves every transport and caller.
-fn poll_message(driver: &Driver, message: &mut Message, spin: &mut Spin, waker: &Waker) -> Poll<()> {
+fn poll_message(driver: &Driver, message: &mut NextMessage, spin: &mut Spin, waker: &Waker) -> Poll<()> {
     driver.poll(message, spin, waker)
 }
 
 impl<T: Transport> Drop for Receive<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        if self.message.reader.key().is_some() && self.queue.driver().is_ours() {
-            self.queue.driver().with(|locked| self.message.leave(locked, true));
-        }
+        self.queue.handle.drop_reader(&mut self.message.reader);
     }
 }

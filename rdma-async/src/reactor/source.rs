@@ -63,16 +63,16 @@ pub(crate) struct Source<T: AsFd> {
 enum Registration<T: AsFd> {
     AsyncIo(Async<T>),
     #[cfg(feature = "tokio")]
-    Tokio(with_tokio::Source<T>),
+    Tokio(with_tokio::TokioSource<T>),
 }
 
 impl<T: AsFd + Clone + Send + Sync + 'static> Source<T> {
     pub(crate) fn new(descriptor: T, reactor: Reactor) -> Result<Self> {
         let registration = match reactor {
             #[cfg(feature = "tokio")]
-            Reactor::Tokio => with_tokio::Source::new(descriptor, false).map(Registration::Tokio),
+            Reactor::Tokio => with_tokio::TokioSource::new(descriptor, false).map(Registration::Tokio),
             #[cfg(feature = "tokio")]
-            Reactor::Auto if let Ok(source) = with_tokio::Source::new(descriptor.clone(), true) => {
+            Reactor::Auto if let Ok(source) = with_tokio::TokioSource::new(descriptor.clone(), true) => {
                 Ok(Registration::Tokio(source))
             }
             _ => Async::new_nonblocking(descriptor).map(Registration::AsyncIo),

@@ -23,7 +23,7 @@ use crate::wake::callback;
 /// How long a runtime has to show that it runs, once the descriptor is readable.
 const GRACE: Duration = Duration::from_millis(50);
 
-pub(super) struct Source<T: AsFd> {
+pub(super) struct TokioSource<T: AsFd> {
     registered: AsyncFd<Descriptor<T>>,
     standby: Arc<Standby<T>>,
     /// Whether async-io stands in for a runtime that is idle, and not only for one that has shut down.
@@ -38,7 +38,7 @@ impl<T: AsFd> AsRawFd for Descriptor<T> {
     }
 }
 
-impl<T: AsFd + Clone + Send + Sync + 'static> Source<T> {
+impl<T: AsFd + Clone + Send + Sync + 'static> TokioSource<T> {
     pub(super) fn new(descriptor: T, covers_idleness: bool) -> io::Result<Self> {
         let runtime = Handle::try_current().map_err(io::Error::other)?;
         let registered = register(descriptor.clone(), runtime.id())?;
@@ -99,11 +99,11 @@ struct Standby<T> {
     source: Async<T>,
     runtime: Handle,
     on_ready: Waker,
-    state: Mutex<State>,
+    state: Mutex<StandbyState>,
 }
 
 #[derive(Default)]
-struct State {
+struct StandbyState {
     /// It is set exactly while async-io holds `on_ready`, for the descriptor or for the timer.
     waker: Option<Waker>,
     grace: Option<Timer>,

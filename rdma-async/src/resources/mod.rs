@@ -3,8 +3,8 @@
 mod builder;
 mod drivers;
 mod handle;
-mod source;
+mod options;
 
 pub use builder::ResourcesBuilder;
 pub use handle::Resources;
-pub(crate) use source::{Queues, Receives, Source};
+pub(crate) use options::{QueueCache, ReceiveSharing, ResourceOptions};

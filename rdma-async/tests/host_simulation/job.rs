@@ -6,10 +6,11 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use futures::future::{Either, select};
-use rdma_async::managed::{Batch, Connection};
+use rdma_async::managed::Connection;
 use rdma_async::verbs::transport::Rc;
 use rdma_async::{
-    Access, Buffer, Cancelled, Data, Error, ErrorKind, Region, RemoteRegion, Resources, Returned, Transfer,
+    Access, Batch, Buffer, Cancelled, Data, Error, ErrorKind, Region, RemoteRegion, Resources, Returned,
+    Transfer,
 };
 
 use crate::model::{Outcome, POISON, contents, tag_of};

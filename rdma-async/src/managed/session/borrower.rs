@@ -14,7 +14,7 @@ const EXPIRED: Error = Error::from_static(ErrorKind::Expired, "the lease has exp
 
 /// What stands behind one `RemoteMemory`, from when it is asked for or offered. It is known by its *slot*.
 #[derive(Default)]
-struct Lease {
+struct BorrowedLease {
     /// It has this from the Lend until our Release.
     grant: Option<Grant>,
     /// When we stop using it, unless its term is endless.
@@ -29,7 +29,7 @@ struct Lease {
     questions: usize,
 }
 
-impl Lease {
+impl BorrowedLease {
     /// Starts the term. We stop a little before the owner does, since an access that arrives late fails the whole connection.
     fn run_from(&mut self, start: Instant, term_millis: u64) {
         let term = Duration::from_millis(term_millis);
@@ -54,7 +54,7 @@ struct Asked {
 }
 
 pub(crate) struct Borrower {
-    leases: Slab<Lease>,
+    leases: Slab<BorrowedLease>,
     /// The slot for each of the owner's numbers.
     slots: HashMap<u32, u32>,
     most: usize,
@@ -83,7 +83,7 @@ impl Borrower {
 
     /// Makes a slot for memory that is about to be asked for.
     pub(crate) fn add_slot(&mut self) -> u32 {
-        self.leases.insert(Lease::default()) as u32
+        self.leases.insert(BorrowedLease::default()) as u32
     }
 
     pub(crate) fn grant(&self, slot: u32) -> Grant {
@@ -97,8 +97,8 @@ impl Borrower {
     /// How much longer we may use it.
     pub(crate) fn remaining(&self, slot: u32) -> Duration {
         match self.leases[slot as usize] {
-            Lease { is_over: true, .. } => Duration::ZERO,
-            Lease { ends, .. } => {
+            BorrowedLease { is_over: true, .. } => Duration::ZERO,
+            BorrowedLease { ends, .. } => {
                 ends.map_or(Duration::MAX, |ends| ends.saturating_duration_since(Instant::now()))
             }
         }

@@ -25,7 +25,7 @@ pub(crate) struct Surroundings<'a, 'b> {
 }
 
 /// Slow work, whose end is for [`Lender::on_exposed`] or [`Lender::on_revoked`].
-pub(super) enum Job {
+pub(super) enum KeyJob {
     Expose { number: u32, request: u16, memory: Lent, access: Access },
     Revoke(Vec<(u32, Lent)>),
 }
@@ -308,15 +308,15 @@ impl Lender {
     }
 
     /// The next job, for a lender that [has work](Self::has_work).
-    pub(super) fn poll_job(&mut self, around: &mut Surroundings<'_, '_>, budget: &Budget) -> Option<Job> {
+    pub(super) fn poll_job(&mut self, around: &mut Surroundings<'_, '_>, budget: &Budget) -> Option<KeyJob> {
         let job = if self.ending.is_empty() {
             let (number, request) =
                 self.next_request(around, budget).or_else(|| self.next_loan(around.io))?;
             let Lease { memory, access, .. } = &self.leases[number as usize];
-            Job::Expose { number, request, memory: memory.clone(), access: *access }
+            KeyJob::Expose { number, request, memory: memory.clone(), access: *access }
         } else {
             let memory = |number| (number, self.leases[number as usize].memory.clone());
-            Job::Revoke(self.ending.drain(..).map(memory).collect())
+            KeyJob::Revoke(self.ending.drain(..).map(memory).collect())
         };
         self.is_working = true;
         Some(job)

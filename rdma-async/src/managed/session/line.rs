@@ -54,7 +54,7 @@ pub(super) struct Means<'a, 'b> {
 
 pub(super) struct Line {
     works: Slab<Work>,
-    domain: ProtectionDomain,
+    pub(super) domain: ProtectionDomain,
     overtakes_reads: bool,
     /// How many flights all the works have, and how many of those are READs and atomics.
     flights: usize,

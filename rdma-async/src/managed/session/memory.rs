@@ -4,7 +4,7 @@ use rdma_core_safe::internal::{RegionExt, RequestExt};
 use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Buffer, BufferPool, Operation, Payload, Region, RemoteRegion, Result, SharedBuffer};
 
-use crate::driver::Request;
+use crate::driver::{Request, span_request};
 use crate::wake::Wakeups;
 
 pub(super) enum Memory {
@@ -99,10 +99,7 @@ impl Memory {
             Self::Span(region, offset) => {
                 *offset += len;
                 let span = region.span(*offset - len..*offset).expect("it lies within the whole span");
-                match verb {
-                    Operation::Read => rdma_core_safe::Request::read_into(span, remote).erase_transport(),
-                    _ => request(verb, span, remote),
-                }
+                span_request(verb, span, remote)
             }
         }
     }

@@ -8,7 +8,7 @@ use rdma_core_safe::internal::{Alias, RegionExt};
 use rdma_core_safe::{Buffer, BufferPool, Error, ErrorKind, Region, Result};
 
 use super::frames::Supply;
-use super::lender::Job;
+use super::lender::KeyJob;
 use super::state::{Core, Session};
 use super::timers::Timer;
 use crate::driver::Io;
@@ -32,7 +32,14 @@ impl Core {
         })
     }
 
-    /// The same for a call that a task may make in a loop, with no other occasion to poll.
+    /// As `update`, for a call of the program's. In a forked child it does nothing and fails, which a destructor ignores.
+    #[inline]
+    pub(crate) fn try_update<R>(&self, change: impl FnOnce(&mut Session, &mut Io<'_>) -> R) -> Result<R> {
+        self.raw.queue.driver().check_process()?;
+        Ok(self.update(change))
+    }
+
+    /// As `update`, for a call that a task may make in a loop, with no other occasion to poll.
     pub(crate) fn update_and_poll<R>(&self, change: impl FnOnce(&mut Session, &mut Io<'_>) -> R) -> R {
         let (result, wants_poll) = self.update(|session, io| (change(session, io), session.wants_poll()));
         if wants_poll {
@@ -234,7 +241,7 @@ impl Session {
     fn start_lender_job(&mut self, io: &mut Io<'_>) {
         let budget = self.budget.clone();
         match self.with_lender(io, |lender, around| lender.poll_job(around, &budget)) {
-            Some(Job::Expose { number, request, memory, access }) => {
+            Some(KeyJob::Expose { number, request, memory, access }) => {
                 let expose = move |core: &Core| {
                     let key = memory.expose(core.raw.resources(), access);
                     if let Err(error) = &key
@@ -249,7 +256,7 @@ impl Session {
                     session.on_lender_job(io);
                 });
             }
-            Some(Job::Revoke(leases)) => {
+            Some(KeyJob::Revoke(leases)) => {
                 let revoke = |_: &Core| {
                     leases.iter().for_each(|(_, memory)| memory.revoke());
                     leases.into_iter().map(|(number, _)| number).collect()

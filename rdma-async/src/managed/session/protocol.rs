@@ -53,8 +53,7 @@ impl Core {
         mut check: impl FnMut(&mut Session, &mut Io<'_>) -> Result<R, Key>,
     ) -> Result<R> {
         loop {
-            self.raw.queue.driver().check_process()?;
-            match self.update(&mut check) {
+            match self.try_update(&mut check)? {
                 Ok(found) => return Ok(found),
                 // A signal has no outcome.
                 Err(key) => drop(Pending::of(&self.raw.queue.handle, key).await),

@@ -6,7 +6,7 @@ use rdma_core_safe::internal::{BufferExt, Tether};
 use crate::driver::Io;
 use crate::managed::engine::{Claim, FlowControl, SPARE_RECEIVES, pooled};
 
-pub(super) struct Receives {
+pub(super) struct PostedReceives {
     /// Whether they are those of a shared queue, which are all small.
     is_shared: bool,
     small_len: usize,
@@ -53,7 +53,7 @@ impl Ring {
     }
 }
 
-impl Receives {
+impl PostedReceives {
     pub(super) fn new(small_len: usize, is_shared: bool) -> Self {
         Self { is_shared, small_len, small: Vec::new(), long: None, retired: None }
     }

@@ -13,7 +13,7 @@ use super::framer::Framer;
 use super::frames::Frames;
 use super::lender::{Lender, Surroundings};
 use super::line::{Line, Means};
-use super::receives::Receives;
+use super::receives::PostedReceives;
 use super::timers::Timers;
 use crate::driver::{Io, Signal};
 use crate::managed::engine::{
@@ -35,7 +35,7 @@ pub(crate) struct Session {
     pub(super) framer: Framer,
     pub(super) inbox: Inbox,
     pub(super) line: Line,
-    pub(super) receives: Receives,
+    pub(super) receives: PostedReceives,
     pub(super) receive_growth: Growth,
     pub(crate) lender: Lender,
     pub(crate) borrower: Borrower,
@@ -49,7 +49,6 @@ pub(crate) struct Session {
     pub(crate) stream_room: Signal,
     pub(super) core: Weak<Core>,
     pub(super) settings: Settings,
-    pub(super) pool: BufferPool,
     pub(super) heap: BufferPool,
     pub(super) budget: Budget,
     /// The local keys that regions of other domains have been given.
@@ -114,7 +113,7 @@ impl Session {
             framer: Framer::new(FlowControl::new(settings), flights, frames, capacities.inline_len),
             inbox: Inbox::new(settings.own.max_message_len as usize, heap.clone()),
             line: Line::new(resources.domain().clone(), settings.overtakes_reads),
-            receives: Receives::new(frame_len, is_shared),
+            receives: PostedReceives::new(frame_len, is_shared),
             receive_growth: Growth::of_receives(small_len, if is_shared { 0 } else { longest }),
             lender: Lender::new(*settings),
             borrower: Borrower::new(settings.own.max_leases.into()),
@@ -126,7 +125,6 @@ impl Session {
             stream_room: Signal::default(),
             core: Arc::downgrade(core),
             settings: *settings,
-            pool: raw.pool().clone(),
             heap,
             _claim: budget.insist(idle_bytes(raw, frame_len)),
             budget,

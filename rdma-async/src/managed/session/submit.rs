@@ -1,14 +1,13 @@
 //! Checking the program's requests, and choosing how each one's memory travels.
 
 use rdma_core_safe::internal::RequestExt;
-use rdma_core_safe::transport::Rc;
 use rdma_core_safe::{Error, ErrorKind, Operation, RemoteRegion, Result};
 
 use super::framer::Outgoing;
 use super::memory::{Memory, is_chain};
 use super::state::Session;
 use super::work::{OneSided, Task};
-use crate::driver::{Io, Key, Request, Terms};
+use crate::driver::{Io, Key, Request, Terms, span_request};
 use crate::managed::engine::{End, LONGEST_COPIED};
 
 impl Session {
@@ -46,7 +45,7 @@ impl Session {
     fn bytes_to_copy<'a>(&self, request: &'a Request<'_>) -> Option<&'a [u8]> {
         let len = request.payload_len();
         match request.buffer() {
-            Some(buffer) => (len <= LONGEST_COPIED || is_chain(buffer) || !buffer.is_in(self.pool.domain()))
+            Some(buffer) => (len <= LONGEST_COPIED || is_chain(buffer) || !buffer.is_in(&self.line.domain))
                 .then_some(buffer),
             None => (request.span().is_none() || len == 0).then(|| request.borrowed()),
         }
@@ -103,9 +102,7 @@ impl Session {
             // The bounds are checked first, so that what is cut up cannot fail half way.
             let remote = request.remote().expect("it has that verb").slice(..len as u64)?;
             let memory = self.memory_of(io, request)?;
-            let traffic =
-                if verb == Operation::Write { &mut self.stats.written } else { &mut self.stats.read };
-            traffic.add(len);
+            self.stats.count(verb, 1, len);
             Task::OneSided(OneSided { verb, memory, remote })
         } else {
             io.check(request)?;
@@ -124,16 +121,12 @@ impl Session {
         if let Some(span) = request.span() {
             // The whole may be longer than the device takes at once.
             let start = span.region().span(..0)?;
-            let sample = match is_read {
-                true => rdma_core_safe::Request::read_into(start, RemoteRegion::default()),
-                false => rdma_core_safe::Request::<Rc>::write(start, RemoteRegion::default()),
-            };
-            io.check(&sample.erase_transport())?;
+            io.check(&span_request(request.operation(), start, RemoteRegion::default()))?;
             return Ok(Memory::in_place(request));
         }
         match request.buffer() {
             Some(buffer)
-                if buffer.is_in(self.pool.domain()) || is_read && (buffer.is_empty() || is_chain(buffer)) =>
+                if buffer.is_in(&self.line.domain) || is_read && (buffer.is_empty() || is_chain(buffer)) =>
             {
                 if buffer.is_empty() || is_chain(buffer) {
                     io.check(request)?;
@@ -151,9 +144,9 @@ impl Session {
     pub(super) fn start_batch(&mut self, io: &mut Io<'_>, key: Key) -> Result<()> {
         self.check_before(io, End::Closed)?;
         let batch = io.batch(key).expect("it was just given one");
-        let (verb, notice) = (batch.operation(), batch.immediate);
-        let traffic = if verb == Operation::Write { &mut self.stats.written } else { &mut self.stats.read };
-        traffic.add(batch.bytes());
+        let verb = batch.operation();
+        let notice = batch.immediate;
+        self.stats.count(verb, 1, batch.bytes());
         let number = self.line.push(io, key, Task::Batch(verb), Terms::default());
         self.line.adjust(number, notice, false);
         Ok(())

@@ -15,7 +15,7 @@ use crate::reactor::Reactor;
 
 /// What options say of their connections' resources. It is plain data.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Source {
+pub(crate) struct ResourceOptions {
     /// These take the place of `settings`.
     pub(crate) given: Option<Resources>,
     pub(crate) settings: ResourcesBuilder,
@@ -29,7 +29,7 @@ pub(crate) struct Source {
 
 /// Whether a new queue pair takes its receives from a shared queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Receives {
+pub(crate) enum ReceiveSharing {
     Own,
     /// From that of the resources, if they have one.
     AsResources,
@@ -37,7 +37,7 @@ pub(crate) enum Receives {
     Shared(usize, usize),
 }
 
-impl Source {
+impl ResourceOptions {
     /// Fails if a setting contradicts the resources that were given.
     pub(crate) fn check(&self) -> Result<()> {
         let Some(given) = &self.given else { return Ok(()) };
@@ -47,11 +47,7 @@ impl Source {
                 || ours == Reactor::Auto
                 || theirs.reactor == Reactor::Auto && ours.is_at_hand()
         };
-        let setting = if self
-            .device
-            .as_ref()
-            .is_some_and(|name| !given.context().current_name().eq_ignore_ascii_case(name))
-        {
+        let setting = if self.device.as_deref().is_some_and(|name| !self.is_on(name)) {
             "device"
         } else if self.reactor.is_some_and(|reactor| !agrees(reactor)) {
             "reactor"
@@ -66,12 +62,19 @@ impl Source {
         Err(Error::new(ErrorKind::InvalidInput, message))
     }
 
-    /// The device that the program has named, if it has.
-    pub(crate) fn device(&self) -> Option<String> {
+    /// The device that the program has named, if it has. Given resources have the name under which they were opened.
+    pub(crate) fn device(&self) -> Option<&str> {
         match &self.given {
-            Some(resources) => Some(resources.context().current_name()),
-            None => self.device.clone().or_else(|| self.settings.device.clone()),
+            Some(resources) => Some(resources.context().name()),
+            None => self.device.as_deref().or(self.settings.device.as_deref()),
         }
+    }
+
+    /// Whether `name` is that device's. Only if it seems not to be does this read sysfs, to see whether that was renamed.
+    fn is_on(&self, name: &str) -> bool {
+        let is_renamed = |given: &Resources| given.context().current_name().eq_ignore_ascii_case(name);
+        self.device().is_some_and(|ours| ours.eq_ignore_ascii_case(name))
+            || self.given.as_ref().is_some_and(is_renamed)
     }
 
     /// The depth and length of the shared receive queue that its resources have.
@@ -84,16 +87,19 @@ impl Source {
         if let Some(resources) = &self.given {
             return Ok(resources.addresses());
         }
-        let watcher = Watcher::shared(self.device().as_deref())?;
+        let watcher = Watcher::shared(self.device())?;
         Ok(addresses_on(watcher.context(), &self.settings.port_of(watcher.context())?))
     }
 
-    /// Resources on `device`, or on its own, for one queue pair.
-    pub(crate) fn get(&self, device: Option<&str>, receives: Receives, queues: &Queues) -> Result<Resources> {
-        self.check()?;
-        let named = self.device();
-        if let (Some(ours), Some(needed)) = (&named, device)
-            && !needed.eq_ignore_ascii_case(ours)
+    /// Resources on `device`, or on its own, for one queue pair. Call [`check`](Self::check) first.
+    pub(crate) fn get(
+        &self,
+        device: Option<&str>,
+        receives: ReceiveSharing,
+        queues: &QueueCache,
+    ) -> Result<Resources> {
+        if let (Some(ours), Some(needed)) = (self.device(), device)
+            && !self.is_on(needed)
         {
             let message = format_args!(
                 "cannot use resources on {ours}: the address is on {needed}; open that device, or choose a source address"
@@ -102,11 +108,11 @@ impl Source {
         }
         match &self.given {
             Some(given) => self.derive(given, receives),
-            None => self.open(Watcher::shared(device.or(named.as_deref()))?, receives, queues),
+            None => self.open(Watcher::shared(device.or(self.device()))?, receives, queues),
         }
     }
 
-    fn derive(&self, given: &Resources, receives: Receives) -> Result<Resources> {
+    fn derive(&self, given: &Resources, receives: ReceiveSharing) -> Result<Resources> {
         let Some((depth, len)) = self.asked_shape(receives, given.context()) else {
             return if self.keeps_apart { given.with_own_domain() } else { Ok(given.clone()) };
         };
@@ -114,14 +120,19 @@ impl Source {
         if self.keeps_apart { sharing.apart(given.port().clone(), true) } else { Ok(sharing) }
     }
 
-    fn open(&self, watcher: Arc<Watcher>, receives: Receives, queues: &Queues) -> Result<Resources> {
+    fn open(
+        &self,
+        watcher: Arc<Watcher>,
+        receives: ReceiveSharing,
+        queues: &QueueCache,
+    ) -> Result<Resources> {
         let context = watcher.context();
         let settings = ResourcesBuilder {
             device: None,
             reactor: self.reactor.unwrap_or(self.settings.reactor),
             spin: self.spin.unwrap_or(self.settings.spin),
             shared: match receives {
-                Receives::AsResources => self.settings.shared,
+                ReceiveSharing::AsResources => self.settings.shared,
                 _ => self.asked_shape(receives, context),
             },
             ..self.settings.clone()
@@ -134,8 +145,8 @@ impl Source {
     }
 
     /// The shared receive queue that `receives` names itself, if the device lets this connection use one.
-    fn asked_shape(&self, receives: Receives, context: &Context) -> Option<(usize, usize)> {
-        let Receives::Shared(depth, len) = receives else { return None };
+    fn asked_shape(&self, receives: ReceiveSharing, context: &Context) -> Option<(usize, usize)> {
+        let ReceiveSharing::Shared(depth, len) = receives else { return None };
         let is_possible = context.attributes().max_shared_receive_depth != 0
             && context.quirks().retries_when_receiver_not_ready()
             && !(self.keeps_apart && context.quirks().shares_within_domain());
@@ -146,7 +157,7 @@ impl Source {
 /// The completion queues and shared receive queues of connections that were given no resources. Those are no boundary
 /// of trust, so connections with equal settings use the same ones. Each is closed with its last user.
 #[derive(Debug)]
-pub(crate) struct Queues {
+pub(crate) struct QueueCache {
     open: Mutex<Vec<Weak<Inner>>>,
     /// How many to open for equal settings, before any has a second user.
     spread: usize,
@@ -154,7 +165,7 @@ pub(crate) struct Queues {
     capacity: Option<usize>,
 }
 
-impl Queues {
+impl QueueCache {
     /// For all of a listener's connections together.
     pub(crate) fn of_listener() -> Self {
         Self { open: Mutex::default(), spread: 1, capacity: None }
@@ -162,7 +173,8 @@ impl Queues {
 
     /// For clients and datagram sockets. The first have a small queue and a lock each, and thousands take few descriptors.
     pub(crate) fn of_process() -> &'static Self {
-        static QUEUES: Queues = Queues { open: Mutex::new(Vec::new()), spread: 64, capacity: Some(511) };
+        static QUEUES: QueueCache =
+            QueueCache { open: Mutex::new(Vec::new()), spread: 64, capacity: Some(511) };
         &QUEUES
     }
 
