@@ -98,13 +98,9 @@ async fn exercise(mut client: Client, id: u8) -> Result<()> {
 async fn main() -> Result<()> {
     // The server's connections share one domain, so one key to the table serves them all.
     let resources = Resources::builder().open_async().await?;
-    let owner = resources.clone();
-    // Registering memory is slow, so it runs on a thread pool.
-    let expose = move || -> Result<_> {
-        let slots = owner.pool().zeroed(256 * SLOT_LEN)?;
-        Ok(owner.expose(slots, Access::REMOTE_READ)?)
-    };
-    let table = rdma_async::unblock(expose).await?;
+    let pool = resources.pool().clone();
+    let slots = rdma_async::unblock(move || pool.zeroed(256 * SLOT_LEN)).await?;
+    let table = resources.expose_async(slots, Access::REMOTE_READ).await?;
     let table = Arc::new(Mutex::new(table));
     let host = resources.port().ip().expect("the port has an IP address");
     let listener = Listener::bind_with((host, 0), &Options::new().resources(&resources)).await?;

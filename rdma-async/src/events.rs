@@ -112,6 +112,10 @@ impl Watcher {
         &self.context
     }
 
+    pub(crate) fn check_process(&self) -> Result<()> {
+        self.source.check_process()
+    }
+
     pub(crate) fn add(&self, driver: &Arc<Driver>) {
         let drivers = &mut self.state.lock().drivers;
         drivers.retain(|driver| driver.strong_count() != 0);

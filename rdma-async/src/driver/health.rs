@@ -60,7 +60,7 @@ impl Health {
     #[cold]
     pub(super) fn refusal(&self) -> Error {
         const UNCONNECTED: Error =
-            Error::from_static(ErrorKind::InvalidState, "cannot send before the queue pair is connected");
+            Error::from_static(ErrorKind::InvalidState, "cannot send: the queue pair is not connected");
         self.cause.clone().unwrap_or(UNCONNECTED)
     }
 

@@ -9,7 +9,7 @@ use super::connection::Connection;
 use super::options::Options;
 use super::wire::Hello;
 use crate::raw::Acceptor;
-use crate::{Incoming, ListenerStats, ToSocketAddrs};
+use crate::{Incoming, ListenerStats, ToSocketAddrs, unblock};
 
 /// Accepts managed connections, as the [raw listener](crate::Listener) does raw ones.
 ///
@@ -102,6 +102,12 @@ impl ConnectRequest {
     pub fn accept(self, options: &Options) -> Result<Connection> {
         let raw = self.raw.accept(&options.for_raw()?)?;
         Ok(Connection::start(raw, options, self.peer, false))
+    }
+
+    /// As [`accept`](Self::accept), on a thread pool. Dropping the future rejects the client, or closes its connection.
+    pub async fn accept_async(self, options: &Options) -> Result<Connection> {
+        let options = options.clone();
+        unblock(move || self.accept(&options)).await
     }
 
     /// Rejects with up to 148 bytes of reason.

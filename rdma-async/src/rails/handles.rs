@@ -214,6 +214,7 @@ impl Expected {
     }
 
     /// As [`Transfer::cancel`], whether or not the peer has started it. The result has the notice, if it had finished.
+    /// Otherwise any part of it may have landed.
     pub fn cancel(mut self) -> impl Future<Output = Result<Option<Vec<u8>>>> + use<> {
         let outcome = self.outcome.take().expect(FINISHED);
         self.owner.session.update(|state| state.cancel_expected(self.ticket));

@@ -17,7 +17,7 @@ use super::session::{Session, Sessions};
 use super::task::{Slow, spawn, within};
 use super::wire::{Greeting, Hello, NO_SESSION};
 use super::worker::Worker;
-use crate::{ConnectRequest, Connection, Error, ErrorKind, Options, Result, ToSocketAddrs, unblock};
+use crate::{ConnectRequest, Error, ErrorKind, Result, ToSocketAddrs};
 
 /// The most peers that wait for `accept`. More are closed.
 const BACKLOG: usize = 1024;
@@ -162,10 +162,6 @@ fn read_hello(request: ConnectRequest) -> Result<(ConnectRequest, Hello)> {
     }
 }
 
-async fn accept_request(request: ConnectRequest, options: Options) -> Result<Connection> {
-    unblock(move || request.accept(&options)).await
-}
-
 async fn greet(
     sessions: &Sessions,
     request: Result<ConnectRequest>,
@@ -185,7 +181,7 @@ async fn greet(
         let acceptor = acceptors.iter().find(|acceptor| acceptor.address.is_ipv4() == ip.is_ipv4());
         SocketAddr::new(ip, acceptor.expect("each IP version of a NIC has one").address.port())
     }));
-    let connection = Slow::new(accept_request(request, nics.raw_options(hello)).await?);
+    let connection = Slow::new(request.accept_async(&nics.raw_options(hello)).await?);
     let silent = Error::from_static(ErrorKind::TimedOut, "the client has sent no greeting");
     let theirs = within(nics.options.attempt_timeout(), connection.recv()).await.ok_or(silent)??;
     let session = sessions.add(Greeting::decode(&theirs)?);
@@ -208,7 +204,7 @@ async fn accept_rail(sessions: &Sessions, request: Result<ConnectRequest>) -> Re
         Ok(frames) => frames,
         Err(error) => return request.reject(NO_MEMORY.as_bytes()).and(Err(error)),
     };
-    let accept = async |options| accept_request(request, options).await;
+    let accept = async |options| request.accept_async(&options).await;
     let worker = Worker::new(&session, hello, Ends { ours, theirs }, frames, accept).await?;
     spawn(async move { worker.run(&session, false).await }).detach();
     Ok(())

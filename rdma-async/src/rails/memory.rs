@@ -4,9 +4,11 @@ use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
+use rdma_core_safe::internal::ErrorExt;
+
 use super::descriptor::{Descriptor, Keys, MOST_REGISTRATIONS};
 use super::nics::{Nic, Nics};
-use crate::{Access, Error, ErrorKind, Region, Result};
+use crate::{Access, Error, ErrorKind, Region, Result, Span};
 
 /// A [`Region`]'s memory, registered with every NIC of its [`Rails`](super::Rails), or a slice of that. Clones share it.
 ///
@@ -25,32 +27,46 @@ pub(super) struct Registered {
 }
 
 impl Memory {
-    pub(super) fn register(nics: &Arc<Nics>, region: &Region) -> Result<Self> {
+    pub(super) fn register(nics: &Arc<Nics>, span: Span<'_>) -> Result<Self> {
         /// Parts start at multiples of this where they can, as huge pages and a GPU's pages do.
         const ALIGNMENT: usize = 2 << 20;
+        let region = span.region();
+        let range = span.range();
+        if range.is_empty() {
+            return Err(Error::from_static(
+                ErrorKind::InvalidInput,
+                "cannot register 0 bytes; give it at least one",
+            ));
+        }
         let limits = nics.list.iter().map(|nic| nic.resources.context().attributes().max_region_len);
         let limit = limits.min().and_then(|limit| limit.try_into().ok());
         let part_len = match limit {
-            Some(limit @ ALIGNMENT..) if limit < region.len() => limit - limit % ALIGNMENT,
+            Some(limit @ ALIGNMENT..) if limit < range.len() => limit - limit % ALIGNMENT,
             limit => limit.unwrap_or(usize::MAX),
         };
-        let count = region.len().div_ceil(part_len).saturating_mul(nics.list.len());
+        let count = range.len().div_ceil(part_len).saturating_mul(nics.list.len());
         if count > MOST_REGISTRATIONS {
             let message = format_args!(
                 "cannot register {} bytes in parts of {part_len}: that takes {count} keys, but the limit is {MOST_REGISTRATIONS}",
-                region.len()
+                range.len()
             );
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
         let register = |nic: &Nic, start: usize| {
-            let part = region.span(start..region.len().min(start.saturating_add(part_len)))?;
+            let part = region.span(start..range.end.min(start.saturating_add(part_len)))?;
             // Transfers land in any order anyway, and only a completion tells that one has.
             part.register_at_fresh_address(nic.resources.domain(), region.access() | Access::RELAXED_ORDERING)
         };
         let mut lists = Vec::new();
         for nic in nics.list.iter() {
-            let parts = (0..region.len()).step_by(part_len).map(|start| register(nic, start));
+            let parts = range.clone().step_by(part_len).map(|start| register(nic, start));
             match parts.collect::<Result<Vec<_>>>() {
+                Err(error) if error.kind() == ErrorKind::OutOfResources && nics.list.len() > 1 => {
+                    let count = nics.list.len();
+                    let message =
+                        format_args!("{error}; rails lock their memory once for each of {count} NICs");
+                    return Err(Error::new(error.kind(), message).with_device_named(nic.name()));
+                }
                 Err(error) if error.kind() != ErrorKind::DeviceRemoved => return Err(error),
                 list => lists.push(list),
             }
@@ -66,7 +82,7 @@ impl Memory {
             regions: regions.iter().map(Region::remote).collect(),
         });
         nics.registered.lock().insert(keys.clone());
-        let descriptor = Descriptor { keys: keys.clone(), range: 0..region.len() as u64 };
+        let descriptor = Descriptor { keys: keys.clone(), range: 0..range.len() as u64 };
         Ok(Self { registered: Registered { regions, keys, nics: nics.clone() }.into(), descriptor })
     }
 
@@ -92,7 +108,7 @@ impl Memory {
         self.descriptor.is_empty()
     }
 
-    /// Where it starts in its region.
+    /// Where it starts in what was registered.
     pub(super) fn start(&self) -> usize {
         self.descriptor.range.start as usize
     }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use rdma_core_safe::internal::ContextExt;
+
 use super::dialer;
 use super::listener::Listener;
 use super::memory::Memory;
@@ -11,7 +13,7 @@ use super::options::Options;
 use super::peer::Peer;
 use super::session::Sessions;
 use crate::verbs::ProtectionDomain;
-use crate::{Region, Result, ToSocketAddrs};
+use crate::{Result, Span, ToSocketAddrs};
 
 /// Some of this machine's NICs, opened as one. Clones share them.
 ///
@@ -34,23 +36,22 @@ impl Rails {
         let nics = Nics::open(options)?;
         // Soft-iWARP must be kept from the heap's pages, which is decided by the device that a region is made for.
         let contexts = nics.list.iter().map(|nic| nic.resources.context());
-        let context =
-            contexts.max_by_key(|context| context.attributes().iwarp_transport).expect("there is a NIC");
+        let context = contexts.max_by_key(|context| context.outlasts_keys()).expect("there is a NIC");
         Ok(Self { domain: ProtectionDomain::deferred(context)?, sessions: Sessions::start(nics)?.into() })
     }
 
-    /// The domain in which to make a [`Region`] for [`register`](Self::register), by any of its ways. It is
+    /// The domain in which to make a [`Region`](crate::Region) for [`register`](Self::register), by any of its ways. It is
     /// [deferred](ProtectionDomain::deferred), so the region may have any size, and locks no memory by itself.
     pub fn domain(&self) -> &ProtectionDomain {
         &self.domain
     }
 
-    /// Registers a region's memory with every NIC, with the region's rights, and in parts if a device needs that. Keep the
+    /// Registers a region's memory, or a span of it, with every NIC, with the region's rights, and in parts if a device needs that. Keep the
     /// region to read and write the memory, or to take it back.
     ///
     /// This blocks, and the memory counts against the locked-memory limit once for each NIC.
-    pub fn register(&self, region: &Region) -> Result<Memory> {
-        Memory::register(&self.sessions.nics, region)
+    pub fn register<'a>(&self, memory: impl Into<Span<'a>>) -> Result<Memory> {
+        Memory::register(&self.sessions.nics, memory.into())
     }
 
     /// Listens on one address, which may be a wildcard. The rails connect to a free port on every NIC, which clients are told.

@@ -32,7 +32,7 @@ use crate::time::Deadline;
 
 /// A connected queue pair, RC by default. Clones share it, and any number of tasks may use it at once.
 ///
-/// It adds nothing to the wire, so the peer can be any RDMA program. It keeps receives posted; see
+/// It has no protocol of its own, so the peer can be any RDMA program. It keeps receives posted; see
 /// [`Options::receive_len`]. When it fails or the peer leaves, every pending future resolves with the
 /// cause, after the messages that had arrived.
 ///
@@ -127,6 +127,12 @@ impl<T: Connected> Connection<T> {
         let queue = Self::new_queue(resources, options)?;
         queue.modify(Transition::reset_to_init(&port, options.access))?;
         Ok(Self::new(queue, options, None, Vec::new()))
+    }
+
+    /// As [`unconnected`](Self::unconnected), on a thread pool, so that the executor is not held up.
+    pub async fn unconnected_async(options: &Options) -> Result<Self> {
+        let options = options.clone();
+        Runner::Background.run(move || Self::unconnected(&options)).await
     }
 
     /// Moves an [`unconnected`](Self::unconnected) queue pair from INIT to RTS, with its options.
@@ -324,6 +330,15 @@ impl<T: Connected> Connection<T> {
     /// wait. The move from RESET to INIT posts new receives, and `connect_to` can follow it.
     pub fn modify<From: State, To: Known>(&self, edge: Transition<T, From, To>) -> Result<()> {
         self.queue.modify(edge)
+    }
+
+    /// As [`modify`](Self::modify), on a thread pool, so that the executor is not held up.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once it has been polled, the edge is taken even if this is dropped.
+    pub async fn modify_async<From: State, To: Known>(&self, edge: Transition<T, From, To>) -> Result<()> {
+        self.run_on(Runner::Pool, move |this| this.modify(edge)).await?
     }
 
     /// The queue pair's real state and attributes.

@@ -94,7 +94,11 @@ impl<T: Connected> Debtor for Queue<T> {
             if self.owes()
                 && let Err(error) = self.deliver().await
             {
-                self.trace(format_args!("the last sends may not have arrived: {error}"));
+                let queue_pair = self.queue_pair().number().get();
+                tracing::warn!(
+                    queue_pair,
+                    "the last sends of a dropped connection may not have arrived: {error}"
+                );
             }
         }
         .boxed()

@@ -1,11 +1,13 @@
-//! Sending a buffer of another domain, or reading into one, through a buffer of the connection's own.
+//! Sending a buffer of another domain, or reading into one, as though its bytes were borrowed.
+//!
+//! The driver copies those to a buffer of the connection's own, and keeps the request's place while it waits for one.
 
-use std::io::Write;
+use std::borrow::Cow;
 
 use rdma_core_safe::internal::RequestExt;
-use rdma_core_safe::{Buffer, BufferPool, Failed, Operation, Request, Result};
+use rdma_core_safe::{Buffer, Failed, Operation};
 
-use crate::driver::Outcome;
+use crate::driver::{Outcome, Request};
 
 /// The program's buffer, while one from the connection's own pool stands in for it.
 pub(super) struct Foreign {
@@ -14,21 +16,28 @@ pub(super) struct Foreign {
 }
 
 impl Foreign {
-    /// Gives a request a buffer of `pool`. Returns the one that it had, unless that is shared.
-    pub(super) fn replace<T>(request: &mut Request<'_, T>, pool: &BufferPool) -> Result<Option<Box<Self>>> {
+    /// Gives `submit` the request with its buffer's bytes borrowed. Returns that buffer, unless it is shared.
+    pub(super) fn submit(
+        place: &mut Option<Request<'_>>,
+        submit: impl FnOnce(&mut Option<Request<'_>>),
+    ) -> Option<Box<Self>> {
+        let mut request = place.take().expect("it is submitted once");
         let is_read_into = request.operation() == Operation::Read;
-        let Some(foreign) = request.buffer() else { return Ok(None) };
-        let stand_in = if !is_read_into {
-            let mut copy = pool.with_capacity(request.payload_len())?;
-            foreign.segments().for_each(|bytes| copy.write_all(bytes).expect("it has room for them all"));
-            copy
-        } else if foreign.is_empty() || foreign.segments().nth(1).is_some() {
+        let is_chain = request.buffer().is_some_and(|buffer| buffer.segments().nth(1).is_some());
+        if is_read_into && (is_chain || request.payload_len() == 0) {
             // The post refuses it.
-            return Ok(None);
-        } else {
-            pool.zeroed(foreign.len())?
+            submit(&mut Some(request));
+            return None;
+        }
+        let shared = request.shared().cloned();
+        let owned = request.take_buffer();
+        let buffer = owned.as_ref().or(shared.as_deref()).expect("it has a buffer");
+        let bytes = match is_chain {
+            true => Cow::Owned(Vec::from_iter(buffer.segments().map(|segment| &segment[..])).concat()),
+            false => Cow::Borrowed(&buffer[..]),
         };
-        Ok(request.replace_buffer(stand_in).map(|buffer| Box::new(Self { buffer, is_read_into })))
+        submit(&mut Some(request.with_bytes(&bytes)));
+        owned.map(|buffer| Box::new(Self { buffer, is_read_into }))
     }
 
     pub(super) fn restore(mut self, outcome: Outcome) -> Outcome {

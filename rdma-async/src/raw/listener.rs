@@ -254,8 +254,6 @@ impl ConnectRequest {
     ///
     /// If the client has already left, the error is [`Disconnected`](ErrorKind::Disconnected). After any other error it is
     /// rejected, and told if the cause was a shortage.
-    ///
-    /// This blocks, so in async code use [`unblock`].
     pub fn accept(self, options: &Options) -> Result<Connection> {
         match Connection::accept(self.link.clone(), self.offer, options, &self.queues, self.class) {
             Ok(connection) => {
@@ -283,6 +281,16 @@ impl ConnectRequest {
                 Err(error)
             }
         }
+    }
+
+    /// As [`accept`](Self::accept), on a thread pool, so that the executor is not held up.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it rejects the client, or disconnects it.
+    pub async fn accept_async(self, options: &Options) -> Result<Connection> {
+        let options = options.clone();
+        unblock(move || self.accept(&options)).await
     }
 
     /// Rejects with up to 148 bytes of reason, which the client finds in [`Error::rejection`].

@@ -1,4 +1,4 @@
-//! Raw connections and datagram sockets, which put nothing of ours on the wire.
+//! Raw connections and datagram sockets, which have no protocol of their own.
 
 mod batch;
 mod connect;

@@ -118,27 +118,26 @@ impl Submission<'_> {
         )
     }
 
-    fn submit_detached(&mut self) {
-        let handle = self.pending.handle;
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn submit_detached(pending: &mut Pending<'_>, request: &mut Option<driver::Request<'_>>) {
+        let handle = pending.handle;
         let mut wakeups = Wakeups::default();
-        let key = handle.submit_detached(&mut handle.driver().lock(&mut wakeups), &mut self.request, true);
-        self.pending.follow(key);
+        let key = handle.submit_detached(&mut handle.driver().lock(&mut wakeups), request, true);
+        pending.follow(key);
     }
 
-    /// Makes one that is not [ordinary](Self::is_ordinary) so, by replacing its buffer.
+    /// Deals with what makes one not [ordinary](Self::is_ordinary). A new one with a buffer of another domain goes to `submit`.
     #[cold]
-    fn prepare(&mut self) -> Result<(), Failed<Option<Buffer>>> {
+    fn prepare(
+        &mut self,
+        submit: fn(&mut Pending<'_>, &mut Option<driver::Request<'_>>),
+    ) -> Result<(), Failed<Option<Buffer>>> {
         let handle = self.pending.handle;
-        let prepared = handle.driver().check_process().and_then(|()| {
-            if !handle.has_protocol()
-                && self.has_foreign_buffer()
-                && let Some(request) = &mut self.request
-            {
-                self.foreign = Foreign::replace(request, handle.pool())?;
-            }
-            Ok(())
-        });
-        prepared.map_err(|error| Failed::new(error, self.take_buffer()))
+        handle.driver().check_process().map_err(|error| Failed::new(error, self.take_buffer()))?;
+        if self.pending.is_new() && !handle.has_protocol() && self.has_foreign_buffer() {
+            self.foreign = Foreign::submit(&mut self.request, |request| submit(&mut self.pending, request));
+        }
+        Ok(())
     }
 
     /// The buffer of one that will not be submitted.
@@ -219,7 +218,11 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
     #[inline(never)]
     fn poll_slowly(&mut self, waker: &Waker) -> Poll<Outcome> {
         let submission = &mut self.submission;
-        let mut outcome = match submission.prepare() {
+        let submit = |pending: &mut Pending<'_>, request: &mut Option<driver::Request<'_>>| {
+            let handle = pending.handle;
+            pending.follow(Some(handle.driver().with(|locked| handle.submit(locked, request).key)));
+        };
+        let mut outcome = match submission.prepare(submit) {
             Ok(()) => ready!(submission.poll(waker)).map_err(|()| submission.pending.take_failure()),
             Err(failed) => Err(failed),
         };
@@ -310,9 +313,11 @@ impl<T: Transport, R: Returned> Transfer<'_, T, R> {
             return Ok(());
         }
         if !submission.is_ordinary() {
-            submission.prepare().map_err(|failed| self.queue.locate(failed.into()))?;
+            return submission
+                .prepare(Submission::submit_detached)
+                .map_err(|failed| self.queue.locate(failed.into()));
         }
-        submission.submit_detached();
+        Submission::submit_detached(&mut submission.pending, &mut submission.request);
         Ok(())
     }
 }

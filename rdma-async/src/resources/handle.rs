@@ -192,6 +192,15 @@ impl Resources {
         Exposed::new(self.domain(), buffer, access)
     }
 
+    /// As [`expose`](Self::expose), on a thread pool. Dropping the future removes the key, and drops the buffer.
+    pub async fn expose_async(&self, buffer: Buffer, access: Access) -> Result<Exposed, Failed<Buffer>> {
+        if let Err(error) = self.0.watcher.check_process() {
+            return Err(Failed::new(error, buffer));
+        }
+        let domain = self.domain().clone();
+        Runner::Background.run(move || Exposed::new(&domain, buffer, access)).await
+    }
+
     /// The protection domain.
     pub fn domain(&self) -> &ProtectionDomain {
         self.0.pool.domain()

@@ -253,3 +253,22 @@ fn memory_that_is_revoked_during_a_peers_read_shows_nothing_of_its_next_use() {
         kept.fill(0xff);
     });
 }
+
+#[test]
+fn heap_memory_of_another_devices_region_is_kept_from_the_device() {
+    needs_delayed_iwarp!();
+    let rig = Rig::new();
+    crate::support::shell("ip link add other0 type dummy && rdma link add other type rxe netdev other0");
+    let other = ProtectionDomain::new(&Context::open_named("other").unwrap()).unwrap();
+    let register = |region: Region, domain| region.register_with(domain, Access::REMOTE_WRITE);
+    let heap = |domain| Region::from_vec(domain, pattern(LEN), Access::empty()).unwrap();
+    fails(
+        register(heap(&other), &rig.domain),
+        ErrorKind::Unsupported,
+        "make the region for this device first",
+    );
+    register(heap(&rig.domain), &other).unwrap();
+    register(Region::anonymous(&other, LEN, Access::empty()).unwrap(), &rig.domain).unwrap();
+    drop(other);
+    crate::support::shell("rdma link delete other && ip link delete other0");
+}

@@ -181,3 +181,20 @@ fn memory_that_only_a_transfer_holds_is_free_when_that_ends() {
         }
     });
 }
+
+#[test]
+fn a_span_is_registered_alone() {
+    run(async {
+        let (a, b) = peers(2).await;
+        let source = Region::from_vec(a.rails.domain(), b"one two three".to_vec(), Access::empty()).unwrap();
+        let target =
+            Region::from_vec(b.rails.domain(), b"..........".to_vec(), Access::REMOTE_WRITE).unwrap();
+        let local = a.rails.register(source.span(4..).unwrap()).unwrap();
+        let remote = b.rails.register(target.span(2..7).unwrap()).unwrap();
+        assert_eq!((local.len(), remote.len()), (9, 5));
+        a.peer.write(&local.slice(4..).unwrap(), &remote.descriptor()).await.unwrap();
+        drop(remote);
+        assert_eq!(target.into_owner::<Vec<u8>>().unwrap(), b"..three...");
+        assert_eq!(a.rails.register(source.span(..0).unwrap()).unwrap_err().kind(), ErrorKind::InvalidInput);
+    });
+}

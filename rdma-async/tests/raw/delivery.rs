@@ -142,6 +142,16 @@ fn sends_that_find_no_memory_wait_for_it_in_their_order() {
         for failure in <[_; 3]>::from(failures) {
             assert_eq!(failure.unwrap_err().kind(), rdma_async::ErrorKind::OutOfResources);
         }
+
+        // The same goes for the copy of a buffer of another domain.
+        let foreign = || b.pool().copy_from(&too_long).unwrap();
+        let theirs = b.resources().expose(foreign(), rdma_async::Access::REMOTE).unwrap();
+        for transfer in [a.write(foreign(), theirs.remote()), a.read(foreign(), theirs.remote())] {
+            let (moved, sent) = futures::join!(transfer, a.send("never"));
+            let (error, back) = moved.unwrap_err().into_parts();
+            assert_eq!([error.kind(), sent.unwrap_err().kind()], [rdma_async::ErrorKind::OutOfResources; 2]);
+            assert!(back.is_some_and(|back| back[..] == too_long));
+        }
         assert_eq!(&futures::try_join!(a.send("last"), b.recv()).unwrap().1[..], b"last");
     });
 }

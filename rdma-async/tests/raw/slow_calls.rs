@@ -45,12 +45,9 @@ fn connecting_accepting_and_closing() {
         let listener = Listener::bind_with((host(), 0), &options).await.unwrap();
         let connect = || Connection::connect_with(listener.local_addr(), &options);
         let (a, (b, _)) = try_join!(connect(), listener.accept()).unwrap();
-        let accept = async {
-            let request = listener.next_request().await?;
-            let options = options.clone();
-            unblock(move || request.accept(&options)).await
-        };
-        let (c, d) = try_join!(connect(), accept).unwrap();
+        let (c, d) =
+            try_join!(connect(), async { listener.next_request().await?.accept_async(&options).await })
+                .unwrap();
         try_join!(a.close(), d.close()).unwrap();
         assert_eq!([b.closed().await.kind(), c.closed().await.kind()], [ErrorKind::Disconnected; 2]);
 
@@ -68,12 +65,9 @@ fn the_same_for_managed_connections() {
         let listener = Listener::bind_with((host(), 0), &options).await.unwrap();
         let connect = || Connection::connect_with(listener.local_addr(), &options);
         let (a, (b, _)) = try_join!(connect(), listener.accept()).unwrap();
-        let accept = async {
-            let request = listener.next_request().await?;
-            let options = options.clone();
-            unblock(move || request.accept(&options)).await
-        };
-        let (c, d) = try_join!(connect(), accept).unwrap();
+        let (c, d) =
+            try_join!(connect(), async { listener.next_request().await?.accept_async(&options).await })
+                .unwrap();
         let pool = c.pool().clone();
         let loan = c.lend(unblock(move || pool.zeroed(8)).await.unwrap(), Access::REMOTE_READ).await.unwrap();
         assert_eq!(unblock(|| loan.revoke()).await.unwrap().len(), 8);
@@ -99,18 +93,15 @@ fn opening_registering_and_modifying() {
         let resources = Resources::builder().open_async().await.unwrap();
         let pool = resources.pool().clone();
         let buffer = unblock(move || pool.copy_from(b"bytes")).await.unwrap();
-        let owner = resources.clone();
-        let exposed = unblock(move || owner.expose(buffer, Access::REMOTE_READ)).await.unwrap();
+        let exposed = resources.expose_async(buffer, Access::REMOTE_READ).await.unwrap();
         assert_eq!(&unblock(|| exposed.revoke()).await.unwrap()[..], b"bytes");
 
         let domain = resources.domain().clone();
         let region = unblock(move || Region::anonymous(&domain, 4096, Access::REMOTE)).await.unwrap();
         unblock(|| region.deregister()).await.unwrap();
 
-        let options = options_on(&resources);
-        let connection = unblock(move || Connection::<Rc>::unconnected(&options)).await.unwrap();
-        let failing = connection.clone();
-        unblock(move || failing.modify(Transition::to_error())).await.unwrap();
+        let connection = Connection::<Rc>::unconnected_async(&options_on(&resources)).await.unwrap();
+        connection.modify_async(Transition::to_error()).await.unwrap();
         let state = unblock(move || (connection.query().unwrap().state, drop(resources)).0).await;
         assert_eq!(state, QueuePairState::Error);
     });

@@ -76,7 +76,10 @@ impl Id {
     /// `raw` is a live id of `channel` that nothing else owns.
     pub(super) unsafe fn adopt(raw: *mut sys::rdma_cm_id, channel: &EventChannel, state: &mut State) -> Self {
         // SAFETY: the caller's promise.
-        unsafe { Self { service: service_of(raw), raw: RawId::adopt(raw, channel, state) } }
+        unsafe {
+            let service = service_of(raw);
+            Self { service, raw: RawId::adopt(raw, service, channel, state) }
+        }
     }
 
     /// The name by which events refer to it.

@@ -1,7 +1,8 @@
 //! The ownership of librdmacm's id, and the locks that let threads share it.
 //!
 //! Two things write to an id: a call on it, and the reading of an event that ends a resolution. So each use holds the
-//! id's own lock, and while such an event is awaited, the lock of its channel's events too.
+//! id's own lock, and while such an event is awaited, the lock of its channel's events too. A datagram id always takes
+//! both, since it can join a group while the event of an earlier join reads it.
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
@@ -13,6 +14,7 @@ use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::channel::{EventChannel, Handshake, State};
+use super::id::Service;
 use crate::device::{Gid, names};
 use crate::error::{DeviceName, Error, Result, destroyed};
 use crate::sys;
@@ -20,6 +22,7 @@ use crate::sys;
 pub(super) struct RawId {
     raw: NonNull<sys::rdma_cm_id>,
     key: usize,
+    is_datagram: bool,
     /// Held for every use of `raw`, so that a call which waits holds up no other id.
     calls: Mutex<()>,
     groups: Mutex<Vec<SockaddrStorage>>,
@@ -35,7 +38,12 @@ impl RawId {
     /// # Safety
     ///
     /// `raw` is a live id of `channel` that nothing else owns.
-    pub(super) unsafe fn adopt(raw: *mut sys::rdma_cm_id, channel: &EventChannel, state: &mut State) -> Self {
+    pub(super) unsafe fn adopt(
+        raw: *mut sys::rdma_cm_id,
+        service: Service,
+        channel: &EventChannel,
+        state: &mut State,
+    ) -> Self {
         state.last_key += 1;
         // SAFETY: the caller's promise.
         let raw = unsafe {
@@ -45,6 +53,7 @@ impl RawId {
         Self {
             raw,
             key: state.last_key,
+            is_datagram: service == Service::Datagram,
             calls: Mutex::new(()),
             groups: Mutex::default(),
             channel: channel.clone(),
@@ -76,7 +85,7 @@ impl RawId {
     pub(super) fn with<R>(&self, work: impl FnOnce(*mut sys::rdma_cm_id) -> R) -> R {
         let _calls = self.calls.lock();
         let is_resolving = self.handshake().is_resolving;
-        let _events = is_resolving.then(|| self.channel.lock_events());
+        let _events = (is_resolving || self.is_datagram).then(|| self.channel.lock_events());
         work(self.as_ptr())
     }
 

@@ -32,7 +32,11 @@ pub(super) fn no_devices() -> Error {
             "cannot open an RDMA device: this simulated host has no NIC; add one with `Host::add_nic`";
         return Error::from_static(ErrorKind::NoDevice, message);
     }
-    SetupProblem::behind_empty_list(Path::new("/")).to_error()
+    let error = SetupProblem::behind_empty_list(Path::new("/")).to_error();
+    if cfg!(feature = "sim") {
+        return Error::new(error.kind(), format_args!("{error}; or simulate one with RDMA_SIM=1"));
+    }
+    error
 }
 
 /// Without a free descriptor, the library, the kernel's support and the devices all seem to be missing.

@@ -20,6 +20,8 @@ pub(super) struct Backing {
     location: Location,
     len: usize,
     is_writable: bool,
+    /// Whether `location` is in the heap or a pool, which use their pages again.
+    is_reused: bool,
     /// The owner's own bytes, where `location` is a [copy](Self::keep_from_device) of them.
     original: Option<(*mut u8, Mapping)>,
     owner: Box<dyn Any + Send>,
@@ -43,7 +45,7 @@ unsafe impl Sync for Backing {}
 
 impl Backing {
     fn new(location: Location, len: usize, is_writable: bool, owner: Box<dyn Any + Send>) -> Self {
-        Self { location, len, is_writable, original: None, owner }
+        Self { location, len, is_writable, is_reused: false, original: None, owner }
     }
 
     /// Where the device outlasts its keys, puts a copy of the memory in its place. The heap and the pools use
@@ -60,6 +62,8 @@ impl Backing {
             // SAFETY: the caller's promise, and the mapping is new and as long.
             unsafe { original.copy_to_nonoverlapping(*start, self.len) };
             self.original = Some((original, copy));
+        } else {
+            self.is_reused = true;
         }
         Ok(())
     }
@@ -77,6 +81,14 @@ impl Backing {
                 "cannot give a right to write to memory that is read-only; leave out LOCAL_WRITE, REMOTE_WRITE and REMOTE_ATOMIC",
             ));
         }
+        if self.is_reused && domain.context().quirks().outlasts_keys {
+            let message = format_args!(
+                "cannot register another device's region of heap memory on {}, which may use the pages after their key has \
+                 gone; make the region for this device first, or with `Region::anonymous`",
+                domain.context().name()
+            );
+            return Err(domain.context().error(ErrorKind::Unsupported, message));
+        }
         access.set(Access::LOCAL_WRITE, self.is_writable);
         let len = range.len();
         let (pages, real) = match self.location {
@@ -90,8 +102,8 @@ impl Backing {
             }
         };
         let address = address::choose(domain, real, len, access);
-        // SAFETY: a region keeps its backing until its keys are gone, and yields no reference to it. The address has
-        // the same place in its page as the first byte.
+        // SAFETY: a region keeps its backing until its keys are gone, and yields no reference to it. A device that
+        // outlasts its keys has no pages that are used again. The address has the same place in its page as the first byte.
         let registration = unsafe { MemoryRegion::create(domain, pages, len, address, access) }?;
         if let Location::Host(start) = self.location {
             keep_in_children(start.wrapping_add(range.start), len);
@@ -138,7 +150,8 @@ impl Backing {
 
     pub(super) fn into_owner<T: Any>(self) -> Option<T> {
         if let Some((original, copy)) = self.original.as_ref().filter(|_| self.is_writable) {
-            // SAFETY: the owner keeps its bytes alive and nobody has a reference to them. The copy is as long.
+            // SAFETY: the owner keeps its bytes alive and nobody has a reference to them. The copy is as long, and
+            // is plain bytes, which a device that is late can only change.
             unsafe { original.copy_from_nonoverlapping(copy.start.as_ptr(), self.len) };
         }
         self.owner.downcast().ok().map(|owner| *owner)

@@ -70,7 +70,7 @@ pub(crate) struct Header {
     origin: Origin,
 }
 
-// SAFETY: a header is the only owner of its chunk's bytes, as a `Box<[u8]>` is.
+// SAFETY: a header alone may write its bytes, as a `Box<[u8]>` may. A view shares them, but then nobody writes.
 unsafe impl Send for Header {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Header {}
@@ -438,7 +438,7 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the selection is initialised and ours alone. While the device may write to it,
+        // SAFETY: the selection is initialised, and only we could write to it. While the device may write to it,
         // the buffer is owned by a queue or an `Exposed`, neither of which derefs it.
         unsafe { slice::from_raw_parts(self.0.data, self.0.len) }
     }
@@ -447,7 +447,7 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `deref`.
+        // SAFETY: as for `deref`. A view is never lent mutably, so no other buffer has these bytes.
         unsafe { slice::from_raw_parts_mut(self.0.data, self.0.len) }
     }
 }

@@ -16,6 +16,7 @@ use super::backing::Backing;
 use super::range::within_len;
 use super::registration::{LocalKey, MemoryRegion};
 use super::remote::RemoteRegion;
+use super::rights::Claim;
 use crate::device::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::sys;
@@ -24,7 +25,8 @@ use crate::sys;
 ///
 /// Any [`span`](Self::span) of it is the local side of a SEND, WRITE, READ or receive, with no copy and no
 /// further registration. Many requests may use it at once, and so may peers, if it was given remote
-/// rights. So it never yields a reference, and the library never touches it with the CPU while it moves
+/// rights. (One of a [deferred](ProtectionDomain::deferred) domain must be registered elsewhere first.)
+/// So it never yields a reference, and the library never touches it with the CPU while it moves
 /// data. It can be a GPU's memory.
 ///
 /// Peers know it by a *fresh address*, which no earlier registration has had. So once it is gone its descriptor opens
@@ -131,8 +133,9 @@ impl Region {
         place: Range<usize>,
         access: Access,
     ) -> Result<Self> {
+        let claim = Claim::grant(domain, access)?;
         let (registration, access) = backing.register(domain, place.clone(), access)?;
-        Ok(Self::new(registration.granting(access)?, access, backing, place.start))
+        Ok(Self::new(registration.with_claim(claim), access, backing, place.start))
     }
 
     fn new(registration: MemoryRegion, access: Access, backing: Arc<Backing>, offset: usize) -> Self {
@@ -152,7 +155,7 @@ impl Region {
 
     /// Registers the same memory again: with another device or domain, or with other rights.
     ///
-    /// The memory lives until the last of these regions has gone.
+    /// The memory lives until the last of these regions has gone. To use heap memory on Soft-iWARP too, make its first region there.
     pub fn register_with(&self, domain: &ProtectionDomain, access: Access) -> Result<Self> {
         Span::from(self).register_at_fresh_address(domain, access)
     }

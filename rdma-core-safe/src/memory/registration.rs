@@ -149,6 +149,7 @@ impl MemoryRegion {
     ///
     /// The memory must stay mapped until the region is deregistered. While `access` lets a peer or a
     /// window write to it, no Rust reference to it may exist, other than to atomics or `UnsafeCell`s.
+    /// The last condition of [`Region::from_raw`](crate::Region::from_raw) holds here too.
     #[doc(alias = "ibv_reg_mr")]
     pub unsafe fn register(
         domain: &ProtectionDomain,
@@ -180,15 +181,16 @@ impl MemoryRegion {
         address: u64,
         access: Access,
     ) -> Result<Self> {
+        let claim = Claim::grant(domain, access)?;
         // SAFETY: the caller's promise.
-        unsafe { Self::create(domain, Pages::At(start), len, address, access) }?.granting(access)
+        Ok(unsafe { Self::create(domain, Pages::At(start), len, address, access) }?.with_claim(claim))
     }
 
-    /// Records its rights in its domain. This fails if a queue pair there withholds one of them on a device that
-    /// ignores the rights of queue pairs, because a peer could then use the right all the same.
-    pub(super) fn granting(mut self, access: Access) -> Result<Self> {
-        self.claim = Claim::grant(&self.domain, access)?.map(Box::new);
-        Ok(self)
+    /// Keeps the record of its rights in its domain. That is made before it is registered, so that no key ever has a right
+    /// which a queue pair there withholds in vain.
+    pub(super) fn with_claim(mut self, claim: Option<Claim>) -> Self {
+        self.claim = claim.map(Box::new);
+        self
     }
 
     /// A local key under which the memory has its real address. The first call may have to register it again.
@@ -227,9 +229,10 @@ impl MemoryRegion {
         address: u64,
         access: Access,
     ) -> Result<Self> {
+        let claim = Claim::grant(domain, access)?;
         // SAFETY: the caller's promise.
-        unsafe { Self::create(domain, Pages::InDmaBuf(dma_buf, offset), len, address, access) }?
-            .granting(access)
+        Ok(unsafe { Self::create(domain, Pages::InDmaBuf(dma_buf, offset), len, address, access) }?
+            .with_claim(claim))
     }
 
     /// Registers memory at `address`, with no [`Claim`].

@@ -46,7 +46,8 @@ impl Poster {
     ///
     /// # Safety
     ///
-    /// `classic` is its queue pair, on which nothing else posts, and `next` heads a staged chain.
+    /// `classic` is its queue pair, and `next` heads a staged chain. The provider's own lock keeps other posts out, and
+    /// a queue pair without one has a single owner.
     pub(super) unsafe fn post(
         &self,
         classic: *mut sys::ibv_qp,
@@ -77,7 +78,7 @@ impl Poster {
 
     /// # Safety
     ///
-    /// `request` is a staged atomic write or flush, and nothing else posts on the queue pair.
+    /// `request` is a staged atomic write or flush.
     unsafe fn post_extended(&self, request: &ibv_send_wr) -> c_int {
         const ADMITTED: &str = "a request is staged only if the queue pair has its verb";
         let pair = self.extended;

@@ -33,10 +33,13 @@ impl Posting<'_, ibv_send_wr> {
         if !bytes.is_empty() {
             // SAFETY: as above. The bytes are the request's one segment, and fit behind that.
             unsafe {
-                let (_, [segment, rest @ ..]) = ibv_send_wr::in_entry(entry);
+                let (raw, segments) = ibv_send_wr::in_entry(entry);
+                let [segment, rest @ ..] = &mut *segments;
                 let copy = rest.as_mut_ptr().cast::<u8>();
                 ptr::copy_nonoverlapping(bytes.as_ptr(), copy, bytes.len());
                 segment.addr = copy.expose_provenance() as u64;
+                // This borrow has ended the one that the list was taken from.
+                raw.sg_list = segments.as_mut_ptr();
             }
         }
         ring.set_gathered(ring.gathered + 1);

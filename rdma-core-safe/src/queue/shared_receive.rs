@@ -49,7 +49,7 @@ struct Inner {
     domain: ProtectionDomain,
 }
 
-// SAFETY: libibverbs calls are thread-safe.
+// SAFETY: a provider's calls are thread-safe, and where it lacks its locks, no queue that threads could share is made.
 unsafe impl Send for Inner {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Inner {}
@@ -73,6 +73,11 @@ impl<T: Transport> SharedReceiveQueue<T> {
         if depth == 0 || completions.context().raw() != context.raw() {
             return Err(Error::invalid(
                 "a shared receive queue needs a depth, and a completion queue of its own context",
+            ));
+        }
+        if domain.is_deferred() {
+            return Err(Error::invalid(
+                "cannot create a shared receive queue in a deferred domain, whose memory has no keys",
             ));
         }
         context.check_limit("a shared receive depth", depth, device.max_shared_receive_depth)?;

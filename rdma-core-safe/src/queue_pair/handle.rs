@@ -92,7 +92,8 @@ pub(super) struct Inner<T> {
     pub(super) control: Mutex<Control>,
 }
 
-// SAFETY: libibverbs calls are thread-safe, and `control` serialises those that write its state.
+// SAFETY: a provider's calls are thread-safe, and `control` serialises those that write its state. Where it lacks its locks,
+// the ring is reached only through its single owner.
 unsafe impl<T: Send + Sync> Send for Inner<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T: Send + Sync> Sync for Inner<T> {}

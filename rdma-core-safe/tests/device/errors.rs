@@ -135,3 +135,11 @@ fn a_chain_that_fails_with_no_request_named_counts_whole_and_the_next_batch_as_n
         assert_eq!(refused.error().posted(), Some(posted));
     }
 }
+
+#[test]
+fn a_deferred_domain_has_no_queues() {
+    let rig = Rig::new();
+    let (domain, queue) = (ProtectionDomain::deferred(&rig.context).unwrap(), rig.queue());
+    fails(QueuePair::<Rc>::builder(&domain, &queue).build(), ErrorKind::InvalidInput, "deferred domain");
+    fails(SharedReceiveQueue::<Rc>::new(&domain, &queue, 4, 1), ErrorKind::InvalidInput, "deferred domain");
+}

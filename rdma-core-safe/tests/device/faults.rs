@@ -239,7 +239,7 @@ fn a_read_that_soft_roce_cuts_short_is_a_failure() {
         // The end never arrives, and the device reports success.
         stub.on_post_send(|post| {
             for request in post.requests() {
-                // SAFETY: the list is valid for the call, and nothing else uses it.
+                // SAFETY: the list is valid for the call, lies outside the request, and nothing else uses it.
                 let segments =
                     unsafe { std::slice::from_raw_parts_mut(request.sg_list, request.num_sge as usize) };
                 segments.last_mut().unwrap().length -= 100;

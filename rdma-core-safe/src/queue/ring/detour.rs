@@ -101,7 +101,7 @@ impl Ring {
             let slot = &self.slots[(id as u32 & self.mask) as usize];
             slot.buffer.is_some() && !slot.is_plain
         };
-        // SAFETY: the caller's promise, and only the holder of a ring posts on its queue pair.
+        // SAFETY: the caller's promise.
         unsafe { self.detour.as_ref().expect("it has one").post(self.queue.cast(), first, bad, has_canary) }
     }
 
