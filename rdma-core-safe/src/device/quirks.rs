@@ -1,7 +1,7 @@
 //! All that differs between devices, beyond the limits that they state.
 //!
 //! This is the only place that knows vendors. Other code asks a question by its meaning.
-//! `docs/providers.md` gives the source of each answer.
+//! `docs/providers.md` describes each NIC, and `docs/software-devices.md` Soft-RoCE and Soft-iWARP.
 
 use super::attributes::DeviceAttributes;
 

@@ -1,6 +1,6 @@
 //! The work-arounds for faults in Soft-RoCE and Soft-iWARP. No other device runs any of this.
 //!
-//! [`Quirks`](crate::Quirks) says which device needs which, and `docs/providers.md` gives the sources.
+//! [`Quirks`](crate::Quirks) says which device needs which, and `docs/software-devices.md` describes the faults.
 
 mod completions;
 mod read_proof;
