@@ -3,7 +3,7 @@
 //! | you want | use |
 //! | --- | --- |
 //! | to talk to any RDMA program, by RC or UC | [`Connection`] and [`Listener`] |
-//! | messages of any size, lent memory and byte streams, with this library at both ends | [`managed`] |
+//! | messages of up to 1 GiB, lent memory and byte streams, with this library at both ends | [`managed`] |
 //! | to move memory of your own, or a GPU's, with no copy | [`Region`] and [`Connection::write_pages`] |
 //! | to move it over several NICs at once, with failover | [`rails`] |
 //! | datagrams and multicast | [`DatagramSocket`] |

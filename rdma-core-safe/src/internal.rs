@@ -64,7 +64,6 @@ expose! {
     impl[] ContextExt for Context {
         fn lock_account(self: &Self) -> usize;
         fn current_name(self: &Self) -> String;
-        fn outlasts_keys(self: &Self) -> bool;
     }
 
     impl[] DestinationExt for Destination {

@@ -34,13 +34,8 @@ impl Origin<'_> {
         };
         // The routing table knows best which of a device's addresses reaches the peer. But it may choose another device.
         let routed = Link::resolved(service, None, peer, deadline.share(2)).await;
-        let is_on_device = |link: &Link| {
-            // Resources whose device has been renamed since they were opened are known by their port.
-            link.device().is_some_and(|name| name.eq_ignore_ascii_case(device))
-                || self.resources.given.as_ref().is_some_and(|given| link.id.is_on(given.port()))
-        };
         let resolved = match &routed {
-            Ok(link) if is_on_device(link) => routed,
+            Ok(link) if link.device().is_some_and(|name| self.resources.is_on(name)) => routed,
             _ => {
                 // Of a device that exists, this fails with `NoDevice` only if its ports are down.
                 let own = match self.own_addresses().await {

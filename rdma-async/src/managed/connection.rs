@@ -19,7 +19,7 @@ use crate::driver::Pending;
 use crate::slow::Runner;
 use crate::{Data, Message, Resources, Stats, ToSocketAddrs, Transfer};
 
-/// A connection to another user of this library: messages of any size, and memory lent both ways.
+/// A connection to another user of this library: short and long messages, and memory lent both ways.
 ///
 /// Clones share it, and any number of tasks may use it at once. It serves the peer's requests by
 /// itself, even while nobody polls it. All that is started on it takes effect in the order of first poll.

@@ -1,4 +1,4 @@
-//! Messages of any size, lent memory and byte streams, for programs with this library at both ends.
+//! Messages of up to 1 GiB, lent memory and byte streams, for programs with this library at both ends.
 //!
 //! These run a small versioned protocol where a [raw connection](crate::Connection) has none. A slow reader slows
 //! its sender, memory stays bounded, and the peer is not trusted: it reaches only what is lent to it,

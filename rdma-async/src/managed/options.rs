@@ -155,8 +155,8 @@ impl Options {
         self
     }
 
-    /// How often to check on the peer. After a whole period of silence it is pinged, and after two
-    /// more the connection fails. The default is 10 seconds; `None` never checks.
+    /// How often to check on the peer. After a whole period of silence it is pinged, and after three
+    /// or four the connection fails. The default is 10 seconds; `None` never checks.
     pub fn keep_alive(mut self, period: Option<Duration>) -> Self {
         self.keep_alive = period;
         self

@@ -4,8 +4,6 @@ use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use rdma_core_safe::internal::ErrorExt;
-
 use super::descriptor::{Descriptor, Keys, MOST_REGISTRATIONS};
 use super::nics::{Nic, Nics};
 use crate::{Access, Error, ErrorKind, Region, Result, Span};
@@ -61,12 +59,6 @@ impl Memory {
         for nic in nics.list.iter() {
             let parts = range.clone().step_by(part_len).map(|start| register(nic, start));
             match parts.collect::<Result<Vec<_>>>() {
-                Err(error) if error.kind() == ErrorKind::OutOfResources && nics.list.len() > 1 => {
-                    let count = nics.list.len();
-                    let message =
-                        format_args!("{error}; rails lock their memory once for each of {count} NICs");
-                    return Err(Error::new(error.kind(), message).with_device_named(nic.name()));
-                }
                 Err(error) if error.kind() != ErrorKind::DeviceRemoved => return Err(error),
                 list => lists.push(list),
             }

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use rdma_core_safe::internal::ContextExt;
-
 use super::dialer;
 use super::listener::Listener;
 use super::memory::Memory;
@@ -36,7 +34,8 @@ impl Rails {
         let nics = Nics::open(options)?;
         // Soft-iWARP must be kept from the heap's pages, which is decided by the device that a region is made for.
         let contexts = nics.list.iter().map(|nic| nic.resources.context());
-        let context = contexts.max_by_key(|context| context.outlasts_keys()).expect("there is a NIC");
+        let context =
+            contexts.max_by_key(|context| context.quirks().outlasts_keys()).expect("there is a NIC");
         Ok(Self { domain: ProtectionDomain::deferred(context)?, sessions: Sessions::start(nics)?.into() })
     }
 

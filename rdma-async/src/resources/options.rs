@@ -70,11 +70,12 @@ impl ResourceOptions {
         }
     }
 
-    /// Whether `name` is that device's. Only if it seems not to be does this read sysfs, to see whether that was renamed.
-    fn is_on(&self, name: &str) -> bool {
-        let is_renamed = |given: &Resources| given.context().current_name().eq_ignore_ascii_case(name);
-        self.device().is_some_and(|ours| ours.eq_ignore_ascii_case(name))
-            || self.given.as_ref().is_some_and(is_renamed)
+    /// Whether that device has `name` now.
+    pub(crate) fn is_on(&self, name: &str) -> bool {
+        match &self.given {
+            Some(given) => given.context().current_name().eq_ignore_ascii_case(name),
+            None => self.device().is_some_and(|ours| ours.eq_ignore_ascii_case(name)),
+        }
     }
 
     /// The depth and length of the shared receive queue that its resources have.

@@ -133,9 +133,7 @@ fn a_registration_that_exceeds_the_lock_limit_leaves_nothing_and_a_full_limit_st
         host.set_locked_memory_limit(Some(8 << 20));
         let (a, b) = two.join(&patient(), 4).await;
         let large = Region::from_vec(a.rails.domain(), vec![7; 2 << 20], Access::empty()).unwrap();
-        let error = a.rails.register(&large).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::OutOfResources);
-        assert!(error.to_string().ends_with("once for each of 4 NICs"), "{error}");
+        assert_eq!(a.rails.register(&large).unwrap_err().kind(), ErrorKind::OutOfResources);
         assert_eq!(a.rails.register(large.span(1 << 20..).unwrap()).unwrap().len(), 1 << 20);
         assert!(large.into_owner::<Vec<u8>>().unwrap() == vec![7; 2 << 20]);
 

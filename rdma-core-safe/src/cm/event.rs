@@ -116,8 +116,8 @@ impl EventChannel {
         // SAFETY: the caller's promise, and these two fields never change.
         let (key, service) = unsafe { (IdKey((*subject).context.addr()), service_of(subject)) };
         let failed = |status, data| {
-            // SAFETY: the caller's promise. We hold the lock of the events, which every call takes while its id
-            // is resolving or is for datagrams. No call writes to a connection's id once it has its route.
+            // SAFETY: the caller's promise. We hold the lock of the events, which a call that writes takes while its id
+            // is resolving or has joined a group. No other call writes to an id that has its route.
             let subject = unsafe { Fields::of(subject) };
             failure(raw.event, status, subject, data).map(|error| EventKind::Failed(subject.locate(error)))
         };

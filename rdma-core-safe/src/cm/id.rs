@@ -76,10 +76,7 @@ impl Id {
     /// `raw` is a live id of `channel` that nothing else owns.
     pub(super) unsafe fn adopt(raw: *mut sys::rdma_cm_id, channel: &EventChannel, state: &mut State) -> Self {
         // SAFETY: the caller's promise.
-        unsafe {
-            let service = service_of(raw);
-            Self { service, raw: RawId::adopt(raw, service, channel, state) }
-        }
+        unsafe { Self { service: service_of(raw), raw: RawId::adopt(raw, channel, state) } }
     }
 
     /// The name by which events refer to it.
@@ -230,6 +227,7 @@ impl Id {
     #[doc(alias = "rdma_join_multicast", alias = "rdma_leave_multicast")]
     pub fn join_multicast(&self, group: IpAddr) -> Result<()> {
         let address = SockaddrStorage::from(SocketAddr::new(group, 0));
+        self.raw.prepare_to_join();
         // SAFETY: the id has a device, and the address is valid for the call.
         self.call_on_device(&format!("join {group}"), |raw| unsafe {
             sys::rdma_join_multicast(raw, pointer(&address), ptr::null_mut())

@@ -1,12 +1,13 @@
 //! The ownership of librdmacm's id, and the locks that let threads share it.
 //!
 //! Two things write to an id: a call on it, and the reading of an event that ends a resolution. So each use holds the
-//! id's own lock, and while such an event is awaited, the lock of its channel's events too. A datagram id always takes
-//! both, since it can join a group while the event of an earlier join reads it.
+//! id's own lock, and while such an event is awaited, the lock of its channel's events too. An id that has begun to join a
+//! group takes both too, since the event of a failed join reads it. Resolving a route takes only its own, and writes no field.
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::errno::Errno;
 use nix::libc::{sockaddr, sockaddr_storage};
@@ -14,7 +15,6 @@ use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::channel::{EventChannel, Handshake, State};
-use super::id::Service;
 use crate::device::{Gid, names};
 use crate::error::{DeviceName, Error, Result, destroyed};
 use crate::sys;
@@ -22,7 +22,7 @@ use crate::sys;
 pub(super) struct RawId {
     raw: NonNull<sys::rdma_cm_id>,
     key: usize,
-    is_datagram: bool,
+    has_joined: AtomicBool,
     /// Held for every use of `raw`, so that a call which waits holds up no other id.
     calls: Mutex<()>,
     groups: Mutex<Vec<SockaddrStorage>>,
@@ -38,12 +38,7 @@ impl RawId {
     /// # Safety
     ///
     /// `raw` is a live id of `channel` that nothing else owns.
-    pub(super) unsafe fn adopt(
-        raw: *mut sys::rdma_cm_id,
-        service: Service,
-        channel: &EventChannel,
-        state: &mut State,
-    ) -> Self {
+    pub(super) unsafe fn adopt(raw: *mut sys::rdma_cm_id, channel: &EventChannel, state: &mut State) -> Self {
         state.last_key += 1;
         // SAFETY: the caller's promise.
         let raw = unsafe {
@@ -53,7 +48,7 @@ impl RawId {
         Self {
             raw,
             key: state.last_key,
-            is_datagram: service == Service::Datagram,
+            has_joined: false.into(),
             calls: Mutex::new(()),
             groups: Mutex::default(),
             channel: channel.clone(),
@@ -85,7 +80,7 @@ impl RawId {
     pub(super) fn with<R>(&self, work: impl FnOnce(*mut sys::rdma_cm_id) -> R) -> R {
         let _calls = self.calls.lock();
         let is_resolving = self.handshake().is_resolving;
-        let _events = (is_resolving || self.is_datagram).then(|| self.channel.lock_events());
+        let _events = (is_resolving || self.has_joined.load(Relaxed)).then(|| self.channel.lock_events());
         work(self.as_ptr())
     }
 
@@ -108,6 +103,11 @@ impl RawId {
             return Err(Errno::EINVAL);
         }
         sys::minus_one(|| call(self.as_ptr())).inspect_err(|_| self.handshake().is_resolving = false)
+    }
+
+    /// Call this before each join. The lock of its calls then shows it to the join, and to every later call.
+    pub(super) fn prepare_to_join(&self) {
+        self.has_joined.store(true, Relaxed);
     }
 
     /// Notes a group that it has joined.

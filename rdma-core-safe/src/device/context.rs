@@ -190,11 +190,6 @@ impl Context {
         &self.0.name
     }
 
-    /// Whether it may go on using memory's pages after their key is gone.
-    pub(crate) fn outlasts_keys(&self) -> bool {
-        self.quirks().outlasts_keys
-    }
-
     /// The name that it has now, by which the connection manager's ids know it.
     pub(crate) fn current_name(&self) -> String {
         // SAFETY: the context keeps its device alive, and that never changes.

@@ -50,8 +50,7 @@ pub struct Quirks {
     pub(crate) needs_real_addresses: bool,
     /// Whether they can use another address even for memory that is paged in on demand.
     pub(crate) translates_paged_addresses: bool,
-    /// Whether the device may go on using memory's pages after their key is gone or their queue pair has stopped.
-    pub(crate) outlasts_keys: bool,
+    outlasts_keys: bool,
     /// Whether a window opens all of its memory, whatever range it was bound to.
     pub(crate) ignores_window_bounds: bool,
     /// Whether the provider has been told to leave out its locks.
@@ -252,6 +251,12 @@ impl Quirks {
     /// may be unable to reach is [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn receives_by_cpu(&self) -> bool {
         self.receives_by_cpu
+    }
+
+    /// Whether it may go on using memory's pages after their key is gone or their queue pair has stopped. A region of heap
+    /// memory that such a device will use must be made for that device first, which then gets a copy.
+    pub fn outlasts_keys(&self) -> bool {
+        self.outlasts_keys
     }
 
     /// Whether its queues count against the limit on locked memory, as they do on a NIC.

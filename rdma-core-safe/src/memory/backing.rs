@@ -56,7 +56,7 @@ impl Backing {
     /// The memory is initialised and not yet registered, and nothing writes to it but through this backing.
     unsafe fn keep_from_device(&mut self, domain: &ProtectionDomain) -> Result<()> {
         let (Location::Host(start) | Location::Foreign(start)) = &mut self.location else { return Ok(()) };
-        if domain.context().quirks().outlasts_keys {
+        if domain.context().quirks().outlasts_keys() {
             let copy = Mapping::anonymous(nonzero(self.len)?, false)?;
             let original = std::mem::replace(start, copy.start.as_ptr());
             // SAFETY: the caller's promise, and the mapping is new and as long.
@@ -81,7 +81,7 @@ impl Backing {
                 "cannot give a right to write to memory that is read-only; leave out LOCAL_WRITE, REMOTE_WRITE and REMOTE_ATOMIC",
             ));
         }
-        if self.is_reused && domain.context().quirks().outlasts_keys {
+        if self.is_reused && domain.context().quirks().outlasts_keys() {
             let message = format_args!(
                 "cannot register another device's region of heap memory on {}, which may use the pages after their key has \
                  gone; make the region for this device first, or with `Region::anonymous`",
@@ -103,7 +103,8 @@ impl Backing {
         };
         let address = address::choose(domain, real, len, access);
         // SAFETY: a region keeps its backing until its keys are gone, and yields no reference to it. A device that
-        // outlasts its keys has no pages that are used again. The address has the same place in its page as the first byte.
+        // outlasts its keys lets no peer or READ reach pages that are used again. The address has the same place in its page
+        // as the first byte.
         let registration = unsafe { MemoryRegion::create(domain, pages, len, address, access) }?;
         if let Location::Host(start) = self.location {
             keep_in_children(start.wrapping_add(range.start), len);

@@ -220,7 +220,7 @@ impl Region {
         self.0.registration.domain()
     }
 
-    /// Copies bytes out, from `offset`. For a region that an `unsafe` call made, this is
+    /// Copies bytes out, from `offset`. For a region that is shared, or that an `unsafe` call made, this is
     /// [`Unsupported`](ErrorKind::Unsupported).
     ///
     /// A concurrent write may be seen in part, but each aligned 8 bytes are read at once.
@@ -229,7 +229,7 @@ impl Region {
         Ok(())
     }
 
-    /// Copies bytes in, at `offset`, after all earlier writes. For a region that an `unsafe` call made, this is
+    /// Copies bytes in, at `offset`, after all earlier writes. For a region that is shared, or that an `unsafe` call made, this is
     /// [`Unsupported`](ErrorKind::Unsupported).
     ///
     /// A concurrent read may see a part of them, but each aligned 8 bytes are written at once.

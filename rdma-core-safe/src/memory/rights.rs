@@ -35,6 +35,8 @@ impl Claim {
 
     fn new(domain: &ProtectionDomain, rights: Access, weight: isize) -> Result<Option<Self>> {
         let context = domain.context();
+        // In a forked child the lock of the counts may be held for good.
+        context.process().check()?;
         if context.quirks().fences_by_access() {
             return Ok(None);
         }

@@ -40,7 +40,7 @@ impl Sink {
         // A device that outlasts its keys may still be placing a packet when the key is gone, so it gets pages that
         // are never used again.
         let stand_in =
-            domain.context().quirks().outlasts_keys.then(|| Mapping::anonymous(len, false)).transpose()?;
+            domain.context().quirks().outlasts_keys().then(|| Mapping::anonymous(len, false)).transpose()?;
         let start = stand_in.as_ref().map_or(destination, |mapping| mapping.start.as_ptr());
         let access = Access::REMOTE_WRITE;
         let address = address::choose(domain, start.expose_provenance() as u64, len.get(), access);

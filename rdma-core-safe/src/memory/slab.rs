@@ -70,7 +70,8 @@ impl Slab {
     ) -> Result<Self, Failed<T>> {
         let access = access.difference(Access::OF_PEERS | Access::BIND_WINDOW) | Access::LOCAL_WRITE;
         // SAFETY: the caller's promise. No peer, window or span can have this region, so a device reaches only the
-        // bytes of a posted buffer, and the queue that owns such a buffer makes no reference to them.
+        // bytes of a posted buffer, and the queue that owns such a buffer makes no reference to them. Where the
+        // device outlasts its keys, a READ lands in a stand-in.
         let region = unsafe { Region::from_raw(domain, start.as_ptr(), len, owner, access) }?;
         keep_in_children(start.as_ptr(), len);
         Ok(Self { region: Some(region), _unregistered: None, start, len, is_relaxed_for_peers: false })

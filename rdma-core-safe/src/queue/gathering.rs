@@ -34,12 +34,11 @@ impl Posting<'_, ibv_send_wr> {
             // SAFETY: as above. The bytes are the request's one segment, and fit behind that.
             unsafe {
                 let (raw, segments) = ibv_send_wr::in_entry(entry);
-                let [segment, rest @ ..] = &mut *segments;
-                let copy = rest.as_mut_ptr().cast::<u8>();
-                ptr::copy_nonoverlapping(bytes.as_ptr(), copy, bytes.len());
-                segment.addr = copy.expose_provenance() as u64;
-                // This borrow has ended the one that the list was taken from.
+                // This borrow ends the one that the list was taken from, so all is taken from it anew.
                 raw.sg_list = segments.as_mut_ptr();
+                let copy = raw.sg_list.add(1).cast::<u8>();
+                ptr::copy_nonoverlapping(bytes.as_ptr(), copy, bytes.len());
+                (*raw.sg_list).addr = copy.expose_provenance() as u64;
             }
         }
         ring.set_gathered(ring.gathered + 1);

@@ -61,7 +61,7 @@ impl<T: Transport> QueuePair<T, Any> {
                 if error.kind() == ErrorKind::Unsupported && !context.quirks().reuses_queue_pairs() => {}
             reset => reset?,
         }
-        if context.quirks().outlasts_keys && Claim::is_granted(&self.0.domain, Access::REMOTE_READ) {
+        if context.quirks().outlasts_keys() && Claim::is_granted(&self.0.domain, Access::REMOTE_READ) {
             let message = format_args!(
                 "cannot fence {}: it has stopped, but Soft-iWARP may still send what the peer had asked to READ; \
                  revoke the readable memory first",

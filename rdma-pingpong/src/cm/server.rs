@@ -17,7 +17,7 @@ use crate::failure::{During, Failure, Result, say};
 use crate::pattern;
 use crate::watchdog::within;
 
-/// Each takes three descriptors, so these fit in the usual limit of 1,024.
+/// This bounds the memory that clients can make it take.
 const MOST_CLIENTS: usize = 256;
 
 pub(super) async fn run(address: &str, arguments: &Arguments) -> Result<()> {

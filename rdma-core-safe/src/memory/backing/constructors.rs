@@ -132,8 +132,9 @@ impl Region {
     /// - The memory must stay allocated at that address for as long as `owner` lives, wherever that moves.
     /// - Safe code can make a device read any of it at any time, and write to it unless it is read-only.
     ///   So no mutable reference to it may be alive meanwhile, nor a shared one unless it is read-only.
-    /// - The CPU must be able to reach it on the simulated device and on the software devices. Soft-iWARP may use its
-    ///   pages for a moment after `owner` is dropped, so there unmap them, and do not give them to an allocator.
+    /// - The CPU must be able to reach it on the simulated device and on the software devices. Soft-iWARP may use the
+    ///   pages that a peer or a READ could reach for a moment after `owner` is dropped, so there unmap those, and do not give
+    ///   them to an allocator.
     pub unsafe fn from_raw<T: Any + Send>(
         domain: &ProtectionDomain,
         start: *mut u8,
