@@ -1,5 +1,6 @@
 //! All that is started on a connection takes effect in the order of its first poll, whoever polls afterwards.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
@@ -7,6 +8,7 @@ use futures::{FutureExt, TryFutureExt, try_join};
 use rdma_async::{Access, Connection, Region, RemoteRegion, Resources};
 
 use crate::imitation::needs;
+use crate::stub::Stub;
 use crate::support::*;
 
 pub const PAGE: usize = 64;
@@ -39,17 +41,22 @@ fn a_message_behind_a_batch_proves_that_it_has_landed() {
 }
 
 #[test]
-fn batches_end_one_after_another() {
+fn batches_are_posted_one_after_another() {
     run(async {
-        let (a, b) = pair(&options()).await;
-        let (ours, theirs, list) = pages(&a, &b, 256);
-        let mut batches =
-            [(); 16].map(|()| a.write_pages(PAGE, &ours, &list, theirs.remote(), &list).boxed());
-        // Only the first has an immediate's worth of proof: what the device was given before it ended.
-        let (first, rest) = batches.split_first_mut().unwrap();
-        let posted = first.map(|result| result.map(|()| a.stats().written.operations));
-        let (posted, _) = try_join!(posted, try_join_all(rest)).unwrap();
-        assert!(posted < 4 * 256, "{posted} of {} pages were posted before the first ended", 16 * 256);
+        let (resources, addresses) = (Resources::open().unwrap(), Arc::new(Mutex::new(Vec::new())));
+        let (stub, record) = (Stub::new(resources.context()), addresses.clone());
+        stub.on_post_send(move |post| {
+            let pages = post.requests().filter(|request| request.num_sge != 0);
+            // SAFETY: only the batches' WRITEs have a segment.
+            record.lock().unwrap().extend(pages.map(|request| unsafe { request.wr.rdma.remote_addr }));
+            post.forward()
+        });
+        let (a, b) = pair_at(host(), &options_on(&resources), &options()).await;
+        let (ours, theirs, list) = pages(&a, &b, 16 * 256);
+        let batches = list.chunks(256).map(|list| a.write_pages(PAGE, &ours, list, theirs.remote(), list));
+        try_join_all(batches).await.unwrap();
+        let expected = list.iter().map(|&page| theirs.remote().address() + u64::from(page) * PAGE as u64);
+        assert!(addresses.lock().unwrap().iter().copied().eq(expected), "the batches took turns");
     });
 }
 
