@@ -40,7 +40,7 @@ pub fn draw(figures: &HashMap<String, Figure>, path: &Path) -> Result<(), Box<dy
         .build_cartesian_2d(0..SIZES_IN_KIB.len() - 1, 0.0..1.1 * highest)?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
         .x_desc("message size")
         .x_label_formatter(&|&index| format!("{} KiB", SIZES_IN_KIB[index]))
         .y_desc("bytes for 1,000 instructions")
