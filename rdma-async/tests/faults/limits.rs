@@ -77,7 +77,8 @@ fn running_out_of_locked_memory_is_explained_and_spares_the_rest() {
         assert_eq!(client.unwrap_err().kind(), ErrorKind::Rejected);
         before.is_restored().await;
 
-        assert_names(&a.send(&vec![0; 16 << 20]).await.unwrap_err(), "ulimit -l");
+        // Linux 6.1 takes no longer message.
+        assert_names(&a.send(&vec![0; 8 << 20]).await.unwrap_err(), "ulimit -l");
         futures::try_join!(a.send(b""), b.recv()).unwrap();
         futures::try_join!(Connection::connect(address), listener.accept()).unwrap();
     });

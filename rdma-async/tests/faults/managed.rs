@@ -225,11 +225,9 @@ async fn cycle(way: usize, options: &Options) {
             let remote = a.request_memory(5000, Access::REMOTE).await.unwrap();
             let loan = a.lend(a.pool().zeroed(5000).unwrap(), Access::REMOTE).await.unwrap();
             a.send(&[0; 5000]).await.unwrap();
-            drop((
-                pending(a.send(b"waits")),
-                pending(a.recv()),
-                pending(b.request_memory(1, Access::REMOTE)),
-            ));
+            // The peer answers this one by itself, and may have done so before the first poll is over.
+            let mut request = Box::pin(b.request_memory(1, Access::REMOTE));
+            drop((pending(a.send(b"waits")), pending(a.recv()), poll_once(&mut request), request));
             match way {
                 4 => drop((a, b, remote, loan)),
                 5 => drop((b, loan, remote.hand_back(), a)),
