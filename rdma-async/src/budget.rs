@@ -3,7 +3,8 @@
 //! Executors take turns only when a future returns `Pending`. tokio's own budget counts only tokio's futures.
 
 use std::cell::Cell;
-use std::task::{Context, Poll};
+use std::future::poll_fn;
+use std::task::{Context, Poll, Waker};
 
 /// How many results a thread gets before it yields. tokio's figure is the same.
 const RESULTS: u32 = 128;
@@ -22,23 +23,24 @@ pub(crate) fn is_spent() -> bool {
     SPENT.get() >= RESULTS
 }
 
+/// Starts a new turn. The caller must return `Pending`.
+pub(crate) fn renew(waker: &Waker) {
+    SPENT.set(0);
+    waker.wake_by_ref();
+}
+
 /// Yields once, if it is time to.
 #[inline]
 pub(crate) fn poll(context: &mut Context<'_>) -> Poll<()> {
     if !is_spent() {
         return Poll::Ready(());
     }
-    SPENT.set(0);
-    context.waker().wake_by_ref();
+    renew(context.waker());
     Poll::Pending
 }
 
-/// Lets the task's other futures, and other tasks, run first.
-pub(crate) async fn yield_now() {
-    SPENT.set(RESULTS);
-    let mut has_yielded = false;
-    std::future::poll_fn(|context| {
-        if std::mem::replace(&mut has_yielded, true) { Poll::Ready(()) } else { poll(context) }
-    })
-    .await
+/// Counts a result that the caller is about to look for, after yielding if it is time to.
+pub(crate) async fn take() {
+    poll_fn(poll).await;
+    spend();
 }

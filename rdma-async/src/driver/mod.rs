@@ -72,6 +72,7 @@ pub(crate) use totals::Totals;
 use self::routes::Routes;
 use self::scope::Common;
 use self::sleep::Sleep;
+use crate::budget;
 use crate::clock::{Alarm, Clock};
 use crate::reactor::{Reactor, Source};
 use crate::wake::{Wakeups, callback};
@@ -203,14 +204,33 @@ impl Driver {
         work(&mut locked)
     }
 
-    /// The body of every future's `poll`: check, poll the queue, spin, and at last sleep.
+    /// The body of every future's `poll`: check, poll the queue, spin, and at last sleep. A task whose results are always
+    /// ready yields here now and then.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn poll<W: Wait>(&self, wait: &mut W, spin: &mut Spin, waker: &Waker) -> Poll<W::Output> {
-        if self.is_spinning(spin) {
+        if budget::is_spent() {
+            self.start_and_yield(wait, waker);
+            return Poll::Pending;
+        }
+        let polled = if self.is_spinning(spin) {
             self.poll_spinning(wait, spin, waker)
         } else {
             self.poll_sleeping(wait, waker)
+        };
+        if polled.is_ready() {
+            budget::spend();
         }
+        polled
+    }
+
+    /// A request takes its place in the order at its first poll, even if that yields.
+    #[cold]
+    #[inline(never)]
+    fn start_and_yield(&self, wait: &mut impl Wait, waker: &Waker) {
+        if wait.is_new() {
+            self.with(|locked| wait.start(locked));
+        }
+        budget::renew(waker);
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]

@@ -3,13 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use futures_lite::future::yield_now;
 use rdma_core_safe::{Access, Buffer, Error, ErrorKind, Failed, Result, Span};
 
 use super::closer::Closer;
 use super::connection::Connection;
 use super::engine::End;
 use super::session::{Contents, Lent, LoanEnd, Offer, Stage};
-use crate::budget;
 
 impl Connection {
     /// Lends the selected bytes of `buffer` to the peer. It waits while the peer holds its most leases.
@@ -96,7 +96,7 @@ impl OwnerHold {
                 },
             });
             match offer.await.flatten().map_err(|error| self.handle.raw.queue.locate(error))? {
-                Offer::Yield => budget::yield_now().await,
+                Offer::Yield => yield_now().await,
                 _ => break,
             }
         }

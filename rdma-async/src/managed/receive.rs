@@ -6,7 +6,6 @@ use rdma_core_safe::{Error, Result};
 
 use super::engine::Unread;
 use super::session::{Core, Session};
-use crate::budget;
 use crate::driver::{Key, Locked, Reader, Spin, Wait};
 
 /// One future's or stream's place among the readers. It takes a message only in the poll that returns it.
@@ -62,7 +61,6 @@ impl Receiver {
         Self { taking, spin: Spin::default() }
     }
 
-    /// A loop that always finds a message yields now and then.
     #[inline]
     pub(super) fn poll(&mut self, core: &Core, context: &mut Context<'_>) -> Poll<Result<Unread>> {
         core.raw.queue.driver().check_process()?;
@@ -71,9 +69,7 @@ impl Receiver {
     }
 
     fn poll_taking(&mut self, core: &Core, context: &mut Context<'_>) -> Poll<()> {
-        ready!(budget::poll(context));
         ready!(core.raw.queue.driver().poll(&mut self.taking, &mut self.spin, context.waker()));
-        budget::spend();
         self.spin = Spin::default();
         Poll::Ready(())
     }

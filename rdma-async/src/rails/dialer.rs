@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use async_io::Timer;
 use futures::future::{join_all, select_ok};
 
-use super::handles::Owner;
 use super::nics::{Nics, distance};
 use super::peer::Peer;
 use super::plan::Ends;
@@ -34,7 +33,7 @@ pub(super) async fn connect(sessions: &Sessions, address: impl ToSocketAddrs) ->
     drop(connection);
 
     let session = sessions.add(Greeting::decode(&theirs)?);
-    let peer = Peer(Owner { session: session.clone(), _acceptors: None }.into());
+    let peer = Peer::new(session.clone(), None);
     spawn(Arc::new(Dialer { session: session.clone(), next_id: 0.into() }).find_rails()).detach();
     session.up().await.map(|()| peer)
 }

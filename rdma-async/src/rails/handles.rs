@@ -3,6 +3,7 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::task::{Context, Poll};
 
 use futures::FutureExt;
@@ -24,6 +25,8 @@ pub(super) struct Owner {
     pub(super) session: Arc<Session>,
     /// On a server, what accepts the rails that return.
     pub(super) _acceptors: Option<Arc<dyn Send + Sync>>,
+    /// How many receives have begun.
+    pub(super) receives: AtomicU32,
 }
 
 impl Drop for Owner {

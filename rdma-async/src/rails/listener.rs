@@ -9,7 +9,6 @@ use async_task::Task;
 use futures::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 
-use super::handles::Owner;
 use super::news::Watchers;
 use super::peer::Peer;
 use super::plan::Ends;
@@ -185,7 +184,7 @@ async fn greet(
     let silent = Error::from_static(ErrorKind::TimedOut, "the client has sent no greeting");
     let theirs = within(nics.options.attempt_timeout(), connection.recv()).await.ok_or(silent)??;
     let session = sessions.add(Greeting::decode(&theirs)?);
-    let peer = Peer(Owner { session: session.clone(), _acceptors: Some(acceptors.clone()) }.into());
+    let peer = Peer::new(session.clone(), Some(acceptors.clone()));
     let greeting = Greeting { incarnation: nics.incarnation, session: session.key, nics: ours };
     // The client may leave before its device has acknowledged this. Its first rail tells that it has come.
     connection.send(&greeting.encode()).unsignalled().await?;

@@ -3,11 +3,15 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures_lite::future::yield_now;
 
 use super::descriptor::Descriptor;
 use super::handles::{Expected, Owner, Transfer};
 use super::memory::Memory;
 use super::plan::{Plan, Verb};
+use super::session::Session;
 use super::state::State;
 use super::stats::RailStats;
 use crate::{Error, ErrorKind, PageLayout, Result};
@@ -23,6 +27,10 @@ use crate::{Error, ErrorKind, PageLayout, Result};
 pub struct Peer(pub(super) Arc<Owner>);
 
 impl Peer {
+    pub(super) fn new(session: Arc<Session>, acceptors: Option<Arc<dyn Send + Sync>>) -> Self {
+        Self(Arc::new(Owner { session, _acceptors: acceptors, receives: 0.into() }))
+    }
+
     /// Writes all of `local` to the start of `remote`.
     pub fn write(&self, local: &Memory, remote: &Descriptor) -> Transfer {
         self.write_batch(local, remote, [(0..local.len(), 0)])
@@ -128,6 +136,10 @@ impl Peer {
     ///
     /// Dropping it loses no message.
     pub async fn recv(&self) -> Result<Vec<u8>> {
+        // A loop that always finds a message would otherwise never yield.
+        if self.0.receives.fetch_add(1, Relaxed) % 128 == 127 {
+            yield_now().await;
+        }
         self.0.session.until(State::next_message).await
     }
 

@@ -15,7 +15,6 @@ use rdma_core_safe::{Error, ErrorKind, Result};
 
 use super::connection::Connection;
 use super::options::Options;
-use crate::budget;
 use crate::cm::{Link, Listening, ToSocketAddrs, try_each};
 use crate::mailbox::Mailbox;
 use crate::resources::QueueCache;
@@ -130,7 +129,7 @@ impl Listener {
             }
             // Hundreds of clients may have given up, and each costs a few system calls.
             drop(link);
-            budget::yield_now().await;
+            futures_lite::future::yield_now().await;
         }
     }
 }

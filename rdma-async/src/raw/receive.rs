@@ -9,7 +9,6 @@ use rdma_core_safe::transport::Transport;
 use rdma_core_safe::{Completion, Error, ErrorKind, Result};
 
 use super::queue::Queue;
-use crate::budget;
 use crate::driver::{Driver, Key, Locked, Reader, Spin, Wait};
 
 pub(super) const RESET: Error =
@@ -91,9 +90,7 @@ impl<T: Transport> Future for Receive<'_, T> {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { queue, message, spin } = self.get_mut();
         queue.driver().check_process()?;
-        ready!(budget::poll(context));
         ready!(poll_message(queue.driver(), message, spin, context.waker()));
-        budget::spend();
         Poll::Ready(match message.found.take().expect("it has been found") {
             Ok(completion) => Ok(completion),
             Err(error) => Err(queue.locate(error)),

@@ -53,7 +53,6 @@ struct Submission<'a> {
     request: Option<driver::Request<'a>>,
     pending: Pending<'a>,
     foreign: Option<Box<Foreign>>,
-    /// Only a managed connection has any.
     terms: Terms,
 }
 
@@ -93,13 +92,10 @@ impl Submission<'_> {
         }
         if self.pending.is_new() {
             let request = self.request.as_mut().expect("it is submitted once");
-            // A task that only sends would otherwise never yield. The request takes its place in the order first.
-            let yields = budget::is_spent();
-            self.pending.follow(handle.submit_to_protocol(request, &self.terms, yields));
-            let turn = budget::poll(&mut Context::from_waker(waker));
-            budget::spend();
-            ready!(turn);
+            // One that is about to yield needs an entry to keep its outcome.
+            self.pending.follow(handle.submit_to_protocol(request, &self.terms, budget::is_spent()));
             if self.pending.is_finished() {
+                budget::spend();
                 return Poll::Ready(Ok(request.take_buffer()));
             }
         }
@@ -126,16 +122,20 @@ impl Submission<'_> {
         pending.follow(key);
     }
 
-    /// Deals with what makes one not [ordinary](Self::is_ordinary). A new one with a buffer of another domain goes to `submit`.
+    /// Deals with what makes one not [ordinary](Self::is_ordinary). It submits a new one with a buffer of another domain.
     #[cold]
-    fn prepare(
-        &mut self,
-        submit: fn(&mut Pending<'_>, &mut Option<driver::Request<'_>>),
-    ) -> Result<(), Failed<Option<Buffer>>> {
+    fn prepare(&mut self) -> Result<(), Failed<Option<Buffer>>> {
         let handle = self.pending.handle;
         handle.driver().check_process().map_err(|error| Failed::new(error, self.take_buffer()))?;
         if self.pending.is_new() && !handle.has_protocol() && self.has_foreign_buffer() {
-            self.foreign = Foreign::submit(&mut self.request, |request| submit(&mut self.pending, request));
+            self.foreign = Foreign::submit(&mut self.request, |request| {
+                if self.terms.is_detached {
+                    Self::submit_detached(&mut self.pending, request);
+                } else {
+                    self.pending
+                        .follow(Some(handle.driver().with(|locked| handle.submit(locked, request).key)));
+                }
+            });
         }
         Ok(())
     }
@@ -218,11 +218,7 @@ impl<'a, T: Transport, R> Transfer<'a, T, R> {
     #[inline(never)]
     fn poll_slowly(&mut self, waker: &Waker) -> Poll<Outcome> {
         let submission = &mut self.submission;
-        let submit = |pending: &mut Pending<'_>, request: &mut Option<driver::Request<'_>>| {
-            let handle = pending.handle;
-            pending.follow(Some(handle.driver().with(|locked| handle.submit(locked, request).key)));
-        };
-        let mut outcome = match submission.prepare(submit) {
+        let mut outcome = match submission.prepare() {
             Ok(()) => ready!(submission.poll(waker)).map_err(|()| submission.pending.take_failure()),
             Err(failed) => Err(failed),
         };
@@ -289,7 +285,7 @@ impl<T: Transport, R: Returned> Transfer<'_, T, R> {
                 self.submit_unsignalled()?;
             }
             if !self.submission.pending.is_finished() {
-                ready!(self.poll_with(context.waker(), <()>::from_outcome))?;
+                return self.poll_with(context.waker(), <()>::from_outcome);
             }
             // A task that only sends would otherwise never yield.
             ready!(budget::poll(context));
@@ -308,14 +304,12 @@ impl<T: Transport, R: Returned> Transfer<'_, T, R> {
                 "only a SEND or WRITE can be unsignalled; await a READ or atomic for its result",
             ));
         }
+        submission.terms.is_detached = true;
         if submission.pending.handle.has_protocol() {
-            submission.terms.is_detached = true;
             return Ok(());
         }
         if !submission.is_ordinary() {
-            return submission
-                .prepare(Submission::submit_detached)
-                .map_err(|failed| self.queue.locate(failed.into()));
+            return submission.prepare().map_err(|failed| self.queue.locate(failed.into()));
         }
         Submission::submit_detached(&mut submission.pending, &mut submission.request);
         Ok(())

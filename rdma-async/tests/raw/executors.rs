@@ -1,8 +1,6 @@
-//! Wakers that panic or own things, tasks that never yield, and many tasks on one connection.
+//! Wakers that panic or own things, and many tasks on one connection.
 
 use std::pin::{Pin, pin};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::{mem, thread};
@@ -85,41 +83,6 @@ fn a_replaced_waker_may_own_the_last_handle_of_anything() {
         replace_the_owning_waker(borrower.recv(), lease().await);
         borrower.send("fills the window").await.unwrap();
         replace_the_owning_waker(borrower.send("waits"), lease().await);
-    });
-}
-
-/// The most results that `next` gives in a row, within one poll of its task.
-async fn longest_run<F: Future>(count: usize, mut next: impl FnMut() -> F) -> usize {
-    let (run, mut longest) = (AtomicUsize::new(0), 0);
-    let mut work = pin!(async {
-        for _ in 0..count {
-            next().await;
-            run.fetch_add(1, SeqCst);
-        }
-    });
-    std::future::poll_fn(|context| {
-        let poll = work.as_mut().poll(context);
-        longest = longest.max(run.swap(0, SeqCst));
-        poll
-    })
-    .await;
-    longest
-}
-
-#[test]
-fn a_loop_whose_messages_are_always_ready_yields() {
-    const COUNT: usize = 600;
-    Executor::Tokio.run(async {
-        let options = options().send_depth(2 * COUNT).receive_depth(COUNT + 1);
-        let (a, b) = rc_pair(&options, &options);
-        assert!(longest_run(COUNT, || a.send("").unsignalled().map(Result::unwrap)).await <= 256);
-        a.send("").await.unwrap();
-        assert!((2..=256).contains(&longest_run(COUNT, || b.recv().map(Result::unwrap)).await));
-
-        let (a, b) = managed::pair(&managed::options().small_message_len(64).window(COUNT)).await;
-        join_all((0..COUNT).map(|_| a.send("").map(Result::unwrap))).await;
-        a.close().await.unwrap();
-        assert!((2..=256).contains(&longest_run(COUNT, || b.recv().map(Result::unwrap)).await));
     });
 }
 

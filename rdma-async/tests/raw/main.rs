@@ -26,6 +26,7 @@ mod slow_calls;
 mod unsignalled;
 mod verbs;
 mod wakeups;
+mod yielding;
 
 use test_support::{connections as support, imitation, stub};
 

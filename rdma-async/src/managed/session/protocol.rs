@@ -9,12 +9,12 @@ use rdma_core_safe::{Buffer, Error, Result};
 
 use super::state::{Core, Session};
 use super::timers::Timer;
-use crate::Connection;
 use crate::driver::{Io, Key, Pending, Protocol, Request, Terms};
 use crate::exit::{Debtor, Registration};
 use crate::managed::engine::Settings;
 use crate::managed::wire::violation;
 use crate::wake::callback;
+use crate::{Connection, budget};
 
 impl Core {
     pub(crate) fn start(raw: Connection, settings: Settings, is_client: bool) -> Arc<Self> {
@@ -63,6 +63,7 @@ impl Core {
 
     /// The same for what [`Session::news`] tells of.
     pub(crate) async fn news<R>(&self, check: impl Fn(&mut Session) -> Option<Result<R>>) -> Result<R> {
+        budget::take().await;
         let found = self.until(|session, io| check(session).ok_or_else(|| session.news.watch(io))).await;
         found.flatten().map_err(|error| self.raw.queue.locate(error))
     }

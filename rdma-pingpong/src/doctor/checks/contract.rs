@@ -1,11 +1,9 @@
 //! What the libraries' contract needs of the device.
 
 use std::convert::identity;
-use std::future::poll_fn;
-use std::task::Poll;
 
 use futures::future::join_all;
-use futures::{join, pending};
+use futures::join;
 use rdma_async::{Access, Region, Result};
 
 use super::data::{LONG, expect_contents, expect_region, sample, wrong};
@@ -41,17 +39,7 @@ pub(super) async fn fence(target: &Target) -> Result<()> {
     let (near, far) = target.pair(identity).await?;
     let source = Region::from_vec(near.resources().domain(), sample(LONG), Access::empty())?;
     let memory = Region::anonymous(far.resources().domain(), LONG, Access::REMOTE_WRITE)?;
-    let stream = || async {
-        while near.write(&source, memory.remote()).await.is_ok() {
-            // A device may finish each WRITE during its post, and then the rest of this task would never run.
-            poll_fn(|context| {
-                context.waker().wake_by_ref();
-                Poll::Ready(())
-            })
-            .await;
-            pending!();
-        }
-    };
+    let stream = || async { while near.write(&source, memory.remote()).await.is_ok() {} };
     let cut = async {
         // This arrives behind the first WRITEs.
         near.send(b"under way").await?;
