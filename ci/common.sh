@@ -44,6 +44,10 @@ test_programs() {
         sed -n 's/.*"test":true},"features":.*"executable":"\([^"]*\)".*/\1/p' | sort
 }
 
+# program NAME: prints the path of that test program, from the list in $built.
+# shellcheck disable=SC2154
+program() { grep "/deps/$1-" <<<"$built"; }
+
 # tally DEVICE LOG SECONDS: prints how many of the tests in a log passed, failed and were skipped.
 tally() {
     # The harness counts a skipped test as passed. A test that runs itself again, alone, has a
