@@ -202,8 +202,10 @@ async fn a_burst_longer_than_a_batch_wakes_its_last_task(executor: Executor) {
     let resources = executor.resources().open().unwrap();
     let options = options_on(&resources).receive_depth(200);
     let (stub, is_open) = (Stub::new(resources.context()), Arc::new(AtomicBool::new(false)));
-    let (flood, _unread) = rc_pair(&crate::support::options(), &options);
-    let (a, b) = rc_pair(&crate::support::options(), &options);
+    // Default options share their queues with other tests, which may fill the one that `block_on` would watch.
+    let sender = || options_on(&Resources::open().unwrap());
+    let (flood, _unread) = rc_pair(&sender(), &options);
+    let (a, b) = rc_pair(&sender(), &options);
     // The first event's poll is held up until the whole burst is in the queue, which raises no further event.
     let (asleep, is_asleep) = futures::channel::oneshot::channel();
     let receive = executor.spawn(async move {

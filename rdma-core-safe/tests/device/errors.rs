@@ -141,5 +141,6 @@ fn a_deferred_domain_has_no_queues() {
     let rig = Rig::new();
     let (domain, queue) = (ProtectionDomain::deferred(&rig.context).unwrap(), rig.queue());
     fails(QueuePair::<Rc>::builder(&domain, &queue).build(), ErrorKind::InvalidInput, "deferred domain");
+    needs!(SharedReceives);
     fails(SharedReceiveQueue::<Rc>::new(&domain, &queue, 4, 1), ErrorKind::InvalidInput, "deferred domain");
 }
