@@ -164,6 +164,9 @@ impl Resources {
     /// executor's too. But this thread replaces the reactor for all who share the completion queue, so
     /// the future must not block. Starting takes a few system calls, so call it around a loop.
     ///
+    /// Resources have several queues if one was full and could not grow, or if several tokio runtimes use them. This
+    /// sleeps on the newest, and the reactor still serves the others.
+    ///
     /// ```
     /// use rdma_async::{Connection, Options, transport::Rc};
     ///

@@ -155,8 +155,11 @@ fn checks(port: &Value) -> impl Iterator<Item = [&str; 3]> {
 /// The guest's CPUs are emulated, and may be shared with a build.
 const PATIENT: &str = "--timeout 60";
 
-/// What Soft-RoCE lacks with Debian 12's rdma-core.
-const LACKING: [&str; 3] = ["extended/flush", "extended/timestamps", "extended/thread-domain"];
+/// What Soft-RoCE lacks with Debian 12's rdma-core. Atomic writes came with Linux 6.2.
+fn lacking() -> &'static [&'static str] {
+    let all = &["extended/atomic-write", "extended/flush", "extended/timestamps", "extended/thread-domain"];
+    if shell("uname -r").stdout.starts_with(b"6.1.") { all } else { &all[1..] }
+}
 
 #[test]
 fn the_self_test_passes_for_an_unprivileged_user_with_8_mib_and_no_checkout() {
@@ -175,8 +178,10 @@ fn the_self_test_passes_for_an_unprivileged_user_with_8_mib_and_no_checkout() {
     assert!(heading.starts_with("rxe0 port 1: provider rdma_rxe, firmware 0."), "{text}");
     let others = results.iter().filter(|line| !line.starts_with("  pass "));
     let others = others.map(|line| line.trim_start_matches("  unsupported  ").split(':').next().unwrap());
-    assert!(others.eq(LACKING) && text.contains("managed/leases"), "{text}");
-    assert_eq!(*summary, format!("{} passed, 0 failed, 3 unsupported", results.len() - 3));
+    let lacking = lacking();
+    assert!(others.eq(lacking.iter().copied()) && text.contains("managed/leases"), "{text}");
+    let (passed, unsupported) = (results.len() - lacking.len(), lacking.len());
+    assert_eq!(*summary, format!("{passed} passed, 0 failed, {unsupported} unsupported"));
 }
 
 #[test]
@@ -202,14 +207,14 @@ fn each_port_is_tried_and_one_without_an_address_lacks_only_what_needs_one() {
         done
         ip link set bare0 up
         until rdma link show bare/1 | grep -q ACTIVE && ip -6 address show dev bare0 -tentative | grep -q fe80; do :; done;";
-    let report = self_test(add, PATIENT, 0);
+    let (report, lacking) = (self_test(add, PATIENT, 0), lacking());
     let port =
         |name: &str| report["ports"].as_array().unwrap().iter().find(|port| port["device"] == name).unwrap();
     assert!(
-        checks(port("rxe0")).all(|[name, result, _]| result == "pass" || LACKING.contains(&name)),
+        checks(port("rxe0")).all(|[name, result, _]| result == "pass" || lacking.contains(&name)),
         "{report}"
     );
-    for [name, result, detail] in checks(port("bare")).filter(|[name, ..]| !LACKING.contains(name)) {
+    for [name, result, detail] in checks(port("bare")).filter(|[name, ..]| !lacking.contains(name)) {
         let needs_address = ["cm/", "managed/", "rails/"].iter().any(|layer| name.starts_with(layer));
         assert_eq!(result, if needs_address { "unsupported" } else { "pass" }, "{name}: {detail}");
         assert_eq!(detail.contains("no IP address"), needs_address, "{name}: {detail}");
