@@ -217,7 +217,7 @@ fn soft_roce_names_its_largest_registration() {
         Region::from_raw(&Rig::new().domain, start.as_ptr().cast(), len.get(), (), Access::empty())
     };
     // Older kernels have no such limit.
-    if refused.is_err() || shell("uname -r").starts_with("6.12.") {
+    if refused.is_err() || test_support::linux_series() == (6, 12) {
         fails(refused, LimitExceeded, "the device's largest registration is 1 GiB");
     }
 }

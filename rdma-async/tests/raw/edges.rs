@@ -177,7 +177,7 @@ fn a_queue_pair_that_fails_on_a_shared_receive_queue_ends_its_receives() {
         for _ in 0..2 {
             let receive = pending(b.recv());
             // Older Soft-RoCE raises no event for this, so only a send can find out.
-            let silent = shell("uname -r").starts_with("6.1.");
+            let silent = test_support::linux_series() == (6, 1);
             trespass(&a, &b).await;
             if silent {
                 b.send(b"").await.unwrap_err();

@@ -13,9 +13,7 @@ use crate::support::*;
 fn has_verbs(rig: &Rig) -> bool {
     let device = rig.context.extended_attributes();
     if rig.context.attributes().is_soft_roce() {
-        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-        let series: Vec<u32> = release.split('.').take(2).map(|part| part.parse().unwrap()).collect();
-        let expected = series >= vec![6, 2];
+        let expected = test_support::linux_series() >= (6, 2);
         assert_eq!([device.atomic_writes, device.global_flushes, device.persistent_flushes], [expected; 3]);
     }
     assert!(imitation::name().is_none() || !device.atomic_writes);

@@ -123,10 +123,8 @@ fn files_must_be_sealed_or_vouched_for_and_stay_read_only() {
     fails(Region::from_memfd(&rig.domain, &sealed, Access::REMOTE_WRITE), InvalidInput, "read-only");
     // SAFETY: the file is ours, and is left alone.
     let vouched = unsafe { Region::from_file(&rig.domain, &unsealed, Access::REMOTE_READ) };
-    let version =
-        Vec::from_iter(shell("uname -r").split('.').take(2).map(|part| part.parse::<u32>().unwrap()));
     // A distribution's older kernel may have the newer rule.
-    if version < vec![6, 2] && vouched.is_err() {
+    if test_support::linux_series() < (6, 2) && vouched.is_err() {
         fails(Region::from_memfd(&rig.domain, &sealed, Access::REMOTE_READ), InvalidInput, "before 6.2");
         return fails(vouched, InvalidInput, "before 6.2");
     }

@@ -158,7 +158,7 @@ const PATIENT: &str = "--timeout 60";
 /// What Soft-RoCE lacks with Debian 12's rdma-core. Atomic writes came with Linux 6.2.
 fn lacking() -> &'static [&'static str] {
     let all = &["extended/atomic-write", "extended/flush", "extended/timestamps", "extended/thread-domain"];
-    if shell("uname -r").stdout.starts_with(b"6.1.") { all } else { &all[1..] }
+    if test_support::linux_series() < (6, 2) { all } else { &all[1..] }
 }
 
 #[test]
