@@ -164,7 +164,10 @@ impl Dialer {
             }
             let stats = state.stats_of(ends);
             stats.state = RailState::Down;
-            stats.last_error = Some(error);
+            // A server that has waited in vain gives up just before we do. That does not say why the rail never came up.
+            if !is_disowned || has_connected || stats.last_error.is_none() {
+                stats.last_error = Some(error);
+            }
         });
     }
 }

@@ -1,6 +1,6 @@
-//! A client that speaks the wire format by hand, and breaks its rules.
+//! A peer that speaks the wire format by hand, and breaks its rules.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rdma_async::rails::{Listener, Peer, Rails};
 use rdma_async::{Connection, ErrorKind};
@@ -159,5 +159,46 @@ fn a_bad_greeting_or_a_rail_of_no_session_is_turned_away_and_the_listener_goes_o
         let mut impostor = Impostor::join(&listener).await;
         impostor.say(&record(MESSAGE, 0, b"in")).await;
         assert_eq!(impostor.server.recv().await.unwrap(), b"in");
+    });
+}
+
+#[test]
+fn a_rail_that_never_came_up_keeps_its_cause_when_the_server_has_given_up() {
+    run(async {
+        let listener = rdma_async::Listener::bind((host(), 0)).await.unwrap();
+        let address = listener.local_addr();
+        let accepting = options().private_data(&hello(&[0; 8], [0, 0]));
+        let server = async {
+            let first = listener.next_request().await.unwrap().accept_async(&accepting).await.unwrap();
+            first.recv().await.unwrap();
+            let ip = match address.ip() {
+                IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+                IpAddr::V6(ip) => ip,
+            };
+            let nic = [&ip.octets()[..], &address.port().to_be_bytes()].concat();
+            first.send(&[&[1; 16][..], &nic, &nic].concat()).unsignalled().await.unwrap();
+
+            // The first NIC's rail comes up. A third attempt of the other shows that the second was heard of.
+            let mut reasons = ["no memory", "the peer has closed or restarted"].into_iter();
+            let (mut rails, mut unanswered) = (Vec::new(), None);
+            while rails.is_empty() || unanswered.is_none() {
+                let request = listener.next_request().await.unwrap();
+                if request.private_data()[25] == 0 {
+                    let rail = request.accept_async(&accepting).await.unwrap();
+                    rail.recv().await.unwrap();
+                    rail.send(&frame(1, 0, 0, b"")).await.unwrap();
+                    rails.push(rail);
+                } else if let Some(reason) = reasons.next() {
+                    request.reject(reason.as_bytes()).unwrap();
+                } else {
+                    unanswered = Some(request);
+                }
+            }
+            (first, rails, unanswered)
+        };
+        let client = Rails::open_with(&on_default_device(1).stall_timeout(PATIENCE / 20)).unwrap();
+        let (peer, _held) = futures::join!(client.connect(address), server);
+        let error = peer.unwrap().stats()[1].last_error.clone().unwrap();
+        assert!(error.rejection().unwrap().starts_with(b"no memory"), "{error}");
     });
 }
